@@ -1,0 +1,1 @@
+"""Train, evaluate, sample and export GPT-style language models on Mesh TensorFlow."""
