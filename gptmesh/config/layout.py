@@ -1,0 +1,113 @@
+"""The `mesh_shape` and `layout` strings: parsing them, and refusing what cannot run."""
+
+import itertools
+import math
+import re
+from collections.abc import Mapping
+
+from gptmesh.config.messages import show, suggest
+from gptmesh.errors import InputError
+
+DIMENSIONS = (
+    "batch",
+    "sequence",
+    "memory_length",
+    "embd",
+    "heads",
+    "features_per_head",
+    "intermediate_expanded",
+    "vocab",
+    "embed_sequence",
+)
+MAX_DEVICES = 2**20
+
+# Mesh TensorFlow checks one tensor at a time, and so misses the inner dimensions of a fused
+# operation: the result would be silently wrong.
+_DIMENSIONS_THAT_MEET = (
+    ("the loss", {"batch", "sequence", "embd", "vocab"}),
+    ("attention's projections", {"batch", "sequence", "embd", "heads", "features_per_head"}),
+    ("the MLP", {"batch", "sequence", "embd", "intermediate_expanded"}),
+    ("attention's scores", {"batch", "sequence", "memory_length", "heads"}),
+    ("attention's keys", {"batch", "memory_length", "heads", "features_per_head"}),
+    ("the position embedding", {"batch", "sequence", "embd", "embed_sequence"}),
+)
+
+
+def _pairs(text: str | None, key: str, right: str, example: str, source: str) -> dict[str, str]:
+    pairs: dict[str, str] = {}
+    for entry in filter(None, map(str.strip, re.split("[,;]", text or ""))):
+        match = re.fullmatch(rf"([A-Za-z_]\w*)\s*:\s*({right})", entry, re.ASCII)
+        if not match:
+            raise InputError(f'{source}: {key} cannot hold {show(entry)}. Write it as "{example}".')
+        if match[1] in pairs:
+            raise InputError(f"{source}: {key} names {show(match[1])} twice. Keep one of the two.")
+        pairs[match[1]] = match[2]
+    return pairs
+
+
+def parse_mesh_shape(text: str | None, source: str) -> dict[str, int]:
+    """Each mesh axis with its size, in order."""
+    pairs = _pairs(text, "mesh_shape", r"[1-9]\d{0,17}", "x:2,y:2", source)
+    axes = {axis: int(size) for axis, size in pairs.items()}
+    if math.prod(axes.values()) > MAX_DEVICES:
+        raise InputError(
+            f"{source}: mesh_shape {show(text)} has more than {MAX_DEVICES:,} devices. "
+            "Use smaller axes."
+        )
+    return axes
+
+
+def parse_layout(text: str | None, source: str) -> dict[str, str]:
+    """Each split dimension with its mesh axis."""
+    return _pairs(text, "layout", r"[A-Za-z_]\w*", "batch:x,heads:y", source)
+
+
+def check_layout(
+    rules: Mapping[str, str], axes: Mapping[str, int], sizes: Mapping[str, int], source: str
+) -> None:
+    """Refuses a layout that cannot run. A dimension missing from `sizes` is padded to fit."""
+    for dimension, axis in rules.items():
+        _check_names(dimension, axis, axes, source)
+    _check_shared_axes(rules, axes, source)
+    for dimension, axis in rules.items():
+        if dimension in sizes and sizes[dimension] % axes[axis]:
+            raise InputError(
+                f'{source}: layout splits "{dimension}" ({sizes[dimension]}) over {show(axis)} '
+                f"({axes[axis]}), which does not divide it. Use a size that divides "
+                f"{sizes[dimension]}, or {_other_remedy(dimension, axes[axis], rules, sizes)}."
+            )
+
+
+def _check_names(dimension: str, axis: str, axes: Mapping[str, int], source: str) -> None:
+    if dimension not in DIMENSIONS:
+        advice = suggest(dimension, DIMENSIONS, f"Use one of {', '.join(DIMENSIONS)}.")
+        raise InputError(f"{source}: layout names an unknown dimension {show(dimension)}. {advice}")
+    if axis not in axes:
+        known = f"has only {show(list(axes))}" if axes else "is not set"
+        raise InputError(
+            f'{source}: layout splits "{dimension}" over the axis {show(axis)}, but mesh_shape '
+            f"{known}. Add that axis to mesh_shape, or change the layout."
+        )
+
+
+def _check_shared_axes(rules: Mapping[str, str], axes: Mapping[str, int], source: str) -> None:
+    for operation, dimensions in _DIMENSIONS_THAT_MEET:
+        split = [dimension for dimension in rules if dimension in dimensions]
+        for first, second in itertools.combinations(split, 2):
+            if rules[first] == rules[second] and axes[rules[first]] > 1:
+                raise InputError(
+                    f'{source}: layout splits both "{first}" and "{second}" over '
+                    f"{show(rules[first])}, but they meet in {operation}. "
+                    "Give each its own axis, or drop one."
+                )
+
+
+def _other_remedy(
+    dimension: str, shards: int, rules: Mapping[str, str], sizes: Mapping[str, int]
+) -> str:
+    if dimension == "batch":
+        return f"make train_batch_size a multiple of {shards}"
+    for other in ("intermediate_expanded", "heads", "embd"):
+        if other not in rules and sizes[other] % shards == 0:
+            return f'split "{other}" instead'
+    return f'leave "{dimension}" out of the layout'

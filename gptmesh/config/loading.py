@@ -1,0 +1,98 @@
+"""From a command's MODEL and `--set` flags to a `Config`."""
+
+import dataclasses
+import json
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from gptmesh import storage
+from gptmesh.config.messages import show, suggest
+from gptmesh.config.run_folder import is_run_folder, run_config_path, unpack_run_config
+from gptmesh.config.schema import Config, check_keys
+from gptmesh.config.syntax import read_json_object
+from gptmesh.errors import InputError
+
+_PACKAGE = Path(__file__).resolve().parents[1]
+# An installed package holds the shipped configs; a checkout has them beside the package.
+_SHIPPED_FOLDERS = (_PACKAGE / "configs", _PACKAGE.parent / "configs")
+
+
+@dataclasses.dataclass(frozen=True)
+class ConfigValues:
+    """The keys that the user gave, each checked alone and typed as `Config` holds it."""
+
+    values: dict[str, Any]
+    overridden: frozenset[str]
+    source: str
+    config_dir: str
+    is_run_folder: bool
+
+    def build(self, **defaults: Any) -> Config:
+        """The whole config. Given values win over `defaults`, and those over `Config`'s own."""
+        return Config.from_dict(defaults | self.values, self.source, self.config_dir)
+
+
+def load_config(model: str, overrides: Sequence[str] = ()) -> Config:
+    return read_config_values(model, overrides).build()
+
+
+def read_config_values(model: str, overrides: Sequence[str] = ()) -> ConfigValues:
+    """Reads a config file, a shipped config or a run folder, then `key=value` overrides."""
+    from_run = is_run_folder(model) if model else False
+    path = run_config_path(model) if from_run else _find_config_file(model)
+    folder = os.path.dirname(path) or "."
+    values, config_dir = read_json_object(path), None
+    if "format_version" in values:
+        values, config_dir = unpack_run_config(values, path)
+    if from_run:
+        values["model_path"] = folder
+    changes = parse_overrides(overrides)
+    # An override may be there to replace a value that would be refused.
+    overridden = frozenset(override.partition("=")[0].strip() for override in overrides)
+    kept = check_keys({key: values[key] for key in values if key not in overridden}, path)
+    return ConfigValues(
+        kept | changes, frozenset(changes), path, config_dir or folder, is_run_folder=from_run
+    )
+
+
+def parse_overrides(overrides: Sequence[str]) -> dict[str, Any]:
+    """The checked values of `--set key=value` flags. A key's last value wins."""
+    values = {}
+    for override in overrides:
+        key, equals, text = override.partition("=")
+        if not equals:
+            raise InputError(f"--set: {show(override)} has no value. Write it as key=value.")
+        values[key.strip()] = _override_value(text)
+    return check_keys(values, "--set")
+
+
+def _override_value(text: str) -> Any:
+    try:
+        value = json.loads(text)
+    except (ValueError, RecursionError):
+        return text
+    # A number stays text until its key's type is known: `model_path=1.10` names a folder.
+    return text if type(value) in (int, float) else value
+
+
+def shipped_configs() -> dict[str, str]:
+    """The path of each config that comes with gptmesh, by name."""
+    folder = next(filter(Path.is_dir, _SHIPPED_FOLDERS), _SHIPPED_FOLDERS[0])
+    return {path.stem: str(path) for path in sorted(folder.glob("*.json"))}
+
+
+def _find_config_file(model: str) -> str:
+    if storage.exists(model) and not storage.is_dir(model):
+        return model
+    shipped, name = shipped_configs(), model.removesuffix(".json")
+    if name in shipped:
+        return shipped[name]
+    if storage.is_dir(model):
+        raise InputError(
+            f"{model}: is not a run folder, since it has no config.json written by gptmesh. "
+            "Give a config file or a run's model_path."
+        )
+    advice = suggest(name, shipped, f"The shipped configs are {', '.join(shipped)}.")
+    raise InputError(f"{model or show(model)}: no such config file or run folder. {advice}")

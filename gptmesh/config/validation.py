@@ -1,0 +1,93 @@
+"""Checks keys one by one, and turns pydantic's complaints into one plain line."""
+
+import functools
+from collections.abc import Mapping
+from typing import Any
+
+import pydantic
+
+from gptmesh.config.messages import show, suggest
+from gptmesh.errors import InputError
+
+# GPT-Neo's options that gptmesh does not implement. To ignore one would train another model.
+UNSUPPORTED_KEYS = (
+    "rotary_emb",
+    "axial_pos_emb",
+    "mlp_glu",
+    "scalenorm",
+    "rezero",
+    "num_mem_kv",
+    "macaron",
+    "share_parameters",
+    "moe_layers",
+    "moe_params",
+    "entmax_loss",
+    "entmax_sampling",
+    "mlm_training",
+    "mlm_mask_id",
+    "mlm_mask_prob",
+    "mlm_same_token_prob",
+    "mlm_random_token_prob",
+    "mlm_cls_token_id",
+    "mlm_mask_ignore_ids",
+    "remove_partial_sequences",
+    "shuffle_input_filenames",
+    "input_fn",
+)
+_OFF_VALUES: tuple[object, ...] = (None, False, "false", "0", "", [], (), {})
+
+_NESTED_FORMS = {
+    "attention_types": '[[["global", "local"], 6]]',
+    "datasets": '["folder", ["name", 25, "documents_random", 1.0]]',
+}
+_EXPECTATIONS = {
+    "tuple_type": "it should be a list",
+    "too_short": "it has too few items",
+    "too_long": "it has too many items",
+    "missing": "it has too few items",
+    "string_too_short": "it should not be empty",
+    "bool_parsing": "it should be true or false",
+    "bool_type": "it should be true or false",
+    "int_parsing": "it should be a whole number",
+    "int_type": "it should be a whole number",
+    "int_from_float": "it should be a whole number",
+    "float_parsing": "it should be a number",
+    "float_type": "it should be a number",
+}
+
+
+@functools.cache
+def _adapter(annotation: Any) -> pydantic.TypeAdapter[Any]:
+    return pydantic.TypeAdapter(annotation)
+
+
+def check_values(
+    values: Mapping[str, Any], annotations: Mapping[str, Any], source: str
+) -> dict[str, Any]:
+    """`values` converted to their keys' types, without unsupported options that are off."""
+    checked = {}
+    for key, value in values.items():
+        if key in annotations:
+            try:
+                checked[key] = _adapter(annotations[key]).validate_python(value)
+            except pydantic.ValidationError as error:
+                raise InputError(f"{source}: {_explain(key, error)}") from None
+        elif key not in UNSUPPORTED_KEYS:
+            advice = suggest(str(key), annotations, "Remove it; docs/config.md lists every key.")
+            raise InputError(f"{source}: unknown key {show(key)}. {advice}")
+        elif value not in _OFF_VALUES:
+            raise InputError(
+                f'{source}: GPT-Neo\'s option "{key}" is not supported. Remove it, or turn it off.'
+            )
+    return checked
+
+
+def _explain(key: str, error: pydantic.ValidationError) -> str:
+    fault = error.errors()[0]
+    found = f'"{key}" {"holds" if fault["loc"] else "is"} {show(fault["input"])}'
+    if fault["type"] == "literal_error":
+        choices = fault["ctx"]["expected"].replace("'", '"').replace("True", "true")
+        return f"{found}, which is not supported. Use {choices}."
+    message = fault["msg"].removeprefix("Value error, ").replace("Input should", "it should")
+    example = f" Write it like {_NESTED_FORMS[key]}." if key in _NESTED_FORMS else ""
+    return f"{found}, but {_EXPECTATIONS.get(fault['type'], message)}.{example}"

@@ -1,0 +1,74 @@
+"""The kinds of value that a key can hold, as pydantic annotations."""
+
+import contextlib
+import dataclasses
+from typing import Annotated, Any, Literal
+
+from pydantic import AfterValidator, BeforeValidator, Field
+
+INT32_MAX = 2**31 - 1
+
+
+def _number(value: Any) -> Any:
+    if isinstance(value, bool):
+        raise ValueError("it should be a number")
+    if isinstance(value, str):  # pydantic reads "1000" as an integer, but not "1e3".
+        with contextlib.suppress(ValueError):
+            return float(value)
+    return value
+
+
+def _listed(value: Any) -> Any:
+    """Lets `--set datasets=folder` do without brackets and quotes."""
+    if value is None:
+        return ()
+    return (value,) if isinstance(value, str) else value
+
+
+def _nameable(text: str) -> str:
+    if "\0" in text:
+        raise ValueError("it should hold no null character")
+    return text
+
+
+_Number = BeforeValidator(_number)
+Listed = BeforeValidator(_listed)
+
+Count = Annotated[int, Field(ge=0, le=INT32_MAX), _Number]
+Size = Annotated[int, Field(ge=1, le=INT32_MAX), _Number]
+Depth = Annotated[int, Field(ge=1, le=10_000), _Number]
+NonNegative = Annotated[float, Field(ge=0, allow_inf_nan=False), _Number]
+Positive = Annotated[float, Field(gt=0, allow_inf_nan=False), _Number]
+Fraction = Annotated[float, Field(ge=0, lt=1, allow_inf_nan=False), _Number]
+Name = Annotated[str, Field(min_length=1), AfterValidator(_nameable)]
+Path = Annotated[str, AfterValidator(_nameable)]
+
+AttentionPattern = Annotated[tuple[Literal["global", "local"], ...], Field(min_length=1)]
+AttentionTypes = tuple[tuple[AttentionPattern, Count], ...]
+
+
+@dataclasses.dataclass(frozen=True)
+class DatasetRef:
+    """One entry of `datasets`: which data, how windows are cut from it, and its share."""
+
+    name: Name
+    stitch: Size | None = None
+    mode: Literal["chunks", "documents_fixed", "documents_random", "slices"] | None = None
+    weight: Positive = 1.0
+
+    def to_json(self) -> str | list[Any]:
+        return self.name if self == DatasetRef(self.name) else list(dataclasses.astuple(self))
+
+
+def _dataset_fields(value: Any) -> dict[str, Any]:
+    if isinstance(value, DatasetRef):
+        return dataclasses.asdict(value)
+    parts = [value] if isinstance(value, str) else value
+    if not isinstance(parts, list | tuple) or not 1 <= len(parts) <= 4:
+        raise ValueError("it should be a name or [name, stitch, mode, weight]")
+    # GPT-Neo's configs write null for a part that they do not use.
+    named = zip(("name", "stitch", "mode", "weight"), parts, strict=False)
+    return {field: part for field, part in named if part is not None or field == "name"}
+
+
+Datasets = Annotated[tuple[Annotated[DatasetRef, BeforeValidator(_dataset_fields)], ...], Listed]
