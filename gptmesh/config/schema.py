@@ -1,5 +1,7 @@
 """Every config key, with its type, default and meaning."""
 
+# ruff: noqa: RUF009  (`_key` returns a `dataclasses.field`, not a shared default.)
+
 import dataclasses
 import math
 import pathlib
