@@ -23,7 +23,7 @@ MAX_DEVICES = 2**20
 
 # Mesh TensorFlow checks one tensor at a time, and so misses the inner dimensions of a fused
 # operation: the result would be silently wrong.
-_DIMENSIONS_THAT_MEET = (
+DIMENSIONS_THAT_MEET = (
     ("the loss", {"batch", "sequence", "embd", "vocab"}),
     ("attention's projections", {"batch", "sequence", "embd", "heads", "features_per_head"}),
     ("the MLP", {"batch", "sequence", "embd", "intermediate_expanded"}),
@@ -91,7 +91,7 @@ def _check_names(dimension: str, axis: str, axes: Mapping[str, int], source: str
 
 
 def _check_shared_axes(rules: Mapping[str, str], axes: Mapping[str, int], source: str) -> None:
-    for operation, dimensions in _DIMENSIONS_THAT_MEET:
+    for operation, dimensions in DIMENSIONS_THAT_MEET:
         split = [dimension for dimension in rules if dimension in dimensions]
         for first, second in itertools.combinations(split, 2):
             if rules[first] == rules[second] and axes[rules[first]] > 1:

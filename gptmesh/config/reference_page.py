@@ -1,0 +1,112 @@
+"""Prints docs/config.md: `python -m gptmesh.config.reference_page > docs/config.md`."""
+
+import json
+import sys
+import textwrap
+from collections.abc import Iterable
+
+from gptmesh.config.layout import DIMENSIONS_THAT_MEET, MAX_DEVICES
+from gptmesh.config.schema import KEYS, to_json
+from gptmesh.config.syntax import MAX_CONFIG_BYTES
+from gptmesh.config.validation import UNSUPPORTED_KEYS
+
+_PAGE = """\
+<!-- Generated: python -m gptmesh.config.reference_page > docs/config.md -->
+# Config
+
+A config is a JSON object with GPT-Neo's key names. Every key has a default, so this one trains:
+
+```json
+{{"n_layer": 6, "n_head": 6, "n_embd": 384, "n_ctx": 256, "datasets": ["data/mine"]}}
+```
+
+A command's MODEL is a config file, the name of a [shipped config](#shipped-configs), or a run
+folder. `--set key=value` overrides one key; the value is read as JSON, or else as a string.
+
+A file may have a BOM, CRLF line ends, `//` and `/* */` comments, trailing commas and numbers in
+quotes, and may be up to {max_kib} KiB long. An unknown key, or one that stands twice, is refused.
+
+A run folder's `config.json` holds every key and a `format_version`. If the original config had a
+`dataset_configs/` folder beside it, `config_dir` records where. When MODEL is a run folder,
+`model_path` is that folder, wherever it has been moved.
+
+## Keys
+{keys}
+
+## Layouts
+
+`mesh_shape` names the mesh's axes, with up to {max_devices:,} devices in all. `layout` assigns
+dimensions to axes. An axis must divide each dimension that it splits.
+
+| Dimension | Size |
+|---|---|
+| `batch` | `train_batch_size`; evaluation and sampling batches are padded to fit |
+| `sequence`, `memory_length`, `embed_sequence` | `n_ctx`: of queries, of keys, of positions |
+| `embd` | `n_embd` |
+| `heads` | `n_head` |
+| `features_per_head` | `n_embd` / `n_head` |
+| `intermediate_expanded` | 4 × `n_embd` |
+| `vocab` | `n_vocab`, padded to fit |
+
+Two dimensions that meet in one operation cannot share an axis of more than one device:
+
+| Operation | Dimensions |
+|---|---|
+{meetings}
+
+## Shipped configs
+
+| Name | For |
+|---|---|
+| `quickstart` | A first run on a laptop |
+| `shakespeare_char` | A character-level model of Shakespeare |
+| `finetune` | Fine-tuning on a laptop; the shape comes from `init_from` |
+| `gpt2_small` | GPT-2's smallest size |
+| `gpt3_small`, `gpt3_medium`, `gpt3_large`, `gpt3_XL` | GPT-3's sizes from 125M to 1.3B |
+| `gpt3_2-7B`, `gpt3_6-7B`, `gpt3_13B` | GPT-3's sizes from 2.7B to 13B |
+
+The `gpt2_` and `gpt3_` configs name meshes of 8 to 256 devices. Their layouts are tested to be
+legal; none has been trained to the end. To run one on a mesh chosen for your machine, add
+`--set mesh_shape=null --set layout=null`.
+
+## GPT-Neo's options that are not supported
+
+Each is refused by name, unless it is off (`null`, `false`, `0` or empty):
+
+{unsupported}.
+
+So are the attention types `linear` and `none`, and every `opt_name` but `adam`.
+"""
+
+
+def reference_page() -> str:
+    return _PAGE.format(
+        max_kib=MAX_CONFIG_BYTES // 1024,
+        max_devices=MAX_DEVICES,
+        keys="\n".join(_key_tables()),
+        meetings="\n".join(
+            _row(operation[0].upper() + operation[1:], _code_list(sorted(dimensions)))
+            for operation, dimensions in DIMENSIONS_THAT_MEET
+        ),
+        unsupported=textwrap.fill(_code_list(UNSUPPORTED_KEYS), 100),
+    )
+
+
+def _key_tables() -> Iterable[str]:
+    for key, field in KEYS.items():
+        if section := field.metadata["section"]:
+            yield f"\n### {section}\n\n| Key | Default | Meaning |\n|---|---|---|"
+        default = json.dumps(to_json(field.default))
+        yield _row(f"`{key}`", f"`{default}`", field.metadata["description"])
+
+
+def _row(*cells: str) -> str:
+    return f"| {' | '.join(cells)} |"
+
+
+def _code_list(names: Iterable[str]) -> str:
+    return ", ".join(f"`{name}`" for name in names)
+
+
+if __name__ == "__main__":
+    sys.stdout.buffer.write(reference_page().encode())
