@@ -1,0 +1,66 @@
+"""`gptmesh prepare`: raw text in, a folder of records out."""
+
+import argparse
+import os
+
+from gptmesh.errors import InputError
+
+HELP = "Turn text into a folder of TFRecords, for any context length."
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_input_arguments(parser)
+    parser.add_argument("--output", required=True, metavar="DIR", help="a new or empty folder")
+    parser.add_argument(
+        "--tokenizer",
+        required=True,
+        metavar="T",
+        help="bytes, chars, a tokenizer.json, a model's folder or a Hugging Face name",
+    )
+    parser.add_argument(
+        "--eval-fraction",
+        type=float,
+        default=0.0,
+        metavar="F",
+        help="share of the documents, or of a lone document's tail, kept for validation",
+    )
+    parser.add_argument(
+        "--eos-id", type=int, metavar="ID", help="the end-of-text id (default: the tokenizer's own)"
+    )
+
+
+def add_input_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "inputs",
+        nargs="+",
+        metavar="INPUT",
+        help="text, JSON Lines (either may be compressed) or Parquet: files, folders or patterns",
+    )
+    parser.add_argument(
+        "--text-key", default="text", metavar="KEY", help="the field that holds a document's text"
+    )
+    parser.add_argument("--workers", type=int, metavar="N", help="threads (default: all cores)")
+
+
+def limit_workers(workers: int | None) -> None:
+    if workers is None:
+        return
+    if not 1 <= workers <= 1024:
+        raise InputError(f"--workers is {workers}. Choose from 1 to 1024.")
+    os.environ["RAYON_NUM_THREADS"] = str(workers)  # The tokenizers library's only such setting.
+
+
+def run(args: argparse.Namespace) -> None:
+    limit_workers(args.workers)
+    from gptmesh.data import load_tokenizer, prepare
+
+    tokenizer = args.tokenizer
+    if args.eos_id is not None:
+        if tokenizer in ("bytes", "chars"):
+            raise InputError(f"the {tokenizer} tokenizer has its own end-of-text. Drop --eos-id.")
+        tokenizer = load_tokenizer(tokenizer, args.eos_id)
+    made = prepare(args.inputs, args.output, tokenizer, args.eval_fraction, text_key=args.text_key)
+    print(f"{args.output}: a vocabulary of {made.n_vocab:,}")
+    for label, part in (("training", made.train), ("validation", made.eval)):
+        documents = f"{part.n_documents:,} document{'' if part.n_documents == 1 else 's'}"
+        print(f"  {label}: {part.n_tokens:,} tokens in {documents}")

@@ -1,0 +1,132 @@
+"""The batches of a run: its data sets, cut into rows, mixed and padded."""
+
+import hashlib
+import itertools
+import json
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from gptmesh.config import Config, DatasetRef
+from gptmesh.data.datasets import Dataset, find_dataset
+from gptmesh.data.example import Tokens, unmark
+from gptmesh.data.manifest import RecordFile
+from gptmesh.data.mixing import Rotation, Weighted
+from gptmesh.data.record_set import RecordSet
+from gptmesh.data.rows import Rows, rows_for_mode
+from gptmesh.data.shuffle import mix
+from gptmesh.data.tokenizer import Tokenizer
+from gptmesh.data.vocabulary import Vocabulary
+from gptmesh.errors import InputError
+
+
+class Batch(NamedTuple):
+    tokens: Tokens  # [rows, n_ctx]
+    labels: Tokens  # [rows, n_ctx]: the next token, or -1 where none is scored.
+
+
+class _OpenPart(NamedTuple):
+    dataset: Dataset
+    ref: DatasetRef
+    records: RecordSet
+    rows: Rows
+
+
+def open_corpus(config: Config, cache_dir: str | None, eval_only: bool = False) -> "Corpus":
+    """Opens and checks `config.datasets`. Seek indexes are kept in `cache_dir`, if one is given."""
+    if not config.datasets:
+        raise InputError('there is no data. Give text with --data, or set "datasets".')
+    datasets = [
+        find_dataset(ref.name, config.config_dir, need_train=not eval_only)
+        for ref in config.datasets
+    ]
+    vocabulary = Vocabulary(datasets, config.n_vocab, config.eos_id)
+
+    def open_part(number: int, files: Sequence[RecordFile]) -> _OpenPart:
+        dataset, ref, seed = datasets[number], config.datasets[number], mix(config.seed, number)
+        if not files:
+            raise InputError(f'{dataset.origin}: has no training records. Give it a "path".')
+        records = RecordSet(files, vocabulary.n_vocab, vocabulary.eos_id, cache_dir)
+        rows = rows_for_mode(records, ref.mode, ref.stitch, dataset.packed, config.n_ctx, seed)
+        return _OpenPart(dataset, ref, records, rows)
+
+    train = []
+    if not eval_only:
+        train = [open_part(number, dataset.train_files) for number, dataset in enumerate(datasets)]
+        _require_one_batch(train, config)
+    validation: dict[str, Rows] = {}
+    for number, dataset in enumerate(datasets):
+        if dataset.eval_files:
+            part = open_part(number, dataset.eval_files)
+            if part.records.n_tokens == 0:
+                raise InputError(
+                    f'{dataset.origin}: "eval_path" holds 0 tokens. Fill it, or leave it out.'
+                )
+            names = (f"{dataset.name}_{i}" if i > 1 else dataset.name for i in itertools.count(1))
+            validation[next(name for name in names if name not in validation)] = part.rows
+    return Corpus(config, vocabulary, train, validation)
+
+
+class Corpus:
+    """Made by `open_corpus`."""
+
+    def __init__(
+        self,
+        config: Config,
+        vocabulary: Vocabulary,
+        train: Sequence[_OpenPart],
+        validation: dict[str, Rows],
+    ) -> None:
+        self._vocabulary, self._validation, self._n_ctx = vocabulary, validation, config.n_ctx
+        self._train = [part.rows for part in train]
+        self.n_vocab, self.eos_id = vocabulary.n_vocab, vocabulary.eos_id
+        self.eval_sets = list(validation)
+        self.n_train_tokens = sum(part.records.n_tokens for part in train)
+        content = json.dumps([self.eos_id, [part.records.checksums for part in train]])
+        self.fingerprint = hashlib.sha256(content.encode()).hexdigest()[:32]
+        # GPT-Neo's padding id may lie outside the vocabulary, where it has no embedding.
+        padding = self.n_vocab if config.padding_id is None else config.padding_id
+        self._padding = padding if padding < self.n_vocab else self.eos_id
+        self._mixture = (
+            Rotation(len(train), config.train_batch_size)
+            if config.dataset_mixing == "rotation"
+            else Weighted([part.ref.weight for part in train], config.train_batch_size)
+        )
+
+    @property
+    def tokenizer(self) -> Tokenizer | None:
+        """Loaded on first use. None if the data names no tokenizer."""
+        return self._vocabulary.tokenizer
+
+    def train_batch(self, step: int) -> Batch:
+        """The batch of a step, counted from 0. It depends on the seed and the data alone."""
+        if not self._train:
+            raise RuntimeError("a corpus opened with eval_only has no training batches")
+        draws = self._mixture.draws(int(step))
+        return self._batch([self._train[dataset].train_row(row) for dataset, row in draws])
+
+    def eval_batches(self, name: str, batch_size: int) -> Iterator[Batch]:
+        """Scores each validation token once. The last batch may have fewer rows."""
+        rows = self._validation[name].eval_rows()
+        while batch := list(itertools.islice(rows, batch_size)):
+            yield self._batch(batch)
+
+    def _batch(self, rows: Sequence[Tokens]) -> Batch:
+        marked = np.full((len(rows), self._n_ctx + 1), ~self._padding, np.int32)
+        for padded, row in zip(marked, rows, strict=True):
+            padded[: len(row)] = row
+        return Batch(unmark(marked[:, :-1]), np.maximum(marked[:, 1:], -1))
+
+
+def _require_one_batch(parts: Sequence[_OpenPart], config: Config) -> None:
+    batch_size = config.train_batch_size
+    for part in parts:
+        shares_batches = config.dataset_mixing != "rotation" and part.rows.n_rows > 0
+        n_rows = sum(p.rows.n_rows for p in parts) if shares_batches else part.rows.n_rows
+        if n_rows < batch_size:
+            raise InputError(
+                f"{part.dataset.origin}: its {part.records.n_tokens:,} training tokens fill "
+                f"{part.rows.n_rows:,} rows of {config.n_ctx:,}, and one batch takes "
+                f'{batch_size:,} rows. Add text, or lower "n_ctx" or "train_batch_size".'
+            )

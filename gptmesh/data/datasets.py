@@ -1,0 +1,172 @@
+"""Resolves an entry of `datasets`: a prepared folder, or a dataset config by path or by name."""
+
+import dataclasses
+import difflib
+import glob
+import json
+import logging
+import os
+import posixpath
+from typing import Any
+
+from gptmesh import storage
+from gptmesh.config import read_json_object
+from gptmesh.data.manifest import MANIFEST, TOKENIZER, UNFINISHED, RecordFile, parse_manifest
+from gptmesh.errors import InputError
+
+_CONFIG_FOLDER = "dataset_configs"
+_KEY_TYPES = {
+    "path": str,
+    "eval_path": str,
+    "n_vocab": int,
+    "tokenizer_path": str,
+    "tokenizer_is_pretrained": bool,
+    "eos_id": int,
+    "padding_id": int,
+}
+_TYPE_NAMES = {str: "a string", int: "a whole number from 0", bool: "true or false"}
+_GPT2_EOS_ID = 50256
+
+_log = logging.getLogger(__name__)
+
+
+@dataclasses.dataclass(frozen=True)
+class Dataset:
+    name: str
+    origin: str  # The file that describes it.
+    train_files: tuple[RecordFile, ...]
+    eval_files: tuple[RecordFile, ...]
+    packed: bool  # Its records are known to be consecutive pieces of one stream.
+    tokenizer: str | None  # For `load_tokenizer`.
+    n_vocab: int | None
+    eos_id: int | None
+
+
+def find_dataset(entry: str, config_dir: str | None, need_train: bool) -> Dataset:
+    """Unless `need_train`, the training files are not looked for."""
+    path = _find_description(entry, config_dir)
+    if not path.lower().endswith(".json"):
+        raise InputError(
+            f'{path}: "datasets" takes prepared folders and dataset configs (.json). '
+            "Give raw text with --data, or to `gptmesh prepare`."
+        )
+    fields = read_json_object(path)
+    if "format_version" in fields:
+        return _prepared(fields, path)
+    return _from_config(_checked(fields, path), path, need_train)
+
+
+def _find_description(entry: str, config_dir: str | None) -> str:
+    entry = os.path.expanduser(entry)
+    bases = [base for base in ("", config_dir) if base is not None]
+    places = [_under(base, entry) for base in bases]
+    name = entry.removesuffix(".json") + ".json"
+    named = [_under(storage.join(base, _CONFIG_FOLDER), name) for base in reversed(bases)]
+    for place in places + named:
+        path = storage.join(place, MANIFEST) if storage.is_dir(place) else place
+        if storage.exists(path):
+            return path
+    for folder in filter(storage.is_dir, places):
+        if storage.exists(storage.join(folder, UNFINISHED)):
+            raise InputError(
+                f"{folder}: its preparation has not finished. "
+                "Wait for it, or remove the folder and run `gptmesh prepare` again."
+            )
+        raise InputError(
+            f"{folder}: holds {len(storage.list_dir(folder)):,} files and no {MANIFEST}. Make a "
+            "folder with `gptmesh prepare`, or name a dataset config for records that you have."
+        )
+    raise InputError(
+        f'"datasets" names "{entry}", but there is no such folder or file, and no {named[0]}. '
+        "Check the name, or make the folder with `gptmesh prepare`."
+    )
+
+
+def _prepared(fields: dict[str, Any], path: str) -> Dataset:
+    manifest, folder = parse_manifest(fields, path), posixpath.dirname(path)
+    return Dataset(
+        name=_short_name(path),
+        origin=path,
+        train_files=manifest.train.files_in(folder),
+        eval_files=manifest.eval.files_in(folder),
+        packed=True,
+        tokenizer=storage.join(folder or ".", TOKENIZER),
+        n_vocab=manifest.n_vocab,
+        eos_id=manifest.eos_id,
+    )
+
+
+def _checked(fields: dict[str, Any], path: str) -> dict[str, Any]:
+    given = {key: value for key, value in fields.items() if value not in (None, "")}
+    for key, value in given.items():
+        if key not in _KEY_TYPES:
+            nearest = difflib.get_close_matches(key, _KEY_TYPES, 1)
+            fix = f'Did you mean "{nearest[0]}"?' if nearest else f"Use {', '.join(_KEY_TYPES)}."
+            raise InputError(f'{path}: a dataset config has no key "{key}". {fix}')
+        wanted = _KEY_TYPES[key]
+        if type(value) is not wanted or (isinstance(value, int) and not 0 <= value < 1 << 31):
+            raise InputError(
+                f'{path}: "{key}" is {json.dumps(value)[:60]}. Make it {_TYPE_NAMES[wanted]}.'
+            )
+    return given
+
+
+def _from_config(fields: dict[str, Any], path: str, need_train: bool) -> Dataset:
+    n_vocab, tokenizer = fields.get("n_vocab"), fields.get("tokenizer_path")
+    if n_vocab == _GPT2_EOS_ID and (tokenizer == "gpt2" or fields.get("eos_id") == n_vocab):
+        _log.warning('%s: "n_vocab" is 50256, one too few for GPT-2\'s ids; using 50257.', path)
+        n_vocab += 1
+    if tokenizer and not fields.get("tokenizer_is_pretrained"):
+        tokenizer = next(iter(_matches(tokenizer, path)), tokenizer)
+    return Dataset(
+        name=_short_name(path),
+        origin=path,
+        train_files=_record_files(fields, "path", path) if need_train else (),
+        eval_files=_record_files(fields, "eval_path", path),
+        packed=False,
+        tokenizer=tokenizer,
+        n_vocab=n_vocab,
+        eos_id=fields.get("eos_id"),
+    )
+
+
+def _record_files(fields: dict[str, Any], key: str, path: str) -> tuple[RecordFile, ...]:
+    if key not in fields:
+        return ()
+    matches = [match for match in _matches(fields[key], path) if not storage.is_dir(match)]
+    if not matches:
+        raise InputError(
+            f'{path}: "{key}" is "{fields[key]}", which matches no file. '
+            'Give a pattern such as "data/*.tfrecords".'
+        )
+    return tuple(map(RecordFile, matches))
+
+
+def _matches(pattern: str, config_path: str) -> list[str]:
+    """Tries beside the config, beside its `dataset_configs`, then from here, as GPT-Neo does."""
+    folder = posixpath.dirname(config_path)
+    above, folder_name = posixpath.split(folder)
+    try:
+        for base in (folder, above, "") if folder_name == _CONFIG_FOLDER else (folder, ""):
+            literal = base if storage.is_remote(base) else glob.escape(base)
+            pattern = os.path.expanduser(pattern)
+            if storage.exists(_under(base, pattern)):
+                return [_under(base, pattern)]
+            if matches := storage.glob(_under(literal, pattern)):
+                return matches
+    except OSError as error:
+        raise InputError(
+            f'{config_path}: "{pattern}" cannot be listed ({error.strerror}). Check the path.'
+        ) from None
+    return []
+
+
+def _under(base: str, path: str) -> str:
+    if storage.is_remote(path) or os.path.isabs(path):
+        return path
+    return storage.join(base, path.removeprefix("./"))
+
+
+def _short_name(path: str) -> str:
+    folder, name = posixpath.split(path if storage.is_remote(path) else os.path.abspath(path))
+    return posixpath.basename(folder) if name == MANIFEST else posixpath.splitext(name)[0]

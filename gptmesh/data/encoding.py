@@ -1,0 +1,94 @@
+"""Encodes a stream of documents on all cores, in order and in bounded memory."""
+
+import contextlib
+from collections.abc import Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import NamedTuple
+
+import numpy as np
+
+from gptmesh.data.documents import Document
+from gptmesh.data.example import Tokens
+from gptmesh.data.pieces import Piece, cut_for_tokenizer
+from gptmesh.data.tokenizer import Tokenizer
+from gptmesh.errors import InputError
+
+BATCH_CHARACTERS = 1 << 20
+_BATCH_PIECES = 1 << 13
+
+
+class Encoded(NamedTuple):
+    part: str
+    starts_document: bool
+    tokens: Tokens  # Those of a prompt are marked.
+
+
+class _Job(NamedTuple):
+    part: str
+    starts_document: bool
+    is_prompt: bool
+    origin: str
+    piece: Piece
+
+
+def encode_documents(
+    documents: Iterable[tuple[str, Document]], tokenizer: Tokenizer
+) -> Iterator[Encoded]:
+    """The tokens of (part, document) pairs, a piece at a time."""
+    # While the library's threads encode one batch, this thread writes the last and reads the next.
+    with ThreadPoolExecutor(1) as encoder:
+        running: Future[list[Encoded]] | None = None
+        for batch in _batches(_jobs(documents, tokenizer)):
+            previous, running = running, encoder.submit(_encode, batch, tokenizer)
+            if previous:
+                yield from previous.result()
+        if running:
+            yield from running.result()
+
+
+def _jobs(documents: Iterable[tuple[str, Document]], tokenizer: Tokenizer) -> Iterator[_Job]:
+    for part, document in documents:
+        first = True
+        for is_prompt, blocks in ((True, [document.prompt]), (False, document.blocks())):
+            with _naming(document.origin):
+                for piece in cut_for_tokenizer(blocks, tokenizer):
+                    yield _Job(part, first, is_prompt, document.origin, piece)
+                    first = False
+
+
+def _batches(jobs: Iterable[_Job]) -> Iterator[list[_Job]]:
+    batch: list[_Job] = []
+    n_characters = 0
+    for job in jobs:
+        batch.append(job)
+        n_characters += len(job.piece.text)
+        if n_characters >= BATCH_CHARACTERS or len(batch) == _BATCH_PIECES:
+            yield batch
+            batch, n_characters = [], 0
+    if batch:
+        yield batch
+
+
+def _encode(batch: list[_Job], tokenizer: Tokenizer) -> list[Encoded]:
+    try:
+        id_lists = tokenizer.encode_batch([job.piece.text for job in batch])
+    except InputError:
+        for job in batch:  # Once more, one by one, to name the document at fault.
+            with _naming(job.origin):
+                tokenizer.encode(job.piece.text)
+        raise
+    encoded = []
+    for job, ids in zip(batch, id_lists, strict=True):
+        tokens = np.fromiter(ids, np.int32, len(ids))[job.piece.n_repeated :]
+        encoded.append(Encoded(job.part, job.starts_document, ~tokens if job.is_prompt else tokens))
+    return encoded
+
+
+@contextlib.contextmanager
+def _naming(origin: str) -> Iterator[None]:
+    try:
+        yield
+    except InputError as error:
+        if str(error).startswith(origin):
+            raise
+        raise InputError(f"{origin}: {error}") from None

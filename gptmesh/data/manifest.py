@@ -1,0 +1,74 @@
+"""`dataset.json`, the file that describes a prepared folder and marks it as finished."""
+
+import dataclasses
+import re
+from typing import Any
+
+from gptmesh import storage
+from gptmesh.errors import InputError
+
+MANIFEST = "dataset.json"
+TOKENIZER = "tokenizer.json"
+UNFINISHED = "unfinished"  # Stands in a folder while it is being prepared.
+FORMAT_VERSION = 1
+RECORD_FILE_NAME = re.compile(r"(train|eval)-\d+\.tfrecords")
+
+
+@dataclasses.dataclass(frozen=True)
+class RecordFile:
+    path: str
+    sha256: str | None = None
+
+
+@dataclasses.dataclass(frozen=True)
+class Part:
+    """The training or the validation part."""
+
+    n_documents: int
+    n_tokens: int
+    files: dict[str, str]  # The SHA-256 of each file, by name, in the stream's order.
+
+    def files_in(self, folder: str) -> tuple[RecordFile, ...]:
+        return tuple(
+            RecordFile(storage.join(folder, name), sha) for name, sha in self.files.items()
+        )
+
+
+@dataclasses.dataclass(frozen=True)
+class Manifest:
+    n_vocab: int
+    eos_id: int
+    train: Part
+    eval: Part
+    source: dict[str, Any]  # What it was made from, so that the work need not be done twice.
+
+    def write(self, folder: str) -> None:
+        header = {
+            "format_version": FORMAT_VERSION,
+            # With these three it is also a dataset config as GPT-Neo knows them.
+            "path": "train-*.tfrecords",
+            "eval_path": "eval-*.tfrecords" if self.eval.files else "",
+            "tokenizer_path": TOKENIZER,
+        }
+        storage.write_json(storage.join(folder, MANIFEST), header | dataclasses.asdict(self))
+
+
+def parse_manifest(fields: Any, path: str) -> Manifest:
+    try:
+        if fields["format_version"] != FORMAT_VERSION:
+            raise InputError(
+                f"{path}: has format version {fields['format_version']!r}, and this gptmesh reads "
+                f"version {FORMAT_VERSION}. Upgrade gptmesh, or prepare the data again."
+            )
+        parts = Part(**fields["train"]), Part(**fields["eval"])
+        n_vocab, eos_id = fields["n_vocab"], fields["eos_id"]
+        manifest = Manifest(n_vocab, eos_id, *parts, dict(fields["source"]))
+        files = [file for part in parts for file in part.files.items()]
+        names_are_ours = all(RECORD_FILE_NAME.fullmatch(name) and len(sha) for name, sha in files)
+        if names_are_ours and type(n_vocab) is type(eos_id) is int and 0 <= eos_id < n_vocab:
+            return manifest
+    except (LookupError, TypeError, ValueError, AttributeError):
+        pass
+    raise InputError(
+        f"{path}: is not as `gptmesh prepare` wrote it. Restore it, or prepare the data again."
+    )

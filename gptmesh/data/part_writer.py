@@ -1,0 +1,75 @@
+"""Writes a stream of documents, joined by end-of-text, as files of equally long records."""
+
+import contextlib
+import hashlib
+from typing import IO
+
+import numpy as np
+
+from gptmesh import storage
+from gptmesh.data.example import Tokens
+from gptmesh.data.manifest import Part
+from gptmesh.data.records import encode_record
+
+TOKENS_PER_FILE = 1 << 26
+
+
+class PartWriter:
+    """Makes no file until there is a record to write."""
+
+    def __init__(self, folder: str, name: str, eos_id: int, record_tokens: int) -> None:
+        self._folder, self._name, self._record_tokens = folder, name, record_tokens
+        self._eos = np.array([eos_id], np.int32)
+        self._n_documents = self._n_tokens = self._n_held = self._n_in_file = 0
+        self._held: list[Tokens] = []
+        self._files: dict[str, str] = {}
+        self._file: IO[bytes] | None = None
+        self._digest = hashlib.sha256()
+
+    def start_document(self) -> None:
+        if self._n_documents:
+            self.add(self._eos)
+        self._n_documents += 1
+
+    def add(self, tokens: Tokens) -> None:
+        self._held.append(tokens)
+        self._n_held += len(tokens)
+        if self._n_held >= self._record_tokens:
+            held = np.concatenate(self._held)
+            self._n_held %= self._record_tokens
+            records, rest = np.split(held, [len(held) - self._n_held])
+            self._held = [rest]
+            for record in records.reshape(-1, self._record_tokens):
+                self._write(record)
+
+    def finish(self) -> Part:
+        if self._n_held:
+            self._write(np.concatenate(self._held))
+        self._finish_file()
+        return Part(self._n_documents, self._n_tokens, self._files)
+
+    def abandon(self) -> None:
+        if self._file:
+            with contextlib.suppress(OSError):
+                self._file.close()
+
+    def _file_name(self) -> str:
+        return f"{self._name}-{len(self._files):05}.tfrecords"
+
+    def _write(self, tokens: Tokens) -> None:
+        if self._file is None:
+            self._file = storage.open_binary(storage.join(self._folder, self._file_name()), "wb")
+        record = encode_record(tokens)
+        self._file.write(record)
+        self._digest.update(record)
+        self._n_tokens += len(tokens)
+        self._n_in_file += len(tokens)
+        if self._n_in_file >= TOKENS_PER_FILE:
+            self._finish_file()
+
+    def _finish_file(self) -> None:
+        if self._file:
+            storage.sync(self._file)
+            self._file.close()
+            self._files[self._file_name()] = self._digest.hexdigest()
+            self._file, self._digest, self._n_in_file = None, hashlib.sha256(), 0

@@ -1,0 +1,69 @@
+"""Cuts a text of any length into short pieces that give the same tokens as the whole.
+
+Cuts fall at the ends of words, and the tokenizer is asked about each. A piece is encoded behind the
+end of the one before it, whose tokens are then dropped, because some tokenizers treat the start
+of a text specially.
+"""
+
+import itertools
+import re
+from collections.abc import Callable, Iterable, Iterator
+from typing import NamedTuple
+
+from gptmesh.data.tokenizer import Tokenizer
+
+PIECE_CHARACTERS = 1 << 14
+LONGEST_WORD = 1 << 20  # A longer one is cut anywhere, to bound memory. No text is lost.
+_CONTEXT = 48
+_CUTS_TRIED = 8
+_WORD_ENDS = (re.compile(r"(?<=\w)(?= \w)"), re.compile(r"(?<=[^\W_])(?=\W)|(?<=\S)(?=\s)"))
+
+_Accept = Callable[[str, str], bool]  # Judges a cut by the text before and after it.
+
+
+class Piece(NamedTuple):
+    text: str
+    n_repeated: int  # Its first tokens, which belong to the piece before it.
+
+
+def cut_for_tokenizer(blocks: Iterable[str], tokenizer: Tokenizer) -> Iterator[Piece]:
+    def no_token_spans(before: str, after: str) -> bool:
+        alone = tokenizer.encode(before)
+        return tokenizer.encode(before + after)[: len(alone)] == alone
+
+    context = ""
+    for text in cut_between_words(blocks, no_token_spans):
+        if context and not no_token_spans(context, text[:_CONTEXT]):
+            context = ""  # The cut was forced.
+        yield Piece(context + text, len(tokenizer.encode(context)) if context else 0)
+        context = text[-_CONTEXT:]
+
+
+def cut_between_words(blocks: Iterable[str], accept: _Accept = lambda *_: True) -> Iterator[str]:
+    held = ""
+    searched = 0  # How much of `held` is known to have no place to cut.
+    for block in blocks:
+        for start in range(0, len(block), PIECE_CHARACTERS):
+            held += block[start : start + PIECE_CHARACTERS]
+            if len(held) <= PIECE_CHARACTERS:
+                continue
+            cut = _find_cut(held, max(searched, PIECE_CHARACTERS // 2), accept)
+            if cut is None and len(held) < LONGEST_WORD:
+                searched = len(held) - _CONTEXT
+                continue
+            yield held[:cut]
+            held, searched = held[cut or len(held) :], 0
+    if held:
+        yield held
+
+
+def _find_cut(text: str, earliest: int, accept: _Accept) -> int | None:
+    latest = len(text) - _CONTEXT
+    # Near the end if possible, so that little is left over.
+    for start in (max(earliest, latest - 4 * _CONTEXT), earliest):
+        for pattern in _WORD_ENDS:
+            for match in itertools.islice(pattern.finditer(text, start, latest), _CUTS_TRIED):
+                cut = match.start()
+                if accept(text[cut - _CONTEXT : cut], text[cut : cut + _CONTEXT]):
+                    return cut
+    return None

@@ -1,0 +1,170 @@
+"""Text to ids and back, on top of the `tokenizers` library."""
+
+import functools
+import hashlib
+import json
+import re
+from collections.abc import Iterable, Sequence
+
+import numpy as np
+import tokenizers
+from numpy.typing import NDArray
+
+from gptmesh.errors import InputError
+
+END_OF_TEXT = "<|endoftext|>"
+_USUAL_END_MARKERS = (END_OF_TEXT, "<|end_of_text|>", "</s>", "<eos>", "[EOS]", "[SEP]")
+_BYTE_FALLBACK = re.compile(r"<0x[0-9A-F]{2}>")
+_REPLACEMENT = "\ufffd"
+
+
+class Tokenizer:
+    """A `tokenizer.json` and its end-of-text id. Text never encodes to a special token."""
+
+    def __init__(self, inner: tokenizers.Tokenizer, eos_id: int | None = None) -> None:
+        """Takes `inner` over. Without `eos_id`, the usual end-of-text spellings are looked for."""
+        self._vocab: dict[str, int] = inner.get_vocab()
+        self.n_vocab = max(self._vocab.values(), default=-1) + 1
+        self.eos_id = _choose_eos_id(self._vocab, eos_id)
+        self.eos_token = str(inner.id_to_token(self.eos_id))
+        added = inner.get_added_tokens_decoder()
+        if self.eos_id in added and not added[self.eos_id].special:
+            inner.add_special_tokens([self.eos_token])
+        inner.no_truncation()
+        inner.no_padding()
+        if isinstance(inner.model, tokenizers.models.BPE):
+            inner.model.dropout = None
+        self._json: str = inner.to_str()
+        self._inner = inner
+        self._eos_is_marker = self.eos_id in added and len(self.eos_token) > 1
+        inner.encode_special_tokens = True
+        if isinstance(inner.model, tokenizers.models.BPE) and inner.model.unk_token is None:
+            # BPE drops a character that it lacks. With an unknown token that it lacks too, it
+            # raises an error instead.
+            inner.model.unk_token = "<|not in the vocabulary|>"
+
+    @classmethod
+    def from_json(cls, text: str, eos_id: int | None = None) -> "Tokenizer":
+        try:
+            inner = tokenizers.Tokenizer.from_str(text)
+        except (KeyboardInterrupt, SystemExit):
+            raise
+        except BaseException as error:  # The library's panics are not `Exception`s.
+            raise InputError(
+                f"not a valid tokenizer.json ({error}). Restore it from a copy."
+            ) from None
+        return cls(inner, eos_id)
+
+    def to_json(self) -> str:
+        return self._json
+
+    @functools.cached_property
+    def fingerprint(self) -> str:
+        """Equal for tokenizers whose ids mean the same, however their files are laid out."""
+        meaning = json.dumps([self.eos_id, sorted(self._vocab.items())])
+        return hashlib.sha256(meaning.encode()).hexdigest()
+
+    def encode(self, text: str) -> list[int]:
+        return self.encode_batch([text])[0]
+
+    def encode_batch(self, texts: Sequence[str]) -> list[list[int]]:
+        """Encodes on all cores."""
+        try:
+            encodings = self._inner.encode_batch_fast(list(texts), add_special_tokens=False)
+        except Exception:
+            self._refuse_unknown_character(texts)
+            raise
+        return [
+            self._spell_out_marker(text, encoding.ids)
+            for text, encoding in zip(texts, encodings, strict=True)
+        ]
+
+    def _spell_out_marker(self, text: str, ids: list[int]) -> list[int]:
+        """Unigram and word-level models can reach the marker through their own vocabulary."""
+        if not (self._eos_is_marker and self.eos_token in text and self.eos_id in ids):
+            return ids
+        before_second_character = f"(?<={re.escape(self.eos_token[0])})"
+        halves = re.split(f"{before_second_character}(?={re.escape(self.eos_token[1:])})", text)
+        return [token for half in self.encode_batch(halves) for token in half]
+
+    def _refuse_unknown_character(self, texts: Sequence[str]) -> None:
+        for character in dict.fromkeys("".join(texts)):
+            try:
+                self._inner.encode(character, add_special_tokens=False)
+            except Exception:
+                raise InputError(
+                    f"the tokenizer has no token for {character!r} (U+{ord(character):04X}). "
+                    "Remove it from the text, or use a tokenizer that covers it."
+                ) from None
+
+    def decode(self, ids: Iterable[int]) -> str:
+        """Ids past the vocabulary, which a larger model can produce, give no text."""
+        known = [int(token) for token in ids if 0 <= token < self.n_vocab]
+        return str(self._inner.decode(known, skip_special_tokens=False))
+
+    def stream(self) -> "TextStream":
+        return TextStream(self)
+
+    @functools.cached_property
+    def byte_lengths(self) -> NDArray[np.int32]:
+        """The UTF-8 bytes of text that each id stands for; 0 for special tokens."""
+        lengths = np.zeros(self.n_vocab, np.int32)
+        ids = list(self._vocab.values())
+        layout = json.loads(self._json)
+        if '"ByteLevel"' in json.dumps([layout["pre_tokenizer"], layout["decoder"]]):
+            lengths[ids] = [len(token) for token in self._vocab]  # One character a byte.
+        else:
+            lengths[ids] = [self._length_inside_text(*entry) for entry in self._vocab.items()]
+        for token_id, added in self._inner.get_added_tokens_decoder().items():
+            lengths[token_id] = 0 if added.special else len(added.content.encode())
+        lengths[self.eos_id] = 0
+        return lengths
+
+    def _length_inside_text(self, token: str, token_id: int) -> int:
+        if _BYTE_FALLBACK.fullmatch(token):
+            return 1
+        # Decoders strip the first token's leading space, so measure a second token.
+        once, twice = self.decode([token_id]), self.decode([token_id, token_id])
+        return len(twice.encode()) - len(once.encode())
+
+
+class TextStream:
+    """Decodes one id at a time, holding back a character until all its bytes have come."""
+
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        self._tokenizer = tokenizer
+        self._given: list[int] = []  # The last ids given out: a token's spacing depends on them.
+        self._held: list[int] = []
+
+    def push(self, token: int) -> str:
+        if 0 <= token < self._tokenizer.n_vocab:
+            self._held.append(token)
+        return "" if self._held_text().endswith(_REPLACEMENT) else self.flush()
+
+    def flush(self) -> str:
+        """What is held back. An unfinished character comes as U+FFFD, as from `decode`."""
+        text = self._held_text()
+        if self._held:
+            self._given, self._held = self._held, []
+        return text
+
+    def _held_text(self) -> str:
+        decode = self._tokenizer.decode
+        return decode(self._given + self._held)[len(decode(self._given)) :]
+
+
+def _choose_eos_id(vocab: dict[str, int], eos_id: int | None) -> int:
+    if eos_id is None:
+        for marker in _USUAL_END_MARKERS:
+            if marker in vocab:
+                return vocab[marker]
+        raise InputError(
+            f"the tokenizer has no end-of-text token such as {END_OF_TEXT}. "
+            'Name one with "eos_id" (--eos-id when preparing data).'
+        )
+    if eos_id not in vocab.values():
+        raise InputError(
+            f'"eos_id" is {eos_id}, which is not among the tokenizer\'s {len(vocab):,} ids. '
+            "Give the id of its end-of-text token."
+        )
+    return eos_id
