@@ -1,0 +1,1 @@
+"""gptmesh beside its peers. `python -m benchmarks --help` lists the choices."""

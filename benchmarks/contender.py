@@ -1,0 +1,111 @@
+"""What a contender is given and what it must do. Imports no framework.
+
+A contender is a module with some of these functions, each run in a process of its own:
+
+    def train(shape: Shape, folder: Path, clock: Clock) -> None
+        Trains from the shape's initial weights on its batches, in order, with the optimizer
+        settings below. Calls `clock.step(loss)` after each update, until that returns False.
+    def score(shape: Shape, folder: Path, clock: Clock) -> None
+        The same with the forward pass alone: the mean loss of each batch, at the initial weights.
+    def decoder(batch: int, folder: Path) -> Generate
+        Loads `DECODE_MODEL`. The result maps prompts [batch, PROMPT_TOKENS] to their greedy
+        continuations [batch, NEW_TOKENS], and does not stop at end-of-text.
+
+`folder` lasts for the whole benchmark and is shared by every turn and contender on that shape.
+It is the one given to `ours.workload`, and `benchmarks.inputs` reads weights and batches from it.
+"""
+
+import dataclasses
+import time
+from collections.abc import Callable
+from typing import SupportsFloat
+
+import numpy as np
+
+LEARNING_RATE = 1e-3  # Constant, with no warm-up.
+BETAS = (0.9, 0.95)
+EPSILON = 1e-8
+WEIGHT_DECAY = 0.1  # On kernels and embeddings; never on gains or biases.
+CLIP_NORM = 1.0
+NORM_EPSILON = 1e-5
+
+DECODE_MODEL = "EleutherAI/gpt-neo-125m"
+DECODE_BATCHES = (1, 16)
+PROMPT_TOKENS = 32
+NEW_TOKENS = 64
+
+Generate = Callable[[np.ndarray], np.ndarray]
+
+
+@dataclasses.dataclass(frozen=True)
+class Shape:
+    """A stack of GPT-2 blocks with tied embeddings, and its batch size."""
+
+    name: str
+    n_layer: int
+    n_head: int
+    n_embd: int
+    n_ctx: int
+    n_vocab: int
+    batch: int
+
+    @property
+    def tokens_per_step(self) -> int:
+        return self.batch * self.n_ctx
+
+    @property
+    def training_flops_per_token(self) -> int:
+        """Useful work only: half of the attention square is masked. Scoring takes a third."""
+        weights = 12 * self.n_layer * self.n_embd**2 + self.n_vocab * self.n_embd
+        return 6 * weights + 6 * self.n_layer * self.n_embd * self.n_ctx
+
+
+SHAPES = {
+    shape.name: shape
+    for shape in (
+        Shape("tiny", n_layer=4, n_head=4, n_embd=128, n_ctx=64, n_vocab=256, batch=12),
+        Shape("small", n_layer=6, n_head=6, n_embd=384, n_ctx=256, n_vocab=8192, batch=8),
+        Shape("gpt2", n_layer=12, n_head=12, n_embd=768, n_ctx=1024, n_vocab=50257, batch=2),
+    )
+}
+
+
+class Clock:
+    """Times a loop that its contender owns.
+
+    The first step is warm-up, and so is any that ends within `warmup_seconds` of it. Timing then
+    lasts for one step at least, and until `budget_seconds` are spent. With no budget, the loop
+    stops after its first step.
+    """
+
+    def __init__(
+        self,
+        budget_seconds: float | None = 3.0,
+        warmup_seconds: float = 1.0,
+        now: Callable[[], float] = time.perf_counter,
+    ) -> None:
+        self._budget, self._warmup, self._now = budget_seconds, warmup_seconds, now
+        self.losses: list[float] = []
+        self.step_ends: list[float] = []
+        self._last_warmup = 0
+
+    def step(self, loss: SupportsFloat = 0.0) -> bool:
+        """Marks the end of a step, and says whether to take another."""
+        self.losses.append(float(loss))  # First, since this waits for an asynchronous step.
+        end = self._now()
+        self.step_ends.append(end)
+        if self._budget is None:
+            return False
+        if end - self.step_ends[0] <= self._warmup:
+            self._last_warmup = len(self.step_ends) - 1
+            return True
+        return end - self.step_ends[self._last_warmup] < self._budget
+
+    @property
+    def timed_steps(self) -> int:
+        return len(self.step_ends) - 1 - self._last_warmup
+
+    @property
+    def seconds_per_step(self) -> float:
+        """The mean, so that work which a loop does only now and then is counted."""
+        return (self.step_ends[-1] - self.step_ends[self._last_warmup]) / self.timed_steps
