@@ -1,9 +1,7 @@
 """Resolves an entry of `datasets`: a prepared folder, or a dataset config by path or by name."""
 
 import dataclasses
-import difflib
 import glob
-import json
 import logging
 import os
 import posixpath
@@ -11,6 +9,7 @@ from typing import Any
 
 from gptmesh import storage
 from gptmesh.config import read_json_object
+from gptmesh.config.messages import show, suggest
 from gptmesh.data.manifest import MANIFEST, TOKENIZER, UNFINISHED, RecordFile, parse_manifest
 from gptmesh.errors import InputError
 
@@ -100,14 +99,11 @@ def _checked(fields: dict[str, Any], path: str) -> dict[str, Any]:
     given = {key: value for key, value in fields.items() if value not in (None, "")}
     for key, value in given.items():
         if key not in _KEY_TYPES:
-            nearest = difflib.get_close_matches(key, _KEY_TYPES, 1)
-            fix = f'Did you mean "{nearest[0]}"?' if nearest else f"Use {', '.join(_KEY_TYPES)}."
-            raise InputError(f'{path}: a dataset config has no key "{key}". {fix}')
+            fix = suggest(key, _KEY_TYPES, f"Use {', '.join(_KEY_TYPES)}.")
+            raise InputError(f"{path}: a dataset config has no key {show(key)}. {fix}")
         wanted = _KEY_TYPES[key]
         if type(value) is not wanted or (isinstance(value, int) and not 0 <= value < 1 << 31):
-            raise InputError(
-                f'{path}: "{key}" is {json.dumps(value)[:60]}. Make it {_TYPE_NAMES[wanted]}.'
-            )
+            raise InputError(f'{path}: "{key}" is {show(value)}. Make it {_TYPE_NAMES[wanted]}.')
     return given
 
 
@@ -146,12 +142,12 @@ def _matches(pattern: str, config_path: str) -> list[str]:
     """Tries beside the config, beside its `dataset_configs`, then from here, as GPT-Neo does."""
     folder = posixpath.dirname(config_path)
     above, folder_name = posixpath.split(folder)
+    pattern = os.path.expanduser(pattern)
     try:
         for base in (folder, above, "") if folder_name == _CONFIG_FOLDER else (folder, ""):
-            literal = base if storage.is_remote(base) else glob.escape(base)
-            pattern = os.path.expanduser(pattern)
             if storage.exists(_under(base, pattern)):
                 return [_under(base, pattern)]
+            literal = base if storage.is_remote(base) else glob.escape(base)
             if matches := storage.glob(_under(literal, pattern)):
                 return matches
     except OSError as error:

@@ -1,6 +1,5 @@
 """Encodes a stream of documents on all cores, in order and in bounded memory."""
 
-import contextlib
 from collections.abc import Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import NamedTuple
@@ -50,10 +49,9 @@ def _jobs(documents: Iterable[tuple[str, Document]], tokenizer: Tokenizer) -> It
     for part, document in documents:
         first = True
         for is_prompt, blocks in ((True, [document.prompt]), (False, document.blocks())):
-            with _naming(document.origin):
-                for piece in cut_for_tokenizer(blocks, tokenizer):
-                    yield _Job(part, first, is_prompt, document.origin, piece)
-                    first = False
+            for piece in cut_for_tokenizer(blocks, tokenizer):
+                yield _Job(part, first, is_prompt, document.origin, piece)
+                first = False
 
 
 def _batches(jobs: Iterable[_Job]) -> Iterator[list[_Job]]:
@@ -74,21 +72,13 @@ def _encode(batch: list[_Job], tokenizer: Tokenizer) -> list[Encoded]:
         id_lists = tokenizer.encode_batch([job.piece.text for job in batch])
     except InputError:
         for job in batch:  # Once more, one by one, to name the document at fault.
-            with _naming(job.origin):
+            try:
                 tokenizer.encode(job.piece.text)
+            except InputError as error:
+                raise InputError(f"{job.origin}: {error}") from None
         raise
     encoded = []
     for job, ids in zip(batch, id_lists, strict=True):
         tokens = np.fromiter(ids, np.int32, len(ids))[job.piece.n_repeated :]
         encoded.append(Encoded(job.part, job.starts_document, ~tokens if job.is_prompt else tokens))
     return encoded
-
-
-@contextlib.contextmanager
-def _naming(origin: str) -> Iterator[None]:
-    try:
-        yield
-    except InputError as error:
-        if str(error).startswith(origin):
-            raise
-        raise InputError(f"{origin}: {error}") from None

@@ -1,8 +1,8 @@
 """Cuts a text of any length into short pieces that give the same tokens as the whole.
 
-Cuts fall at the ends of words, and the tokenizer is asked about each. A piece is encoded behind the
-end of the one before it, whose tokens are then dropped, because some tokenizers treat the start
-of a text specially.
+Cuts fall at the edges of words, and the tokenizer is asked about each. A piece is encoded behind
+the end of the one before it, whose tokens are then dropped, because some tokenizers treat the
+start of a text specially.
 """
 
 import itertools
@@ -11,12 +11,17 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
 from gptmesh.data.tokenizer import Tokenizer
+from gptmesh.errors import InputError
 
 PIECE_CHARACTERS = 1 << 14
 LONGEST_WORD = 1 << 20  # A longer one is cut anywhere, to bound memory. No text is lost.
 _CONTEXT = 48
 _CUTS_TRIED = 8
-_WORD_ENDS = (re.compile(r"(?<=\w)(?= \w)"), re.compile(r"(?<=[^\W_])(?=\W)|(?<=\S)(?=\s)"))
+_WORD_EDGES = (  # The safest kind first.
+    re.compile(r"(?<=\w)(?= \w)"),
+    re.compile(r"(?<=[^\W_])(?=\W)|(?<=\S)(?=\s)"),
+    re.compile(r"(?<=\s)(?=\S)"),
+)
 
 _Accept = Callable[[str, str], bool]  # Judges a cut by the text before and after it.
 
@@ -28,8 +33,11 @@ class Piece(NamedTuple):
 
 def cut_for_tokenizer(blocks: Iterable[str], tokenizer: Tokenizer) -> Iterator[Piece]:
     def no_token_spans(before: str, after: str) -> bool:
-        alone = tokenizer.encode(before)
-        return tokenizer.encode(before + after)[: len(alone)] == alone
+        try:
+            alone = tokenizer.encode(before)
+            return tokenizer.encode(before + after)[: len(alone)] == alone
+        except InputError:  # The excerpt may part a letter from its accent. Else it recurs later.
+            return False
 
     context = ""
     for text in cut_between_words(blocks, no_token_spans):
@@ -61,7 +69,7 @@ def _find_cut(text: str, earliest: int, accept: _Accept) -> int | None:
     latest = len(text) - _CONTEXT
     # Near the end if possible, so that little is left over.
     for start in (max(earliest, latest - 4 * _CONTEXT), earliest):
-        for pattern in _WORD_ENDS:
+        for pattern in _WORD_EDGES:
             for match in itertools.islice(pattern.finditer(text, start, latest), _CUTS_TRIED):
                 cut = match.start()
                 if accept(text[cut - _CONTEXT : cut], text[cut : cut + _CONTEXT]):

@@ -3,6 +3,7 @@
 import contextlib
 import hashlib
 import itertools
+import logging
 import os
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -30,6 +31,8 @@ from gptmesh.data.tokenizer_loading import load_tokenizer
 from gptmesh.errors import InputError, RunError
 
 RECORD_TOKENS = 2049  # What GPT-Neo's trainer expects at its usual context of 2,048.
+
+_log = logging.getLogger(__name__)
 
 
 def prepare(
@@ -150,6 +153,12 @@ def _write_records(
         raise InputError(
             f"{files[0]}: gives {train.n_tokens:,} training and {validation.n_tokens:,} "
             "validation tokens. Give more text."
+        )
+    share = validation.n_tokens / (train.n_tokens + validation.n_tokens)
+    if not eval_fraction / 2 <= share <= eval_fraction * 2:
+        _log.warning(
+            f"{share:.1%} of the tokens are held out, not {eval_fraction:.1%}, because documents "
+            "are held out whole. Join the text into one file to hold out its tail."
         )
     return train, validation
 

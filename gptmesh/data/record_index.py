@@ -38,7 +38,7 @@ def load_index(path: str, eos_id: int, cache_dir: str | None) -> RecordIndex:
             return _scan(file, path, size, eos_id)
         cached = storage.join(cache_dir, f"{_cache_key(file, path, size, eos_id)}.index")
         with contextlib.suppress(OSError):
-            if index := _from_bytes(storage.read_bytes(cached)):
+            if storage.exists(cached) and (index := _from_bytes(storage.read_bytes(cached))):
                 return index
         index = _scan(file, path, size, eos_id)
     with contextlib.suppress(OSError):  # A cache that cannot be written only costs time.

@@ -34,7 +34,6 @@ class RecordSet:
         )
         self.longest = int(self.lengths.max(initial=0))
         # A cutter leaves a shorter record at the end of a file, and nowhere else.
-        self.n_full = int((self.lengths == self.longest).sum())
         self.evenly_cut = all((index.lengths[:-1] == self.longest).all() for index in indexes)
         capacity = min(_CACHED_RECORDS, 1 + _CACHED_TOKENS // max(1, self.longest))
         self.read = functools.lru_cache(capacity)(self._read)

@@ -31,7 +31,8 @@ def rows_for_mode(
         stream = TokenStream(records, records_are_documents=not packed)
         return Stitched(stream, n_ctx, seed, stitch, anywhere=mode == "documents_random")
     # Nothing in GPT-Neo's files says whether they hold chunks or documents, but their lengths do.
-    chunked = records.evenly_cut and (records.n_full > 1 or records.longest == n_ctx + 1)
+    mostly_full = (records.lengths == records.longest).sum() > max(1, len(records.lengths) / 2)
+    chunked = records.evenly_cut and (mostly_full or records.longest == n_ctx + 1)
     fits_context = chunked and not packed and (records.longest - 1) % n_ctx == 0
     if mode == "chunks" or (mode is None and fits_context):
         return Chunks(records, n_ctx, seed)

@@ -1,0 +1,117 @@
+import bz2
+import gzip
+import json
+import lzma
+import os
+
+import pytest
+import zstandard
+
+from gptmesh.data import read_documents, read_json_lines, read_text, text_files
+from gptmesh.errors import InputError
+
+TEXTS = ["first é\nline", "second \u2028 🙂"]
+LINES = "".join(json.dumps({"text": text}, ensure_ascii=False) + "\n" for text in TEXTS)
+COMPRESSORS = {"gz": gzip.compress, "zst": zstandard.compress, "bz2": bz2.compress}
+COMPRESSORS["xz"] = lzma.compress
+SAVED_AS = {
+    "plain": str.encode,
+    "bom": lambda text: text.encode("utf-8-sig"),
+    "crlf": lambda text: text.replace("\n", "\r\n").encode(),
+    "utf-16-le": lambda text: ("\ufeff" + text.replace("\n", "\r\n")).encode("utf-16-le"),
+    "utf-16-be": lambda text: ("\ufeff" + text).encode("utf-16-be"),
+    "utf-32": lambda text: text.encode("utf-32"),
+}
+
+
+@pytest.mark.parametrize("form", SAVED_AS)
+def test_encoding_and_line_endings_do_not_change_the_text(write, form):
+    assert read_text(write("a.txt", SAVED_AS[form](TEXTS[0]))) == TEXTS[0]
+    assert list(read_documents(write("a.jsonl", SAVED_AS[form](LINES)))) == TEXTS
+
+
+@pytest.mark.parametrize("suffix", COMPRESSORS)
+def test_joined_compressed_files_are_read_to_their_end(write, suffix):
+    path = write(f"a.JSONL.{suffix.upper()}", COMPRESSORS[suffix](LINES.encode("utf-8-sig")) * 2)
+    assert list(read_documents([path])) == TEXTS * 2
+
+
+@pytest.mark.parametrize("suffix", COMPRESSORS)
+def test_a_cut_off_archive_is_named(write, prose, suffix):
+    whole = COMPRESSORS[suffix](prose.encode())
+    for length in (len(whole) // 2, len(whole) - 1):
+        with pytest.raises(InputError, match=f"a.txt.{suffix}: damaged or cut off"):
+            list(read_documents(write(f"a.txt.{suffix}", whole[:length])))
+
+
+def test_blank_lines_are_skipped_but_counted(write):
+    path = write("a.jsonl", '\n{"a": 1}\n  \n{"a": 2}')
+    assert list(read_json_lines(path)) == [(2, {"a": 1}), (4, {"a": 2})]
+
+
+def test_another_field_can_hold_the_text(write):
+    path = write("a.jsonl", [{"body": "yes", "text": "no"}, {"body": ""}])
+    assert list(read_documents(path, text_key="body")) == ["yes"]
+
+
+def test_parquet_rows_are_documents(tmp_path, write):
+    pyarrow, parquet = pytest.importorskip("pyarrow"), pytest.importorskip("pyarrow.parquet")
+    parquet.write_table(pyarrow.table({"text": TEXTS}), tmp_path / "a.parquet")
+    assert list(read_documents(tmp_path / "a.parquet")) == TEXTS
+    with pytest.raises(InputError, match=r"cut\.parquet: not valid Parquet"):
+        list(read_documents(write("cut.parquet", (tmp_path / "a.parquet").read_bytes()[:-9])))
+
+
+def test_a_folder_gives_its_text_files_in_order_and_tells_of_the_rest(write, tmp_path, caplog):
+    for name in ("b [1] é.TXT", "a/deep.md", ".hidden.txt", "c.py"):
+        write(f"in [x]/{name}", name)
+    write("in [x]/empty.txt", "")
+    assert list(read_documents(tmp_path / "in [x]")) == ["a/deep.md", "b [1] é.TXT"]
+    assert "c.py" in caplog.text
+
+
+def test_a_pattern_takes_any_suffix_and_each_file_once(write, tmp_path):
+    second, _ = write("b.py", "b"), write("a.py", "a")
+    assert list(read_documents([second, tmp_path / "*.py"])) == ["b", "a"]
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("a.txt", b"fine\n" * 20_000 + b"caf\xe9", "line 20001: not valid UTF-8"),
+        ("a.txt", "text".encode("utf-16-le"), "UTF-16 with no byte order mark"),
+        ("a.txt", "text".encode("utf-16")[:-1], "not valid UTF-16"),
+        ("a.txt", "", "0 documents"),
+        ("a.jsonl", '{"text": "a"}\n{"text": "b', "line 2: not valid JSON"),
+        ("a.jsonl", '{"body": "a"}', "line 1: has no field \"text\".*'body'.*--text-key"),
+        ("a.jsonl", '{"text": null}', 'line 1: "text" is null'),
+        ("a.jsonl", '{"text": "\\ud83d"}', "line 1: .* half a character"),
+        ("a.jsonl", '["a"]', "line 1: not a JSON object"),
+        ("a.jsonl", "[" * 1_000_000, "line 1: nested too deeply"),
+    ],
+    ids=lambda value: str(value)[:20],
+)
+def test_bad_text_is_named_with_its_line(write, name, content, message):
+    with pytest.raises(InputError, match=f"{name}.*{message}"):
+        list(read_documents(write(name, content)))
+
+
+def test_a_line_past_the_limit_is_refused(write, monkeypatch):
+    monkeypatch.setattr(text_files, "MAX_LINE_CHARACTERS", 100)
+    with pytest.raises(InputError, match="line 1: reaches the limit of 100"):
+        list(read_documents(write("a.jsonl", [{"text": "a" * 100}])))
+
+
+def test_a_pattern_that_matches_nothing_is_refused(write, tmp_path):
+    with pytest.raises(InputError, match=r"\*\.text: no file"):
+        read_documents([write("a.txt", "a"), tmp_path / "*.text"])
+
+
+def test_a_pipe_is_refused_rather_than_half_read():
+    reader, writer = os.pipe()
+    try:
+        with pytest.raises(InputError, match="is a pipe"):
+            read_documents(f"/dev/fd/{reader}")
+    finally:
+        os.close(reader)
+        os.close(writer)

@@ -1,0 +1,166 @@
+import json
+import os
+import subprocess
+import sys
+
+import pytest
+import tokenizers
+from tokenizers import decoders, models, pre_tokenizers
+
+from gptmesh.data import Tokenizer, load_tokenizer, train_tokenizer
+from gptmesh.data.tokenizer_builders import chars_tokenizer
+from gptmesh.errors import InputError
+
+TEXT = "naïve  日本語 🙂\n\x00\t<|endoftext|> the king's"
+
+
+@pytest.fixture(params=["bytes", "chars", "bpe"])
+def tokenizer(request, write, prose):
+    if request.param == "bpe":
+        return train_tokenizer(write("text.txt", prose[:5000]), 290)
+    return chars_tokenizer([TEXT]) if request.param == "chars" else load_tokenizer("bytes")
+
+
+def sentencepiece_style():
+    pieces = ["<unk>", "</s>", "▁", "▁é", "a", "<", "/", "s", ">", "<0xC3>", "<0xBC>"]
+    inner = tokenizers.Tokenizer(models.Unigram([(p, -1.0) for p in pieces], 0, True))
+    inner.pre_tokenizer = pre_tokenizers.Metaspace()
+    inner.decoder = decoders.Sequence([decoders.ByteFallback(), decoders.Metaspace()])
+    inner.add_special_tokens(["<unk>", "</s>"])
+    return Tokenizer(inner)
+
+
+def test_byte_ids_are_the_bytes():
+    tokenizer = load_tokenizer("bytes")
+    text = "".join(map(chr, range(0x900))) + "🙂"
+    assert tokenizer.encode(text) == list(text.encode())
+    assert (tokenizer.n_vocab, tokenizer.eos_id) == (257, 256)
+
+
+def test_text_comes_back_unchanged_and_never_ends_itself(tokenizer):
+    for candidate in (tokenizer, Tokenizer.from_json(tokenizer.to_json(), tokenizer.eos_id)):
+        ids = candidate.encode(TEXT)
+        assert candidate.decode(ids) == TEXT
+        assert tokenizer.eos_id not in ids
+
+
+def test_a_marker_inside_the_models_own_vocabulary_stays_text():
+    tokenizer = sentencepiece_style()
+    assert tokenizer.eos_id == 1
+    assert 1 not in tokenizer.encode("a</s>a")
+
+
+def test_byte_lengths_add_up_to_the_texts_bytes(tokenizer):
+    assert tokenizer.byte_lengths[tokenizer.encode(TEXT)].sum() == len(TEXT.encode())
+    assert tokenizer.byte_lengths[tokenizer.eos_id] == 0
+
+
+def test_byte_lengths_count_spaces_and_fallback_bytes():
+    assert sentencepiece_style().byte_lengths.tolist() == [0, 0, 1, 3, 1, 1, 1, 1, 1, 1, 1]
+
+
+def test_a_stream_gives_whole_characters_as_soon_as_they_are_complete(tokenizer):
+    stream, ids, given = tokenizer.stream(), tokenizer.encode(TEXT), ""
+    for count, token in enumerate(ids, 1):
+        given += stream.push(token)
+        assert TEXT.startswith(given)
+        if "\ufffd" not in (so_far := tokenizer.decode(ids[:count])):
+            assert given == so_far
+    assert stream.flush() == ""
+
+
+def test_a_stream_keeps_spaces_between_words():
+    stream = sentencepiece_style().stream()
+    assert [stream.push(token) for token in (3, 5000, 3, 9, 10, 3)] == [
+        "é",
+        "",
+        " é",
+        "",
+        "ü",
+        " é",
+    ]
+
+
+def test_flush_gives_up_an_unfinished_character():
+    stream = load_tokenizer("bytes").stream()
+    assert [stream.push(97), stream.push(0xC3), stream.flush()] == ["a", "", "\ufffd"]
+
+
+def test_ids_past_the_vocabulary_decode_to_nothing():
+    assert load_tokenizer("bytes").decode([104, 300, 1 << 40, 105]) == "hi"
+
+
+@pytest.mark.parametrize(("text", "named"), [("abz", "'z'"), ("a\udc80", "U.DC80")])
+def test_a_missing_character_is_refused_not_dropped(text, named):
+    reloaded = Tokenizer.from_json(chars_tokenizer(["ab"]).to_json())
+    with pytest.raises(InputError, match=named):
+        reloaded.encode(text)
+
+
+def test_stored_truncation_and_padding_do_not_touch_the_text():
+    inner = tokenizers.Tokenizer.from_str(load_tokenizer("bytes").to_json())
+    inner.enable_truncation(2)
+    inner.enable_padding(length=9)
+    assert Tokenizer.from_json(inner.to_str()).encode("abcd") == list(b"abcd")
+
+
+@pytest.mark.slow
+def test_transformers_reads_the_json(tokenizer, write, tmp_path):
+    transformers = pytest.importorskip("transformers")
+    write("hf/tokenizer.json", tokenizer.to_json())
+    write("hf/tokenizer_config.json", '{"tokenizer_class": "PreTrainedTokenizerFast"}')
+    theirs = transformers.AutoTokenizer.from_pretrained(tmp_path / "hf")
+    text = TEXT.replace("<|endoftext|>", "")
+    assert theirs.encode(text) == tokenizer.encode(text)
+    assert theirs.decode(theirs.encode(text)) == text
+
+
+def test_vocab_and_merges_files_give_the_same_tokenizer(write, prose, tmp_path):
+    trained = train_tokenizer(write("text.txt", prose[:5000]), 290)
+    (tmp_path / "old").mkdir()
+    tokenizers.Tokenizer.from_str(trained.to_json()).model.save(str(tmp_path / "old"))
+    loaded = load_tokenizer(str(tmp_path / "old"))
+    assert trained.n_vocab == 290
+    assert loaded.fingerprint == trained.fingerprint
+    assert loaded.encode(TEXT) == trained.encode(TEXT)
+
+
+def test_a_models_declared_end_of_text_wins_over_the_usual_one(write, tmp_path):
+    inner = tokenizers.Tokenizer.from_str(load_tokenizer("bytes").to_json())
+    inner.add_tokens(["<|stop|>"])
+    write("model/tokenizer.json", inner.to_str())
+    write("model/tokenizer_config.json", json.dumps({"eos_token": {"content": "<|stop|>"}}))
+    tokenizer = load_tokenizer(str(tmp_path / "model"))
+    assert tokenizer.eos_id == 257
+    assert tokenizer.encode("<|stop|>") == list(b"<|stop|>")
+
+
+def test_a_bad_tokenizer_is_named(write, tmp_path):
+    good = load_tokenizer("bytes").to_json()
+    for spec, eos_id, cause in [
+        (write("cut.json", good[:200]), None, "not a valid tokenizer"),
+        (write("no_end.json", good.replace("<|endoftext|>", "<x>")), None, "no end-of-text"),
+        (write("good.json", good), 257, '"eos_id" is 257'),
+        (str(tmp_path / "absent.json"), None, "no such tokenizer"),
+        (str(tmp_path), None, "neither tokenizer.json"),
+    ]:
+        with pytest.raises(InputError, match=cause) as error:
+            load_tokenizer(spec, eos_id)
+        assert str(error.value).count(spec) == 1
+
+
+def test_no_network_is_one_clear_error(tmp_path):
+    code = "from gptmesh.data import load_tokenizer; load_tokenizer('gpt2')"
+    offline = {"HF_HUB_OFFLINE": "1", "HF_HUB_CACHE": str(tmp_path)}
+    result = subprocess.run(
+        [sys.executable, "-c", code], env=os.environ | offline, capture_output=True, text=True
+    )
+    assert "InputError: gpt2: is not a file here" in result.stderr.splitlines()[-1]
+
+
+@pytest.mark.slow
+def test_gpt2_loads_by_name():
+    tokenizer = load_tokenizer("gpt2")
+    assert (tokenizer.n_vocab, tokenizer.eos_id) == (50257, 50256)
+    assert tokenizer.encode("Hello world") == [15496, 995]
+    assert tokenizer.byte_lengths[tokenizer.encode(TEXT)].sum() == len(TEXT.encode())
