@@ -1,0 +1,109 @@
+"""Reads the logs of a run, which may have been killed or may still be going."""
+
+import dataclasses
+import json
+import math
+import os
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from gptmesh import storage
+from gptmesh.errors import InputError
+
+# Steps in rising order, each with its value: None where that was not finite.
+Series = list[tuple[int, float | None]]
+
+
+class Sample(NamedTuple):
+    step: int
+    prompt: str
+    text: str
+
+
+@dataclasses.dataclass(frozen=True)
+class History:
+    """A run's config, its metrics by name, and its samples."""
+
+    folder: str
+    config: dict[str, Any]
+    train: dict[str, Series]
+    eval: dict[str, Series]
+    samples: list[Sample]
+
+    @property
+    def last_step(self) -> int:
+        logged = (*self.train.values(), *self.eval.values())
+        return max((series[-1][0] for series in logged), default=0)
+
+
+def read_history(folder: str | os.PathLike[str]) -> History:
+    """All that a run has logged so far, with a separate evaluator's lines among its own."""
+    folder = os.fspath(folder)
+    try:
+        config = _read_config(folder)
+        metrics = _read_metrics(folder)
+        return History(folder, config, metrics["train"], metrics["eval"], _read_samples(folder))
+    except OSError as error:
+        raise InputError(
+            f"{error.filename or folder}: cannot be read ({error.strerror}). "
+            "Check the path and its permissions."
+        ) from None
+
+
+def finite(series: Series) -> list[tuple[int, float]]:
+    return [(step, value) for step, value in series if value is not None]
+
+
+def _read_config(folder: str) -> dict[str, Any]:
+    path = storage.join(folder, "config.json")
+    config = storage.read_json(path) if storage.exists(path) else None
+    if not isinstance(config, dict) or "format_version" not in config:
+        raise InputError(
+            f"{folder}: not a run folder, as it has no config.json written by gptmesh. "
+            'Name the folder that is the run\'s "model_path".'
+        )
+    return config
+
+
+def _read_metrics(folder: str) -> dict[str, dict[str, Series]]:
+    splits: dict[str, dict[str, dict[int, float | None]]] = {"train": {}, "eval": {}}
+    for log in (["metrics.jsonl"], ["evaluator", "metrics.jsonl"]):
+        for line in _read_lines(storage.join(folder, *log), step=int, split=str):
+            step, metrics = line.pop("step"), splits.get(line["split"], {})
+            for name, value in line.items():
+                if value is None or type(value) in (int, float):
+                    usable = value is not None and math.isfinite(value)
+                    metrics.setdefault(name, {})[step] = value if usable else None
+    return {
+        split: {name: sorted(values.items()) for name, values in metrics.items()}
+        for split, metrics in splits.items()
+    }
+
+
+def _read_samples(folder: str) -> list[Sample]:
+    lines = _read_lines(storage.join(folder, "samples.jsonl"), step=int, prompt=str, text=str)
+    # A resumed run may sample a step again; the later line stands.
+    texts = {(line["step"], line["prompt"]): line["text"] for line in lines}
+    samples = [Sample(step, prompt, text) for (step, prompt), text in texts.items()]
+    return sorted(samples, key=lambda sample: sample.step)
+
+
+def _read_lines(path: str, **required: type) -> Iterator[dict[str, Any]]:
+    if not storage.exists(path):
+        return
+    lines = storage.read_bytes(path).rstrip().split(b"\n")
+    for number, text in enumerate(lines, start=1):
+        try:
+            line = json.loads(text)
+        except (ValueError, RecursionError):
+            if number == len(lines) or not text.strip():  # A writer may be in the midst of it.
+                continue
+            line = None
+        if not isinstance(line, dict) or any(
+            type(line.get(key)) is not kind for key, kind in required.items()
+        ):
+            keys = ", ".join(f'"{key}"' for key in required)
+            raise InputError(
+                f"{path}, line {number}: not a JSON object with {keys}. Mend or delete that line."
+            )
+        yield line

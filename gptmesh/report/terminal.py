@@ -1,0 +1,37 @@
+"""The loss as a few lines of ASCII, which any terminal or log file can show."""
+
+from gptmesh.report.axis import Axis, short
+from gptmesh.report.history import History, finite
+
+
+def loss_plot(history: History, width: int = 60, height: int = 10) -> str:
+    """Training and validation loss by step, in `width` columns and `height` lines in all.
+
+    Empty if no finite loss was logged. A size too small to draw in is raised to one that is not.
+    """
+    curves = {
+        "*": finite(history.train.get("loss", [])),
+        "o": finite(history.eval.get("loss", [])),
+    }
+    points = [point for curve in curves.values() for point in curve]
+    if not points:
+        return ""
+    steps = Axis(0, max(history.last_step, 1))
+    losses = Axis.spanning([loss for _, loss in points], allow_log=True)
+    top, bottom = short(losses.high), short(losses.low)
+    margin = max(len(top), len(bottom))
+    columns, rows = max(width - margin - 2, 12), max(height - 2, 2)
+    grid = [[" "] * columns for _ in range(rows)]
+    for mark, curve in curves.items():
+        for step, loss in curve:
+            row = round((1 - losses.position(loss)) * (rows - 1))
+            grid[row][round(max(steps.position(step), 0) * (columns - 1))] = mark
+    labels = [top, *[""] * (rows - 2), bottom]
+    lines = [f"{label:>{margin}} |{''.join(row)}" for label, row in zip(labels, grid, strict=True)]
+    lines.append(f"{'':{margin}} +{'-' * columns}")
+    legend = "* train  o validation" if curves["o"] else "* train"
+    legend += "  (log scale)" if losses.logarithmic else ""
+    last = f"step {history.last_step:,}"
+    room = max(columns - len(last) - 1, 0)
+    lines.append(f"{'':{margin + 2}}{legend if len(legend) <= room else '':{room}} {last}")
+    return "\n".join(line.rstrip() for line in lines)
