@@ -1,0 +1,33 @@
+"""The check that contenders did the same work: without it their speeds mean nothing."""
+
+from collections.abc import Sequence
+
+from benchmarks.jobs import Result
+
+LOSS_TOLERANCE = 1e-3
+
+
+def disagreements(results: Sequence[Result]) -> list[str]:
+    """A line for each pair of contenders whose first losses or first tokens differ."""
+    found: dict[tuple[str, ...], str] = {}
+    for index, one in enumerate(results):
+        for other in results[index + 1 :]:
+            task, case = one.job.task, one.job.case
+            if (task, case) == (other.job.task, other.job.case) and (how := _differ(one, other)):
+                names = one.job.contender, other.job.contender
+                line = f"{task}, {case}: {names[0]} and {names[1]} {how}"
+                found.setdefault((task, case, *sorted(names)), line)
+    return list(found.values())
+
+
+def _differ(one: Result, other: Result) -> str | None:
+    if one.error or other.error:
+        return None
+    if one.figures.get("tokens") != other.figures.get("tokens"):
+        return "decode different tokens"
+    # A slower contender may have taken fewer steps.
+    pairs = zip(one.figures.get("losses", ()), other.figures.get("losses", ()), strict=False)
+    for step, (first, second) in enumerate(pairs, start=1):
+        if not abs(first - second) <= LOSS_TOLERANCE:  # Written so that NaN fails.
+            return f"have losses {first:.5f} and {second:.5f} at step {step}"
+    return None

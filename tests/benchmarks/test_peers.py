@@ -1,0 +1,67 @@
+import importlib
+
+import numpy as np
+import pytest
+
+from benchmarks import inputs, jobs
+from benchmarks.contender import Shape
+from gptmesh.config import Config
+from gptmesh.model.weights import weight_shapes
+
+SIZES = {"n_layer": 1, "n_head": 2, "n_embd": 16, "n_ctx": 8, "n_vocab": 31}
+SHAPE = Shape("test", batch=3, **SIZES)
+
+
+class Steps:
+    """Stands in for the clock, and stops after a number of steps."""
+
+    def __init__(self, count):
+        self.count, self.losses = count, []
+
+    def step(self, loss):
+        self.losses.append(float(loss))
+        return len(self.losses) < self.count
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    """Weights large enough that every one of them shows in the loss."""
+    folder, random = tmp_path_factory.mktemp("inputs"), np.random.default_rng(0)
+    weights = {
+        name: random.normal(name.endswith("/g"), 0.4, shape).astype(np.float32)
+        for name, shape in weight_shapes(Config(**SIZES)).items()
+    }
+    windows = random.integers(SHAPE.n_vocab, size=(2, SHAPE.batch, SHAPE.n_ctx + 1))
+    inputs.write(folder, weights, [(window[:, :-1], window[:, 1:]) for window in windows])
+    return folder
+
+
+def losses(name, task, folder, count):
+    pytest.importorskip(name)
+    steps = Steps(count)
+    getattr(importlib.import_module(jobs.TRAINERS[name]), task)(SHAPE, folder, steps)
+    return steps.losses
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("task", ["train", "score"])
+def test_pytorch_and_jax_compute_the_same_losses(task, folder):
+    first, second = (losses(name, task, folder, 21) for name in ("torch", "jax"))
+    np.testing.assert_allclose(first, second, atol=2e-5)
+    assert (first[-1] < first[0] - 0.1) == (task == "train")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["torch", "torch.compile"])
+def test_a_process_of_its_own_gives_every_figure_and_the_same_losses(name, folder):
+    expected = losses("torch", "train", folder, 5)
+    result = jobs.run(jobs.Job("train", name, SHAPE), folder)
+    assert result.error is None
+    assert {"startup_seconds", "tokens_per_second", "peak_memory_bytes"} <= set(result.figures)
+    measured = result.figures["losses"]
+    np.testing.assert_allclose(measured, expected[: len(measured)], atol=2e-5)
+
+
+def test_a_process_that_fails_says_why(tmp_path):
+    result = jobs.run(jobs.Job("product", "no such library"), tmp_path)
+    assert "KeyError: 'no such library'" in result.error
