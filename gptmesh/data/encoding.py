@@ -34,8 +34,8 @@ def encode_documents(
     documents: Iterable[tuple[str, Document]], tokenizer: Tokenizer
 ) -> Iterator[Encoded]:
     """The tokens of (part, document) pairs, a piece at a time."""
-    # While the library's threads encode one batch, this thread writes the last and reads the next.
-    with ThreadPoolExecutor(1) as encoder:
+    # With two batches under way, the library's threads have work while Python reads and writes.
+    with ThreadPoolExecutor(2) as encoder:
         running: Future[list[Encoded]] | None = None
         for batch in _batches(_jobs(documents, tokenizer)):
             previous, running = running, encoder.submit(_encode, batch, tokenizer)

@@ -13,7 +13,7 @@ from typing import NamedTuple
 from gptmesh.data.tokenizer import Tokenizer
 from gptmesh.errors import InputError
 
-PIECE_CHARACTERS = 1 << 14
+PIECE_CHARACTERS = 1 << 13  # Longer pieces encode more slowly, and shorter ones need more cuts.
 LONGEST_WORD = 1 << 20  # A longer one is cut anywhere, to bound memory. No text is lost.
 _CONTEXT = 48
 _CUTS_TRIED = 8
@@ -32,19 +32,22 @@ class Piece(NamedTuple):
 
 
 def cut_for_tokenizer(blocks: Iterable[str], tokenizer: Tokenizer) -> Iterator[Piece]:
+    accepted: dict[str, int] = {}  # The text before the latest cut, and its number of tokens.
+
     def no_token_spans(before: str, after: str) -> bool:
         try:
             alone = tokenizer.encode(before)
-            return tokenizer.encode(before + after)[: len(alone)] == alone
+            if tokenizer.encode(before + after)[: len(alone)] != alone:
+                return False
         except InputError:  # The excerpt may part a letter from its accent. Else it recurs later.
             return False
+        accepted[before] = len(alone)
+        return True
 
-    context = ""
+    context, n_repeated = "", 0
     for text in cut_between_words(blocks, no_token_spans):
-        if context and not no_token_spans(context, text[:_CONTEXT]):
-            context = ""  # The cut was forced.
-        yield Piece(context + text, len(tokenizer.encode(context)) if context else 0)
-        context = text[-_CONTEXT:]
+        yield Piece(context + text, n_repeated)
+        context, n_repeated = accepted.popitem() if accepted else ("", 0)  # A forced cut has none.
 
 
 def cut_between_words(blocks: Iterable[str], accept: _Accept = lambda *_: True) -> Iterator[str]:
