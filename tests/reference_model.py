@@ -1,6 +1,6 @@
 """The decoder in plain PyTorch, over gptmesh's weight names. It shares no code with the product.
 
-`tests/export/test_reference_model.py` holds it to transformers.
+`tests/export/test_hf_import.py` and `test_hf_export.py` hold it to transformers.
 """
 
 import math

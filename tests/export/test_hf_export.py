@@ -1,0 +1,174 @@
+import errno
+import json
+
+import numpy as np
+import pytest
+import tokenizers
+import transformers
+
+from gptmesh import storage
+from gptmesh.config import SHAPE_KEYS, Config
+from gptmesh.data import Tokenizer, load_tokenizer
+from gptmesh.data.tokenizer_builders import chars_tokenizer
+from gptmesh.export.hf_export import export_hf
+from gptmesh.export.hf_import import open_hf_model
+from gptmesh.export.lazy_weights import LazyWeights
+from tests.export.tiny_models import (
+    LOCAL,
+    as_weights,
+    our_logits,
+    random_arrays,
+    refusal,
+    their_logits,
+    tiny_config,
+)
+
+BYTES = load_tokenizer("bytes")
+NO_BIAS = {"qkv_bias": False}
+MODELS = [
+    ("gpt2", {}),
+    ("gpt2", NO_BIAS | {"activation_function": "gelu_exact"}),
+    ("gpt2", {"scale_attention": False, "no_weight_tie": True, "n_vocab": 300}),
+    ("gpt_neo", LOCAL | NO_BIAS),
+    ("gpt_neo", LOCAL | NO_BIAS | {"no_weight_tie": True, "activation_function": "silu"}),
+    ("gpt_neo", LOCAL | NO_BIAS | {"scale_attention": False, "activation_function": "relu"}),
+]
+
+
+def export(config, output, arrays=None, tokenizer=BYTES, **options):
+    weights = as_weights(arrays or random_arrays(config))
+    export_hf(config, weights, tokenizer, str(output), **options)
+    return weights
+
+
+def load(folder):
+    model, report = transformers.AutoModelForCausalLM.from_pretrained(
+        folder, output_loading_info=True
+    )
+    assert not any(report.values())
+    return model
+
+
+@pytest.mark.parametrize(
+    ("architecture", "changes"),
+    [
+        *MODELS,
+        ("gpt_neo", NO_BIAS | {"scale_attention": False}),
+        ("gpt2", LOCAL | {"local_attention_radius": 12}),
+    ],
+)
+def test_transformers_gives_the_same_logits(architecture, changes, tmp_path):
+    config = tiny_config(**changes)
+    weights = export(config, tmp_path)
+    model = load(tmp_path)
+    assert model.config.model_type == architecture
+    np.testing.assert_allclose(their_logits(model), our_logits(config, weights), atol=1e-5)
+
+
+@pytest.mark.parametrize("changes", [changes for _, changes in MODELS])
+@pytest.mark.parametrize(("n_head", "tolerance"), [(2, 0), (4, 2e-7)], ids=["d=16", "d=8"])
+def test_export_then_import_returns_the_same_model(changes, n_head, tolerance, tmp_path):
+    config = tiny_config(**changes, n_head=n_head)
+    weights = export(config, tmp_path)
+    back = open_hf_model(str(tmp_path))
+    assert back.values == {key: getattr(config, key) for key in SHAPE_KEYS} | {"eos_id": 256}
+    assert back.weights.shapes == weights.shapes
+    for name in weights.shapes:
+        np.testing.assert_allclose(back.weights.read(name), weights.read(name), rtol=tolerance)
+
+
+def test_biases_trained_elsewhere_after_an_export_are_imported(tmp_path):
+    export(tiny_config(qkv_bias=False), tmp_path)
+    model = load(tmp_path)
+    model.transformer.h[1].attn.c_attn.bias.data += 0.5
+    model.save_pretrained(tmp_path)
+    back = open_hf_model(str(tmp_path))
+    logits = our_logits(Config.from_dict(back.values), back.weights)
+    np.testing.assert_allclose(logits, their_logits(model), atol=1e-5)
+
+
+def test_a_query_bias_with_local_attention_is_refused_by_name(tmp_path):
+    message = refusal(export, tiny_config(**LOCAL), tmp_path / "out")
+    assert "Train with qkv_bias=false" in message
+    assert not (tmp_path / "out").exists()
+
+
+def test_key_and_value_biases_alone_export_with_local_attention(tmp_path):
+    config = tiny_config(**LOCAL)
+    arrays = random_arrays(config)
+    arrays["h0/attn/q/bias"][...] = arrays["h1/attn/q/bias"][...] = 0
+    weights = export(config, tmp_path, arrays)
+    np.testing.assert_allclose(their_logits(load(tmp_path)), our_logits(config, weights), atol=1e-5)
+
+
+def test_a_large_model_is_written_in_shards(tmp_path):
+    config = tiny_config()
+    weights = export(config, tmp_path, shard_bytes=40_000)
+    index = json.loads((tmp_path / "model.safetensors.index.json").read_text())
+    files = sorted(tmp_path.glob("*.safetensors"))
+    assert {file.name for file in files} == set(index["weight_map"].values())
+    assert max(file.stat().st_size for file in files) < 42_000
+    np.testing.assert_allclose(their_logits(load(tmp_path)), our_logits(config, weights), atol=1e-5)
+
+
+TEXT = " Naïve , isn't it ?\n\n日本語 🙂  two  spaces"
+
+
+def with_a_template():
+    inner = tokenizers.Tokenizer.from_str(BYTES.to_json())
+    inner.post_processor = tokenizers.processors.TemplateProcessing(
+        single="<|endoftext|> $A", special_tokens=[("<|endoftext|>", 256)]
+    )
+    return Tokenizer(inner)
+
+
+@pytest.mark.parametrize("changes", [{}, LOCAL | NO_BIAS], ids=["gpt2", "gpt_neo"])
+@pytest.mark.parametrize(
+    "tokenizer", [BYTES, chars_tokenizer([TEXT]), with_a_template()], ids=["bytes", "chars", "bos"]
+)
+def test_transformers_gives_the_same_tokens(tokenizer, changes, tmp_path):
+    export(tiny_config(**changes), tmp_path, tokenizer=tokenizer)
+    theirs = transformers.AutoTokenizer.from_pretrained(tmp_path)
+    encoded = theirs(TEXT)
+    assert set(encoded) == {"input_ids", "attention_mask"}
+    assert encoded["input_ids"] == tokenizer.encode(TEXT)
+    assert theirs.decode(encoded["input_ids"]) == TEXT
+    assert (theirs.eos_token_id, len(theirs)) == (tokenizer.eos_id, tokenizer.n_vocab)
+
+
+def test_a_tokenizer_larger_than_the_model_is_refused(tmp_path):
+    assert "tokenizer has 257 ids" in refusal(export, tiny_config(n_vocab=100), tmp_path)
+
+
+def test_a_folder_that_holds_something_is_left_alone(tmp_path):
+    (tmp_path / "config.json").write_text("mine")
+    assert "already holds something" in refusal(export, tiny_config(), tmp_path)
+    assert [path.read_text() for path in tmp_path.iterdir()] == ["mine"]
+
+
+@pytest.mark.parametrize("existed", [False, True])
+def test_a_failed_export_never_looks_finished_and_leaves_nothing(existed, tmp_path):
+    config, output = tiny_config(), tmp_path / "out"
+    arrays, seen = random_arrays(config), []
+    if existed:
+        output.mkdir()
+
+    def fail_at_the_end(name):
+        if name == "ln_f/b":
+            seen.extend(path.suffix for path in output.iterdir())
+            raise OSError(errno.EIO, "Input/output error")
+        return arrays[name]
+
+    weights = LazyWeights(as_weights(arrays).shapes, fail_at_the_end)
+    with pytest.raises(OSError, match="Input/output"):
+        export_hf(config, weights, BYTES, str(output), shard_bytes=40_000)
+    assert set(seen) == {".safetensors"}
+    assert list(tmp_path.rglob("*")) == ([output] if existed else [])
+
+
+def test_a_remote_folder_gets_the_same_files(tmp_path):
+    remote = f"ram://{tmp_path.name}/out"
+    export(tiny_config(), remote, shard_bytes=40_000)
+    export(tiny_config(), tmp_path, shard_bytes=40_000)
+    stored = {name: storage.read_bytes(f"{remote}/{name}") for name in storage.list_dir(remote)}
+    assert stored == {path.name: path.read_bytes() for path in tmp_path.iterdir()}
