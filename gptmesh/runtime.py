@@ -1,10 +1,46 @@
 """The one importer of TensorFlow: sets what it reads at import, and keeps it quiet."""
 
+import contextlib
+import logging
 import os
+import sys
+import tempfile
+from collections.abc import Iterator
 
-os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
+# Someone who sets the log level wants to see TensorFlow's own messages.
+_QUIET = os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3") == "3"
+# TensorFlow's default depends on the processor; its other products run at 0.6 of the speed.
 os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "1")
+# Gives each logical CPU device its own threads, in the number that its session asks for.
+os.environ.setdefault("TF_OVERRIDE_GLOBAL_THREADPOOL", "1")
 
-import tensorflow as tf  # noqa: E402
 
-__all__ = ["tf"]
+@contextlib.contextmanager
+def quietly() -> Iterator[None]:
+    """Hides the banners that native code prints whatever the log level, unless the block fails."""
+    if not _QUIET:
+        yield
+        return
+    sys.stderr.flush()
+    with tempfile.TemporaryFile() as hidden, os.fdopen(os.dup(2), "wb") as real:
+        os.dup2(hidden.fileno(), 2)
+        try:
+            yield
+        except BaseException:
+            hidden.seek(0)
+            real.write(hidden.read())
+            raise
+        finally:
+            sys.stderr.flush()
+            os.dup2(real.fileno(), 2)
+
+
+_ALREADY_IMPORTED = "tensorflow" in sys.modules
+
+with quietly():
+    import tensorflow as tf
+
+if _QUIET and not _ALREADY_IMPORTED:
+    tf.get_logger().setLevel(logging.ERROR)
+
+__all__ = ["quietly", "tf"]

@@ -37,7 +37,7 @@ def _gfile(path: str) -> Iterator[Any]:
         yield tf.io.gfile
     except tf.errors.OpError as error:
         code = errno.ENOENT if isinstance(error, tf.errors.NotFoundError) else errno.EIO
-        raise OSError(code, error.message.splitlines()[0], path) from None
+        raise OSError(code, (error.message or os.strerror(code)).splitlines()[0], path) from None
 
 
 class _RemoteFile(io.RawIOBase):
@@ -222,3 +222,31 @@ def require_empty(folder: str) -> None:
     """Refuses an output folder that already holds something."""
     if list_dir(folder) or (exists(folder) and not is_dir(folder)):
         raise InputError(f"{folder}: already holds something. Choose a new or empty folder.")
+
+
+def append_bytes(path: str, content: bytes) -> None:
+    if is_remote(path):  # An object cannot grow, so it is written anew.
+        write_bytes(path, (read_bytes(path) if exists(path) else b"") + content)
+        return
+    try:
+        with open(path, "ab") as file:
+            file.write(content)
+    except OSError as error:
+        raise OSError(error.errno, error.strerror, path) from None
+
+
+@contextlib.contextmanager
+def filling(folder: str) -> Iterator[None]:
+    """For writing into a new or empty folder. After a failure it is as it was before."""
+    require_empty(folder)
+    existed = exists(folder)
+    make_dirs(folder)
+    try:
+        yield
+    except BaseException:
+        with contextlib.suppress(OSError):  # The first error is the one to report.
+            for name in list_dir(folder):
+                remove(join(folder, name))
+            if not existed:
+                remove(folder)
+        raise

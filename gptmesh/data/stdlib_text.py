@@ -12,7 +12,9 @@ def write_stdlib_source(path: str) -> None:
     folder = Path(sysconfig.get_path("stdlib"))
     modules = sorted(folder.glob("[a-z]*.py"))
     if not modules:
-        raise InputError(f"{folder}: has no source files. Use `gptmesh train quickstart --data FILE`.")
+        raise InputError(
+            f"{folder}: has no source files. Use `gptmesh train quickstart --data FILE`."
+        )
     with open(path, "w", encoding="utf-8") as file:
         for module in modules:
             print(json.dumps({"text": module.read_text("utf-8", "replace")}), file=file)

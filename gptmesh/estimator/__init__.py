@@ -1,0 +1,1 @@
+"""`model_fn`, the Estimator that runs it, its hooks, and checkpoints."""

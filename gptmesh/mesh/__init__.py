@@ -1,0 +1,1 @@
+"""Mesh TensorFlow: the import shim, fused operations, randomness, variables and meshes."""

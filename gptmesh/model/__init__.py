@@ -1,0 +1,1 @@
+"""The transformer over named dimensions. It knows no device."""

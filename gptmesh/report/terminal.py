@@ -1,7 +1,11 @@
 """The loss as a few lines of ASCII, which any terminal or log file can show."""
 
+import statistics
+
 from gptmesh.report.axis import Axis, short
-from gptmesh.report.history import History, finite
+from gptmesh.report.history import History, finite, read_history
+
+_HEADLINE = ("loss", "perplexity", "bits_per_byte", "accuracy", "lambada_acc")
 
 
 def loss_plot(history: History, width: int = 60, height: int = 10) -> str:
@@ -35,3 +39,17 @@ def loss_plot(history: History, width: int = 60, height: int = 10) -> str:
     room = max(columns - len(last) - 1, 0)
     lines.append(f"{'':{margin + 2}}{legend if len(legend) <= room else '':{room}} {last}")
     return "\n".join(line.rstrip() for line in lines)
+
+
+def summarize(folder: str) -> str:
+    """A run's loss plot and last figures."""
+    history = read_history(folder)
+    lines = [loss_plot(history).rstrip("\n"), f"{folder} is at step {history.last_step}."]
+    speeds = [value for _, value in finite(history.train.get("tokens_per_second", []))]
+    if losses := finite(history.train.get("loss", [])):
+        speed = f", at {statistics.median(speeds):,.0f} tokens/s" if speeds else ""
+        lines.append(f"Training loss {losses[-1][1]:.4f}{speed}.")
+    last = {name: finite(history.eval.get(name, [])) for name in _HEADLINE}
+    if figures := [f"{name} {series[-1][1]:.4f}" for name, series in last.items() if series]:
+        lines.append(f"Validation: {', '.join(figures)}.")
+    return "".join(f"{line}\n" for line in lines if line)

@@ -1,0 +1,5 @@
+import sys
+
+from gptmesh.cli.main import main
+
+sys.exit(main())

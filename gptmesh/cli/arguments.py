@@ -1,0 +1,46 @@
+"""The arguments that several commands share."""
+
+import argparse
+
+
+def add_model(parser: argparse.ArgumentParser, reads_weights: bool = True) -> None:
+    kinds = "a config file, a shipped config's name or a run folder"
+    extra = ", or a Hugging Face name or folder" if reads_weights else ""
+    parser.add_argument("model", metavar="MODEL", help=kinds + extra)
+    add_overrides(parser)
+    if reads_weights:
+        parser.add_argument(
+            "--step", type=_step, default="latest", help="a number, latest (the default) or best"
+        )
+
+
+def add_overrides(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--set",
+        action="append",
+        default=[],
+        dest="overrides",
+        metavar="KEY=VALUE",
+        help="override a config key; the value is JSON, else a string (repeatable)",
+    )
+
+
+def add_data(parser: argparse.ArgumentParser, purpose: str) -> None:
+    parser.add_argument(
+        "--data", nargs="+", action="extend", default=[], metavar="FILE", help=purpose
+    )
+    parser.add_argument(
+        "--text-key", default="text", metavar="KEY", help="the field that holds a document's text"
+    )
+
+
+def positive(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number above 0")
+    return int(text)
+
+
+def _step(text: str) -> int | str:
+    if not text.isdecimal() and text not in ("latest", "best"):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a number, latest or best")
+    return int(text) if text.isdecimal() else text

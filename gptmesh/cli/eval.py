@@ -1,0 +1,61 @@
+"""`gptmesh eval`."""
+
+import argparse
+from collections.abc import Mapping
+
+from gptmesh.cli import arguments, terminal
+from gptmesh.errors import InputError
+
+HELP = "Score a model on its validation set, on given text, or on LAMBADA."
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    arguments.add_model(parser)
+    arguments.add_data(parser, "text to score in place of the validation set")
+    parser.add_argument("--lambada", metavar="FILE", help="LAMBADA's passages, as JSON Lines")
+    parser.add_argument(
+        "--limit",
+        type=arguments.positive,
+        metavar="N",
+        help="only the first N passages, documents or validation batches",
+    )
+    parser.add_argument(
+        "--watch", action="store_true", help="score each new checkpoint, until the run's last"
+    )
+    parser.add_argument(
+        "--initial", action="store_true", help="with --watch: score the initial weights too"
+    )
+    parser.add_argument("--json", action="store_true", help="print one JSON object per evaluation")
+
+
+def run(args: argparse.Namespace) -> None:
+    if args.watch and (args.data or args.lambada or args.limit or args.step != "latest"):
+        raise InputError(
+            "--watch scores the run's own validation sets and tasks. "
+            "Drop --data, --lambada, --limit and --step."
+        )
+    if args.initial and not args.watch:
+        raise InputError("--initial goes with --watch. Add it.")
+    if args.watch:
+        from gptmesh.estimator.watch import watch
+
+        for metrics in watch(args.model, args.overrides, args.initial):
+            show(metrics, args.json)
+        return
+    from gptmesh.estimator.sources import open_model
+
+    stored = open_model(args.model, args.overrides, args.step)
+    from gptmesh.estimator.validation import evaluate
+
+    show(evaluate(stored, args.data, args.text_key, args.lambada, args.limit), args.json)
+
+
+def show(metrics: Mapping[str, float], as_json: bool = False) -> None:
+    from gptmesh.estimator.journal import to_json_line
+
+    if as_json:
+        terminal.write(to_json_line(metrics) + "\n")
+        return
+    width = max(map(len, metrics))
+    for name, value in metrics.items():
+        terminal.write(f"{name:{width}}  {value:{',' if isinstance(value, int) else '.4f'}}\n")

@@ -1,0 +1,77 @@
+"""The `gptmesh` command."""
+
+import argparse
+import errno
+import importlib
+import logging
+import os
+import sys
+from collections.abc import Sequence
+
+from gptmesh import __version__
+from gptmesh.cli.terminal import printable
+from gptmesh.errors import GptMeshError, InputError
+
+COMMANDS = (
+    *("quickstart", "train", "eval", "predict", "prepare", "tokenizer"),
+    *("import", "export", "report"),
+)
+_ADVICE = {
+    errno.ENOSPC: "Free some space and run the command again; what was saved before is intact.",
+    errno.EROFS: "Use a folder that can be written to; what was saved before is intact.",
+    errno.EACCES: "Check its permissions; what was saved before is intact.",
+    errno.ENOENT: "Check the name.",
+}
+
+
+class _Messages(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        from tqdm import tqdm
+
+        prefix = "warning: " if record.levelno >= logging.WARNING else ""
+        tqdm.write(printable(prefix + record.getMessage()), sys.stderr)  # Above any progress bar.
+
+
+def build_parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="gptmesh", description="Train, evaluate, sample and export GPT-style language models."
+    )
+    parser.add_argument("--version", action="version", version=f"gptmesh {__version__}")
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    for name in COMMANDS:
+        module = importlib.import_module(f"gptmesh.cli.{'import_' if name == 'import' else name}")
+        command = commands.add_parser(name, help=module.HELP, description=module.HELP)
+        module.add_arguments(command)
+        command.set_defaults(run=module.run)
+    return parser
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    args = build_parser().parse_args(argv)
+    logger, messages = logging.getLogger("gptmesh"), _Messages()
+    logger.setLevel(logging.INFO)
+    logger.addHandler(messages)
+    logger.propagate = False
+    try:
+        return args.run(args) or 0
+    except GptMeshError as error:
+        return _fail(str(error), 2 if isinstance(error, InputError) else 1)
+    except BrokenPipeError:  # Whoever reads the output has seen enough.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
+    except OSError as error:
+        where = f"{error.filename}: " if error.filename else ""
+        message = f"{where}{error.strerror or error}. {_ADVICE.get(error.errno or 0, '')}"
+        return _fail(message.strip(), 2 if error.errno == errno.ENOENT else 1)
+    except MemoryError:
+        return _fail("out of memory. Use a smaller model, batch or context.", 1)
+    except KeyboardInterrupt:
+        return 130
+    finally:
+        logger.removeHandler(messages)
+        logger.propagate = True
+
+
+def _fail(message: str, status: int) -> int:
+    print(printable(f"error: {message}"), file=sys.stderr)
+    return status

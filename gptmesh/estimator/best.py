@@ -1,0 +1,92 @@
+"""The best weights so far. They are a copy of their own, so pruning never takes them."""
+
+import logging
+import math
+from collections.abc import Callable, Iterable, Mapping
+
+from gptmesh import storage
+from gptmesh.config import Config
+from gptmesh.data import Tokenizer
+from gptmesh.errors import InputError
+from gptmesh.estimator.checkpoint import (
+    Checkpoint,
+    DamagedCheckpoint,
+    Piece,
+    remove_checkpoint,
+    write_checkpoint,
+)
+from gptmesh.estimator.checkpoints import Checkpoints
+from gptmesh.estimator.lock import locked
+from gptmesh.estimator.sources import StoredModel
+
+logger = logging.getLogger(__name__)
+
+
+def chosen_metric(config: Config, metrics: Mapping[str, float]) -> float:
+    if config.best_metric not in metrics:
+        raise InputError(
+            f'{config.source}: "best_metric" is "{config.best_metric}", which this run does not '
+            f"measure. Use one of {', '.join(metrics)}."
+        )
+    return metrics[config.best_metric]
+
+
+def improves(config: Config, value: float, best: float | None, by: float = 0.0) -> bool:
+    if not math.isfinite(value) or best is None:
+        return math.isfinite(value)
+    return (value - best if config.higher_is_better else best - value) > by
+
+
+class BestKeeper:
+    """The trainer and a separate evaluator may both offer it weights."""
+
+    def __init__(self, config: Config, tokenizer: Tokenizer | None) -> None:
+        self._config, self._tokenizer = config, tokenizer
+        self._kept = Checkpoints(config.model_path, "best")
+
+    def offer(
+        self, step: int, metrics: Mapping[str, float], pieces: Callable[[], Iterable[Piece]]
+    ) -> None:
+        config, value = self._config, chosen_metric(self._config, metrics)
+        with locked(self._kept.folder, wait=True):
+            best = self._settle()
+            record = best.memory["metrics"].get(config.best_metric) if best else None
+            if improves(config, value, record) and not (best and best.step == step):
+                write_checkpoint(
+                    self._kept.path(step),
+                    pieces(),
+                    step=step,
+                    config=config,
+                    tokenizer=self._tokenizer,
+                    memory={"metrics": dict(metrics)},
+                )
+                best = self._settle()
+            if best and config.export_on_best:
+                self._export(best, config.export_on_best)
+
+    def _settle(self) -> Checkpoint | None:
+        """Keeps only the last one written, which beat any other that a kill left behind."""
+        whole = []
+        for step in self._kept.steps():
+            try:
+                whole.append(self._kept.open(step))
+            except DamagedCheckpoint as fault:
+                logger.warning("%s It is no longer kept as the best.", fault)
+        best = max(whole, key=lambda checkpoint: checkpoint.saved_at, default=None)
+        for step in self._kept.begun_steps():
+            if best is None or step != best.step:
+                remove_checkpoint(self._kept.path(step))
+        return best
+
+    def _export(self, best: Checkpoint, kind: str) -> None:
+        folder = storage.join(self._config.model_path, "export")
+        name, marker = f"step-{best.step}", storage.join(folder, "best.json")
+        finished = {"folder": name, "format": kind}
+        if not storage.exists(marker) or storage.read_json(marker) != finished:
+            storage.remove(storage.join(folder, name))
+            model = StoredModel(self._config, self._tokenizer, best.snapshot())
+            model.export(kind, storage.join(folder, name))
+            storage.write_json(marker, finished)
+        for other in storage.list_dir(folder):
+            if other.startswith("step-") and other != name:
+                storage.remove(storage.join(folder, other))

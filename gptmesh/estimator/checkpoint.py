@@ -1,0 +1,196 @@
+"""One checkpoint: a folder of float32 slices, which any layout can read back.
+
+`manifest.json` is written last, and says where each slice lies and what its checksum is. A folder
+without one is an unfinished save, so nothing rests on renaming a folder.
+"""
+
+import dataclasses
+import json
+import math
+import time
+import zlib
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import numpy as np
+
+from gptmesh import storage
+from gptmesh.config import Config
+from gptmesh.data import Tokenizer
+from gptmesh.errors import InputError, RunError
+from gptmesh.model.weights import Region, Shape, Weights, whole
+
+FORMAT_VERSION = 1
+MANIFEST = "manifest.json"
+TOKENIZER = "tokenizer.json"
+_ARRAYS = "arrays.bin"
+_FLOAT = np.dtype("<f4")
+
+Piece = tuple[str, Region, np.ndarray]
+
+
+class DamagedCheckpoint(InputError):
+    """A checkpoint that was finished once, and no longer reads."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Snapshot:
+    """A point to start from: weights (and any slots), their step, and what hooks remember."""
+
+    weights: Weights
+    step: int = 0
+    memory: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+
+
+def write_checkpoint(
+    folder: str,
+    pieces: Iterable[Piece],
+    *,
+    step: int,
+    config: Config,
+    tokenizer: Tokenizer | None,
+    memory: Mapping[str, Any],
+) -> None:
+    """`pieces` must cover each array. A save that fails leaves nothing behind."""
+    remove_checkpoint(folder)
+    try:
+        storage.make_dirs(folder)
+        manifest = {
+            "step": step,
+            "saved_at": time.time(),
+            "config": config.to_dict(),
+            "memory": memory,
+            "arrays": _write_arrays(storage.join(folder, _ARRAYS), pieces),
+        }
+        if tokenizer:
+            content = tokenizer.to_json().encode()
+            storage.write_bytes(storage.join(folder, TOKENIZER), content)
+            manifest["tokenizer_crc32"] = zlib.crc32(content)
+        stamped = {"format_version": FORMAT_VERSION, "crc32": _checksum(manifest), **manifest}
+        storage.write_bytes(storage.join(folder, MANIFEST), json.dumps(stamped).encode())
+    except BaseException as error:
+        remove_checkpoint(folder)
+        if isinstance(error, OSError):
+            error.filename = error.filename or folder
+        raise
+
+
+def remove_checkpoint(folder: str) -> None:
+    # The manifest goes first, so that a kill leaves an unfinished save, not a damaged one.
+    storage.remove(storage.join(folder, MANIFEST))
+    storage.remove(folder)
+
+
+def _write_arrays(path: str, pieces: Iterable[Piece]) -> dict[str, list[dict[str, Any]]]:
+    arrays: dict[str, list[dict[str, Any]]] = {}
+    offset = 0
+    with storage.open_binary(path, "wb") as file:
+        for name, region, value in pieces:
+            if not np.isfinite(value).all():
+                raise RunError(f'"{name}" is not finite, so it was not saved. Lower "lr".')
+            content = np.ravel(value.astype(_FLOAT, copy=False)).data
+            file.write(content)
+            bounds = [[part.start, part.stop] for part in region]
+            piece = {"bounds": bounds, "offset": offset, "crc32": zlib.crc32(content)}
+            arrays.setdefault(name, []).append(piece)
+            offset += content.nbytes
+        storage.sync(file)
+    return arrays
+
+
+def _checksum(manifest: Mapping[str, Any]) -> int:
+    return zlib.crc32(json.dumps(manifest).encode())
+
+
+class Checkpoint:
+    """Reads the manifest at once, and each slice when it is asked for."""
+
+    def __init__(self, folder: str) -> None:
+        self.folder = folder
+        self._manifest = self._read_manifest()
+        self.step: int = self._manifest["step"]
+        self.saved_at: float = self._manifest["saved_at"]
+        self.memory: dict[str, Any] = self._manifest["memory"]
+        self._arrays: dict[str, list[dict[str, Any]]] = self._manifest["arrays"]
+        self.shapes: dict[str, Shape] = {
+            name: tuple(
+                max(stop for _, stop in axis)
+                for axis in zip(*(piece["bounds"] for piece in pieces), strict=True)
+            )
+            for name, pieces in self._arrays.items()
+        }
+
+    @property
+    def config(self) -> Config:
+        return Config.from_dict(self._manifest["config"], self.folder)
+
+    def tokenizer(self) -> Tokenizer | None:
+        if "tokenizer_crc32" not in self._manifest:
+            return None
+        content = self._read(TOKENIZER, 0, -1, self._manifest["tokenizer_crc32"])
+        return Tokenizer.from_json(content.decode(), self.config.eos_id)
+
+    def snapshot(self) -> Snapshot:
+        return Snapshot(self, self.step, self.memory)
+
+    def read(self, name: str, region: Region | None = None) -> np.ndarray:
+        region = region or whole(self.shapes[name])
+        result = np.empty([part.stop - part.start for part in region], np.float32)
+        for piece in self._arrays[name]:
+            held = tuple(slice(*bounds) for bounds in piece["bounds"])
+            both = tuple(
+                slice(max(a.start, b.start), min(a.stop, b.stop))
+                for a, b in zip(region, held, strict=True)
+            )
+            if all(part.start < part.stop for part in both):
+                result[_within(both, region)] = self._read_piece(piece)[_within(both, held)]
+        return result
+
+    def verify(self) -> None:
+        """Raises `DamagedCheckpoint` unless all of it reads."""
+        self.tokenizer()
+        for pieces in self._arrays.values():
+            for piece in pieces:
+                self._read_piece(piece)
+
+    def _read_piece(self, piece: Mapping[str, Any]) -> np.ndarray:
+        shape = [stop - start for start, stop in piece["bounds"]]
+        size = math.prod(shape) * _FLOAT.itemsize
+        content = self._read(_ARRAYS, piece["offset"], size, piece["crc32"])
+        return np.frombuffer(content, _FLOAT).reshape(shape)
+
+    def _read(self, name: str, offset: int, size: int, crc32: int) -> bytes:
+        path = storage.join(self.folder, name)
+        try:
+            with storage.open_binary(path) as file:
+                file.seek(offset)
+                content = file.read(size)
+        except FileNotFoundError:
+            raise DamagedCheckpoint(f"{path}: is missing.") from None
+        if zlib.crc32(content) != crc32:
+            raise DamagedCheckpoint(
+                f"{path}: is {'cut short' if len(content) < size else 'corrupt'}."
+            )
+        return content
+
+    def _read_manifest(self) -> dict[str, Any]:
+        path = storage.join(self.folder, MANIFEST)
+        try:
+            manifest = dict(json.loads(storage.read_bytes(path)))
+            version, crc32 = int(manifest.pop("format_version")), manifest.pop("crc32")
+        except (FileNotFoundError, ValueError, KeyError, TypeError, RecursionError):
+            raise DamagedCheckpoint(f"{path}: is missing, cut short or corrupt.") from None
+        if version > FORMAT_VERSION:
+            raise InputError(
+                f"{path}: has format version {version}, and this gptmesh reads up to "
+                f"{FORMAT_VERSION}. Upgrade gptmesh."
+            )
+        if crc32 != _checksum(manifest):
+            raise DamagedCheckpoint(f"{path}: is corrupt.")
+        return manifest
+
+
+def _within(part: Region, outer: Region) -> Region:
+    return tuple(
+        slice(a.start - b.start, a.stop - b.start) for a, b in zip(part, outer, strict=True)
+    )

@@ -1,0 +1,79 @@
+"""A folder of checkpoints: finding, choosing and pruning them."""
+
+import contextlib
+import logging
+import re
+
+from gptmesh import storage
+from gptmesh.errors import InputError
+from gptmesh.estimator.checkpoint import (
+    MANIFEST,
+    Checkpoint,
+    DamagedCheckpoint,
+    remove_checkpoint,
+)
+
+logger = logging.getLogger(__name__)
+
+
+class Checkpoints:
+    """A run has two such folders: `checkpoints`, and `best`, which holds weights alone."""
+
+    def __init__(self, model_path: str, name: str = "checkpoints") -> None:
+        self.folder = storage.join(model_path, name)
+
+    def path(self, step: int) -> str:
+        return storage.join(self.folder, f"step-{step}")
+
+    def is_finished(self, step: int) -> bool:
+        return storage.exists(storage.join(self.path(step), MANIFEST))
+
+    def steps(self) -> list[int]:
+        """The steps of the finished checkpoints, oldest first."""
+        return list(filter(self.is_finished, self.begun_steps()))
+
+    def open(self, step: int) -> Checkpoint:
+        if not self.is_finished(step):
+            steps = ", ".join(map(str, self.steps())) or "none yet"
+            raise InputError(f"{self.folder}: has no step {step}. Its steps are: {steps}.")
+        return Checkpoint(self.path(step))
+
+    def latest(self) -> Checkpoint | None:
+        """The newest that is whole. If all are damaged, that is an error, never a fresh start."""
+        faults: list[str] = []
+        for step in reversed(self.steps()):
+            try:
+                checkpoint = Checkpoint(self.path(step))
+                checkpoint.verify()
+            except DamagedCheckpoint as fault:
+                faults.append(str(fault))
+                continue
+            for message in faults:
+                logger.warning("%s Using step %d instead.", message, step)
+            return checkpoint
+        if faults:
+            raise InputError(
+                f"{faults[0]} No checkpoint in {self.folder} is whole. "
+                "Restore one from a copy, or train afresh with --new."
+            )
+        return None
+
+    def prune(self, newest: int, keep: int, keep_every_hours: float = 0) -> None:
+        """Keeps the last `keep` up to step `newest`, and older ones that many hours apart."""
+        steps = [step for step in self.steps() if step <= newest]
+        kept = set(steps[-keep:])
+        last_kept_at = None
+        for step in steps[:-keep] if keep_every_hours else []:
+            with contextlib.suppress(DamagedCheckpoint):
+                checkpoint = Checkpoint(self.path(step))
+                last_kept_at = last_kept_at or checkpoint.memory.get("started_at", 0)
+                if checkpoint.saved_at - last_kept_at >= keep_every_hours * 3600:
+                    kept.add(step)
+                    last_kept_at = checkpoint.saved_at
+        for step in self.begun_steps():
+            if step < newest and step not in kept:
+                remove_checkpoint(self.path(step))
+
+    def begun_steps(self) -> list[int]:
+        matches = (re.fullmatch(r"step-(\d+)", name) for name in storage.list_dir(self.folder))
+        return sorted(int(match[1]) for match in matches if match)

@@ -1,0 +1,165 @@
+"""A small Estimator, since TensorFlow no longer ships one."""
+
+import contextlib
+import inspect
+import itertools
+import time
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from gptmesh.estimator.checkpoint import Piece, Snapshot
+from gptmesh.estimator.hooks.state import TrainState
+from gptmesh.estimator.spec import EstimatorSpec, ModeKeys
+from gptmesh.mesh.session import session_config
+from gptmesh.mesh.variables import VariableStore
+from gptmesh.runtime import quietly, tf
+
+_train = tf.compat.v1.train
+InputFn = Callable[..., Iterable[Any]]
+
+
+class _Built(NamedTuple):
+    placeholders: list[tf.Tensor]
+    spec: EstimatorSpec
+
+    def feed(self, batch: Any) -> dict[tf.Tensor, Any]:
+        return dict(zip(self.placeholders, _leaves(batch), strict=True))
+
+
+class Estimator:
+    """Runs a `model_fn`. All modes share one graph, one session and one copy of the weights.
+
+    An `input_fn` may take `params`. It returns a `tf.data.Dataset`, or any iterable of NumPy
+    batches: (features, labels), or features alone to predict.
+    """
+
+    def __init__(self, model_fn: Callable[..., EstimatorSpec], params: Mapping[str, Any]) -> None:
+        self.params = dict(params)
+        self._model_fn = model_fn
+        self._graph = tf.Graph()
+        with self._graph.as_default():
+            self._store = VariableStore.of_default_graph()
+        self._built: dict[Any, _Built] = {}
+        with quietly():
+            settings = session_config(self.params["config"].n_devices)
+            self._session = tf.compat.v1.Session(graph=self._graph, config=settings)
+
+    def train(
+        self, input_fn: InputFn, hooks: Sequence[Any] = (), steps: int | None = None
+    ) -> "Estimator":
+        """Trains until a hook stops it, as one does at `train_steps`, or `steps` or the input end."""
+        with self._running(ModeKeys.TRAIN, input_fn, steps) as (built, batches):
+            hooks = [*hooks, *built.spec.training_hooks]
+            self._start(hooks)
+            with self._graph.as_default():
+                state = TrainState.of_default_graph()
+            stopped = state.finished
+            while not stopped:
+                waiting_since = time.perf_counter()
+                batch = next(batches, None)
+                state.seconds_waiting += time.perf_counter() - waiting_since
+                stopped = batch is None or self._step(built.spec.train_op, built.feed(batch), hooks)
+            for hook in hooks:
+                hook.end(self._session)
+        return self
+
+    def evaluate(self, input_fn: InputFn, steps: int | None = None) -> dict[str, float]:
+        """The spec's metrics over the input. `loss` is weighted by tokens."""
+        with self._running(ModeKeys.EVAL, input_fn, steps) as (built, batches):
+            self._start(built.spec.evaluation_hooks)
+            metrics = built.spec.eval_metric_ops or {}
+            totals = self._graph.get_collection(tf.compat.v1.GraphKeys.LOCAL_VARIABLES)
+            self._session.run([variable.initializer for variable in totals])
+            for batch in batches:
+                self._session.run([update for _, update in metrics.values()], built.feed(batch))
+            values = self._session.run({name: value for name, (value, _) in metrics.items()})
+        return {"loss": float(values["token_loss"])} | {k: float(v) for k, v in values.items()}
+
+    def predict(self, input_fn: InputFn) -> Iterator[dict[str, np.ndarray]]:
+        """The predictions, a row at a time."""
+        for features in self._batches(input_fn):
+            batch = self.run(ModeKeys.PREDICT, features[0] if type(features) is tuple else features)
+            for row in zip(*batch.values(), strict=True):
+                yield dict(zip(batch, row, strict=True))
+
+    def run(self, mode: str, features: Any, labels: Any = None) -> dict[str, np.ndarray]:
+        """One batch's predictions, in EVAL or PREDICT mode."""
+        built = self._build(mode, (features, labels))
+        self._start([*built.spec.evaluation_hooks, *built.spec.prediction_hooks])
+        return dict(self._session.run(built.spec.predictions, built.feed((features, labels))))
+
+    def restore(self, snapshot: Snapshot) -> None:
+        """Makes later calls use these weights."""
+        self.params["start"] = snapshot
+        self._store.loaded.clear()
+
+    def fetch_variables(self) -> Iterator[Piece]:
+        return self._store.fetch(self._session, self._store.variables)
+
+    def close(self) -> None:
+        self._session.close()
+
+    def _batches(self, input_fn: InputFn) -> Iterator[Any]:
+        wants_params = "params" in inspect.signature(input_fn).parameters
+        batches = input_fn(params=self.params) if wants_params else input_fn()
+        return iter(
+            batches.as_numpy_iterator() if isinstance(batches, tf.data.Dataset) else batches
+        )
+
+    @contextlib.contextmanager
+    def _running(
+        self, mode: str, input_fn: InputFn, steps: int | None
+    ) -> Iterator[tuple[_Built, Iterator[Any]]]:
+        batches = self._batches(input_fn)
+        try:
+            first = next(batches, None)
+            if first is None:
+                raise ValueError("input_fn gave no batch")
+            yield (
+                self._build(mode, first),
+                itertools.islice(itertools.chain([first], batches), steps),
+            )
+        finally:
+            if inspect.isgenerator(batches):
+                batches.close()
+
+    def _build(self, mode: str, example: Any) -> _Built:
+        def placeholder(value: Any) -> tf.Tensor | None:
+            if value is None:
+                return None
+            return tf.compat.v1.placeholder(np.asarray(value).dtype, [None] * np.ndim(value))
+
+        key = mode, frozenset(example[0])
+        if key not in self._built:
+            with self._graph.as_default():
+                features, labels = tf.nest.map_structure(placeholder, tuple(example))
+                spec = self._model_fn(features, labels, mode, self.params)
+            self._built[key] = _Built(_leaves((features, labels)), spec)
+        return self._built[key]
+
+    def _start(self, hooks: Sequence[Any]) -> None:
+        with self._graph.as_default():
+            for hook in hooks:
+                hook.begin()
+            for hook in hooks:
+                hook.after_create_session(self._session, None)
+
+    def _step(self, operation: tf.Operation, feeds: dict[tf.Tensor, Any], hooks: list[Any]) -> bool:
+        """Runs one step between the hooks, and tells whether any of them asked to stop."""
+        context = _train.SessionRunContext(_train.SessionRunArgs(operation, feeds), self._session)
+        requests = [hook.before_run(context) or _train.SessionRunArgs([]) for hook in hooks]
+        options, metadata = tf.compat.v1.RunOptions(), tf.compat.v1.RunMetadata()
+        for request in requests:
+            feeds.update(request.feed_dict or {})
+            options.MergeFrom(request.options or tf.compat.v1.RunOptions())
+        fetches = [operation, *(request.fetches for request in requests)]
+        _, *results = self._session.run(fetches, feeds, options, metadata)
+        for hook, result in zip(hooks, results, strict=True):
+            hook.after_run(context, _train.SessionRunValues(result, options, metadata))
+        return bool(context.stop_requested)
+
+
+def _leaves(batch: Any) -> list[Any]:
+    return [leaf for leaf in tf.nest.flatten(batch) if leaf is not None]

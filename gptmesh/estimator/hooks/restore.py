@@ -1,0 +1,45 @@
+"""Filling the variables, slice by slice, when a session starts."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from gptmesh.errors import InputError
+from gptmesh.estimator.hooks.state import TrainState
+from gptmesh.estimator.sources import check_shapes, starting_point
+from gptmesh.mesh.variables import VariableStore
+from gptmesh.model.weights import Region
+from gptmesh.optim.guard import INITIAL_STATE
+from gptmesh.runtime import tf
+
+
+class RestoreHook(tf.compat.v1.train.SessionRunHook):
+    def __init__(self, store: VariableStore, params: Mapping[str, Any], training: bool) -> None:
+        self._store, self._params, self._training = store, params, training
+
+    def begin(self) -> None:
+        if self._training:
+            self._state = TrainState.of_default_graph()
+            self._global_step = tf.compat.v1.train.get_global_step()
+
+    def after_create_session(self, session: tf.compat.v1.Session, coord: Any) -> None:
+        missing = [name for name in self._store.variables if name not in self._store.loaded]
+        if not missing:
+            return
+        config = self._params["config"]
+        start = self._params.get("start") or starting_point(config, self._training)
+        if start is None:
+            raise InputError(f"{config.model_path}: has no checkpoint yet. Train first.")
+        check_shapes(config, start.weights)
+
+        def read(name: str, region: Region) -> np.ndarray:
+            if name in start.weights.shapes:
+                return start.weights.read(name, region)
+            return np.float32(INITIAL_STATE.get(name, 0.0))  # type: ignore[return-value]
+
+        self._store.load(session, missing, read)
+        if self._training:
+            self._global_step.load(start.step, session)
+            self._state.session = session
+            self._state.resume_from(start)

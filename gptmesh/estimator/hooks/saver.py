@@ -1,0 +1,67 @@
+"""Saving checkpoints, in the background while training goes on."""
+
+import copy
+from collections.abc import Iterable, Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any
+
+from gptmesh.config import Config, is_run_folder, write_run_config
+from gptmesh.estimator.checkpoint import Piece, write_checkpoint
+from gptmesh.estimator.checkpoints import Checkpoints
+from gptmesh.estimator.hooks.base import Every, Hook, paused
+from gptmesh.estimator.hooks.state import TrainState
+from gptmesh.mesh.variables import VariableStore
+
+
+class SaverHook(Hook):
+    def __init__(self, store: VariableStore, params: Mapping[str, Any]) -> None:
+        self._store, self._tokenizer = store, params.get("tokenizer")
+        self._config: Config = params["config"]
+        self._every = Every(self._config.steps_per_checkpoint, self._config.checkpoint_every_secs)
+        self._writer = ThreadPoolExecutor(1, "checkpoint")
+        self._pending: Future[None] | None = None
+        self._saved_step = 0
+
+    def before_training(self, state: TrainState) -> None:
+        self._saved_step = state.step
+        state.wait_for_saves = self._wait
+
+    def after_step(self, state: TrainState) -> None:
+        if self._pending and self._pending.done():
+            self._wait()  # A failed save stops the run now, not at the next one.
+        state.save_requested |= self._every.due(state.step)
+        # Saves made while a run diverges would push its last good checkpoint out.
+        if state.save_requested and not state.figures["skipped_in_a_row"] and not state.finished:
+            with paused(state):
+                self._wait()
+                copies = list(self._store.fetch(state.session, self._store.variables))
+                self._pending = self._writer.submit(self._save, copies, *self._note(state))
+
+    def after_training(self, state: TrainState) -> None:
+        self._wait()
+        if state.step != self._saved_step:
+            # Nothing changes the variables now, so they are written without a whole copy.
+            self._save(self._store.fetch(state.session, self._store.variables), *self._note(state))
+
+    def _note(self, state: TrainState) -> tuple[int, dict[str, Any]]:
+        self._saved_step, state.save_requested = state.step, False
+        return state.step, copy.deepcopy(state.memory) | {"final": state.is_final_step}
+
+    def _save(self, pieces: Iterable[Piece], step: int, memory: dict[str, Any]) -> None:
+        config, checkpoints = self._config, Checkpoints(self._config.model_path)
+        if not is_run_folder(config.model_path):
+            write_run_config(config.model_path, config)
+        write_checkpoint(
+            checkpoints.path(step),
+            pieces,
+            step=step,
+            config=config,
+            tokenizer=self._tokenizer,
+            memory=memory,
+        )
+        checkpoints.prune(step, config.keep_checkpoints, config.keep_checkpoint_every_hours)
+
+    def _wait(self) -> None:
+        pending, self._pending = self._pending, None
+        if pending:
+            pending.result()

@@ -1,0 +1,92 @@
+"""What the hooks of a training run know and share."""
+
+import copy
+import time
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import numpy as np
+
+from gptmesh.config import Config
+from gptmesh.estimator.checkpoint import Piece, Snapshot
+from gptmesh.mesh.variables import VariableStore
+from gptmesh.model.weights import weight_specs
+from gptmesh.optim.clipping import squared_norms
+from gptmesh.runtime import tf
+
+_COLLECTION = ("gptmesh_train_state",)  # A tuple key is never exported with the graph.
+
+
+class TrainState:
+    """
+    Attributes:
+        step: Batches consumed so far.
+        figures: The last step's `loss`, `lr`, `grad_norm` and so on.
+        evaluation: The metrics if this step has been evaluated, else None.
+        memory: JSON values that are saved in each checkpoint, and are back after a resume.
+        stop_reason: Why training ends before `train_steps`, if it does.
+    """
+
+    def __init__(
+        self, config: Config, figures: Mapping[str, tf.Tensor], store: VariableStore
+    ) -> None:
+        self.config = config
+        self.step = 0
+        self.figures: dict[str, float] = {}
+        self.evaluation: dict[str, float] | None = None
+        self.memory: dict[str, Any] = {}
+        self.stop_reason: str | None = None
+        self.interrupted = False
+        self.save_requested = False
+        self.seconds_waiting = 0.0
+        self.seconds_paused = 0.0  # In evaluating, sampling and saving.
+        self.session: tf.compat.v1.Session = None
+        self.wait_for_saves: Callable[[], None] = lambda: None
+        # One vector, because every hook asks for it at every step.
+        self.report = tf.stack([tf.cast(value, tf.float64) for value in figures.values()])
+        self._figure_names, self._store = list(figures), store
+        self._weights = list(weight_specs(config))
+        self._squared_weight_norms = squared_norms(
+            [[part.variable for part in store.variables[name].slices] for name in self._weights]
+        )
+
+    @classmethod
+    def create(cls, config: Config, figures: Mapping[str, tf.Tensor], store: VariableStore) -> None:
+        tf.compat.v1.add_to_collection(_COLLECTION, cls(config, figures, store))
+
+    @classmethod
+    def of_default_graph(cls) -> "TrainState":
+        return tf.compat.v1.get_collection(_COLLECTION)[-1]  # type: ignore[no-any-return]
+
+    def request_stop(self, reason: str) -> None:
+        """Makes this step the last. It is saved, and a later `train` goes on from it."""
+        self.stop_reason = self.stop_reason or reason
+
+    def request_save(self) -> None:
+        self.save_requested = True
+
+    @property
+    def finished(self) -> bool:
+        return self.step >= self.config.train_steps or self.stop_reason is not None
+
+    @property
+    def is_final_step(self) -> bool:
+        """Whether the run ends here of its own accord, not by a signal."""
+        return self.step >= self.config.train_steps or (self.finished and not self.interrupted)
+
+    def weight_norms(self) -> dict[str, float]:
+        norms = np.sqrt(self.session.run(self._squared_weight_norms))
+        return dict(zip(self._weights, norms.tolist(), strict=True))
+
+    def weight_pieces(self) -> Iterator[Piece]:
+        return self._store.fetch(self.session, self._weights)
+
+    def resume_from(self, start: Snapshot) -> None:
+        self.step = start.step
+        self.memory = {"started_at": time.time()} | copy.deepcopy(dict(start.memory))
+
+    def observe(self, report: np.ndarray) -> None:
+        """Takes in a step's report. Every hook passes it on, and the first one counts."""
+        if report[0] != self.step:
+            self.figures = dict(zip(self._figure_names, report.tolist(), strict=True))
+            self.step, self.evaluation = int(self.figures.pop("step")), None

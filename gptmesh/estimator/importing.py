@@ -1,0 +1,90 @@
+"""Making a run folder from weights that were trained elsewhere."""
+
+import dataclasses
+import logging
+from collections.abc import Sequence
+
+from gptmesh import storage
+from gptmesh.config import Config, read_config_values, write_run_config
+from gptmesh.data import Tokenizer, load_tokenizer
+from gptmesh.data.datasets import find_dataset
+from gptmesh.errors import InputError
+from gptmesh.estimator.checkpoint import TOKENIZER, Snapshot, write_checkpoint
+from gptmesh.estimator.checkpoints import Checkpoints
+from gptmesh.estimator.sources import StoredModel, open_model
+from gptmesh.model.weights import weight_specs, whole
+
+logger = logging.getLogger(__name__)
+
+
+def import_model(
+    source: str,
+    output: str,
+    config_file: str | None = None,
+    resume: bool = False,
+    overrides: Sequence[str] = (),
+) -> StoredModel:
+    """With `config_file`, the source is a GPT-Neo checkpoint; `resume` keeps its slots and step."""
+    storage.require_empty(output)
+    if config_file:
+        model = _open_gpt_neo(source, config_file, overrides, resume)
+    elif resume or storage.exists(storage.join(source, "checkpoint")):
+        raise InputError(
+            f"{source}: a GPT-Neo checkpoint needs its config, and only such a checkpoint can be "
+            "resumed. Add --config FILE, or drop --resume."
+        )
+    else:
+        model = open_model(source, overrides).merged()
+        model = dataclasses.replace(model, snapshot=Snapshot(model.snapshot.weights))
+    config, weights = model.config.replace(model_path=output), model.snapshot.weights
+    shapes = {name: spec.shape for name, spec in weight_specs(config).items()}
+    regions = {name: whole(shape) for name, shape in (weights.shapes if resume else shapes).items()}
+    with storage.filling(output):
+        write_checkpoint(
+            Checkpoints(output).path(model.snapshot.step),
+            ((name, region, weights.read(name, region)) for name, region in regions.items()),
+            step=model.snapshot.step,
+            config=config,
+            tokenizer=model.tokenizer,
+            memory={},
+        )
+        if model.tokenizer:
+            storage.write_bytes(storage.join(output, TOKENIZER), model.tokenizer.to_json().encode())
+        write_run_config(output, config)
+    return model
+
+
+def _open_gpt_neo(
+    source: str, config_file: str, overrides: Sequence[str], resume: bool
+) -> StoredModel:
+    from gptmesh.export.neo_import import NEO_DEFAULTS, open_neo_checkpoint
+
+    given = read_config_values(config_file, overrides)
+    config = given.build(**NEO_DEFAULTS)
+    checkpoint = open_neo_checkpoint(source, config)
+    shapes = checkpoint.weights.shapes
+    if resume and "wte/adam_m" not in shapes:
+        raise InputError(f"{source}: has no optimizer slots to resume with. Drop --resume.")
+    tokenizer = _gpt_neo_tokenizer(config, "tokenizer" in given.values)
+    if tokenizer.n_vocab > shapes["wte"][0]:
+        raise InputError(
+            f"{config_file}: its tokenizer has {tokenizer.n_vocab} ids, but the model only "
+            f"{shapes['wte'][0]}. Name the model's own with --set tokenizer=FILE."
+        )
+    config = config.replace(n_vocab=shapes["wte"][0], eos_id=tokenizer.eos_id)
+    return StoredModel(config, tokenizer, Snapshot(checkpoint.weights, checkpoint.step * resume))
+
+
+def _gpt_neo_tokenizer(config: Config, named: bool) -> Tokenizer:
+    """The one named by `tokenizer`, else by the first dataset config, else GPT-2's."""
+    if named:
+        return load_tokenizer(config.tokenizer, config.eos_id)
+    try:
+        datasets = [
+            find_dataset(ref.name, config.config_dir, need_train=False) for ref in config.datasets
+        ]
+    except InputError as error:
+        logger.warning("%s Using GPT-2's tokenizer; --set tokenizer=FILE names another.", error)
+        datasets = []
+    own = [load_tokenizer(d.tokenizer, d.eos_id) for d in datasets[:1] if d.tokenizer]
+    return own[0] if own else load_tokenizer("openai-community/gpt2")

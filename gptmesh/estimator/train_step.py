@@ -1,0 +1,110 @@
+"""One training step: microbatches through the model, then the optimizer."""
+
+import dataclasses
+import functools
+
+from gptmesh.config import Config
+from gptmesh.mesh import ops
+from gptmesh.mesh.compiled import as_one_program
+from gptmesh.mesh.dimensions import indices
+from gptmesh.mesh.microbatches import sum_over_microbatches
+from gptmesh.mesh.program import slices_of
+from gptmesh.mesh.random import Noise, make_key
+from gptmesh.mesh.shim import mtf, tf
+from gptmesh.mesh.variables import VariableStore
+from gptmesh.model.binding import BoundModel
+from gptmesh.model.gpt import GPT, attend_to_sequence
+from gptmesh.model.weights import weight_specs
+from gptmesh.optim.optimizer import Optimizer
+
+# Below this many multiplications in a width x width product, calls cost more than XLA's slower
+# products do.
+ONE_PROGRAM_BELOW = 2**24
+
+
+def train_step(
+    bound: BoundModel, store: VariableStore, tokens: tf.Tensor, labels: tf.Tensor
+) -> tuple[tf.Operation, dict[str, tf.Tensor]]:
+    """The operation that takes a step, and that step's figures."""
+    global_step = tf.compat.v1.train.get_or_create_global_step()
+    step = tf.identity(global_step)
+    optimizer = Optimizer(bound.config, store, bound.mesh)
+    loss, gradients = loss_and_gradients(bound, tokens, labels, step, optimizer.loss_scale)
+    update = optimizer.apply(gradients, loss, step)
+    with tf.control_dependencies([update.operation]):
+        train_op = global_step.assign(step + 1).op
+    return train_op, {"step": step + 1, "loss": loss, **update.figures}
+
+
+def loss_and_gradients(
+    bound: BoundModel, tokens: tf.Tensor, labels: tf.Tensor, step: tf.Tensor, loss_scale: tf.Tensor
+) -> tuple[tf.Tensor, dict[str, list[tf.Tensor]]]:
+    """The mean loss per scored token, and each device's slice of each scaled gradient."""
+    config = bound.config
+    program, model = bound.begin()
+    dims = [
+        mtf.Dimension("batch", config.train_batch_size),
+        mtf.Dimension("sequence", config.n_ctx),
+    ]
+    tokens, labels = (tf.ensure_shape(x, [dim.size for dim in dims]) for x in (tokens, labels))
+    positions = tf.broadcast_to(tf.range(config.n_ctx), tokens.shape)
+    batch = [program.take(x, dims) for x in (tokens, positions, labels)]
+    # The count is known before the loop, so microbatches add up to the mean with no more scaling.
+    n_scored = tf.maximum(tf.math.count_nonzero(labels >= 0, dtype=tf.float32), 1.0)
+    weight = program.take(loss_scale / n_scored)
+    key = program.take(make_key(tf.constant(config.seed, tf.int64), step))
+    names = [name for name, spec in weight_specs(config).items() if spec.trainable]
+
+    def microbatch(*inputs: mtf.Tensor) -> list[mtf.Tensor]:
+        build = functools.partial(_forward_and_backward, model, names, key, weight, *inputs)
+        return as_one_program(program.mesh, build) if _is_one_program(config) else build()
+
+    inputs = [*batch, indices(program.mesh, dims[0])]
+    total, *gradients = sum_over_microbatches(microbatch, inputs, count_microbatches(config))
+    lowering = program.lower()
+    slices = {name: slices_of(lowering, x) for name, x in zip(names, gradients, strict=True)}
+    return lowering.export_to_tf_tensor(total) / n_scored, slices
+
+
+def _forward_and_backward(
+    model: GPT,
+    names: list[str],
+    key: mtf.Tensor,
+    weight: mtf.Tensor,
+    tokens: mtf.Tensor,
+    positions: mtf.Tensor,
+    labels: mtf.Tensor,
+    row_numbers: mtf.Tensor,
+) -> list[mtf.Tensor]:
+    config = model.config
+    assert config.n_vocab is not None
+    model = dataclasses.replace(model, noise=Noise(key, {"batch": row_numbers}))
+    attend = attend_to_sequence(indices(tokens.mesh, tokens.shape[1]))
+    hidden, forward = tokens.graph.capture_operations(
+        lambda: model.hidden(tokens, positions, attend)
+    )
+    total, *seeds = ops.cross_entropy(
+        hidden,
+        model.head,
+        labels,
+        weight,
+        n_vocab=config.n_vocab,
+        z_loss=config.z_loss,
+        frozen=config.lora_rank > 0,
+    )
+    trainable = [model.weights[name] for name in names]
+    return [total, *mtf.gradients([hidden, model.head], trainable, seeds, forward)]
+
+
+def count_microbatches(config: Config) -> int:
+    """The fewest equal parts of a replica's rows that keep to `tokens_per_mb_per_replica`."""
+    rows = config.train_batch_size // config.shards("batch")
+    most_rows = max(1, (config.tokens_per_mb_per_replica or rows * config.n_ctx) // config.n_ctx)
+    return next(n for n in range(1, rows + 1) if rows % n == 0 and rows // n <= most_rows)
+
+
+def _is_one_program(config: Config) -> bool:
+    if any(config.shards(dim) > 1 for dim in config.layout_rules if dim != "batch"):
+        return False
+    rows = config.train_batch_size // config.shards("batch") // count_microbatches(config)
+    return not config.recompute_grad and rows * config.n_ctx * config.n_embd**2 < ONE_PROGRAM_BELOW

@@ -1,0 +1,112 @@
+"""A whole training run: set it up, choose its hooks, and run the Estimator."""
+
+import contextlib
+import dataclasses
+import logging
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import TYPE_CHECKING, Any
+
+from gptmesh.config import Config, ConfigValues
+from gptmesh.data import Corpus
+from gptmesh.errors import InputError
+from gptmesh.estimator.run_setup import Run, claimed_folder, set_up
+from gptmesh.export.formats import check_exportable
+from gptmesh.model.weights import count_parameters
+
+if TYPE_CHECKING:
+    from gptmesh.estimator.hooks.base import Hook
+
+logger = logging.getLogger(__name__)
+
+
+@dataclasses.dataclass(frozen=True)
+class TrainResult:
+    model_path: str
+    step: int
+    steps_taken: int = 0
+    stop_reason: str | None = None  # Why it ended before `train_steps`.
+    signal: int | None = None  # The signal that interrupted it.
+
+
+def train(
+    given: ConfigValues,
+    data: Sequence[str] = (),
+    hooks: Sequence["Hook"] = (),
+    new: bool = False,
+    profile: bool = False,
+    text_key: str = "text",
+) -> TrainResult:
+    with claimed_folder(given.build().model_path, new):
+        run = set_up(given, data, text_key)
+        config, step = run.config, run.start.step
+        if config.export_on_best:
+            check_exportable(config.export_on_best, config, run.tokenizer)
+        if step >= config.train_steps:
+            logger.info('The run is already at step %d. Raise "train_steps" to go on.', step)
+            return TrainResult(config.model_path, step)
+        return _train(run, hooks, profile)
+
+
+def train_batches(corpus: Corpus, first_step: int) -> Iterator[tuple[dict[str, Any], Any]]:
+    """Each batch is read while the step before it runs."""
+    with ThreadPoolExecutor(1, "input") as reader:
+        step, coming = first_step, reader.submit(corpus.train_batch, first_step)
+        while True:
+            batch, step = coming.result(), step + 1
+            coming = reader.submit(corpus.train_batch, step)
+            yield {"tokens": batch.tokens}, batch.labels
+
+
+def _train(run: Run, extra_hooks: Sequence["Hook"], profile: bool) -> TrainResult:
+    # Imported here so that bad input is refused before TensorFlow loads.
+    from gptmesh.estimator.hooks.early_stopping import out_of_patience
+    from gptmesh.estimator.hooks.interruption import InterruptionHook
+    from gptmesh.estimator.hooks.profile import ProfileHook
+    from gptmesh.estimator.hooks.standard import standard_hooks
+    from gptmesh.estimator.journal import Journal
+    from gptmesh.estimator.language_model import LanguageModel
+    from gptmesh.estimator.validation import Validation
+
+    config, first = run.config, run.start.step
+    if reason := out_of_patience(config, run.start.memory):
+        logger.info('The run has stopped early. Raise "early_stopping_patience" to go on.')
+        return TrainResult(config.model_path, first, stop_reason=reason)
+    with contextlib.ExitStack() as stack:
+        model = stack.enter_context(
+            contextlib.closing(LanguageModel(config, run.tokenizer, run.start))
+        )
+        validation = Validation(model, run.corpus)
+        evaluates = validation.has_data and config.eval_steps != 0
+        if config.early_stopping_patience and not evaluates:
+            raise InputError(
+                f'{config.source}: "early_stopping_patience" needs evaluation during training. '
+                'Give validation data, and leave "eval_steps" above 0.'
+            )
+        run.write_description()
+        _announce(config, first)
+        journal = stack.enter_context(contextlib.closing(Journal(config.model_path, first or -1)))
+        interruption = stack.enter_context(InterruptionHook())
+        hooks = standard_hooks(run, model, validation if evaluates else None, journal, stack)
+        hooks += [ProfileHook()] if profile else []
+        model.estimator.train(
+            lambda: train_batches(run.corpus, first), [interruption, *hooks, *extra_hooks]
+        )
+        state = interruption.state
+        return TrainResult(
+            config.model_path,
+            state.step,
+            state.step - first,
+            state.stop_reason,
+            interruption.signal,
+        )
+
+
+def _announce(config: Config, step: int) -> None:
+    total, trainable = count_parameters(config), count_parameters(config, trainable_only=True)
+    trained = f" ({trainable:,} trained)" if trainable != total else ""
+    logger.info(
+        'Model: %s parameters%s. Mesh: "%s", layout "%s".',
+        *(f"{total:,}", trained, config.mesh_shape, config.layout or ""),
+    )
+    logger.info("%s %s at step %d.", "Resuming" if step else "Starting", config.model_path, step)

@@ -1,0 +1,86 @@
+"""A run's own evaluation: its validation sets and its `eval_tasks`."""
+
+import contextlib
+import functools
+import itertools
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from gptmesh.data import Corpus, read_documents
+from gptmesh.errors import InputError
+from gptmesh.estimator.language_model import LanguageModel
+from gptmesh.estimator.run_setup import has_datasets, open_run_corpus
+from gptmesh.estimator.sources import StoredModel
+from gptmesh.eval.lambada import read_lambada, score_lambada
+from gptmesh.eval.metrics import Totals
+
+
+def score_validation_sets(
+    model: LanguageModel, corpus: Corpus, most_batches: int | None
+) -> dict[str, float]:
+    """Figures over all sets together and, if there are several, each set's own."""
+    totals = {}
+    for name in corpus.eval_sets:
+        batches = functools.partial(_batches, corpus, name, model.config.eval_batch_size)
+        totals[name] = Totals.of_evaluation(model.estimator.evaluate(batches, most_batches))
+        if not totals[name].tokens:
+            raise InputError(f"{name}: its validation part has no token to score. Add more text.")
+    metrics = Totals.sum(totals.values()).metrics() if totals else {}
+    for name, own in totals.items() if len(totals) > 1 else ():
+        metrics |= {f"{name}/{metric}": value for metric, value in own.metrics().items()}
+    return metrics
+
+
+def _batches(corpus: Corpus, name: str, size: int) -> Iterator[Any]:
+    return (({"tokens": tokens}, labels) for tokens, labels in corpus.eval_batches(name, size))
+
+
+class Validation:
+    """Reads its tasks at once, so that a bad file is found before any training."""
+
+    def __init__(
+        self, model: LanguageModel, corpus: Corpus | None, limit: int | None = None
+    ) -> None:
+        self._model, self._corpus, config = model, corpus, model.config
+        self._most_batches = limit or config.eval_steps or None
+        self._passages = []
+        if "lambada" in config.eval_tasks:
+            self._passages = read_lambada(str(config.lambada_path), model.tokenizer, limit)
+
+    @classmethod
+    def of_run(cls, model: LanguageModel, limit: int | None = None) -> "Validation":
+        config = model.config
+        corpus = open_run_corpus(config, eval_only=True) if has_datasets(config) else None
+        validation = cls(model, corpus, limit)
+        if not validation.has_data:
+            raise InputError(
+                f"{config.source}: has no validation data. Give text with --data, or --lambada FILE."
+            )
+        return validation
+
+    @property
+    def has_data(self) -> bool:
+        return bool((self._corpus and self._corpus.eval_sets) or self._passages)
+
+    def __call__(self) -> dict[str, float]:
+        metrics = {}
+        if self._corpus:
+            metrics = score_validation_sets(self._model, self._corpus, self._most_batches)
+        if self._passages:
+            metrics |= score_lambada(self._model.scorer, self._passages)
+        return metrics
+
+
+def evaluate(
+    stored: StoredModel, data: Sequence[str], text_key: str, lambada: str | None, limit: int | None
+) -> dict[str, float]:
+    """Scores `data` and `lambada` or, with neither, the run's validation sets and tasks."""
+    metrics: dict[str, float] = {"step": stored.snapshot.step}
+    with contextlib.closing(LanguageModel.of(stored)) as model:
+        if data:
+            metrics |= model.score(itertools.islice(read_documents(data, text_key), limit))
+        if lambada:
+            metrics |= model.lambada(lambada, limit)
+        if not data and not lambada:
+            metrics |= Validation.of_run(model, limit)()
+    return metrics

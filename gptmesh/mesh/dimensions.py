@@ -1,0 +1,52 @@
+"""Operations on named dimensions themselves: numbering them, and renaming them."""
+
+from typing import Any
+
+from gptmesh.mesh.shim import mtf, tf
+
+
+class _Indices(mtf.Operation):
+    def __init__(self, mesh: mtf.Mesh, dim: mtf.Dimension) -> None:
+        super().__init__([], mesh, name="indices")
+        self._outputs = [mtf.Tensor(self, mtf.Shape([dim]), tf.int32)]
+
+    def lower(self, lowering: mtf.Lowering) -> None:
+        mesh, [result] = lowering.mesh_impl(self), self.outputs
+        [size], [axis] = mesh.slice_shape(result.shape), mesh.tensor_layout(result)
+        shard = 0 if axis is None else mesh.laid_out_pcoord(axis)
+        value = mesh.slicewise(lambda shard: shard * size + tf.range(size), shard)
+        lowering.set_tensor_lowering(result, value)
+
+
+def indices(mesh: mtf.Mesh, dim: mtf.Dimension) -> mtf.Tensor:
+    """[dim]: 0, 1, 2 and so on, which tells a slice where in the whole it lies."""
+    return _Indices(mesh, dim).outputs[0]
+
+
+class _Rename(mtf.Operation):
+    """Unlike `mtf.rename_dimension`, needs no static sizes, and keeps pending sums pending."""
+
+    def __init__(self, x: mtf.Tensor, old: str, new: str) -> None:
+        super().__init__([x], name="rename")
+        self._names = old, new
+        self._outputs = [mtf.Tensor(self, x.shape.rename_dimension(old, new), x.dtype)]
+
+    def gradient(self, grad_ys: list[mtf.Tensor]) -> list[mtf.Tensor]:
+        old, new = self._names
+        return [rename(grad_ys[0], new, old)]
+
+    def lower(self, lowering: mtf.Lowering) -> None:
+        mesh, [x], [result] = lowering.mesh_impl(self), self.inputs, self.outputs
+        axis = x.shape.dimension_names.index(self._names[0])
+        before, after = mesh.tensor_layout(x)[axis], mesh.tensor_layout(result)[axis]
+        value: Any = lowering.tensors[x]
+        if before != after and before is not None:
+            value = mesh.allconcat(value, before, axis)
+        if before != after and after is not None:
+            value = mesh.allsplit(value, after, axis)
+        lowering.set_tensor_lowering(result, value)
+
+
+def rename(x: mtf.Tensor, old: str, new: str) -> mtf.Tensor:
+    """The same values under another dimension name, and so split by that name's rule."""
+    return _Rename(x, old, new).outputs[0]

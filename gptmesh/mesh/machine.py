@@ -1,0 +1,65 @@
+"""The cores and memory that this process may use, within a container's limits."""
+
+import contextlib
+import math
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+import psutil
+
+CGROUP_ROOT = Path("/sys/fs/cgroup")
+OWN_CGROUPS = Path("/proc/self/cgroup")
+
+
+def _read(path: Path) -> list[str]:
+    try:
+        return path.read_text().split()
+    except OSError:
+        return []
+
+
+def _cgroups(controller: str) -> Iterator[Path]:
+    """This process's control group and those above it, any of which may set a limit."""
+    for line in _read(OWN_CGROUPS) or ["0::/"]:
+        _, controllers, name = [*line.split(":", 2), "", ""][:3]
+        if not controllers or controller in controllers.split(","):
+            root, own = CGROUP_ROOT / (controllers and controller), Path(name.lstrip("/"))
+            yield from (root / folder for folder in (own, *own.parents))
+
+
+def usable_cores() -> int:
+    """Physical cores: a second thread on a core does not speed up matrix products."""
+    limits = [psutil.cpu_count(logical=False) or os.cpu_count() or 1]
+    if hasattr(os, "sched_getaffinity"):
+        limits.append(len(os.sched_getaffinity(0)))
+    for group in _cgroups("cpu"):
+        version_1 = _read(group / "cpu.cfs_quota_us") + _read(group / "cpu.cfs_period_us")
+        quota = _read(group / "cpu.max") or version_1
+        if len(quota) == 2 and quota[0].isdigit():
+            limits.append(math.ceil(int(quota[0]) / int(quota[1])))
+    return max(1, min(limits))
+
+
+def usable_memory() -> int:
+    """In bytes. It is the total, not what is free now, so that choices made from it repeat."""
+    limits = [int(psutil.virtual_memory().total)]
+    for group in _cgroups("memory"):
+        limit = _read(group / "memory.max") + _read(group / "memory.limit_in_bytes")
+        limits += [int(value) for value in limit if value.isdigit()]
+    return min(limits)
+
+
+def has_instructions_for(precision: str) -> bool:
+    """Whether the processor multiplies matrices of this type natively, as far as Linux tells."""
+    flags = {
+        "bfloat16": {"avx512_bf16", "amx_bf16", "bf16"},
+        "float16": {"avx512_fp16", "amx_fp16"},
+    }
+    return precision not in flags or bool(flags[precision] & set(_read(Path("/proc/cpuinfo"))))
+
+
+def memory_in_use() -> int:
+    with contextlib.suppress(psutil.Error):
+        return int(psutil.Process().memory_info().rss)
+    return 0

@@ -1,0 +1,68 @@
+"""Products with weights, as plain two-dimensional `tf.matmul`s, which oneDNN runs fastest."""
+
+import math
+
+from gptmesh.mesh.fused import Fused, Output, again
+from gptmesh.mesh.kernel import sizes, to_float32
+from gptmesh.mesh.shim import mtf, tf
+
+
+def as_matrix(x: tf.Tensor, column_axes: int) -> tf.Tensor:
+    return tf.reshape(x, [-1, math.prod(x.shape[x.shape.rank - column_axes :])])
+
+
+def _matrix_of(weight: tf.Tensor, n_in: int, dtype: tf.DType) -> tf.Tensor:
+    return tf.cast(as_matrix(weight, weight.shape.rank - n_in), dtype)
+
+
+def _dense(x: tf.Tensor, weight: tf.Tensor, *, n_in: int) -> tf.Tensor:
+    y = tf.matmul(as_matrix(x, n_in), _matrix_of(weight, n_in, x.dtype))
+    return tf.reshape(y, sizes(x)[:-n_in] + weight.shape[n_in:].as_list())
+
+
+def _dense_input_gradient(dy: tf.Tensor, weight: tf.Tensor, *, n_in: int) -> tf.Tensor:
+    n_out = weight.shape.rank - n_in
+    dx = tf.matmul(as_matrix(dy, n_out), _matrix_of(weight, n_in, dy.dtype), transpose_b=True)
+    return tf.reshape(dx, sizes(dy)[:-n_out] + weight.shape[:n_in].as_list())
+
+
+def _dense_weight_gradient(x: tf.Tensor, dy: tf.Tensor, *, n_in: int) -> tf.Tensor:
+    n_rows = x.shape.rank - n_in
+    dw = tf.matmul(as_matrix(x, n_in), as_matrix(dy, dy.shape.rank - n_rows), transpose_a=True)
+    return tf.reshape(to_float32(dw), x.shape[n_rows:] + dy.shape[n_rows:])
+
+
+def dense(x: mtf.Tensor, weight: mtf.Tensor, trainable: bool = True) -> mtf.Tensor:
+    """[rows..., in...] times [in..., out...] gives [rows..., out...]."""
+    n_in = sum(dim in x.shape.dims for dim in weight.shape)
+    rows, inner, outer = x.shape[:-n_in], weight.shape[:n_in], weight.shape[n_in:]
+
+    def gradient(_: Fused, grads: list[mtf.Tensor]) -> list[mtf.Tensor]:
+        [dy], dw = grads, []
+        if trainable:
+            inputs, result = [again(x, dy), dy], Output.like(weight, summed=rows)
+            dw = Fused(_dense_weight_gradient, inputs, [result], n_in=n_in).outputs
+        # Left to itself, the executor puts off weight gradients and keeps their inputs alive.
+        result = Output.like(x, summed=outer)
+        dx = Fused(_dense_input_gradient, [dy, weight], [result], after=dw, n_in=n_in).outputs
+        return [*dx, *dw]
+
+    result = Output(rows + outer, x.dtype, summed=inner)
+    return Fused(_dense, [x, weight], [result], gradient=gradient, n_in=n_in).outputs[0]
+
+
+def against_rows(x: tf.Tensor, table: tf.Tensor) -> tf.Tensor:
+    """[n, width] times the transpose of [rows, width]."""
+    return tf.matmul(x, tf.cast(table, x.dtype), transpose_b=True)
+
+
+def _project(x: tf.Tensor, table: tf.Tensor) -> tf.Tensor:
+    logits = to_float32(against_rows(as_matrix(x, 1), table))
+    return tf.reshape(logits, [*sizes(x)[:-1], table.shape[0]])
+
+
+def project(x: mtf.Tensor, table: mtf.Tensor) -> mtf.Tensor:
+    """Logits, for inference: [rows..., embd] and [vocab, embd] give [rows..., vocab]."""
+    vocab, embd = table.shape
+    result = Output([*x.shape[:-1], vocab], tf.float32, summed=[embd])
+    return Fused(_project, [x, table], [result]).outputs[0]

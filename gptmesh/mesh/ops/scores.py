@@ -1,0 +1,86 @@
+"""How well each labelled token is predicted. Logits are made only where there is a label."""
+
+import math
+from typing import NamedTuple
+
+from gptmesh.mesh.dimensions import indices
+from gptmesh.mesh.fused import Fused, Max, Output, Steps, Sum
+from gptmesh.mesh.kernel import kernel, sizes, to_float32
+from gptmesh.mesh.ops.dense import against_rows, as_matrix
+from gptmesh.mesh.ops.loss import real_logits, softmax_parts
+from gptmesh.mesh.shim import mtf, tf
+
+_VOCAB_CHUNK = 2048
+
+
+class Scores(NamedTuple):
+    """Each is [batch, sequence], and zero where there is no label."""
+
+    nll: mtf.Tensor
+    correct: mtf.Tensor
+    mean_logit: mtf.Tensor
+
+
+def _padded_count(count: tf.Tensor) -> tf.Tensor:
+    """Rounds up to one of four sizes per doubling, since each size is compiled anew."""
+    doublings = tf.math.log(to_float32(tf.maximum(count, 64))) / math.log(2)
+    unit = tf.bitwise.left_shift(1, tf.cast(doublings, tf.int32) - 2)
+    return (tf.maximum(count, 1) + unit - 1) // unit * unit
+
+
+@kernel
+def _score_parts(
+    logits: tf.Tensor, labels: tf.Tensor, ids: tf.Tensor, *, n_vocab: int
+) -> tuple[tf.Tensor, ...]:
+    logit_sum = tf.reduce_sum(tf.where(ids < n_vocab, to_float32(logits), 0.0), -1)
+    logits = real_logits(logits, ids, n_vocab)
+    top, total, picked = softmax_parts(logits, labels, ids)
+    # Negated, so that a maximum finds the lowest of the ids that tie, as greedy decoding does.
+    best = tf.reduce_max(tf.where(tf.equal(logits, top[:, None]), -ids, -n_vocab), -1)
+    return top, total, picked, logit_sum, best
+
+
+def _token_scores(
+    hidden: tf.Tensor,
+    table: tf.Tensor,
+    labels: tf.Tensor,
+    ids: tf.Tensor,
+    *,
+    dims: tuple[mtf.Dimension, mtf.Dimension],
+    n_vocab: int,
+) -> Steps:
+    vocab, embd = dims
+    flat_labels = tf.reshape(labels, [-1])
+    scored = tf.cast(tf.where(flat_labels >= 0), tf.int32)
+    count = tf.shape(scored)[0]
+    chosen = tf.pad(scored[:, 0], [[0, _padded_count(count) - count]])
+    x, y = tf.gather(as_matrix(hidden, 1), chosen), tf.gather(flat_labels, chosen)
+    parts: list[tuple[tf.Tensor, ...]] = []
+    for start in range(0, table.shape[0], _VOCAB_CHUNK):
+        chunk = slice(start, start + _VOCAB_CHUNK)
+        with tf.control_dependencies([parts[-1][0]] if parts else []):
+            rows = table[chunk]
+        logits = yield Sum(against_rows(x, rows), [embd])
+        parts.append(_score_parts(logits, y, ids[chunk], n_vocab=n_vocab))
+    tops, totals, picked, logit_sums, bests = map(tf.stack, zip(*parts, strict=True))
+    top = yield Max(tf.reduce_max(tops, 0), [vocab])
+    best = yield Max(tf.reduce_max(tf.where(tf.equal(tops, top), bests, -n_vocab), 0), [vocab])
+    sums = yield Sum(tf.reduce_sum([totals * tf.exp(tops - top), picked, logit_sums], 1), [vocab])
+    scores = top + tf.math.log(sums[0]) - sums[1], to_float32(tf.equal(-best, y)), sums[2] / n_vocab
+    return tuple(
+        tf.reshape(tf.scatter_nd(scored, score[:count], tf.shape(flat_labels)), sizes(labels))
+        for score in scores
+    )
+
+
+def token_scores(hidden: mtf.Tensor, table: mtf.Tensor, labels: mtf.Tensor, n_vocab: int) -> Scores:
+    """Scores hidden [batch, sequence, embd] against table [vocab, embd], where labels >= 0."""
+    vocab, embd = table.shape
+    op = Fused(
+        _token_scores,
+        [hidden, table, labels, indices(table.mesh, vocab)],
+        [Output(labels.shape.dims, tf.float32)] * 3,
+        dims=(vocab, embd),
+        n_vocab=n_vocab,
+    )
+    return Scores(*op.outputs)

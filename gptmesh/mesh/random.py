@@ -1,0 +1,83 @@
+"""Random numbers that depend only on a key and on each element's place in the whole tensor.
+
+So they are the same on any mesh, in any microbatch, when recomputed and after a resume.
+"""
+
+import dataclasses
+import zlib
+from collections.abc import Mapping, Sequence
+
+from gptmesh.mesh.dimensions import indices
+from gptmesh.mesh.fused import Dims, Fused, Output
+from gptmesh.mesh.kernel import kernel
+from gptmesh.mesh.shim import mtf, tf
+
+
+def _mix(x: tf.Tensor) -> tf.Tensor:
+    """A bijection of uint32 in which every input bit affects every output bit (lowbias32)."""
+    for shift, factor in ((16, 0x7FEB352D), (15, 0x846CA68B)):
+        x = tf.bitwise.bitwise_xor(x, tf.bitwise.right_shift(x, shift)) * factor
+    return tf.bitwise.bitwise_xor(x, tf.bitwise.right_shift(x, 16))
+
+
+def _absorb(state: tf.Tensor, word: tf.Tensor) -> tf.Tensor:
+    # The odd offset keeps zero from mapping to zero, and a swap of two words from cancelling.
+    return _mix(state + _mix(tf.bitcast(word, tf.uint32) + 0x9E3779B9))
+
+
+@kernel
+def make_key(*numbers: tf.Tensor) -> tf.Tensor:
+    """An int32 key from int64 numbers, such as a seed and a step. They broadcast."""
+    state = tf.constant(0, tf.uint32)
+    for number in numbers:
+        for half in (number, tf.bitwise.right_shift(number, 32)):
+            state = _absorb(state, tf.cast(half, tf.int32))
+    return tf.bitcast(state, tf.int32)
+
+
+def uniform(key: tf.Tensor, coordinates: Sequence[tf.Tensor] = ()) -> tf.Tensor:
+    """Floats in [0, 1), with one more axis than `key` for each vector of int32 coordinates."""
+    state = _mix(tf.bitcast(key, tf.uint32))
+    for vector in coordinates:
+        state = _absorb(state[..., None], vector)
+    return tf.cast(tf.cast(tf.bitwise.right_shift(state, 8), tf.int32), tf.float32) / 2**24
+
+
+def dropout_mask(noise: Sequence[tf.Tensor], rate: float) -> tf.Tensor:
+    """0 for a dropped element and 1 / (1 - rate) for a kept one, from `Noise.inputs`."""
+    key, *coordinates = noise
+    return tf.where(uniform(key, coordinates) < rate, 0.0, 1 / (1 - rate))
+
+
+def _salt(key: tf.Tensor, *, salt: int) -> tf.Tensor:
+    return tf.bitwise.bitwise_xor(key, salt)
+
+
+@dataclasses.dataclass(frozen=True)
+class Noise:
+    """A step's randomness. `places` numbers the dimensions that are only part of a whole."""
+
+    key: mtf.Tensor
+    places: Mapping[str, mtf.Tensor]
+
+    def inputs(self, name: str, dims: Dims) -> list[mtf.Tensor]:
+        """What a kernel needs to draw the numbers called `name` over `dims`."""
+        salt = zlib.crc32(name.encode()) >> 1
+        key = Fused(_salt, [self.key], [Output.like(self.key)], salt=salt).outputs[0]
+        return [key] + [self.places.get(dim.name) or indices(key.mesh, dim) for dim in dims]
+
+
+@dataclasses.dataclass(frozen=True)
+class Dropout:
+    """One use of dropout. Without noise it drops nothing."""
+
+    noise: Noise | None = None
+    name: str = ""
+    wanted_rate: float = 0.0
+
+    @property
+    def rate(self) -> float:
+        return self.wanted_rate if self.noise else 0.0
+
+    def inputs(self, dims: Dims) -> list[mtf.Tensor]:
+        return self.noise.inputs(self.name, dims) if self.noise and self.rate else []

@@ -1,0 +1,34 @@
+"""Session settings for a mesh of logical CPU devices."""
+
+import ctypes
+import sys
+
+from gptmesh.mesh.machine import usable_cores
+from gptmesh.runtime import tf
+
+_M_TRIM_THRESHOLD, _M_MMAP_MAX, _M_ARENA_MAX = -1, -4, -8
+
+
+def session_config(n_devices: int) -> tf.compat.v1.ConfigProto:
+    """Shares the cores out among the devices, each of which runs one operation at a time."""
+    cores = usable_cores()
+    config = tf.compat.v1.ConfigProto(
+        device_count={"CPU": n_devices, "GPU": 0},
+        intra_op_parallelism_threads=max(1, cores // n_devices),
+        inter_op_parallelism_threads=min(cores, n_devices),
+        use_per_session_threads=True,
+        allow_soft_placement=True,
+    )
+    # The graph is already fused. Rewriting it slows start-up, and merges what is recomputed.
+    config.graph_options.rewrite_options.disable_meta_optimizer = True
+    config.graph_options.optimizer_options.opt_level = tf.compat.v1.OptimizerOptions.L0
+    return config
+
+
+def reuse_freed_memory() -> None:
+    """Has glibc keep freed tensors for the next step, instead of faulting fresh pages in."""
+    mallopt = getattr(ctypes.CDLL(None), "mallopt", None) if sys.platform == "linux" else None
+    if mallopt:
+        mallopt(_M_MMAP_MAX, 0)
+        mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
+        mallopt(_M_ARENA_MAX, 1)

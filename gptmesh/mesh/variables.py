@@ -1,0 +1,144 @@
+"""Variables that exist only as slices: no master copy, and no second copy of a replica.
+
+CPU devices share memory, so the devices that need the same slice read one buffer, and take turns,
+by group of variables, to own and update it.
+"""
+
+import dataclasses
+from collections.abc import Callable, Iterable, Iterator, Sequence
+
+import numpy as np
+
+from gptmesh.mesh.fused import Dims
+from gptmesh.mesh.placement import PlacementMesh
+from gptmesh.mesh.shim import mtf, tf
+
+Region = tuple[slice, ...]
+_COLLECTION = "gptmesh_variables"
+
+
+@dataclasses.dataclass(frozen=True)
+class Slice:
+    variable: tf.Variable
+    value_to_load: tf.Tensor
+    owner: int
+    region: Region  # Where it lies in the whole variable, without padding; it may be empty.
+
+    @property
+    def unpadded(self) -> Region:
+        return tuple(slice(0, part.stop - part.start) for part in self.region)
+
+
+def padded(dims: Dims, mesh: PlacementMesh) -> list[mtf.Dimension]:
+    """Rounds sizes up until the mesh divides them, which a vocabulary rarely allows."""
+    return [mtf.Dimension(name, size + -size % mesh.shards(name)) for name, size in dims]
+
+
+class Variable:
+    """A float32 variable. `shape` is its true shape, and `dims` the padded one on the mesh."""
+
+    def __init__(self, name: str, dims: Dims, mesh: PlacementMesh, turn: int) -> None:
+        self.name = name
+        self.shape = tuple(size for _, size in dims)
+        self.dims = padded(dims, mesh)
+        self.slices: list[Slice] = []
+        self._slice_of_device = [0] * mesh.size
+        on_mesh = mtf.Shape(self.dims)
+        size = mesh.slice_shape(on_mesh)
+        holders: dict[tuple[int, ...], list[int]] = {}
+        for device in range(mesh.size):
+            holders.setdefault(tuple(mesh.slice_begin(on_mesh, device)), []).append(device)
+        for begin, devices in holders.items():
+            for device in devices:
+                self._slice_of_device[device] = len(self.slices)
+            owner = devices[turn % len(devices)]
+            with tf.device(mesh.devices[owner]):
+                value = tf.compat.v1.placeholder(tf.float32, size)
+                variable = tf.compat.v1.Variable(
+                    value, name=name, trainable=False, collections=[], use_resource=True
+                )
+            region = tuple(
+                slice(min(start, whole), min(start + length, whole))
+                for start, length, whole in zip(begin, size, self.shape, strict=True)
+            )
+            self.slices.append(Slice(variable, value, owner, region))
+
+    def owned(self, slices: Sequence[tf.Tensor]) -> list[tf.Tensor]:
+        """From each device's slice of a tensor of this shape, one for each of `self.slices`."""
+        return [slices[part.owner] for part in self.slices]
+
+    def read(self) -> list[tf.Tensor]:
+        """Each device's slice."""
+        values = []
+        for part in self.slices:
+            with tf.device(part.variable.device):
+                values.append(part.variable.value())
+        return [values[index] for index in self._slice_of_device]
+
+
+class VariableStore:
+    """The variables of one TensorFlow graph, which its training, scoring and sampling share."""
+
+    def __init__(self) -> None:
+        self.variables: dict[str, Variable] = {}
+        self.loaded: set[str] = set()
+        self._turns: dict[str, int] = {}
+
+    @classmethod
+    def of_default_graph(cls) -> "VariableStore":
+        stores = tf.compat.v1.get_collection_ref((_COLLECTION,))  # A tuple key is never exported.
+        if not stores:
+            stores.append(cls())
+        return stores[0]  # type: ignore[no-any-return]
+
+    def get(self, name: str, dims: Dims, mesh: PlacementMesh) -> Variable:
+        if name not in self.variables:
+            turn = self._turns.setdefault(group_of(name), len(self._turns))
+            self.variables[name] = Variable(name, dims, mesh, turn)
+        return self.variables[name]
+
+    def load(
+        self,
+        session: tf.compat.v1.Session,
+        names: Iterable[str],
+        read: Callable[[str, Region], np.ndarray],
+    ) -> None:
+        for batch in _in_batches([self.variables[name] for name in names]):
+            feeds = {}
+            for variable, part in batch:
+                value = np.zeros(part.variable.shape, np.float32)
+                if value[part.unpadded].size:
+                    value[part.unpadded] = read(variable.name, part.region)
+                feeds[part.value_to_load] = value
+            session.run([part.variable.initializer for _, part in batch], feeds)
+            self.loaded.update(variable.name for variable, _ in batch)
+
+    def fetch(
+        self, session: tf.compat.v1.Session, names: Iterable[str]
+    ) -> Iterator[tuple[str, Region, np.ndarray]]:
+        """A copy of each slice, without padding, a few at a time."""
+        for batch in _in_batches([self.variables[name] for name in names]):
+            values = session.run([part.variable for _, part in batch])
+            for (variable, part), value in zip(batch, values, strict=True):
+                yield variable.name, part.region, np.asarray(value)[(*part.unpadded, ...)]
+
+
+def group_of(name: str) -> str:
+    """A block's variables and their slots form a group, which is updated in one call."""
+    return name.split("/")[0]
+
+
+def _in_batches(variables: Sequence[Variable]) -> Iterator[list[tuple[Variable, Slice]]]:
+    """Few calls, since each new call prunes the whole graph; small ones, to bound the copies."""
+    pairs = [(variable, part) for variable in variables for part in variable.slices]
+    limit = max(2**24, sum(part.variable.shape.num_elements() for _, part in pairs) // 16)
+    batch: list[tuple[Variable, Slice]] = []
+    size = 0
+    for variable, part in pairs:
+        batch.append((variable, part))
+        size += part.variable.shape.num_elements()
+        if size >= limit:
+            yield batch
+            batch, size = [], 0
+    if batch:
+        yield batch

@@ -1,0 +1,96 @@
+"""The model joined to TensorFlow tensors that hold its weights, ready to build mesh graphs."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from gptmesh.config import Config
+from gptmesh.mesh import ops
+from gptmesh.mesh.kernel import sizes
+from gptmesh.mesh.placement import PlacementMesh, unplaced_mesh
+from gptmesh.mesh.program import Program
+from gptmesh.mesh.random import Noise
+from gptmesh.mesh.shim import mtf, tf
+from gptmesh.mesh.variables import padded
+from gptmesh.model.gpt import GPT, attend_to_sequence
+from gptmesh.model.weights import weight_specs
+
+
+class Inputs(NamedTuple):
+    tokens: mtf.Tensor  # [batch, sequence]
+    positions: mtf.Tensor  # [batch, sequence]
+    places: mtf.Tensor  # [sequence]
+
+
+@dataclasses.dataclass(frozen=True)
+class BoundModel:
+    config: Config
+    mesh: PlacementMesh
+    slices: Mapping[str, list[tf.Tensor]]  # Of each weight, one per device.
+
+    @classmethod
+    def on_one_device(cls, config: Config, weights: Mapping[str, tf.Tensor]) -> "BoundModel":
+        slices = {name: [tf.convert_to_tensor(value)] for name, value in weights.items()}
+        return cls(config, unplaced_mesh(), slices)
+
+    @property
+    def n_vocab(self) -> int:
+        assert self.config.n_vocab is not None
+        return self.config.n_vocab
+
+    def begin(self) -> tuple[Program, GPT]:
+        """A new mesh graph with the model in it."""
+        program = Program(self.mesh)
+        weights = {
+            name: program.take_slices(self.slices[name], padded(spec.dims, self.mesh))
+            for name, spec in weight_specs(self.config).items()
+        }
+        return program, GPT(self.config, weights)
+
+    def take_rows(self, program: Program, x: tf.Tensor) -> mtf.Tensor:
+        """Imports [batch] or [batch, sequence] of any size, after `pad_rows`."""
+        dims = [("batch", self.mesh.size), ("sequence", self.config.n_ctx)][: x.shape.rank]
+        return program.take(_of_any_size(x), dims)
+
+    def take_tokens(self, program: Program, tokens: tf.Tensor) -> Inputs:
+        places = tf.range(sizes(tokens)[1])
+        return Inputs(
+            self.take_rows(program, tokens),
+            self.take_rows(program, places + tf.zeros_like(tokens)),
+            program.take(_of_any_size(places), [("sequence", self.config.n_ctx)]),
+        )
+
+    def pad_rows(self, x: tf.Tensor, value: int = 0) -> tf.Tensor:
+        """Adds rows until the mesh divides the batch."""
+        missing = -sizes(x)[0] % self.mesh.shards("batch")
+        return tf.pad(x, [[0, missing]] + [[0, 0]] * (x.shape.rank - 1), constant_values=value)
+
+    def logits(self, tokens: tf.Tensor, dropout_key: tf.Tensor | None = None) -> tf.Tensor:
+        """[batch, sequence] of any size gives [batch, sequence, n_vocab]."""
+        program, model = self.begin()
+        logits = ops.project(self._hidden(program, model, tokens, dropout_key), model.head)
+        return program.lower().export_to_tf_tensor(logits)[: sizes(tokens)[0], :, : self.n_vocab]
+
+    def scores(self, tokens: tf.Tensor, labels: tf.Tensor) -> dict[str, tf.Tensor]:
+        """`nll`, `correct` and `mean_logit` [batch, sequence], zero where a label is -1."""
+        program, model = self.begin()
+        targets = self.take_rows(program, self.pad_rows(labels, -1))
+        hidden = self._hidden(program, model, tokens)
+        scores = ops.token_scores(hidden, model.head, targets, self.n_vocab)._asdict()
+        lowering, rows = program.lower(), sizes(tokens)[0]
+        return {name: lowering.export_to_tf_tensor(x)[:rows] for name, x in scores.items()}
+
+    def _hidden(
+        self, program: Program, model: GPT, tokens: tf.Tensor, key: tf.Tensor | None = None
+    ) -> mtf.Tensor:
+        tokens = self.pad_rows(tokens)
+        ids, positions, places = self.take_tokens(program, tokens)
+        if key is not None:
+            rows = self.take_rows(program, tf.range(sizes(tokens)[0]))
+            noise = Noise(program.take(key), {"batch": rows, "sequence": places})
+            model = dataclasses.replace(model, noise=noise)
+        return model.hidden(ids, positions, attend_to_sequence(places))
+
+
+def _of_any_size(x: tf.Tensor) -> tf.Tensor:
+    return tf.compat.v1.placeholder_with_default(x, [None] * x.shape.rank)

@@ -1,0 +1,66 @@
+"""From logits [batch, vocab] to the next token, in transformers' order of filters."""
+
+from collections.abc import Mapping
+
+from gptmesh.mesh.kernel import kernel, sizes
+from gptmesh.mesh.random import uniform
+from gptmesh.runtime import tf
+
+_NEVER = float("-inf")
+
+
+def penalize_repeats(
+    logits: tf.Tensor, tokens: tf.Tensor, lengths: tf.Tensor, penalty: tf.Tensor
+) -> tf.Tensor:
+    """Makes each of a row's first `lengths` tokens less likely."""
+    where = tf.where(tf.sequence_mask(lengths, sizes(tokens)[1]))
+    pairs = tf.stack([tf.cast(where[:, 0], tf.int32), tf.gather_nd(tokens, where)], 1)
+    seen = tf.scatter_nd(pairs, tf.ones_like(pairs[:, 0]), tf.shape(logits)) > 0
+    return tf.where(seen, tf.where(logits > 0, logits / penalty, logits * penalty), logits)
+
+
+def keep_top_k(logits: tf.Tensor, k: tf.Tensor) -> tf.Tensor:
+    least = tf.math.top_k(logits, tf.minimum(k, sizes(logits)[1])).values[:, -1:]
+    return tf.where(logits < least, _NEVER, logits)
+
+
+def keep_top_p(logits: tf.Tensor, p: tf.Tensor) -> tf.Tensor:
+    """Keeps the fewest likeliest tokens whose probabilities reach `p`."""
+    ordered = tf.sort(logits, direction="DESCENDING")
+    mass_before = tf.cumsum(tf.nn.softmax(tf.cast(ordered, tf.float64)), -1, exclusive=True)
+    needed = mass_before < tf.cast(p, tf.float64)
+    least = tf.reduce_min(tf.where(needed, ordered, ordered[:, :1]), -1, keepdims=True)
+    return tf.where(logits < least, _NEVER, logits)
+
+
+@kernel
+def _add_gumbel_noise(logits: tf.Tensor, keys: tf.Tensor) -> tf.Tensor:
+    # The maximum of these is a sample, and rounding that differs by layout all but never moves it.
+    draws = tf.maximum(uniform(keys, [tf.range(sizes(logits)[1])]), 2.0**-25)
+    return logits - tf.math.log(-tf.math.log(draws))
+
+
+def choose(
+    logits: tf.Tensor,
+    tokens: tf.Tensor,
+    lengths: tf.Tensor,
+    keys: tf.Tensor,
+    options: Mapping[str, tf.Tensor],
+) -> tf.Tensor:
+    """The token [batch] to follow the first `lengths` of `tokens`, given a random key per row."""
+    penalty, top_k, top_p = options["repetition_penalty"], options["top_k"], options["top_p"]
+    penalized = tf.cond(
+        tf.equal(penalty, 1.0),
+        lambda: logits,
+        lambda: penalize_repeats(logits, tokens, lengths, penalty),
+    )
+
+    def randomized() -> tf.Tensor:
+        # With the top at zero, a tiny temperature cannot overflow.
+        cooled = (penalized - tf.reduce_max(penalized, -1, keepdims=True)) / options["temperature"]
+        few = tf.cond(top_k > 0, lambda: keep_top_k(cooled, top_k), lambda: cooled)
+        fewer = tf.cond(top_p < 1, lambda: keep_top_p(few, top_p), lambda: few)
+        return _add_gumbel_noise(fewer, keys)
+
+    scores = tf.cond(options["temperature"] > 0, randomized, lambda: penalized)
+    return tf.argmax(scores, -1, tf.int32)

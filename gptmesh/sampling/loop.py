@@ -1,0 +1,117 @@
+"""The whole sampling loop, in the graph.
+
+A row's context starts as the last `n_ctx` tokens of its prompt. When it outgrows `n_ctx`, its
+newest half is read again, and sampling goes on from there.
+"""
+
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+from gptmesh.mesh.kernel import sizes
+from gptmesh.mesh.random import make_key
+from gptmesh.model.binding import BoundModel
+from gptmesh.runtime import tf
+from gptmesh.sampling.filters import choose
+from gptmesh.sampling.passes import CachedDecoder
+
+# Lengths are rounded up to these, since kernels are compiled for each length that they meet.
+_PROMPT_UNIT, _CACHE_UNIT = 32, 64
+
+# Is shown each row's new token (-1 if it has none), and answers which rows are to stop.
+Listener = Callable[[tf.Tensor], tf.Tensor]
+
+
+class _Rows(NamedTuple):
+    n_steps: tf.Tensor
+    tokens: tf.Tensor  # [batch, prompt + max_tokens]
+    lengths: tf.Tensor
+    starts: tf.Tensor  # Where each row's context begins.
+    done: tf.Tensor
+
+
+def generate(
+    bound: BoundModel,
+    prompts: tf.Tensor,
+    lengths: tf.Tensor,
+    options: Mapping[str, tf.Tensor],
+    *,
+    row_numbers: tf.Tensor,
+    n_ids: int,
+    listener: Listener | None = None,
+) -> dict[str, tf.Tensor]:
+    """Continues the first `lengths` of each row of `prompts`, with ids below `n_ids`.
+
+    A row's randomness comes from the seed and its number. Gives the new `tokens`
+    [batch, max_tokens], padded with end-of-text, and their `lengths`, which do not count it.
+    """
+    n_ctx, eos_id = bound.config.n_ctx, bound.config.eos_id
+    batch, max_tokens = sizes(prompts)[0], options["max_tokens"]
+    prompts, lengths, row_numbers = map(bound.pad_rows, (prompts, lengths, row_numbers))
+    # An empty prompt is a lone end-of-text token, as at the start of a document.
+    tokens = tf.pad(prompts, [[0, 0], [0, max_tokens + 1]])
+    tokens = tf.where(tf.sequence_mask(lengths, sizes(tokens)[1]), tokens, eos_id or 0)
+    lengths = tf.maximum(lengths, 1)
+    row_index = tf.range(sizes(tokens)[0])
+    decoder = CachedDecoder(bound)
+
+    def append(rows: _Rows, logits: tf.Tensor) -> _Rows:
+        keys = make_key(
+            *(tf.cast(x, tf.int64) for x in (options["seed"], rows.n_steps, row_numbers))
+        )
+        token = choose(logits[:, :n_ids], rows.tokens, rows.lengths, keys, options)
+        done = rows.done if eos_id is None else rows.done | tf.equal(token, eos_id)
+        end = tf.stack([row_index, rows.lengths], 1)
+        tokens = tf.tensor_scatter_nd_update(rows.tokens, end, tf.where(done, eos_id or 0, token))
+        lengths = rows.lengths + tf.where(done, 0, 1)
+        if listener:
+            done |= listener(tf.where(done, -1, token))
+        return _Rows(rows.n_steps + 1, tokens, lengths, rows.starts, done)
+
+    def unfinished(rows: _Rows) -> tf.Tensor:
+        return (rows.n_steps < max_tokens) & ~tf.reduce_all(rows.done)
+
+    def contexts_fit(rows: _Rows, _: Any) -> tf.Tensor:
+        return unfinished(rows) & tf.reduce_all(rows.done | (rows.lengths - rows.starts <= n_ctx))
+
+    def read_token(rows: _Rows, caches: Any) -> tuple[_Rows, Any]:
+        token = tf.gather(rows.tokens, rows.lengths - 1, batch_dims=1)
+        position = tf.minimum(rows.lengths - rows.starts, n_ctx) - 1
+        logits, caches = decoder.read_token(token, position, caches)
+        return append(rows, logits), caches
+
+    def fill_contexts(rows: _Rows) -> tuple[_Rows]:
+        full = rows.lengths - rows.starts > n_ctx
+        rows = rows._replace(starts=tf.where(full, rows.lengths - (n_ctx + 1) // 2, rows.starts))
+        used = rows.lengths - rows.starts
+        longest = tf.reduce_max(used)
+        width = _round_up(longest, _PROMPT_UNIT, n_ctx)
+        room = _round_up(longest + max_tokens - rows.n_steps - 1, _CACHE_UNIT, n_ctx)
+        logits, caches = decoder.read_prompt(_windows(rows.tokens, rows.starts, width), used, room)
+        return (_while(contexts_fit, read_token, append(rows, logits), caches)[0],)
+
+    first = _Rows(
+        tf.constant(0), tokens, lengths, tf.maximum(lengths - n_ctx, 0), row_index >= batch
+    )
+    [last] = _while(unfinished, fill_contexts, first)
+    return {
+        "tokens": _windows(last.tokens, lengths, max_tokens)[:batch],
+        "lengths": (last.lengths - lengths)[:batch],
+    }
+
+
+def _round_up(size: tf.Tensor, unit: int, limit: int) -> tf.Tensor:
+    return tf.minimum(size + -size % unit, limit)
+
+
+def _windows(tokens: tf.Tensor, starts: tf.Tensor, width: tf.Tensor) -> tf.Tensor:
+    columns = tf.minimum(starts[:, None] + tf.range(width), sizes(tokens)[1] - 1)
+    return tf.gather(tokens, columns, batch_dims=1)
+
+
+def _while(condition: Callable[..., tf.Tensor], body: Callable[..., Any], *state: Any) -> Any:
+    def keeping_shapes(*old: Any) -> Any:
+        return tf.nest.map_structure(
+            lambda x, was: tf.ensure_shape(x, was.shape), body(*old), state
+        )
+
+    return tf.while_loop(condition, keeping_shapes, state, parallel_iterations=1)

@@ -1,0 +1,121 @@
+import functools
+
+import numpy as np
+import pytest
+import torch
+
+from gptmesh.errors import InputError
+from gptmesh.model.binding import BoundModel
+from gptmesh.runtime import tf
+from gptmesh.sampling.options import SamplingOptions
+from gptmesh.sampling.passes import CachedDecoder
+from tests.helpers import language_model, on_mesh, random_weights, small_config
+from tests.reference_model import reference_logits
+
+CONFIG = small_config(eos_id=None)
+ARRAYS = random_weights(CONFIG, std=0.5)
+PROMPTS = [np.random.default_rng(n).integers(0, 37, n).tolist() for n in (0, 15, 16, 40, 3)]
+
+
+@functools.cache
+def model_on(mesh):
+    return language_model(CONFIG.replace(**on_mesh(mesh)), ARRAYS)
+
+
+def full_pass(config, arrays, tokens):
+    return reference_logits(config, {k: torch.tensor(v) for k, v in arrays.items()}, tokens).numpy()
+
+
+def greedy_by_the_documented_rule(prompt, n_tokens):
+    context, new = prompt[-16:] or [0], []
+    for _ in range(n_tokens):
+        new.append(int(full_pass(CONFIG, ARRAYS, [context])[0, -1].argmax()))
+        context = context + new[-1:]
+        context = context[-8:] if len(context) > 16 else context
+    return new
+
+
+def test_cached_logits_equal_the_full_pass_past_the_local_window():
+    config = small_config(n_ctx=20)
+    arrays = random_weights(config)
+    tokens, lengths = np.random.default_rng(0).integers(0, 37, (2, 17), np.int32), np.int32([5, 2])
+
+    @tf.function(autograph=False)
+    def cached():
+        decoder = CachedDecoder(BoundModel.on_one_device(config, arrays))
+        steps = [decoder.read_prompt(tf.constant(tokens[:, :5]), tf.constant(lengths), 20)]
+        for position in lengths + np.arange(12, dtype=np.int32)[:, None]:
+            token = tf.constant(tokens[[0, 1], position])
+            steps.append(decoder.read_token(token, tf.constant(position), steps[-1].caches))
+        return tf.stack([step.logits for step in steps], 1)
+
+    expected = full_pass(config, arrays, tokens)
+    np.testing.assert_allclose(cached(), [expected[0, 4:17], expected[1, 1:14]], atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    "mesh",
+    [
+        "x:1",
+        "x:2,y:2 batch:x,heads:y,vocab:y,intermediate_expanded:y",
+        pytest.param("x:2,y:2 embd:x,memory_length:x,features_per_head:y", marks=pytest.mark.slow),
+    ],
+)
+def test_prompts_of_any_length_follow_the_documented_rule_on_any_mesh(mesh):
+    found = model_on(mesh).generate_tokens(PROMPTS, SamplingOptions(max_tokens=20, temperature=0))
+    assert found == [greedy_by_the_documented_rule(prompt, 20) for prompt in PROMPTS]
+
+
+def test_a_sample_depends_on_the_seed_and_not_on_the_mesh_or_the_batch():
+    options = SamplingOptions(max_tokens=12, temperature=3.0, top_k=20, top_p=0.95, seed=5)
+    expected = model_on("x:1").generate_tokens(PROMPTS, options)
+    split = model_on("x:2,y:2 batch:x,heads:y,vocab:y,intermediate_expanded:y")
+    assert split.generate_tokens(PROMPTS, options) == expected
+    assert model_on("x:1").generate_tokens(PROMPTS[3:], options, first_number=3) == expected[3:]
+    other = SamplingOptions(max_tokens=12, temperature=3.0, top_k=20, top_p=0.95, seed=6)
+    assert model_on("x:1").generate_tokens(PROMPTS, other) != expected
+
+
+def test_a_row_stops_at_end_of_text_and_the_others_go_on():
+    prompts = [PROMPTS[4], PROMPTS[1]]
+    free = [greedy_by_the_documented_rule(prompt, 10) for prompt in prompts]
+    eos_id = next(token for token in free[0] if token not in free[1])
+    model = language_model(CONFIG.replace(eos_id=eos_id), ARRAYS)
+    found = model.generate_tokens(prompts, SamplingOptions(max_tokens=10, temperature=0))
+    assert found == [free[0][: free[0].index(eos_id)], free[1]]
+    assert model.generate_tokens(prompts, SamplingOptions(max_tokens=0)) == [[], []]
+
+
+@pytest.fixture(scope="module")
+def byte_model():
+    config = small_config(
+        n_vocab=384, eos_id=None, predict_batch_size=100, **on_mesh("x:2 vocab:x")
+    )
+    return language_model(config, random_weights(config, std=0.02), "bytes")
+
+
+def test_ids_that_only_pad_the_vocabulary_are_never_sampled(byte_model):
+    tokens = [
+        t for sample in byte_model.generate(["a"] * 100, max_tokens=10) for t in sample.tokens
+    ]
+    assert len(tokens) == 1000 and 250 < max(tokens) < 257
+
+
+def test_streamed_pieces_make_up_the_text_and_a_stop_string_ends_it(byte_model):
+    pieces = []
+    [whole] = byte_model.generate("a", max_tokens=60, on_text=lambda _, piece: pieces.append(piece))
+    assert "".join(pieces) == whole.text == byte_model.tokenizer.decode(whole.tokens)
+    stop = next(letter for letter in whole.text[5:] if letter.isascii())
+    [cut] = byte_model.generate("a", max_tokens=60, stop=stop)
+    assert cut.text == whole.text.partition(stop)[0] and len(cut.tokens) < 60
+
+
+def test_an_error_in_a_callback_comes_out_as_itself(byte_model):
+    with pytest.raises(ZeroDivisionError):
+        byte_model.generate("a", on_text=lambda *_: 1 / 0)
+
+
+@pytest.mark.parametrize("option", [{"temperature": -1}, {"top_p": 0}, {"temperature": np.nan}])
+def test_a_senseless_option_is_refused_by_name(option):
+    with pytest.raises(InputError, match=next(iter(option))):
+        SamplingOptions(**option)
