@@ -25,6 +25,7 @@ setup(
         "mesh-tensorflow==0.1.21",
         "gin-config",  # Mesh TensorFlow imports it.
         "numpy>=1.26",
+        "ml_dtypes",
         "tokenizers>=0.20",
         "safetensors>=0.4",
         "huggingface_hub>=0.26",

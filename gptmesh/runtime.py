@@ -35,9 +35,22 @@ def quietly() -> Iterator[None]:
             os.dup2(real.fileno(), 2)
 
 
+@contextlib.contextmanager
+def _deferred(*modules: str) -> Iterator[None]:
+    """Makes optional imports fail within the block. They work as usual afterwards."""
+    absent = [name for name in modules if name not in sys.modules]
+    sys.modules.update(dict.fromkeys(absent))  # type: ignore[arg-type]
+    try:
+        yield
+    finally:
+        for name in absent:
+            del sys.modules[name]
+
+
 _ALREADY_IMPORTED = "tensorflow" in sys.modules
 
-with quietly():
+# TensorFlow tries these for converters that we never use, and they bring in SciPy and pandas.
+with quietly(), _deferred("jax", "keras.src.optimizers"):
     import tensorflow as tf
 
 if _QUIET and not _ALREADY_IMPORTED:

@@ -5,7 +5,6 @@ import functools
 
 from gptmesh.config import Config
 from gptmesh.mesh import ops
-from gptmesh.mesh.compiled import as_one_program
 from gptmesh.mesh.dimensions import indices
 from gptmesh.mesh.microbatches import sum_over_microbatches
 from gptmesh.mesh.program import slices_of
@@ -16,10 +15,6 @@ from gptmesh.model.binding import BoundModel
 from gptmesh.model.gpt import GPT, attend_to_sequence
 from gptmesh.model.weights import weight_specs
 from gptmesh.optim.optimizer import Optimizer
-
-# Below this many multiplications in a width x width product, calls cost more than XLA's slower
-# products do.
-ONE_PROGRAM_BELOW = 2**24
 
 
 def train_step(
@@ -55,10 +50,7 @@ def loss_and_gradients(
     key = program.take(make_key(tf.constant(config.seed, tf.int64), step))
     names = [name for name, spec in weight_specs(config).items() if spec.trainable]
 
-    def microbatch(*inputs: mtf.Tensor) -> list[mtf.Tensor]:
-        build = functools.partial(_forward_and_backward, model, names, key, weight, *inputs)
-        return as_one_program(program.mesh, build) if _is_one_program(config) else build()
-
+    microbatch = functools.partial(_forward_and_backward, model, names, key, weight)
     inputs = [*batch, indices(program.mesh, dims[0])]
     total, *gradients = sum_over_microbatches(microbatch, inputs, count_microbatches(config))
     lowering = program.lower()
@@ -101,10 +93,3 @@ def count_microbatches(config: Config) -> int:
     rows = config.train_batch_size // config.shards("batch")
     most_rows = max(1, (config.tokens_per_mb_per_replica or rows * config.n_ctx) // config.n_ctx)
     return next(n for n in range(1, rows + 1) if rows % n == 0 and rows // n <= most_rows)
-
-
-def _is_one_program(config: Config) -> bool:
-    if any(config.shards(dim) > 1 for dim in config.layout_rules if dim != "batch"):
-        return False
-    rows = config.train_batch_size // config.shards("batch") // count_microbatches(config)
-    return not config.recompute_grad and rows * config.n_ctx * config.n_embd**2 < ONE_PROGRAM_BELOW

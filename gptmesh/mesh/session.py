@@ -1,12 +1,7 @@
 """Session settings for a mesh of logical CPU devices."""
 
-import ctypes
-import sys
-
 from gptmesh.mesh.machine import usable_cores
 from gptmesh.runtime import tf
-
-_M_TRIM_THRESHOLD, _M_MMAP_MAX, _M_ARENA_MAX = -1, -4, -8
 
 
 def session_config(n_devices: int) -> tf.compat.v1.ConfigProto:
@@ -23,12 +18,3 @@ def session_config(n_devices: int) -> tf.compat.v1.ConfigProto:
     config.graph_options.rewrite_options.disable_meta_optimizer = True
     config.graph_options.optimizer_options.opt_level = tf.compat.v1.OptimizerOptions.L0
     return config
-
-
-def reuse_freed_memory() -> None:
-    """Has glibc keep freed tensors for the next step, instead of faulting fresh pages in."""
-    mallopt = getattr(ctypes.CDLL(None), "mallopt", None) if sys.platform == "linux" else None
-    if mallopt:
-        mallopt(_M_MMAP_MAX, 0)
-        mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
-        mallopt(_M_ARENA_MAX, 1)

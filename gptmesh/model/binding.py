@@ -52,6 +52,10 @@ class BoundModel:
         dims = [("batch", self.mesh.size), ("sequence", self.config.n_ctx)][: x.shape.rank]
         return program.take(_of_any_size(x), dims)
 
+    def take_column(self, program: Program, x: tf.Tensor) -> mtf.Tensor:
+        """Imports [batch] of any size as a sequence of one."""
+        return program.take(_of_any_size(x)[:, None], [("batch", self.mesh.size), ("sequence", 1)])
+
     def take_tokens(self, program: Program, tokens: tf.Tensor) -> Inputs:
         places = tf.range(sizes(tokens)[1])
         return Inputs(

@@ -41,7 +41,7 @@ class CachedDecoder:
     ) -> Prediction:
         """Reads one token [batch] at each row's own `position`."""
         program, model = self._bound.begin()
-        ids, positions = (self._bound.take_rows(program, x[:, None]) for x in (token, position))
+        ids, positions = (self._bound.take_column(program, x) for x in (token, position))
         old = [program.take_slices(slices, self._cache_dims) for slices in caches]
         new: list[mtf.Tensor] = []
 

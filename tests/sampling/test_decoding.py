@@ -77,13 +77,13 @@ def test_a_sample_depends_on_the_seed_and_not_on_the_mesh_or_the_batch():
 
 
 def test_a_row_stops_at_end_of_text_and_the_others_go_on():
-    prompts = [PROMPTS[4], PROMPTS[1]]
+    prompts = PROMPTS[1:]
     free = [greedy_by_the_documented_rule(prompt, 10) for prompt in prompts]
-    eos_id = next(token for token in free[0] if token not in free[1])
+    eos_id = next(t for row in free for t in row if not all(t in other for other in free))
     model = language_model(CONFIG.replace(eos_id=eos_id), ARRAYS)
     found = model.generate_tokens(prompts, SamplingOptions(max_tokens=10, temperature=0))
-    assert found == [free[0][: free[0].index(eos_id)], free[1]]
-    assert model.generate_tokens(prompts, SamplingOptions(max_tokens=0)) == [[], []]
+    assert found == [row[: row.index(eos_id)] if eos_id in row else row for row in free]
+    assert model.generate_tokens(prompts, SamplingOptions(max_tokens=0)) == [[]] * 4
 
 
 @pytest.fixture(scope="module")

@@ -43,7 +43,8 @@ class _Plan(NamedTuple):
 
     @property
     def block_size(self) -> int:
-        return 64 if self.memory.size <= 512 else 128
+        """Smaller blocks skip more of the mask; larger ones multiply faster and compile sooner."""
+        return min(max(self.memory.size // 8, 64), 256)
 
     def scores(
         self, q: tf.Tensor, k: tf.Tensor, q_places: tf.Tensor, k_places: tf.Tensor
@@ -103,16 +104,16 @@ class _BlockSums:
         self._size = size
         self._blocks: dict[int, tf.Tensor] = {}
 
-    def add(self, keys: slice, gradient: tf.Tensor) -> None:
+    def add(self, keys: slice, per_pair: tf.Tensor, per_query: tf.Tensor) -> None:
+        """Adds [queries, keys] transposed, times [queries, features]."""
+        # XLA copies a left side to transpose it, so that is the small one.
+        gradient = to_float32(tf.matmul(per_query, per_pair, transpose_a=True))
         for offset in range(0, keys.stop - keys.start, self._size):
-            part, start = (
-                to_float32(gradient[:, :, offset : offset + self._size]),
-                keys.start + offset,
-            )
+            part, start = gradient[..., offset : offset + self._size], keys.start + offset
             self._blocks[start] = self._blocks[start] + part if start in self._blocks else part
 
     def total(self, dtype: tf.DType) -> tf.Tensor:
-        return tf.cast(tf.concat(list(self._blocks.values()), 2), dtype)
+        return tf.cast(tf.linalg.matrix_transpose(tf.concat(list(self._blocks.values()), 3)), dtype)
 
 
 @kernel
@@ -140,8 +141,8 @@ def _attention_gradient(
         d_scores = weights * (d_weights - expected[:, :, queries, None]) * plan.scale
         d_scores = tf.cast(d_scores, q.dtype)
         dq.append(tf.matmul(d_scores, k_block))
-        dk.add(keys, tf.matmul(d_scores, q_block, transpose_a=True))
-        dv.add(keys, tf.matmul(tf.cast(weights * kept, v.dtype), dy_block, transpose_a=True))
+        dk.add(keys, d_scores, q_block)
+        dv.add(keys, tf.cast(weights * kept, v.dtype), dy_block)
     return tf.concat(dq, 2), dk.total(k.dtype), dv.total(v.dtype)
 
 

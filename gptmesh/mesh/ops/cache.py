@@ -5,8 +5,9 @@ layer's ring is as long as its window, so old keys leave it by being overwritten
 """
 
 from gptmesh.mesh.fused import Fused, Output
-from gptmesh.mesh.kernel import kernel, sizes, to_float32
+from gptmesh.mesh.kernel import kernel, sizes, to_float32, uses_xla
 from gptmesh.mesh.ops.attention import HIDDEN
+from gptmesh.mesh.ops.dense import as_matrix
 from gptmesh.mesh.shim import mtf, tf
 
 
@@ -14,7 +15,7 @@ def _fill_cache(x: tf.Tensor, lengths: tf.Tensor, n_slots: tf.Tensor) -> tf.Tens
     last = lengths[:, None] - 1
     newest_in_slot = last - (last - tf.range(n_slots)) % n_slots
     ring = tf.gather(x, tf.maximum(newest_in_slot, 0), axis=2, batch_dims=1)
-    return tf.ensure_shape(ring, [None, x.shape[1], None, x.shape[3]])
+    return tf.compat.v1.placeholder_with_default(ring, [None, x.shape[1], None, x.shape[3]])
 
 
 def fill_cache(x: mtf.Tensor, lengths: mtf.Tensor, n_slots: mtf.Tensor) -> mtf.Tensor:
@@ -35,12 +36,6 @@ def last_position(x: mtf.Tensor, lengths: mtf.Tensor) -> mtf.Tensor:
 
 
 @kernel
-def _places_to_write(position: tf.Tensor, n_slots: tf.Tensor, *, heads: int) -> tf.Tensor:
-    row, head = tf.meshgrid(tf.range(tf.size(position)), tf.range(heads), indexing="ij")
-    return tf.stack([row, head, position % n_slots + tf.zeros_like(head)], -1)
-
-
-@kernel
 def _attend_to_ring(
     q: tf.Tensor, keys: tf.Tensor, values: tf.Tensor, position: tf.Tensor, *, scale: float
 ) -> tf.Tensor:
@@ -48,6 +43,13 @@ def _attend_to_ring(
     written = tf.range(sizes(keys)[2]) <= position[:, :, None, None]
     weights = tf.nn.softmax(tf.where(written, scores, HIDDEN))
     return tf.transpose(tf.matmul(tf.cast(weights, values.dtype), values), (0, 2, 1, 3))
+
+
+@kernel
+def _rows_to_write(position: tf.Tensor, keys: tf.Tensor) -> tf.Tensor:
+    batch, heads, n_slots, _ = sizes(keys)
+    rings = tf.reshape(tf.range(batch * heads), [batch, heads])
+    return tf.reshape(rings * n_slots + position % n_slots, [-1])
 
 
 def _cached_attention(
@@ -60,10 +62,19 @@ def _cached_attention(
     *,
     scale: float,
 ) -> tuple[tf.Tensor, tf.Tensor, tf.Tensor]:
-    where = _places_to_write(position, sizes(keys)[2], heads=q.shape[1])
-    # Outside XLA these write in place; a kernel would copy the whole ring.
-    keys = tf.tensor_scatter_nd_update(keys, where, tf.squeeze(k, 2))
-    values = tf.tensor_scatter_nd_update(values, where, tf.squeeze(v, 2))
+    rows, shape = _rows_to_write(position, keys), tf.shape(keys)
+
+    def write(ring: tf.Tensor, new: tf.Tensor) -> tf.Tensor:
+        flat, new = as_matrix(ring, 1), as_matrix(new, 1)
+        if uses_xla():  # Only gptmesh's own sessions are sure not to share a ring's buffer.
+            flat = tf.raw_ops.InplaceUpdate(x=flat, i=rows, v=new)
+        else:
+            flat = tf.tensor_scatter_nd_update(flat, rows[:, None], new)
+        written = tf.reshape(flat, shape)
+        written.set_shape(ring.shape)
+        return written
+
+    keys, values = write(keys, k), write(values, v)
     return _attend_to_ring(q, keys, values, position, scale=scale), keys, values
 
 

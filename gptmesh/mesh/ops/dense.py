@@ -1,6 +1,7 @@
 """Products with weights, as plain two-dimensional `tf.matmul`s, which oneDNN runs fastest."""
 
 import math
+from collections.abc import Sequence
 
 from gptmesh.mesh.fused import Fused, Output, again
 from gptmesh.mesh.kernel import sizes, to_float32
@@ -11,19 +12,27 @@ def as_matrix(x: tf.Tensor, column_axes: int) -> tf.Tensor:
     return tf.reshape(x, [-1, math.prod(x.shape[x.shape.rank - column_axes :])])
 
 
+def _with_rows_of(
+    x: tf.Tensor, n_rows: int, matrix: tf.Tensor, columns: Sequence[int]
+) -> tf.Tensor:
+    """Undoes `as_matrix`. A constant shape saves several operations per product in decoding."""
+    rows = [size or -1 for size in x.shape[:n_rows]]
+    return tf.reshape(matrix, [*(rows if rows.count(-1) < 2 else sizes(x)[:n_rows]), *columns])
+
+
 def _matrix_of(weight: tf.Tensor, n_in: int, dtype: tf.DType) -> tf.Tensor:
     return tf.cast(as_matrix(weight, weight.shape.rank - n_in), dtype)
 
 
 def _dense(x: tf.Tensor, weight: tf.Tensor, *, n_in: int) -> tf.Tensor:
     y = tf.matmul(as_matrix(x, n_in), _matrix_of(weight, n_in, x.dtype))
-    return tf.reshape(y, sizes(x)[:-n_in] + weight.shape[n_in:].as_list())
+    return _with_rows_of(x, -n_in, y, weight.shape[n_in:])
 
 
 def _dense_input_gradient(dy: tf.Tensor, weight: tf.Tensor, *, n_in: int) -> tf.Tensor:
     n_out = weight.shape.rank - n_in
     dx = tf.matmul(as_matrix(dy, n_out), _matrix_of(weight, n_in, dy.dtype), transpose_b=True)
-    return tf.reshape(dx, sizes(dy)[:-n_out] + weight.shape[:n_in].as_list())
+    return _with_rows_of(dy, -n_out, dx, weight.shape[:n_in])
 
 
 def _dense_weight_gradient(x: tf.Tensor, dy: tf.Tensor, *, n_in: int) -> tf.Tensor:
@@ -58,7 +67,7 @@ def against_rows(x: tf.Tensor, table: tf.Tensor) -> tf.Tensor:
 
 def _project(x: tf.Tensor, table: tf.Tensor) -> tf.Tensor:
     logits = to_float32(against_rows(as_matrix(x, 1), table))
-    return tf.reshape(logits, [*sizes(x)[:-1], table.shape[0]])
+    return _with_rows_of(x, -1, logits, table.shape[:1])
 
 
 def project(x: mtf.Tensor, table: mtf.Tensor) -> mtf.Tensor:
