@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from gptmesh.estimator.hooks.base import Every, Hook, PeriodicHook
     from gptmesh.estimator.model_fn import model_fn
     from gptmesh.export.keras_layer import GPTLayer
+    from gptmesh.mesh.session import session_config
 
 __all__ = [
     "Config",
@@ -34,6 +35,7 @@ __all__ = [
     "load",
     "load_config",
     "model_fn",
+    "session_config",
     "train",
 ]
 
@@ -45,6 +47,7 @@ _HOMES = {
     "estimator.hooks.base": ("Every", "Hook", "PeriodicHook"),
     "estimator.model_fn": ("model_fn",),
     "export.keras_layer": ("GPTLayer",),
+    "mesh.session": ("session_config",),
 }
 
 

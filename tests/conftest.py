@@ -10,3 +10,24 @@ def test_data():
     if not os.environ.get("GPTMESH_TEST_DATA"):
         pytest.skip("set GPTMESH_TEST_DATA to a folder with the public test data")
     return Path(os.environ["GPTMESH_TEST_DATA"])
+
+
+@pytest.fixture(scope="module")
+def uncompiled():
+    """Spares XLA's compile time, for tests of what surrounds the model."""
+    from gptmesh.mesh.kernel import inline_kernels
+
+    with inline_kernels():
+        yield
+
+
+@pytest.fixture
+def cli(capsys):
+    """Runs a command in this process, and gives its exit status, stdout and stderr."""
+    from gptmesh.cli.main import main
+
+    def run(*arguments):
+        capsys.readouterr()
+        return main([str(argument) for argument in arguments]), *capsys.readouterr()
+
+    return run

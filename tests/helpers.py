@@ -158,3 +158,12 @@ def command(*arguments):
 
 def run_command(*arguments, **options):
     return subprocess.run(command(*arguments), capture_output=True, text=True, **options)
+
+
+class StopAt(gptmesh.Hook):
+    def __init__(self, step):
+        self._step = step
+
+    def after_step(self, state):
+        if state.step == self._step:
+            state.request_stop("asked to")

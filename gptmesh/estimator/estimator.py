@@ -43,7 +43,7 @@ class Estimator:
             self._store = VariableStore.of_default_graph()
         self._built: dict[Any, _Built] = {}
         with quietly():
-            settings = session_config(self.params["config"].n_devices)
+            settings = session_config(self.params["config"])
             self._session = tf.compat.v1.Session(graph=self._graph, config=settings)
 
     def train(

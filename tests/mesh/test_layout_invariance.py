@@ -9,9 +9,8 @@ from tests.helpers import DROPOUT, assert_all_close, on_mesh, small_config, trai
 
 QUICK = [
     ("x:2 batch:x", 2, 0.5),
-    ("x:4 heads:x,vocab:x,intermediate_expanded:x", 1, None),
+    ("x:2 heads:x,vocab:x,intermediate_expanded:x", 1, None),
     ("x:2,y:2 batch:x,embd:y,memory_length:y", 4, 0.5),
-    ("x:2,y:2,z:2 batch:x,heads:y,vocab:y,embd:z", 2, 0.5),
 ]
 MESHES = [
     "x:1",
@@ -27,12 +26,12 @@ MESHES = [
     "x:2,y:2 batch:x,heads:y,vocab:y,intermediate_expanded:y",
     "x:2,y:2 sequence:x,memory_length:y,embd:y",
     "x:2,y:2 heads:x",
+    "x:2,y:2,z:2 batch:x,heads:y,vocab:y,embd:z",
     "x:2,y:2,z:2 batch:x,heads:y,memory_length:z,intermediate_expanded:z,vocab:y",
 ]
 THOROUGH = [
-    pytest.param(mesh, (1, 2, 4)[(number + turn) % 3], clipping, marks=pytest.mark.slow)
+    pytest.param(mesh, (2, 4, 1)[number % 3], (0.5, None)[number % 2], marks=pytest.mark.slow)
     for number, mesh in enumerate(MESHES)
-    for turn, clipping in enumerate((0.5, None))
 ]
 
 

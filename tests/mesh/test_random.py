@@ -35,7 +35,7 @@ def test_dropout_drops_its_rate_and_keeps_the_mean():
     assert abs(mask.mean() - 1) < 0.01
 
 
-def test_each_kind_of_dropout_acts_and_changes_with_the_step():
+def test_each_kind_of_dropout_acts_and_changes_with_the_step(uncompiled):
     for name in ("embed_dropout", "attn_dropout", "res_dropout"):
         config = small_config(lr=0.0, n_layer=1, attention_types=None, **{name: 0.3})
         run = train_steps(config, 3, random_weights(config), lambda c, _: counting_batch(c, 0))

@@ -32,7 +32,9 @@ def optimize(config, weights, all_gradients):
         step = tf.compat.v1.placeholder(tf.int64, [])
         slices = {name: [x, x] for name, x in inputs.items()}
         update = Optimizer(config, store, mesh).apply(slices, tf.ones([]), step)
-        with contextlib.closing(tf.compat.v1.Session(config=session_config(2))) as session:
+        with contextlib.closing(
+            tf.compat.v1.Session(config=session_config(config.replace(mesh_shape="x:2")))
+        ) as session:
             start = weights | guard.INITIAL_STATE
             store.load(session, store.variables, lambda name, _: start.get(name, 0))
             figures = [

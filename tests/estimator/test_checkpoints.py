@@ -1,0 +1,103 @@
+import json
+
+import numpy as np
+import pytest
+
+from gptmesh import storage
+from gptmesh.errors import InputError, RunError
+from gptmesh.estimator import checkpoint as checkpoint_module
+from gptmesh.estimator import lock
+from gptmesh.estimator.checkpoint import write_checkpoint
+from gptmesh.estimator.checkpoints import Checkpoints
+from tests.helpers import small_config
+
+VALUES = np.arange(12, dtype=np.float32).reshape(3, 4)
+
+
+def save(checkpoints, step, values=VALUES):
+    halves = [(slice(0, 3), slice(0, 2)), (slice(0, 3), slice(2, 4))]
+    write_checkpoint(
+        checkpoints.path(step),
+        [("w", half, values[half]) for half in halves],
+        step=step,
+        config=small_config(),
+        tokenizer=None,
+        memory={"started_at": 0.5},
+    )
+
+
+@pytest.fixture(params=["local", "remote"])
+def folder(request, tmp_path):
+    return str(tmp_path) if request.param == "local" else f"ram://{tmp_path.name}/run"
+
+
+def test_any_region_reads_back_whatever_the_slices_were(folder):
+    save(Checkpoints(folder), 1)
+    region = (slice(1, 3), slice(1, 3))
+    np.testing.assert_array_equal(Checkpoints(folder).latest().read("w", region), VALUES[region])
+
+
+def test_step_10_is_newer_than_step_9(folder):
+    checkpoints = Checkpoints(folder)
+    for step in (10, 9):
+        save(checkpoints, step)
+    assert checkpoints.latest().step == 10
+    checkpoints.prune(10, keep=1)
+    assert checkpoints.begun_steps() == [10]
+
+
+def test_an_unfinished_save_is_ignored_and_later_cleared(folder):
+    checkpoints = Checkpoints(folder)
+    for step in (1, 2):
+        save(checkpoints, step)
+    storage.remove(storage.join(checkpoints.path(2), "manifest.json"))
+    assert checkpoints.latest().step == 1
+    save(checkpoints, 3)
+    checkpoints.prune(3, keep=5)
+    assert checkpoints.begun_steps() == [1, 3]
+
+
+def test_the_last_few_are_kept_and_one_every_so_many_hours(tmp_path, monkeypatch):
+    checkpoints = Checkpoints(str(tmp_path))
+    for step in range(1, 13):
+        monkeypatch.setattr(checkpoint_module.time, "time", lambda step=step: step * 1800 + 1)
+        save(checkpoints, step)
+        checkpoints.prune(step, keep=2, keep_every_hours=2)
+    assert checkpoints.steps() == [4, 8, 11, 12]
+
+
+def test_what_is_not_finite_is_never_saved(tmp_path):
+    checkpoints = Checkpoints(str(tmp_path))
+    with pytest.raises(RunError, match="not finite"):
+        save(checkpoints, 1, VALUES * np.nan)
+    assert checkpoints.begun_steps() == []
+
+
+@pytest.mark.parametrize(
+    ("change", "words"), [({"format_version": 2}, "Upgrade"), ({"step": 7}, "corrupt")]
+)
+def test_a_newer_or_altered_manifest_is_refused(change, words, tmp_path):
+    save(Checkpoints(str(tmp_path)), 1)
+    path = tmp_path / "checkpoints/step-1/manifest.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | change))
+    with pytest.raises(InputError, match=words):
+        Checkpoints(str(tmp_path)).latest()
+
+
+def test_a_folder_has_one_writer_at_a_time(folder):
+    with (
+        lock.locked(folder),
+        pytest.raises(InputError, match="another process"),
+        lock.locked(folder),
+    ):
+        pass
+    with lock.locked(folder):
+        pass
+    assert storage.list_dir(folder) == []
+
+
+def test_a_dead_holders_lease_runs_out():
+    storage.make_dirs("ram://lease/run")
+    storage.write_json("ram://lease/run/lease.json", {"holder": "gone", "until": 1})
+    with lock.locked("ram://lease/run"):
+        assert storage.read_json("ram://lease/run/lease.json")["holder"] != "gone"

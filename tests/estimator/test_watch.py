@@ -1,0 +1,28 @@
+import shutil
+
+import pytest
+
+import gptmesh
+from gptmesh.estimator.checkpoint import remove_checkpoint
+from gptmesh.estimator.checkpoints import Checkpoints
+from gptmesh.estimator.watch import watch
+from tests.helpers import logged, write_run_inputs
+
+pytestmark = pytest.mark.usefixtures("uncompiled")
+
+
+def test_the_evaluator_survives_pruning_and_a_restart_on_its_own_mesh(tmp_path):
+    run = tmp_path / "run"
+    gptmesh.train(*write_run_inputs(tmp_path, steps_per_checkpoint=2))
+    shutil.rmtree(run / "best")
+    first = watch(str(run), ["mesh_shape=x:2", "layout=vocab:x"], initial=True)
+    assert [next(first)["step"], next(first)["step"]] == [0, 2]
+    remove_checkpoint(Checkpoints(str(run)).path(4))
+    assert next(first)["step"] == 6
+    first.close()
+    assert [metrics["step"] for metrics in watch(str(run), [], initial=True)] == [8]
+    found = {line["step"]: line["loss"] for line in logged(run, "eval", "evaluator/metrics.jsonl")}
+    expected = {line["step"]: line["loss"] for line in logged(run, "eval") if line["step"] != 4}
+    assert found.pop(0) == pytest.approx(5.55, abs=0.1)  # About log 257.
+    assert found == pytest.approx(expected, abs=1e-5)
+    assert Checkpoints(str(run), "best").steps() == [min(expected, key=expected.get)]
