@@ -7,7 +7,7 @@ ROOT = Path(__file__).parent
 [VERSION] = re.findall(r'__version__ = "(.+)"', (ROOT / "gptmesh/__init__.py").read_text("utf-8"))
 
 HARNESS = ["lm-eval>=0.4.9"]
-PEERS = ["torch>=2.4", "transformers>=4.56"]
+PEERS = ["torch==2.13.0", "transformers>=4.56"]
 
 setup(
     name="gptmesh",

@@ -19,7 +19,7 @@ from gptmesh.model.initial import InitialWeights
 _BATCHES_OF_TEXT = 256
 
 
-class _TimeIsUp(Exception):
+class _TimeIsUp(BaseException):
     """Leaves training without its final save, which the peers do not make either."""
 
 

@@ -2,6 +2,7 @@
 
 import json
 import os
+import signal
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -23,12 +24,16 @@ def train(
     *,
     hooks: Sequence["Hook"] = (),
     new: bool = False,
+    text_key: str = "text",
     **keys: Any,
 ) -> trainer.TrainResult:
     """Trains or resumes. `data` is raw text, and `keys` override the config's."""
     files = [data] if isinstance(data, str | os.PathLike) else data
     given = read_config_values(os.fspath(model), _as_overrides(keys))
-    return trainer.train(given, [os.fspath(file) for file in files], hooks, new)
+    result = trainer.train(given, [os.fspath(x) for x in files], hooks, new, text_key=text_key)
+    if result.signal:  # The run is saved. Now the signal may do what the program expects of it.
+        signal.raise_signal(result.signal)
+    return result
 
 
 def load(model: Path, step: Step = "latest", **keys: Any) -> "LanguageModel":
@@ -64,4 +69,7 @@ def keras_layer(model: Path, step: Step = "latest", **keys: Any) -> "GPTLayer":
 
 
 def _as_overrides(keys: Mapping[str, Any]) -> list[str]:
-    return [f"{key}={json.dumps(value, default=os.fspath)}" for key, value in keys.items()]
+    def plain(value: Any) -> Any:
+        return value.tolist() if hasattr(value, "tolist") else str(value)
+
+    return [f"{key}={json.dumps(value, default=plain)}" for key, value in keys.items()]

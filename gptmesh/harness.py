@@ -78,10 +78,16 @@ class HarnessModel(TemplateLM):
             alike[json.dumps(request.args[1], sort_keys=True)].append(number)
         texts = {}
         for settings, numbers in alike.items():
-            prompts = [requests[number].args[0] for number in numbers]
-            samples = self._model.generate(prompts, **_sampling_options(json.loads(settings)))
+            options = _sampling_options(json.loads(settings))
+            prompts = [self._cut(requests[n].args[0], options["max_tokens"]) for n in numbers]
+            samples = self._model.generate(prompts, **options)
             texts.update({n: sample.text for n, sample in zip(numbers, samples, strict=True)})
         return [texts[number] for number in range(len(requests))]
+
+    def _cut(self, prompt: str, new_tokens: int) -> str:
+        """Leaves room for the answer in the context, as the harness's own back ends do."""
+        tokens, room = self.tok_encode(prompt), self._model.config.n_ctx - new_tokens
+        return self._model.tokenizer.decode(tokens[-room:]) if 0 < room < len(tokens) else prompt
 
 
 def _sampling_options(settings: dict[str, Any]) -> dict[str, Any]:

@@ -67,6 +67,11 @@ def main(argv: Sequence[str] | None = None) -> int:
         return _fail("out of memory. Use a smaller model, batch or context.", 1)
     except KeyboardInterrupt:
         return 130
+    except Exception as error:
+        tensorflow = sys.modules.get("tensorflow")
+        if not (tensorflow and isinstance(error, tensorflow.errors.ResourceExhaustedError)):
+            raise
+        return _fail("out of memory or disk space. Free some, or use a smaller model or batch.", 1)
     finally:
         logger.removeHandler(messages)
         logger.propagate = True

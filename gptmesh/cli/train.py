@@ -21,7 +21,6 @@ def run(args: argparse.Namespace) -> int:
     from gptmesh.config import read_config_values
 
     given = read_config_values(args.model, args.overrides)
-    given.build()  # A bad config is refused before anything heavy is imported.
     from gptmesh.estimator.trainer import train
     from gptmesh.report import summarize
 

@@ -29,6 +29,11 @@ class ConfigValues:
     config_dir: str
     is_run_folder: bool
 
+    @property
+    def model_path(self) -> str:
+        """Known before the keys that a run or a pretrained model supplies are."""
+        return Config(model_path=self.values.get("model_path", ""), source=self.source).model_path
+
     def build(self, **defaults: Any) -> Config:
         """The whole config. Given values win over `defaults`, and those over `Config`'s own."""
         return Config.from_dict(defaults | self.values, self.source, self.config_dir)

@@ -136,7 +136,7 @@ class Config:
     padding_id: Count | None = _key(None, "An id that is never scored; may exceed the vocabulary.")
 
     train_batch_size: Size = _key(16, "Sequences per update, over the whole mesh.", "Batches")
-    eval_batch_size: Size = _key(16, "Sequences scored at once; no effect on results.")
+    eval_batch_size: Size = _key(16, "Sequences scored at once.")
     predict_batch_size: Size = _key(8, "Prompts continued at once.")
     tokens_per_mb_per_replica: Size | None = _key(
         None, "Cut each replica's batch into microbatches of this many tokens; whole if null."

@@ -79,10 +79,12 @@ def prepare_once(
     eval_fraction: float = 0.0,
     *,
     text_key: str = "text",
+    replace: bool = False,
 ) -> Manifest:
     """`prepare`, unless `folder` was already made from the same content with the same settings.
 
     It clears away an attempt that was killed, so only one process at a time may call it.
+    With `replace`, it also clears away what was made from anything else.
     """
     folder = os.fspath(folder)
     path = storage.join(folder, MANIFEST)
@@ -98,9 +100,14 @@ def prepare_once(
     elif not manifest.source.get("chars"):
         wanted["tokenizer"] = "chars"
     if changed := [key for key, value in wanted.items() if manifest.source.get(key) != value]:
+        if replace:
+            storage.write_bytes(storage.join(folder, UNFINISHED), b"")
+            storage.remove(path)
+            return prepare_once(inputs, folder, tokenizer, eval_fraction, text_key=text_key)
         raise InputError(
             f"{folder}: was prepared with a different {' and '.join(changed).replace('_', ' ')}. "
-            "Give the same data and settings to go on, or start in a new folder."
+            "Give the same data and settings to go on. For other data, start afresh with --new, "
+            "or fine-tune this run with init_from."
         )
     return manifest
 

@@ -31,6 +31,11 @@ def chosen_metric(config: Config, metrics: Mapping[str, float]) -> float:
     return metrics[config.best_metric]
 
 
+def basis(config: Config, metrics: Mapping[str, float]) -> list[float | str | None]:
+    """What must be equal for two evaluations to be compared: the metric, and what was scored."""
+    return [config.best_metric, *map(metrics.get, ("tokens", "bytes", "lambada_passages"))]
+
+
 def improves(config: Config, value: float, best: float | None, by: float = 0.0) -> bool:
     if not math.isfinite(value) or best is None:
         return math.isfinite(value)
@@ -43,6 +48,7 @@ class BestKeeper:
     def __init__(self, config: Config, tokenizer: Tokenizer | None) -> None:
         self._config, self._tokenizer = config, tokenizer
         self._kept = Checkpoints(config.model_path, "best")
+        self._verified = False
 
     def offer(
         self, step: int, metrics: Mapping[str, float], pieces: Callable[[], Iterable[Piece]]
@@ -50,8 +56,13 @@ class BestKeeper:
         config, value = self._config, chosen_metric(self._config, metrics)
         with locked(self._kept.folder, wait=True):
             best = self._settle()
-            record = best.memory["metrics"].get(config.best_metric) if best else None
-            if improves(config, value, record) and not (best and best.step == step):
+            record = None
+            if best and basis(best.config, best.memory["metrics"]) == basis(config, metrics):
+                # A step that is scored again, after a resume or on another mesh, is no better.
+                record = value if best.step == step else best.memory["metrics"][config.best_metric]
+            elif best:
+                logger.warning("The evaluation has changed, so the best is chosen anew.")
+            if improves(config, value, record):
                 write_checkpoint(
                     self._kept.path(step),
                     pieces(),
@@ -69,9 +80,13 @@ class BestKeeper:
         whole = []
         for step in self._kept.steps():
             try:
-                whole.append(self._kept.open(step))
+                checkpoint = self._kept.open(step)
+                if not self._verified:
+                    checkpoint.verify()
+                whole.append(checkpoint)
             except DamagedCheckpoint as fault:
                 logger.warning("%s It is no longer kept as the best.", fault)
+        self._verified = True
         best = max(whole, key=lambda checkpoint: checkpoint.saved_at, default=None)
         for step in self._kept.begun_steps():
             if best is None or step != best.step:
@@ -79,9 +94,9 @@ class BestKeeper:
         return best
 
     def _export(self, best: Checkpoint, kind: str) -> None:
-        folder = storage.join(self._config.model_path, "export")
+        folder = storage.join(self._config.model_path, "best-export")
         name, marker = f"step-{best.step}", storage.join(folder, "best.json")
-        finished = {"folder": name, "format": kind}
+        finished = {"folder": name, "format": kind, "saved_at": best.saved_at}
         if not storage.exists(marker) or storage.read_json(marker) != finished:
             storage.remove(storage.join(folder, name))
             model = StoredModel(self._config, self._tokenizer, best.snapshot())

@@ -8,9 +8,10 @@ import dataclasses
 import json
 import math
 import time
+import weakref
 import zlib
 from collections.abc import Iterable, Mapping
-from typing import Any
+from typing import IO, Any
 
 import numpy as np
 
@@ -107,6 +108,7 @@ class Checkpoint:
 
     def __init__(self, folder: str) -> None:
         self.folder = folder
+        self._files: dict[str, IO[bytes]] = {}
         self._manifest = self._read_manifest()
         self.step: int = self._manifest["step"]
         self.saved_at: float = self._manifest["saved_at"]
@@ -162,9 +164,12 @@ class Checkpoint:
     def _read(self, name: str, offset: int, size: int, crc32: int) -> bytes:
         path = storage.join(self.folder, name)
         try:
-            with storage.open_binary(path) as file:
-                file.seek(offset)
-                content = file.read(size)
+            if name not in self._files:
+                # Kept open, so that it stays readable if a trainer prunes it meanwhile.
+                self._files[name] = storage.open_binary(path)
+                weakref.finalize(self, self._files[name].close)
+            self._files[name].seek(offset)
+            content = self._files[name].read(size)
         except FileNotFoundError:
             raise DamagedCheckpoint(f"{path}: is missing.") from None
         if zlib.crc32(content) != crc32:

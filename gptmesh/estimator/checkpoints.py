@@ -21,6 +21,8 @@ class Checkpoints:
 
     def __init__(self, model_path: str, name: str = "checkpoints") -> None:
         self.folder = storage.join(model_path, name)
+        # Outside the folder, so that it tells a lost one from one that never was.
+        self._latest_note = storage.join(model_path, "latest.json")
 
     def path(self, step: int) -> str:
         return storage.join(self.folder, f"step-{step}")
@@ -57,6 +59,19 @@ class Checkpoints:
                 "Restore one from a copy, or train afresh with --new."
             )
         return None
+
+    def to_resume_from(self) -> Checkpoint | None:
+        """`latest`, or None for a run that has never been saved."""
+        checkpoint = self.latest()
+        if checkpoint is None and storage.exists(self._latest_note):
+            raise InputError(
+                f"{self.folder}: the run's checkpoints are gone. "
+                "Restore one from a copy, or train afresh with --new."
+            )
+        return checkpoint
+
+    def note_latest(self, step: int) -> None:
+        storage.write_json(self._latest_note, {"step": step})
 
     def prune(self, newest: int, keep: int, keep_every_hours: float = 0) -> None:
         """Keeps the last `keep` up to step `newest`, and older ones that many hours apart."""

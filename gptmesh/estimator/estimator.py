@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from gptmesh.errors import RunError
 from gptmesh.estimator.checkpoint import Piece, Snapshot
 from gptmesh.estimator.hooks.state import TrainState
 from gptmesh.estimator.spec import EstimatorSpec, ModeKeys
@@ -49,20 +50,21 @@ class Estimator:
     def train(
         self, input_fn: InputFn, hooks: Sequence[Any] = (), steps: int | None = None
     ) -> "Estimator":
-        """Trains until a hook stops it, as one does at `train_steps`, or `steps` or the input end."""
+        """Trains until `train_steps`, a hook, `steps` or the end of the input stops it."""
         with self._running(ModeKeys.TRAIN, input_fn, steps) as (built, batches):
             hooks = [*hooks, *built.spec.training_hooks]
             self._start(hooks)
             with self._graph.as_default():
                 state = TrainState.of_default_graph()
-            stopped = state.finished
-            while not stopped:
-                waiting_since = time.perf_counter()
-                batch = next(batches, None)
-                state.seconds_waiting += time.perf_counter() - waiting_since
-                stopped = batch is None or self._step(built.spec.train_op, built.feed(batch), hooks)
-            for hook in hooks:
-                hook.end(self._session)
+            with _saving_on_failure(state):
+                stopped = state.finished
+                while not stopped:
+                    waiting_since = time.perf_counter()
+                    batch = next(batches, None)
+                    state.seconds_waiting += time.perf_counter() - waiting_since
+                    stopped = batch is None or self._step(built, batch, hooks)
+                for hook in hooks:
+                    hook.end(self._session)
         return self
 
     def evaluate(self, input_fn: InputFn, steps: int | None = None) -> dict[str, float]:
@@ -146,8 +148,9 @@ class Estimator:
             for hook in hooks:
                 hook.after_create_session(self._session, None)
 
-    def _step(self, operation: tf.Operation, feeds: dict[tf.Tensor, Any], hooks: list[Any]) -> bool:
+    def _step(self, built: _Built, batch: Any, hooks: list[Any]) -> bool:
         """Runs one step between the hooks, and tells whether any of them asked to stop."""
+        operation, feeds = built.spec.train_op, built.feed(batch)
         context = _train.SessionRunContext(_train.SessionRunArgs(operation, feeds), self._session)
         requests = [hook.before_run(context) or _train.SessionRunArgs([]) for hook in hooks]
         options, metadata = tf.compat.v1.RunOptions(), tf.compat.v1.RunMetadata()
@@ -159,6 +162,21 @@ class Estimator:
         for hook, result in zip(hooks, results, strict=True):
             hook.after_run(context, _train.SessionRunValues(result, options, metadata))
         return bool(context.stop_requested)
+
+
+@contextlib.contextmanager
+def _saving_on_failure(state: TrainState) -> Iterator[None]:
+    """Bad data or a failing hook does not lose the steps before it."""
+    try:
+        yield
+    except (RunError, OSError, tf.errors.OpError):
+        raise  # The weights, or the disk, are not to be trusted.
+    except Exception:
+        state.interrupted = True
+        state.save_now()
+        raise
+    finally:
+        state.wait_for_saves()
 
 
 def _leaves(batch: Any) -> list[Any]:

@@ -38,7 +38,7 @@ class LanguageModel:
 
     def __init__(self, config: Config, tokenizer: Tokenizer | None, start: Snapshot | None) -> None:
         self.config = config
-        self._tokenizer = tokenizer
+        self._tokenizer, self.has_tokenizer = tokenizer, tokenizer is not None
         self._listener = _Listener()
         params = {"config": config, "tokenizer": tokenizer, "start": start}
         self.estimator = Estimator(model_fn, params | {"listener": self._listener})

@@ -1,15 +1,14 @@
 """All that is settled and checked before training: config, data, tokenizer and starting point."""
 
-import contextlib
 import dataclasses
-import itertools
 import json
 import logging
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 from gptmesh import storage
 from gptmesh.config import (
+    ADAPTER_KEYS,
     SHAPE_KEYS,
     Config,
     ConfigValues,
@@ -17,12 +16,12 @@ from gptmesh.config import (
     load_config,
     write_run_config,
 )
-from gptmesh.data import Corpus, Tokenizer, open_corpus, prepare_once
+from gptmesh.data import Corpus, Tokenizer, prepare_once
 from gptmesh.errors import InputError
 from gptmesh.estimator.checkpoint import TOKENIZER, Checkpoint, Snapshot
 from gptmesh.estimator.checkpoints import Checkpoints
-from gptmesh.estimator.lock import locked
 from gptmesh.estimator.mesh_choice import check_machine, fit_for_training
+from gptmesh.estimator.run_folder import open_run_corpus, text_folder
 from gptmesh.estimator.sources import (
     StoredModel,
     initial_snapshot,
@@ -46,119 +45,88 @@ class Run:
     def write_description(self) -> None:
         folder = self.config.model_path
         write_run_config(folder, self.config)
+        if not self.start.step:  # It may be from an attempt with other settings.
+            storage.remove(Checkpoints(folder, "best").folder)
         if self.tokenizer:
             storage.write_bytes(storage.join(folder, TOKENIZER), self.tokenizer.to_json().encode())
 
 
-@contextlib.contextmanager
-def claimed_folder(folder: str, new: bool) -> Iterator[None]:
-    """Holds the run folder's lock. With `new`, first moves what is there aside."""
-    if storage.exists(folder) and not storage.is_dir(folder):
-        raise InputError(f'{folder}: is a file. Set "model_path" to a folder.')
-    _refuse_foreign_folder(folder)
-    if new and (is_run_folder(folder) or storage.exists(_data_folder(folder))):
-        names = (f"{folder.rstrip('/')}.old-{number}" for number in itertools.count(1))
-        aside = next(name for name in names if not storage.exists(name))
-        with locked(folder):
-            pass  # No other trainer is using it.
-        storage.move(folder, aside)
-        logger.info("Moved the earlier run to %s.", aside)
-    existed = storage.exists(folder)
-    with locked(folder):
-        try:
-            yield
-        except InputError:
-            if not existed and not is_run_folder(folder):
-                storage.remove(folder)  # So that corrected input starts from nothing.
-            raise
-
-
 def set_up(given: ConfigValues, data: Sequence[str], text_key: str) -> Run:
-    folder = given.build().model_path
-    checkpoint = Checkpoints(folder).latest()
-    source = _source_of_weights(given, checkpoint)
-    config = _settle_config(given, source, resuming=checkpoint is not None)
+    folder = given.model_path
+    earlier = load_config(folder) if is_run_folder(folder) and not given.is_run_folder else None
+    checkpoint = Checkpoints(folder).to_resume_from()
+    # An import's checkpoint is at step 0, and is fine-tuned like any other source of weights.
+    resumed = checkpoint if checkpoint and checkpoint.step else None
+    init_from = given.values.get("init_from", earlier.init_from if earlier else None)
+    source = _source_of_weights(checkpoint, init_from)
+    config = _settle_config(given, source, init_from, resuming=resumed is not None)
     if config.mesh_shape is not None:
         check_machine(config)
     if data:
-        chosen = (source.tokenizer if source else None) or config.tokenizer
-        prepare_once(data, _data_folder(folder), chosen, config.eval_fraction, text_key=text_key)
+        _prepare_text(data, text_key, config, source, resuming=resumed is not None)
+    if data or (earlier and not earlier.datasets and "datasets" not in given.overridden):
         config = config.replace(datasets=())
     corpus = open_run_corpus(config)
     config = config.replace(n_vocab=config.n_vocab or corpus.n_vocab, eos_id=corpus.eos_id)
     config = fit_for_training(config)
     tokenizer = _settle_tokenizer(corpus, source)
-    if checkpoint:
-        _report_changes(config, corpus, checkpoint)
-    start = checkpoint.snapshot() if checkpoint else initial_snapshot(config, source)
+    if resumed:
+        _report_changes(config, corpus, resumed)
+    start = resumed.snapshot() if resumed else initial_snapshot(config, source and source.merged())
     start = dataclasses.replace(start, memory={**start.memory, "data": corpus.fingerprint})
     return Run(config, corpus, tokenizer, start)
 
 
-def open_run_corpus(config: Config, eval_only: bool = False) -> Corpus:
-    """The config's data sets or, without any, the text that was prepared inside the run folder."""
-    own = _data_folder(config.model_path)
-    if not config.datasets and storage.exists(own):
-        config = config.replace(datasets=[own])
-    cache = None if eval_only else storage.join(config.model_path, "indexes")
-    return open_corpus(config, cache, eval_only)
+def _source_of_weights(checkpoint: Checkpoint | None, init_from: str | None) -> StoredModel | None:
+    if checkpoint is None:
+        return open_model(init_from) if init_from else None
+    if init_from and checkpoint.config.init_from not in (init_from, _absolute(init_from)):
+        raise InputError(
+            f'{checkpoint.folder}: did not start from "init_from" {init_from}. To fine-tune that '
+            'model, add --new or choose another "model_path".'
+        )
+    return StoredModel(checkpoint.config, checkpoint.tokenizer(), checkpoint.snapshot())
 
 
-def has_datasets(config: Config) -> bool:
-    return bool(config.datasets) or storage.exists(_data_folder(config.model_path))
-
-
-def _data_folder(model_path: str) -> str:
-    return storage.join(model_path, "data")
-
-
-def _refuse_foreign_folder(folder: str) -> None:
-    if is_run_folder(folder):
-        return
-    for name in ("config.json", TOKENIZER, "metrics.jsonl", "checkpoint"):
-        if storage.exists(storage.join(folder, name)):
-            raise InputError(
-                f"{folder}: holds a {name} that is not from a gptmesh run. Choose another "
-                '"model_path"; `gptmesh import` turns other checkpoints into a run.'
-            )
-
-
-def _source_of_weights(given: ConfigValues, checkpoint: Checkpoint | None) -> StoredModel | None:
-    if checkpoint:
-        return StoredModel(checkpoint.config, checkpoint.tokenizer(), checkpoint.snapshot())
-    init_from = given.values.get("init_from")
-    return open_model(init_from).merged() if init_from else None
-
-
-def _settle_config(given: ConfigValues, source: StoredModel | None, resuming: bool) -> Config:
+def _settle_config(
+    given: ConfigValues, source: StoredModel | None, init_from: str | None, resuming: bool
+) -> Config:
     if source is None:
         return _with_absolute_paths(given.build())
     inherited = [*SHAPE_KEYS, "eos_id"]
     if resuming:
-        inherited += ["init_from", "lora_rank", "lora_alpha"]
+        inherited += ADAPTER_KEYS
         if "mesh_shape" not in given.values:  # The same mesh gives the same bits.
             inherited += _MESH_KEYS
     config = given.build(**{key: getattr(source.config, key) for key in inherited})
-    config = config.replace(n_vocab=config.n_vocab or source.config.n_vocab)
+    config = config.replace(n_vocab=config.n_vocab or source.config.n_vocab, init_from=init_from)
     if resuming:
         require_same_shape(config, source.config, config.model_path, may_shorten=False)
     else:
-        where = str(config.init_from)
+        where = init_from or config.model_path
         require_same_shape(config, source.config, where, may_shorten=True, keys=SHAPE_KEYS)
     return _with_absolute_paths(config)
 
 
+def _prepare_text(
+    data: Sequence[str], text_key: str, config: Config, source: StoredModel | None, resuming: bool
+) -> None:
+    tokenizer = (source.tokenizer if source else None) or config.tokenizer
+    folder, fraction = text_folder(config.model_path), config.eval_fraction
+    prepare_once(data, folder, tokenizer, fraction, text_key=text_key, replace=not resuming)
+
+
+def _absolute(name: str | None) -> str | None:
+    return os.path.abspath(name) if name and os.path.exists(name) else name
+
+
 def _with_absolute_paths(config: Config) -> Config:
     """So that the run finds its data again from any working folder."""
-
-    def absolute(name: str | None) -> str | None:
-        return os.path.abspath(name) if name and os.path.exists(name) else name
-
-    datasets = [dataclasses.replace(ref, name=str(absolute(ref.name))) for ref in config.datasets]
+    datasets = [dataclasses.replace(ref, name=str(_absolute(ref.name))) for ref in config.datasets]
     return config.replace(
         datasets=[ref.to_json() for ref in datasets],
-        lambada_path=absolute(config.lambada_path),
-        init_from=absolute(config.init_from),
+        lambada_path=_absolute(config.lambada_path),
+        init_from=_absolute(config.init_from),
     )
 
 
@@ -179,12 +147,10 @@ def _settle_tokenizer(corpus: Corpus, source: StoredModel | None) -> Tokenizer |
 
 
 def _report_changes(config: Config, corpus: Corpus, checkpoint: Checkpoint) -> None:
-    folder = config.model_path
-    before = (load_config(folder) if is_run_folder(folder) else checkpoint.config).to_dict()
-    now = config.to_dict()
+    before, now = checkpoint.config.to_dict(), config.to_dict()
     changed = [key for key in now if now[key] != before[key] and key != "model_path"]
     for key in changed:
         logger.info("Changed: %s from %s to %s", key, *map(json.dumps, (before[key], now[key])))
     other_data = checkpoint.memory.get("data", corpus.fingerprint) != corpus.fingerprint
-    if checkpoint.step and (other_data or _KEYS_THAT_REORDER_DATA.intersection(changed)):
+    if other_data or _KEYS_THAT_REORDER_DATA.intersection(changed):
         logger.warning("The data or its order has changed, so some text may repeat or be missed.")

@@ -2,6 +2,7 @@
 
 import dataclasses
 import difflib
+import os
 from collections.abc import Sequence
 from typing import Any
 
@@ -56,14 +57,15 @@ def open_model(model: str, overrides: Sequence[str] = (), step: Step = "latest")
 def run_config(model: str, overrides: Sequence[str]) -> Config:
     """The config of an existing run, under what MODEL and the overrides say."""
     given = read_config_values(model, overrides)
-    folder = given.build().model_path
+    folder = given.model_path
     if not is_run_folder(folder):
         raise InputError(f'{folder}: holds no run. Train {model} first, or correct "model_path".')
     stored = read_config_values(folder)
+    # A config file says what a run was to be. The run itself knows what it became.
     chosen = {
         key: value
         for key, value in given.values.items()
-        if key in given.overridden or not given.is_run_folder
+        if key in given.overridden or not (given.is_run_folder or key in ("n_ctx", "datasets"))
     }
     values = stored.values | {"mesh_shape": None, "layout": None} | chosen
     return Config.from_dict(values, given.source, stored.config_dir)
@@ -73,20 +75,23 @@ def choose_checkpoint(model_path: str, step: Step) -> Checkpoint:
     checkpoints, best = Checkpoints(model_path), Checkpoints(model_path, "best")
     if isinstance(step, int):
         only_in_best = best.is_finished(step) and not checkpoints.is_finished(step)
-        return (best if only_in_best else checkpoints).open(step)
+        checkpoint = (best if only_in_best else checkpoints).open(step)
+        checkpoint.verify()
+        return checkpoint
     if step not in ("latest", "best"):
         raise InputError(f'the step is "{step}". Give a number, "latest" or "best".')
     found = (best if step == "best" else checkpoints).latest()
     if found is None and step == "best":
         raise InputError(f"{model_path}: has no best checkpoint, since none was evaluated yet.")
     if found is None:
-        raise InputError(f"{model_path}: has no checkpoint yet. Train it first.")
+        advice = "Use --step best." if best.steps() else "Train it first."
+        raise InputError(f"{model_path}: has no checkpoint. {advice}")
     return found
 
 
 def starting_point(config: Config, training: bool) -> Snapshot | None:
     """The newest checkpoint; without one, training starts from the initial weights."""
-    if checkpoint := Checkpoints(config.model_path).latest():
+    if checkpoint := Checkpoints(config.model_path).to_resume_from():
         require_same_shape(config, checkpoint.config, checkpoint.folder, may_shorten=not training)
         return checkpoint.snapshot()
     return initial_snapshot(config) if training else None
@@ -136,6 +141,8 @@ def _is_ours(model: str) -> bool:
         return is_run_folder(model) or not storage.exists(storage.join(model, "config.json"))
     if storage.exists(model) or storage.is_remote(model) or model.endswith(".json"):
         return True
+    if os.path.isdir(os.path.dirname(model)):
+        return True  # A mistyped run folder is not looked for on the hub.
     # A near miss of a shipped name is a typo, which the config loader explains.
     return bool(difflib.get_close_matches(model, shipped_configs(), cutoff=0.85))
 

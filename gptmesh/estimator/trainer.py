@@ -10,7 +10,9 @@ from typing import TYPE_CHECKING, Any
 from gptmesh.config import Config, ConfigValues
 from gptmesh.data import Corpus
 from gptmesh.errors import InputError
-from gptmesh.estimator.run_setup import Run, claimed_folder, set_up
+from gptmesh.estimator.checkpoints import Checkpoints
+from gptmesh.estimator.run_folder import claimed
+from gptmesh.estimator.run_setup import Run, set_up
 from gptmesh.export.formats import check_exportable
 from gptmesh.model.weights import count_parameters
 
@@ -37,7 +39,7 @@ def train(
     profile: bool = False,
     text_key: str = "text",
 ) -> TrainResult:
-    with claimed_folder(given.build().model_path, new):
+    with claimed(given.model_path, new, keep_text=not data):
         run = set_up(given, data, text_key)
         config, step = run.config, run.start.step
         if config.export_on_best:
@@ -83,6 +85,8 @@ def _train(run: Run, extra_hooks: Sequence["Hook"], profile: bool) -> TrainResul
                 f'{config.source}: "early_stopping_patience" needs evaluation during training. '
                 'Give validation data, and leave "eval_steps" above 0.'
             )
+        if evaluates:
+            validation.check_best_metric()
         run.write_description()
         _announce(config, first)
         journal = stack.enter_context(contextlib.closing(Journal(config.model_path, first or -1)))
@@ -109,4 +113,9 @@ def _announce(config: Config, step: int) -> None:
         'Model: %s parameters%s. Mesh: "%s", layout "%s".',
         *(f"{total:,}", trained, config.mesh_shape, config.layout or ""),
     )
-    logger.info("%s %s at step %d.", "Resuming" if step else "Starting", config.model_path, step)
+    if step:
+        logger.info("Resuming %s at step %d.", config.model_path, step)
+    else:
+        stored = Checkpoints(config.model_path).is_finished(0)
+        source = config.init_from or ("its imported weights" if stored else "random weights")
+        logger.info("Starting %s from %s.", config.model_path, source)

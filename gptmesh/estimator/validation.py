@@ -3,16 +3,20 @@
 import contextlib
 import functools
 import itertools
+import logging
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 from gptmesh.data import Corpus, read_documents
 from gptmesh.errors import InputError
+from gptmesh.estimator.best import chosen_metric
 from gptmesh.estimator.language_model import LanguageModel
-from gptmesh.estimator.run_setup import has_datasets, open_run_corpus
+from gptmesh.estimator.run_folder import has_datasets, open_run_corpus
 from gptmesh.estimator.sources import StoredModel
-from gptmesh.eval.lambada import read_lambada, score_lambada
+from gptmesh.eval.lambada import LAMBADA_METRICS, read_lambada, score_lambada
 from gptmesh.eval.metrics import Totals
+
+logger = logging.getLogger(__name__)
 
 
 def score_validation_sets(
@@ -54,13 +58,31 @@ class Validation:
         validation = cls(model, corpus, limit)
         if not validation.has_data:
             raise InputError(
-                f"{config.source}: has no validation data. Give text with --data, or --lambada FILE."
+                f"{config.source}: has no validation data. Give --data FILE or --lambada FILE."
             )
         return validation
 
     @property
     def has_data(self) -> bool:
         return bool((self._corpus and self._corpus.eval_sets) or self._passages)
+
+    def check_best_metric(self) -> None:
+        """Refuses, before any training, a `best_metric` that this will never measure."""
+        sets = self._corpus.eval_sets if self._corpus else []
+        example = Totals(tokens=1, bytes=self._model.has_tokenizer).metrics() if sets else {}
+        if len(sets) > 1:
+            example |= {f"{name}/{metric}": 0.0 for name in sets for metric in example}
+        if self._passages:
+            example |= dict.fromkeys(LAMBADA_METRICS, 0.0)
+        chosen_metric(self._model.config, example)
+
+    def is_partial(self) -> bool:
+        """Whether a limit on the batches leaves some of the validation data out."""
+        corpus, size = self._corpus, self._model.config.eval_batch_size
+        if corpus is None or self._most_batches is None:
+            return False
+        batches = (corpus.eval_batches(name, size) for name in corpus.eval_sets)
+        return any(next(itertools.islice(b, self._most_batches, None), None) for b in batches)
 
     def __call__(self) -> dict[str, float]:
         metrics = {}
@@ -82,5 +104,11 @@ def evaluate(
         if lambada:
             metrics |= model.lambada(lambada, limit)
         if not data and not lambada:
-            metrics |= Validation.of_run(model, limit)()
+            validation = Validation.of_run(model, limit)
+            if not limit and validation.is_partial():
+                logger.info(
+                    '"eval_steps" limits this to %d batches; --set eval_steps=null scores all.',
+                    model.config.eval_steps,
+                )
+            metrics |= validation()
     return metrics

@@ -6,8 +6,9 @@ import time
 from collections.abc import Iterator, Sequence
 
 from gptmesh import storage
-from gptmesh.config import Config, is_run_folder, load_config
+from gptmesh.config import Config, load_config, read_config_values, shipped_configs
 from gptmesh.data import Tokenizer
+from gptmesh.errors import RunError
 from gptmesh.estimator.best import BestKeeper
 from gptmesh.estimator.checkpoint import Checkpoint, DamagedCheckpoint, Snapshot
 from gptmesh.estimator.checkpoints import Checkpoints
@@ -21,6 +22,7 @@ from gptmesh.estimator.validation import Validation
 logger = logging.getLogger(__name__)
 
 POLL_SECONDS = 1.0
+_PLAN_KEYS = ("train_steps", "early_stopping_patience")
 
 
 def watch(model: str, overrides: Sequence[str], initial: bool) -> Iterator[dict[str, float]]:
@@ -53,8 +55,11 @@ def watch(model: str, overrides: Sequence[str], initial: bool) -> Iterator[dict[
 
 def _wait_for_first_checkpoint(model: str, overrides: Sequence[str]) -> Checkpoints:
     """The evaluator may start before the trainer has made its folder."""
-    is_folder = storage.is_dir(model) and not is_run_folder(model)
-    checkpoints = Checkpoints(model if is_folder else load_config(model, overrides).model_path)
+    names_a_config = model in shipped_configs() or (
+        not storage.is_dir(model) and (storage.exists(model) or model.endswith(".json"))
+    )
+    folder = read_config_values(model, overrides).model_path if names_a_config else model
+    checkpoints = Checkpoints(folder)
     if not checkpoints.steps():
         logger.info("Waiting for a checkpoint in %s.", checkpoints.folder)
     while not checkpoints.steps():
@@ -63,12 +68,13 @@ def _wait_for_first_checkpoint(model: str, overrides: Sequence[str]) -> Checkpoi
 
 
 def _is_last(checkpoints: Checkpoints, step: int, model_path: str) -> bool:
-    planned = load_config(model_path).train_steps
+    plan = load_config(model_path)
     with contextlib.suppress(DamagedCheckpoint):
         checkpoint = Checkpoint(checkpoints.path(step))
-        if checkpoint.memory.get("final") and checkpoint.config.train_steps == planned:
+        same_plan = all(getattr(plan, key) == getattr(checkpoint.config, key) for key in _PLAN_KEYS)
+        if checkpoint.memory.get("final") and same_plan:
             return True  # It stopped early.
-    return step >= planned
+    return step >= plan.train_steps
 
 
 class _Evaluator:
@@ -80,15 +86,29 @@ class _Evaluator:
             tokenizer = Tokenizer.from_json(storage.read_bytes(path).decode(), config.eos_id)
         self._model = LanguageModel(config, tokenizer, None)
         self._validation = Validation.of_run(self._model)
+        self._validation.check_best_metric()
         self._best = BestKeeper(config, tokenizer)
+        self._started_at: float | None = None
+        trainer = load_config(config.model_path)
+        keys = ["n_ctx"]
+        if trainer.eval_steps != 0:
+            keys += ["datasets", "best_metric", "best_mode", "eval_tasks", "eval_steps"]
+            keys += ["eval_batch_size"] if trainer.eval_steps else []
+        self._keeps_best = all(getattr(config, key) == getattr(trainer, key) for key in keys)
+        if not self._keeps_best:
+            logger.warning("These figures differ in kind from the run's, so `best` is left alone.")
 
     def score(self, snapshot: Snapshot) -> dict[str, float]:
-        estimator = self._model.estimator
+        started_at = snapshot.memory.get("started_at", self._started_at)
+        if self._started_at not in (None, started_at):
+            raise RunError(f"{self._config.model_path}: now holds another run. Watch it anew.")
+        self._started_at, estimator = started_at, self._model.estimator
         estimator.restore(snapshot)
         metrics = self._validation()
         # From memory, since the checkpoint may be pruned by now. The line comes last, so that a
         # restart does the whole step again.
-        self._best.offer(snapshot.step, metrics, estimator.fetch_variables)
+        if self._keeps_best:
+            self._best.offer(snapshot.step, metrics, estimator.fetch_variables)
         self._journal.metrics(snapshot.step, "eval", metrics)
         return {"step": snapshot.step, **metrics}
 

@@ -10,6 +10,8 @@ from gptmesh.errors import InputError
 from gptmesh.eval.metrics import exp
 from gptmesh.eval.scoring import Request, Scorer
 
+LAMBADA_METRICS = ("lambada_acc", "lambada_log_ppl", "lambada_ppl", "lambada_last_token_acc")
+
 
 def read_lambada(path: str, tokenizer: Tokenizer, limit: int | None = None) -> list[Request]:
     requests = []

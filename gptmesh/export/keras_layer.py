@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from gptmesh.config import Config
+from gptmesh.config import ADAPTER_KEYS, SHAPE_KEYS, Config
 from gptmesh.errors import InputError
 from gptmesh.mesh.kernel import inline_kernels
 from gptmesh.mesh.random import make_key
@@ -13,6 +13,9 @@ from gptmesh.model.weights import Weights, weight_specs, whole
 from gptmesh.runtime import tf
 
 keras = tf.keras
+
+_DROPOUT_KEYS = ("embed_dropout", "attn_dropout", "res_dropout", "seed")
+_STORED_KEYS = (*SHAPE_KEYS, *ADAPTER_KEYS, *_DROPOUT_KEYS, "precision")
 
 
 @keras.utils.register_keras_serializable(package="gptmesh")
@@ -59,7 +62,8 @@ class GPTLayer(keras.layers.Layer):  # type: ignore[name-defined]
         return (*input_shape, self.config.n_vocab)
 
     def get_config(self) -> dict[str, Any]:
-        return {**super().get_config(), "config": self.config.to_dict()}
+        values = self.config.to_dict()
+        return {**super().get_config(), "config": {key: values[key] for key in _STORED_KEYS}}
 
     def _logits(
         self, tokens: tf.Tensor, values: list[tf.Tensor], step: tf.Tensor | None

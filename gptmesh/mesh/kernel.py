@@ -31,7 +31,7 @@ def compile_with_xla(function: Callable[..., Any], name: str) -> Callable[..., A
             return function(*tensors)
 
     program.__name__ = name
-    return tf.function(program, jit_compile=True, autograph=False)  # type: ignore[no-any-return]
+    return tf.function(program, jit_compile=True, autograph=False)
 
 
 @functools.cache

@@ -89,7 +89,7 @@ class VariableStore:
         stores = tf.compat.v1.get_collection_ref((_COLLECTION,))  # A tuple key is never exported.
         if not stores:
             stores.append(cls())
-        return stores[0]  # type: ignore[no-any-return]
+        return stores[0]
 
     def get(self, name: str, dims: Dims, mesh: PlacementMesh) -> Variable:
         if name not in self.variables:
@@ -120,7 +120,7 @@ class VariableStore:
         for batch in _in_batches([self.variables[name] for name in names]):
             values = session.run([part.variable for _, part in batch])
             for (variable, part), value in zip(batch, values, strict=True):
-                yield variable.name, part.region, np.asarray(value)[(*part.unpadded, ...)]
+                yield variable.name, part.region, np.asarray(value[part.unpadded])
 
 
 def group_of(name: str) -> str:

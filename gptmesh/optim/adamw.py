@@ -29,15 +29,17 @@ def _adamw(
     epsilon: float,
 ) -> tf.Tensor:
     rate, gradient_factor, m_correction, v_correction = tf.unstack(step)
+    writes = []
     for (gradient, weight, m, v), decay in zip(slices, decays, strict=True):
         gradient *= gradient_factor
         new_m = tf.where(apply, betas[0] * m + (1 - betas[0]) * gradient, m)
         new_v = tf.where(apply, betas[1] * v + (1 - betas[1]) * tf.square(gradient), v)
         direction = new_m * m_correction / (tf.sqrt(new_v * v_correction) + epsilon)
-        weight.assign(tf.where(apply, weight - rate * (direction + decay * weight), weight))
-        m.assign(new_m)
-        v.assign(new_v)
-    return apply
+        new_weight = tf.where(apply, weight - rate * (direction + decay * weight), weight)
+        with tf.control_dependencies([new_weight]):
+            writes += [weight.assign(new_weight), m.assign(new_m), v.assign(new_v)]
+    with tf.control_dependencies(writes):
+        return tf.identity(apply)
 
 
 def update(

@@ -27,6 +27,7 @@ def assert_refused(result, *words):
         ({"mesh_shape": "x:256,y:256"}, ["65536 devices", "--set mesh_shape=null"]),
         ({"n_ctx": 2048}, ["2,048", "tokens"]),
         ({"early_stopping_patience": 1, "eval_steps": 0}, ["early_stopping_patience"]),
+        ({"best_metric": "other/loss"}, ["other/loss", "perplexity"]),
         ({"eval_tasks": ["lambada"], "lambada_path": "none.jsonl"}, ["none.jsonl"]),
     ],
 )
@@ -34,7 +35,7 @@ def test_a_bad_config_is_refused_before_training(changes, words, tmp_path, cli):
     config, text = write_run_inputs(tmp_path, **changes)
     result = cli("train", config, "--data", text)
     assert_refused(result, *words)
-    assert result[2].count("\n") == 1 and not (tmp_path / "run").exists()
+    assert result[2].count("\n") == 1 and not (tmp_path / "run/config.json").exists()
 
 
 def test_a_bad_config_is_refused_before_tensorflow_loads(tmp_path):
@@ -63,11 +64,13 @@ def test_an_id_outside_the_vocabulary_is_named_with_its_file(tmp_path, cli):
     assert_refused(cli("train", dataset(tmp_path)), "a.tfrecords", "50")
 
 
-def test_a_folder_that_holds_something_else_is_not_trained_into(tmp_path, cli):
+@pytest.mark.parametrize("name", ["config.json", "samples.jsonl", "checkpoints/step-1/model.pt"])
+def test_a_folder_that_holds_something_else_is_not_trained_into(name, tmp_path, cli):
     config, text = write_run_inputs(tmp_path, model_path=str(tmp_path))
-    (tmp_path / "config.json").write_text("{}")
-    assert_refused(cli("train", config, "--data", text), "config.json", "model_path")
-    assert (tmp_path / "config.json").read_text() == "{}"
+    (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+    (tmp_path / name).write_text("{}")
+    assert_refused(cli("train", config, "--data", text, "--new"), name.split("/")[0], "model_path")
+    assert (tmp_path / name).read_text() == "{}"
 
 
 @pytest.mark.parametrize(

@@ -7,6 +7,7 @@ from gptmesh import storage
 from gptmesh.errors import InputError, RunError
 from gptmesh.estimator import checkpoint as checkpoint_module
 from gptmesh.estimator import lock
+from gptmesh.estimator.best import BestKeeper
 from gptmesh.estimator.checkpoint import write_checkpoint
 from gptmesh.estimator.checkpoints import Checkpoints
 from tests.helpers import small_config
@@ -101,3 +102,20 @@ def test_a_dead_holders_lease_runs_out():
     storage.write_json("ram://lease/run/lease.json", {"holder": "gone", "until": 1})
     with lock.locked("ram://lease/run"):
         assert storage.read_json("ram://lease/run/lease.json")["holder"] != "gone"
+
+
+def test_an_opened_checkpoint_stays_readable_when_it_is_pruned(tmp_path):
+    checkpoints = Checkpoints(str(tmp_path))
+    save(checkpoints, 1)
+    opened = checkpoints.latest()
+    storage.remove(checkpoints.path(1))
+    np.testing.assert_array_equal(opened.read("w"), VALUES)
+
+
+def test_the_best_is_chosen_anew_when_the_evaluation_changes(tmp_path):
+    keeper = BestKeeper(small_config(model_path=str(tmp_path)), None)
+    kept = []
+    for step, (loss, tokens) in enumerate([(2, 9), (3, 9), (np.nan, 9), (5, 7), (4, 7)]):
+        keeper.offer(step, {"loss": loss, "tokens": tokens}, lambda: [("w", (), np.float32(0))])
+        kept += Checkpoints(str(tmp_path), "best").steps()
+    assert kept == [0, 0, 0, 3, 4]

@@ -88,8 +88,8 @@ def test_early_stopping_best_and_its_export_survive_a_resume(tmp_path, monkeypat
     assert gptmesh.train(run).steps_taken == 0
     assert Checkpoints(str(run)).steps() == [5] and Checkpoints(str(run), "best").steps() == [3]
     np.testing.assert_array_equal(Checkpoints(str(run), "best").latest().read("wte"), at_best)
-    assert sorted(os.listdir(run / "export")) == ["best.json", "step-3"]
-    assert (run / "export/step-3/model.safetensors").exists()
+    assert sorted(os.listdir(run / "best-export")) == ["best.json", "step-3"]
+    assert (run / "best-export/step-3/model.safetensors").exists()
 
 
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])

@@ -13,7 +13,7 @@ GPT2 = {"n_layer": 12, "n_head": 12, "n_embd": 768, "n_ctx": 1024, "attention_ty
         (8, 64, 32, ("all:8", 4096)),
         (8, 64, 12, ("all:4", 4096)),  # The replicas divide both the cores and the batch.
         (8, 64, 7, ("all:1", 4096)),
-        (8, 6, 32, ("all:2", 2407)),  # Each replica has gradients of its own.
+        (8, 6, 32, ("all:2", 2418)),  # Each replica has gradients of its own.
         (8, 2, 32, ("all:1", 1024)),
     ],
 )

@@ -112,3 +112,34 @@ def test_fine_tuning_at_rate_zero_keeps_the_weights_and_counts_from_zero(runs, t
     names = [name for name in source if "adam" not in name and "guard" not in name]
     source["wpe"] = source["wpe"][:16]
     assert_same_bits(*({name: arrays[name] for name in names} for arrays in (tuned, source)))
+
+
+@pytest.mark.parametrize(
+    ("flags", "words"),
+    [
+        (["--new", "--data", "missing.txt"], "missing.txt"),
+        (["--set", "init_from=other/model"], "add --new"),
+        (["--data", __file__], "start afresh with --new"),
+    ],
+)
+def test_a_refused_command_leaves_the_run_as_it_was(flags, words, runs, cli):
+    before = contents(runs[1].parent)
+    status, _, errors = cli("train", runs[1], *flags)
+    assert status == 2 and words in errors and contents(runs[1].parent) == before
+
+
+def test_a_run_whose_checkpoints_are_gone_does_not_start_over(runs, tmp_path, cli):
+    run = shutil.copytree(runs[1], tmp_path / "run", ignore=shutil.ignore_patterns("checkpoints"))
+    status, _, errors = cli("train", run)
+    assert status == 2 and "checkpoints are gone" in errors
+
+
+def test_a_failing_hook_does_not_lose_the_steps_before_it(tmp_path):
+    class Failing(gptmesh.Hook):
+        def after_step(self, state):
+            if state.step == 3:
+                raise ZeroDivisionError
+
+    with pytest.raises(ZeroDivisionError):
+        gptmesh.train(*write_run_inputs(tmp_path), hooks=[Failing()])
+    assert Checkpoints(str(tmp_path / "run")).steps() == [3]

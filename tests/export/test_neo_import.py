@@ -1,17 +1,20 @@
 import numpy as np
 import pytest
 
+import gptmesh
 from gptmesh.export.neo_import import NEO_DEFAULTS, open_neo_checkpoint
 from gptmesh.model.weights import weight_shapes
 from gptmesh.runtime import tf
 from tests.export.tiny_models import (
     LOCAL,
+    TOKENS,
     our_logits,
     refusal,
     their_logits,
     their_model,
     tiny_config,
 )
+from tests.helpers import stored_arrays, write_run_inputs
 
 CONFIG = tiny_config(**LOCAL, **NEO_DEFAULTS)
 
@@ -134,3 +137,22 @@ def test_a_damaged_checkpoint_is_named(pattern, damage, variables, tmp_path):
         our_logits(CONFIG, open_neo_checkpoint(prefix, CONFIG).weights)
 
     assert refusal(read_everything).startswith(prefix)
+
+
+@pytest.mark.parametrize("resume", [False, True])
+def test_an_imported_checkpoint_opens_on_any_mesh_and_resumes_if_asked(
+    resume, tmp_path, cli, uncompiled
+):
+    model = their_model("gpt_neo")
+    variables = neo_variables(model)
+    slots = {f"{k}/adam_{slot}": v * v for k, v in variables.items() for slot in "mv"}
+    (tmp_path / "neo").mkdir()
+    save(tmp_path / "neo", variables | slots)
+    keys = {"n_layer": 2, "n_head": 2, "n_embd": 32, "n_ctx": 12, "train_steps": 9, **LOCAL}
+    config, text = write_run_inputs(tmp_path, **keys, tokenizer="bytes", eval_steps=0)
+    run, flags = tmp_path / "run", ["--config", config] + ["--resume"] * resume
+    assert cli("import", tmp_path / "neo", "--output", run, *flags)[0] == 0
+    logits = gptmesh.load(run, mesh_shape="x:2", layout="heads:x,vocab:x").logits(TOKENS)
+    np.testing.assert_allclose(logits, their_logits(model), atol=1e-4)
+    assert ("wte/adam_v" in stored_arrays(run)) == resume
+    assert gptmesh.train(run, text).steps_taken == (2 if resume else 9)

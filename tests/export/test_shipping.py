@@ -12,24 +12,38 @@ import transformers
 import gptmesh
 from gptmesh.runtime import tf
 from gptmesh.sampling.options import SamplingOptions
-from tests.helpers import DROPOUT, assert_same_bits, on_mesh, stored_arrays, write_run_inputs
+from tests.helpers import (
+    DROPOUT,
+    assert_same_bits,
+    logged,
+    on_mesh,
+    stored_arrays,
+    write_run_inputs,
+)
 
 pytestmark = pytest.mark.usefixtures("uncompiled")
 
 TOKENS = np.random.default_rng(0).integers(0, 257, (3, 16), np.int32)
-SAMPLING = {"max_tokens": 20, "temperature": 0.9, "top_k": 40, "top_p": 0.9}
+SAMPLING = {
+    "max_tokens": 20,
+    "temperature": 0.9,
+    "top_k": 40,
+    "top_p": 0.9,
+    "repetition_penalty": 1.1,
+}
 WITH_TENSORFLOW_ALONE = """
 import json, sys
 sys.modules["gptmesh"] = sys.modules["mesh_tensorflow"] = None
 import tensorflow as tf
 model, tokens, sampling = tf.saved_model.load(sys.argv[1]), *map(json.loads, sys.argv[2:])
-logits, generate, tokens = model.signatures["logits"], model.signatures["generate"], tf.constant(tokens)
+logits, generate = model.signatures["logits"], model.signatures["generate"]
+tokens, lengths, seed = tf.constant(tokens), tf.constant([16, 3, 0]), tf.constant(7, tf.int64)
 options = {name: tf.constant(value) for name, value in sampling.items()}
 results = {
     "logits": logits(tokens=tokens)["logits"],
     "short": logits(tokens=tokens[:1, :5])["logits"],
-    "sampled": generate(tokens=tokens, lengths=tf.constant([16, 3, 0]), seed=tf.constant(7, tf.int64), **options)["tokens"],
-    "greedy": generate(tokens=tokens[:1, :5], temperature=tf.constant(0.0))["tokens"],
+    "sampled": generate(tokens=tokens, lengths=lengths, seed=seed, **options)["tokens"],
+    "greedy": model.generate(tokens[:1, :5], temperature=0.0)["tokens"],
 }
 print(json.dumps({name: value.numpy().tolist() for name, value in results.items()}))
 """
@@ -42,6 +56,7 @@ def run(tmp_path_factory):
     keys = {"local_attention_radius": 4, "qkv_bias": False, "train_steps": 20, "eval_steps": 0}
     mesh = on_mesh("x:2,y:2 batch:x,heads:y,vocab:y,intermediate_expanded:y")
     gptmesh.train(*write_run_inputs(folder, **shape, **keys, **mesh, **DROPOUT))
+    assert logged(folder / "run", "train")[-1]["loss"] < 3.5
     return folder / "run"
 
 

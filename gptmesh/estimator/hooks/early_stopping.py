@@ -4,18 +4,14 @@ from collections.abc import Mapping
 from typing import Any
 
 from gptmesh.config import Config
-from gptmesh.estimator.best import chosen_metric, improves
+from gptmesh.estimator.best import basis, chosen_metric, improves
 from gptmesh.estimator.hooks.base import Hook
 from gptmesh.estimator.hooks.state import TrainState
 
 
-def _key(config: Config) -> str:
-    return f"early_stopping/{config.best_metric}"
-
-
 def out_of_patience(config: Config, memory: Mapping[str, Any]) -> str | None:
     """The reason to stop, if there is one."""
-    misses = memory.get(_key(config), {}).get("misses", 0)
+    misses = memory.get("early_stopping", {}).get("misses", 0)
     if config.early_stopping_patience and misses >= config.early_stopping_patience:
         return f"{config.best_metric} has not improved in {misses} evaluations"
     return None
@@ -26,7 +22,14 @@ class EarlyStoppingHook(Hook):
         if state.evaluation is None:
             return
         config, value = state.config, chosen_metric(state.config, state.evaluation)
-        record = state.memory.setdefault(_key(config), {"best": None, "misses": 0})
+        fresh: dict[str, Any] = {
+            "basis": basis(config, state.evaluation),
+            "best": None,
+            "misses": 0,
+        }
+        record = state.memory.setdefault("early_stopping", fresh)
+        if record["basis"] != fresh["basis"]:
+            record.update(fresh)
         if improves(config, value, record["best"], by=config.early_stopping_min_delta):
             record.update(best=value, misses=0)
         else:

@@ -33,7 +33,8 @@ class Progress(Hook):
         config, speed = state.config, line["tokens_per_second"]
         text = (
             f"loss {line['loss']:.4f}, {speed:,.0f} tokens/s, "
-            f"{line['flops_per_second'] / 1e9:,.0f} GFLOP/s, data wait {line['data_wait_share']:.0%}"
+            f"{line['flops_per_second'] / 1e9:,.0f} GFLOP/s, "
+            f"data wait {line['data_wait_share']:.0%}"
         )
         if self._bar is not None and not self._bar.disable:
             self._bar.set_postfix_str(text, refresh=False)

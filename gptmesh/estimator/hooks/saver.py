@@ -25,6 +25,7 @@ class SaverHook(Hook):
     def before_training(self, state: TrainState) -> None:
         self._saved_step = state.step
         state.wait_for_saves = self._wait
+        state.save_now = lambda: self.after_training(state)
 
     def after_step(self, state: TrainState) -> None:
         if self._pending and self._pending.done():
@@ -59,6 +60,7 @@ class SaverHook(Hook):
             tokenizer=self._tokenizer,
             memory=memory,
         )
+        checkpoints.note_latest(step)
         checkpoints.prune(step, config.keep_checkpoints, config.keep_checkpoint_every_hours)
 
     def _wait(self) -> None:

@@ -42,6 +42,7 @@ class TrainState:
         self.seconds_paused = 0.0  # In evaluating, sampling and saving.
         self.session: tf.compat.v1.Session = None
         self.wait_for_saves: Callable[[], None] = lambda: None
+        self.save_now: Callable[[], None] = lambda: None
         # One vector, because every hook asks for it at every step.
         self.report = tf.stack([tf.cast(value, tf.float64) for value in figures.values()])
         self._figure_names, self._store = list(figures), store
@@ -56,7 +57,7 @@ class TrainState:
 
     @classmethod
     def of_default_graph(cls) -> "TrainState":
-        return tf.compat.v1.get_collection(_COLLECTION)[-1]  # type: ignore[no-any-return]
+        return tf.compat.v1.get_collection(_COLLECTION)[-1]
 
     def request_stop(self, reason: str) -> None:
         """Makes this step the last. It is saved, and a later `train` goes on from it."""

@@ -75,7 +75,9 @@ def _cached_attention(
         return written
 
     keys, values = write(keys, k), write(values, v)
-    return _attend_to_ring(q, keys, values, position, scale=scale), keys, values
+    mixed = _attend_to_ring(q, keys, values, position, scale=scale)
+    with tf.control_dependencies([mixed]):  # The next token's write must not overtake this read.
+        return mixed, tf.identity(keys), tf.identity(values)
 
 
 def cached_attention(
@@ -86,7 +88,7 @@ def cached_attention(
     position: mtf.Tensor,
     scale: float,
 ) -> tuple[mtf.Tensor, tuple[mtf.Tensor, mtf.Tensor]]:
-    """Like `attention` for a sequence of one, at `position` [batch, 1]. Also gives the new cache."""
+    """Like `attention` for a sequence of one, at `position` [batch, 1]. Gives the new cache."""
     batch, heads, sequence, features = q.shape
     results = [Output([batch, sequence, heads, features], q.dtype), *map(Output.like, cache)]
     inputs = [q, k, v, *cache, position]
