@@ -26,7 +26,7 @@ setup(
         "gin-config",  # Mesh TensorFlow imports it.
         "numpy>=1.26",
         "ml_dtypes",
-        "tokenizers>=0.20",
+        "tokenizers>=0.20,<1",  # 1.0 has another API, and no trainers.
         "safetensors>=0.4",
         "huggingface_hub>=0.26",
         "pydantic>=2.7",

@@ -21,10 +21,6 @@ def inline_kernels() -> Iterator[None]:
         _use_xla.reset(token)
 
 
-def uses_xla() -> bool:
-    return _use_xla.get()
-
-
 def compile_with_xla(function: Callable[..., Any], name: str) -> Callable[..., Any]:
     def program(*tensors: Any) -> Any:
         with inline_kernels():

@@ -5,9 +5,8 @@ layer's ring is as long as its window, so old keys leave it by being overwritten
 """
 
 from gptmesh.mesh.fused import Fused, Output
-from gptmesh.mesh.kernel import kernel, sizes, to_float32, uses_xla
+from gptmesh.mesh.kernel import kernel, sizes, to_float32
 from gptmesh.mesh.ops.attention import HIDDEN
-from gptmesh.mesh.ops.dense import as_matrix
 from gptmesh.mesh.shim import mtf, tf
 
 
@@ -46,10 +45,10 @@ def _attend_to_ring(
 
 
 @kernel
-def _rows_to_write(position: tf.Tensor, keys: tf.Tensor) -> tf.Tensor:
+def _places_to_write(position: tf.Tensor, keys: tf.Tensor) -> tf.Tensor:
     batch, heads, n_slots, _ = sizes(keys)
-    rings = tf.reshape(tf.range(batch * heads), [batch, heads])
-    return tf.reshape(rings * n_slots + position % n_slots, [-1])
+    row, head = tf.meshgrid(tf.range(batch), tf.range(heads), indexing="ij")
+    return tf.stack([row, head, position % n_slots + tf.zeros_like(head)], -1)[:, :, None]
 
 
 def _cached_attention(
@@ -62,22 +61,11 @@ def _cached_attention(
     *,
     scale: float,
 ) -> tuple[tf.Tensor, tf.Tensor, tf.Tensor]:
-    rows, shape = _rows_to_write(position, keys), tf.shape(keys)
-
-    def write(ring: tf.Tensor, new: tf.Tensor) -> tf.Tensor:
-        flat, new = as_matrix(ring, 1), as_matrix(new, 1)
-        if uses_xla():  # Only gptmesh's own sessions are sure not to share a ring's buffer.
-            flat = tf.raw_ops.InplaceUpdate(x=flat, i=rows, v=new)
-        else:
-            flat = tf.tensor_scatter_nd_update(flat, rows[:, None], new)
-        written = tf.reshape(flat, shape)
-        written.set_shape(ring.shape)
-        return written
-
-    keys, values = write(keys, k), write(values, v)
-    mixed = _attend_to_ring(q, keys, values, position, scale=scale)
-    with tf.control_dependencies([mixed]):  # The next token's write must not overtake this read.
-        return mixed, tf.identity(keys), tf.identity(values)
+    where = _places_to_write(position, keys)
+    # Outside XLA these may write in place; a kernel would copy the whole ring.
+    keys = tf.tensor_scatter_nd_update(keys, where, k)
+    values = tf.tensor_scatter_nd_update(values, where, v)
+    return _attend_to_ring(q, keys, values, position, scale=scale), keys, values
 
 
 def cached_attention(
