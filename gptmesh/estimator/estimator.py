@@ -62,7 +62,7 @@ class Estimator:
                     waiting_since = time.perf_counter()
                     batch = next(batches, None)
                     state.seconds_waiting += time.perf_counter() - waiting_since
-                    stopped = batch is None or self._step(built, batch, hooks)
+                    stopped = batch is None or self._step(built, batch, hooks, state)
                 for hook in hooks:
                     hook.end(self._session)
         return self
@@ -148,7 +148,7 @@ class Estimator:
             for hook in hooks:
                 hook.after_create_session(self._session, None)
 
-    def _step(self, built: _Built, batch: Any, hooks: list[Any]) -> bool:
+    def _step(self, built: _Built, batch: Any, hooks: list[Any], state: TrainState) -> bool:
         """Runs one step between the hooks, and tells whether any of them asked to stop."""
         operation, feeds = built.spec.train_op, built.feed(batch)
         context = _train.SessionRunContext(_train.SessionRunArgs(operation, feeds), self._session)
@@ -157,8 +157,9 @@ class Estimator:
         for request in requests:
             feeds.update(request.feed_dict or {})
             options.MergeFrom(request.options or tf.compat.v1.RunOptions())
-        fetches = [operation, *(request.fetches for request in requests)]
-        _, *results = self._session.run(fetches, feeds, options, metadata)
+        fetches = [operation, state.report, *(request.fetches for request in requests)]
+        _, report, *results = self._session.run(fetches, feeds, options, metadata)
+        state.observe(report)  # Before any hook can fail, since a failure saves this step.
         for hook, result in zip(hooks, results, strict=True):
             hook.after_run(context, _train.SessionRunValues(result, options, metadata))
         return bool(context.stop_requested)

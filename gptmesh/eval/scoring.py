@@ -58,7 +58,7 @@ class Scorer:
             results: dict[int, Scored] = {}
             while len(results) < len(group):
                 first = len(results)
-                width = self._width(len(order[first][1].tokens) - 1)
+                width = self._width(max(1, len(order[first][1].tokens) - 1))
                 rows = max(1, min(self.batch_size, _BATCH_TOKENS // width))
                 numbers, batch = zip(*order[first : first + rows], strict=True)
                 results.update(zip(numbers, self._score_batch(batch, width), strict=True))

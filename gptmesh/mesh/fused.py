@@ -104,10 +104,10 @@ class Fused(mtf.Operation):
         mesh = lowering.mesh_impl(self)
         self._check_layout(mesh)
         function = self._function
-        if self._inner_dims is not None and not split_axes(mesh, self._inner_dims):
+        if self._inner_dims is not None and not _split_axes(mesh, self._inner_dims):
             function = _as_one_kernel(function)
         laid_out = [lowering.tensors[x] for x in self.inputs]
-        waits = [local_part(x).tensor_list for x in laid_out[self._n_arguments :]]
+        waits = [_local_part(x).tensor_list for x in laid_out[self._n_arguments :]]
         arguments = [x.to_laid_out_tensor().tensor_list for x in laid_out[: self._n_arguments]]
 
         def on_device(index: int) -> Any:
@@ -122,7 +122,7 @@ class Fused(mtf.Operation):
             results = _run_in_step(mesh, results)
         columns = zip(*(tf.nest.flatten(result) for result in results), strict=True)
         for tensor, out, slices in zip(self.outputs, self._results, columns, strict=True):
-            value = partial_sum(mesh, list(slices), split_axes(mesh, out.summed))
+            value = _partial_sum(mesh, list(slices), _split_axes(mesh, out.summed))
             lowering.set_tensor_lowering(tensor, value)
 
     def _check_layout(self, mesh: mtf.MeshImpl) -> None:
@@ -130,7 +130,7 @@ class Fused(mtf.Operation):
         seen: dict[int, str] = {}
         for tensor in self.inputs[: self._n_arguments] + self.outputs:
             for dim in tensor.shape:
-                for axis in split_axes(mesh, [dim]):
+                for axis in _split_axes(mesh, [dim]):
                     if seen.setdefault(axis, dim.name) != dim.name:
                         raise InputError(
                             f'layout splits both "{seen[axis]}" and "{dim.name}" over '
@@ -147,19 +147,19 @@ def again(x: mtf.Tensor, after: mtf.Tensor) -> mtf.Tensor:
     return x
 
 
-def split_axes(mesh: mtf.MeshImpl, dims: Iterable[mtf.Dimension]) -> list[int]:
+def _split_axes(mesh: mtf.MeshImpl, dims: Iterable[mtf.Dimension]) -> list[int]:
     """The mesh axes over which any of `dims` is split."""
     axes = {mesh.tensor_dimension_to_mesh_axis(dim) for dim in dims}
     return sorted(axes - {None})
 
 
-def partial_sum(mesh: mtf.MeshImpl, slices: list[tf.Tensor], axes: list[int]) -> Any:
+def _partial_sum(mesh: mtf.MeshImpl, slices: list[tf.Tensor], axes: list[int]) -> Any:
     """Slices that are summed over mesh axes only when needed, so that sums can be merged."""
     laid_out = mesh.LaidOutTensor(slices)
     return mtf.LazyAllreduceSum(mesh, laid_out, axes) if axes else laid_out
 
 
-def local_part(laid_out: Any) -> Any:
+def _local_part(laid_out: Any) -> Any:
     """What each device holds before any pending sum."""
     return laid_out.laid_out_input if isinstance(laid_out, mtf.LazyAllreduceSum) else laid_out
 
@@ -181,7 +181,7 @@ def _run_in_step(mesh: mtf.MeshImpl, devices: list[Steps]) -> list[Any]:
             return list(requests)
         values = mesh.LaidOutTensor([request.value for request in requests])
         kind = "SUM" if isinstance(first, Sum) else "MAX"
-        replies = mesh.allreduce(values, split_axes(mesh, first.dims), kind).tensor_list
+        replies = mesh.allreduce(values, _split_axes(mesh, first.dims), kind).tensor_list
 
 
 @functools.cache

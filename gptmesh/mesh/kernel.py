@@ -21,18 +21,14 @@ def inline_kernels() -> Iterator[None]:
         _use_xla.reset(token)
 
 
-def compile_with_xla(function: Callable[..., Any], name: str) -> Callable[..., Any]:
-    def program(*tensors: Any) -> Any:
-        with inline_kernels():
-            return function(*tensors)
-
-    program.__name__ = name
-    return tf.function(program, jit_compile=True, autograph=False)
-
-
 @functools.cache
 def _compiled(function: Callable[..., Any], settings: tuple[tuple[str, Any], ...]) -> Any:
-    return compile_with_xla(functools.partial(function, **dict(settings)), function.__name__)
+    def program(*tensors: Any) -> Any:
+        with inline_kernels():
+            return function(*tensors, **dict(settings))
+
+    program.__name__ = function.__name__
+    return tf.function(program, jit_compile=True, autograph=False)
 
 
 def kernel(function: Callable[..., Any]) -> Callable[..., Any]:
