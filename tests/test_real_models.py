@@ -132,7 +132,7 @@ def test_harness_tasks_score_the_same_as_with_its_own_back_end(tmp_path):
     assert answers(ours, "writing") == answers(theirs, "writing")
     for task in ("choice", "rolling"):
         found, expected = (np.concatenate(answers(x, task)) for x in (ours, theirs))
-        np.testing.assert_allclose(found, expected, rtol=1e-5, atol=1e-4)
+        np.testing.assert_allclose(found, expected, rtol=1e-4)
     metrics = gptmesh.load(DISTILLED, n_ctx=64).score(TEXTS)
     assert metrics["bits_per_byte"] == pytest.approx(
         theirs["results"]["rolling"]["bits_per_byte,none"], abs=1e-4

@@ -66,7 +66,7 @@ def _token_scores(
     top = yield Max(tf.reduce_max(tops, 0), [vocab])
     best = yield Max(tf.reduce_max(tf.where(tf.equal(tops, top), bests, -n_vocab), 0), [vocab])
     sums = yield Sum(tf.reduce_sum([totals * tf.exp(tops - top), picked, logit_sums], 1), [vocab])
-    scores = top + tf.math.log(sums[0]) - sums[1], to_float32(tf.equal(-best, y)), sums[2] / n_vocab
+    scores = top - sums[1] + tf.math.log(sums[0]), to_float32(tf.equal(-best, y)), sums[2] / n_vocab
     return tuple(
         tf.reshape(tf.scatter_nd(scored, score[:count], tf.shape(flat_labels)), sizes(labels))
         for score in scores
