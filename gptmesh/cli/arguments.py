@@ -29,6 +29,10 @@ def add_data(parser: argparse.ArgumentParser, purpose: str) -> None:
     parser.add_argument(
         "--data", nargs="+", action="extend", default=[], metavar="FILE", help=purpose
     )
+    add_text_key(parser)
+
+
+def add_text_key(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--text-key", default="text", metavar="KEY", help="the field that holds a document's text"
     )

@@ -3,6 +3,7 @@
 import argparse
 import os
 
+from gptmesh.cli import arguments
 from gptmesh.errors import InputError
 
 HELP = "Turn text into a folder of TFRecords, for any context length."
@@ -36,9 +37,7 @@ def add_input_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="INPUT",
         help="text, JSON Lines (either may be compressed) or Parquet: files, folders or patterns",
     )
-    parser.add_argument(
-        "--text-key", default="text", metavar="KEY", help="the field that holds a document's text"
-    )
+    arguments.add_text_key(parser)
     parser.add_argument("--workers", type=int, metavar="N", help="threads (default: all cores)")
 
 

@@ -26,6 +26,6 @@ def run(args: argparse.Namespace) -> None:
         raise InputError(f"{args.output}: already exists, or is a folder. Name a new file.")
     tokenizer = train_tokenizer(args.inputs, args.vocab_size, args.text_key)
     storage.make_dirs(posixpath.dirname(args.output) or ".")
-    storage.write_bytes(args.output, tokenizer.to_json().encode())
+    tokenizer.save(args.output)
     fewer = ", all that this text gives" if tokenizer.n_vocab < args.vocab_size else ""
     print(f"{args.output}: a vocabulary of {tokenizer.n_vocab:,}{fewer}")

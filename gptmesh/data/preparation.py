@@ -66,7 +66,7 @@ def prepare(
     source |= {"tokenizer": chosen.fingerprint, "chars": tokenizer == "chars"}
     with _filling(folder):
         parts = _write_records(files, folder, chosen, eval_fraction, text_key, record_tokens)
-        storage.write_bytes(storage.join(folder, TOKENIZER), chosen.to_json().encode())
+        chosen.save(storage.join(folder, TOKENIZER))
         manifest = Manifest(chosen.n_vocab, chosen.eos_id, *parts, source)
         manifest.write(folder)
     return manifest

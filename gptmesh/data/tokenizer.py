@@ -10,6 +10,7 @@ import numpy as np
 import tokenizers
 from numpy.typing import NDArray
 
+from gptmesh import storage
 from gptmesh.errors import InputError
 
 END_OF_TEXT = "<|endoftext|>"
@@ -54,6 +55,9 @@ class Tokenizer:
                 f"not a valid tokenizer.json ({error}). Restore it from a copy."
             ) from None
         return cls(inner, eos_id)
+
+    def save(self, path: str) -> None:
+        storage.write_bytes(path, self.to_json().encode())
 
     def to_json(self) -> str:
         return self._json

@@ -49,7 +49,7 @@ def import_model(
             memory={},
         )
         if model.tokenizer:
-            storage.write_bytes(storage.join(output, TOKENIZER), model.tokenizer.to_json().encode())
+            model.tokenizer.save(storage.join(output, TOKENIZER))
         write_run_config(output, config)
     return model
 

@@ -48,7 +48,7 @@ class Run:
         if not self.start.step:  # It may be from an attempt with other settings.
             storage.remove(Checkpoints(folder, "best").folder)
         if self.tokenizer:
-            storage.write_bytes(storage.join(folder, TOKENIZER), self.tokenizer.to_json().encode())
+            self.tokenizer.save(storage.join(folder, TOKENIZER))
 
 
 def set_up(given: ConfigValues, data: Sequence[str], text_key: str) -> Run:

@@ -31,9 +31,7 @@ def export_savedmodel(
                 module, draft, {"logits": module.logits, "generate": module.generate}
             )
         if tokenizer:
-            storage.write_bytes(
-                storage.join(output, "tokenizer.json"), tokenizer.to_json().encode()
-            )
+            tokenizer.save(storage.join(output, "tokenizer.json"))
         description = {key: getattr(config, key) for key in ("n_ctx", "n_vocab", "eos_id")}
         storage.write_json(
             storage.join(output, "gptmesh.json"), {"format_version": FORMAT_VERSION, **description}
