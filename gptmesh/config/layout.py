@@ -18,6 +18,7 @@ DIMENSIONS = (
     "intermediate_expanded",
     "vocab",
     "embed_sequence",
+    "experts",
 )
 MAX_DEVICES = 2**20
 
@@ -27,6 +28,7 @@ DIMENSIONS_THAT_MEET = (
     ("the loss", {"batch", "sequence", "embd", "vocab"}),
     ("attention's projections", {"batch", "sequence", "embd", "heads", "features_per_head"}),
     ("the MLP", {"batch", "sequence", "embd", "intermediate_expanded"}),
+    ("a mixture of experts", {"batch", "sequence", "embd", "experts"}),
     ("attention's scores", {"batch", "sequence", "memory_length", "heads"}),
     ("attention's keys", {"batch", "memory_length", "heads", "features_per_head"}),
     ("the position embedding", {"batch", "sequence", "embd", "embed_sequence"}),

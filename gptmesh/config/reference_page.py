@@ -2,13 +2,11 @@
 
 import json
 import sys
-import textwrap
 from collections.abc import Iterable
 
 from gptmesh.config.layout import DIMENSIONS_THAT_MEET, MAX_DEVICES
 from gptmesh.config.schema import KEYS, to_json
 from gptmesh.config.syntax import MAX_CONFIG_BYTES
-from gptmesh.config.validation import UNSUPPORTED_KEYS
 
 _PAGE = """\
 <!-- Generated: python -m gptmesh.config.reference_page > docs/config.md -->
@@ -43,9 +41,10 @@ dimensions to axes. An axis must divide each dimension that it splits.
 | `batch` | `train_batch_size`; evaluation and sampling batches are padded to fit |
 | `sequence`, `memory_length`, `embed_sequence` | `n_ctx`: of queries, of keys, of positions |
 | `embd` | `n_embd` |
-| `heads` | `n_head` |
+| `heads` | `n_head`, and `n_kv_head` too |
 | `features_per_head` | `n_embd` / `n_head` |
-| `intermediate_expanded` | 4 × `n_embd` |
+| `intermediate_expanded` | `n_inner` |
+| `experts` | `moe_num_experts` |
 | `vocab` | `n_vocab`, padded to fit |
 
 Two dimensions that meet in one operation cannot share an axis of more than one device:
@@ -68,14 +67,6 @@ Two dimensions that meet in one operation cannot share an axis of more than one 
 The `gpt2_` and `gpt3_` configs name meshes of 8 to 256 devices. Their layouts are tested to be
 legal; none has been trained to the end. To run one on a mesh chosen for your machine, add
 `--set mesh_shape=null --set layout=null`.
-
-## GPT-Neo's options that are not supported
-
-Each is refused by name, unless it is off (`null`, `false`, `0` or empty):
-
-{unsupported}.
-
-So are the attention types `linear` and `none`, and every `opt_name` but `adam`.
 """
 
 
@@ -88,7 +79,6 @@ def reference_page() -> str:
             _row(operation[0].upper() + operation[1:], _code_list(sorted(dimensions)))
             for operation, dimensions in DIMENSIONS_THAT_MEET
         ),
-        unsupported=textwrap.fill(_code_list(UNSUPPORTED_KEYS), 100),
     )
 
 

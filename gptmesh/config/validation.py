@@ -9,33 +9,6 @@ import pydantic
 from gptmesh.config.messages import show, suggest
 from gptmesh.errors import InputError
 
-# GPT-Neo's options that gptmesh does not implement. To ignore one would train another model.
-UNSUPPORTED_KEYS = (
-    "rotary_emb",
-    "axial_pos_emb",
-    "mlp_glu",
-    "scalenorm",
-    "rezero",
-    "num_mem_kv",
-    "macaron",
-    "share_parameters",
-    "moe_layers",
-    "moe_params",
-    "entmax_loss",
-    "entmax_sampling",
-    "mlm_training",
-    "mlm_mask_id",
-    "mlm_mask_prob",
-    "mlm_same_token_prob",
-    "mlm_random_token_prob",
-    "mlm_cls_token_id",
-    "mlm_mask_ignore_ids",
-    "remove_partial_sequences",
-    "shuffle_input_filenames",
-    "input_fn",
-)
-_OFF_VALUES: tuple[object, ...] = (None, False, "false", "0", "", [], (), {})
-
 _NESTED_FORMS = {
     "attention_types": '[[["global", "local"], 6]]',
     "datasets": '["folder", ["name", 25, "documents_random", 1.0]]',
@@ -64,21 +37,16 @@ def _adapter(annotation: Any) -> pydantic.TypeAdapter[Any]:
 def check_values(
     values: Mapping[str, Any], annotations: Mapping[str, Any], source: str
 ) -> dict[str, Any]:
-    """`values` converted to their keys' types, without unsupported options that are off."""
+    """`values` converted to their keys' types."""
     checked = {}
     for key, value in values.items():
-        if key in annotations:
-            try:
-                checked[key] = _adapter(annotations[key]).validate_python(value)
-            except pydantic.ValidationError as error:
-                raise InputError(f"{source}: {_explain(key, error)}") from None
-        elif key not in UNSUPPORTED_KEYS:
+        if key not in annotations:
             advice = suggest(str(key), annotations, "Remove it; docs/config.md lists every key.")
             raise InputError(f"{source}: unknown key {show(key)}. {advice}")
-        elif value not in _OFF_VALUES:
-            raise InputError(
-                f'{source}: GPT-Neo\'s option "{key}" is not supported. Remove it, or turn it off.'
-            )
+        try:
+            checked[key] = _adapter(annotations[key]).validate_python(value)
+        except pydantic.ValidationError as error:
+            raise InputError(f"{source}: {_explain(key, error)}") from None
     return checked
 
 

@@ -7,6 +7,7 @@ from typing import Annotated, Any, Literal
 from pydantic import AfterValidator, BeforeValidator, Field
 
 INT32_MAX = 2**31 - 1
+_OFF_VALUES: tuple[object, ...] = (None, False, "false", "0", "", [], (), {})
 
 
 def _number(value: Any) -> Any:
@@ -34,16 +35,26 @@ def _nameable(text: str) -> str:
 _Number = BeforeValidator(_number)
 Listed = BeforeValidator(_listed)
 
+
+def off_means(value: Any) -> BeforeValidator:
+    """GPT-Neo's configs turn an option off with any of null, false, 0 and an empty value."""
+    return BeforeValidator(lambda given: value if given in _OFF_VALUES else given)
+
+
 Count = Annotated[int, Field(ge=0, le=INT32_MAX), _Number]
 Size = Annotated[int, Field(ge=1, le=INT32_MAX), _Number]
 Depth = Annotated[int, Field(ge=1, le=10_000), _Number]
 NonNegative = Annotated[float, Field(ge=0, allow_inf_nan=False), _Number]
 Positive = Annotated[float, Field(gt=0, allow_inf_nan=False), _Number]
 Fraction = Annotated[float, Field(ge=0, lt=1, allow_inf_nan=False), _Number]
+Share = Annotated[float, Field(ge=0, le=1, allow_inf_nan=False), _Number]
+Counts = Annotated[tuple[Count, ...], off_means(())]
+Switch = Annotated[bool, off_means(False)]
 Name = Annotated[str, Field(min_length=1), AfterValidator(_nameable)]
 Path = Annotated[str, AfterValidator(_nameable)]
 
-AttentionPattern = Annotated[tuple[Literal["global", "local"], ...], Field(min_length=1)]
+AttentionKind = Literal["global", "local", "linear", "none"]
+AttentionPattern = Annotated[tuple[AttentionKind, ...], Field(min_length=1)]
 AttentionTypes = tuple[tuple[AttentionPattern, Count], ...]
 
 

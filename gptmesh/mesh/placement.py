@@ -22,6 +22,23 @@ class PlacementMesh(mtf.placement_mesh_impl.PlacementMeshImpl):
         layout = mtf.LayoutRules((dim, axis) for dim, axis in rules.items() if axes[axis] > 1)
         super().__init__(shape, layout, list(devices))
 
+    @property
+    def numbers(self) -> Sequence[int]:
+        """The mesh's number for each of `devices`, which are this process's alone."""
+        return range(len(self.devices))
+
+    def sum_over_processes(self, x: tf.Tensor) -> tf.Tensor:
+        """Adds up one tensor from each process, and gives each the total."""
+        return x
+
+    def allreduce_many(self, tensors: Sequence[Any], mesh_axes: list[int]) -> list[Any]:
+        """Sums each laid-out float32 tensor. A mesh that sends messages packs them together."""
+        return [self.allreduce(x, mesh_axes, "SUM") for x in tensors]
+
+    def reduce_scatter(self, x: Any, mesh_axis: int, split_axis: int) -> Any:
+        """Sums over a mesh axis, and leaves each device its own part of `split_axis`."""
+        return self.allsplit(self.allreduce(x, [mesh_axis], "SUM"), mesh_axis, split_axis)
+
     def shards(self, name: str) -> int:
         axis = self.tensor_dimension_to_mesh_axis(mtf.Dimension(name, 1))
         return 1 if axis is None else int(self.shape[axis].size)

@@ -21,8 +21,10 @@ _COLLECTION = "gptmesh_variables"
 class Slice:
     variable: tf.Variable
     value_to_load: tf.Tensor
-    owner: int
+    owner: int  # Which of this process's devices updates it.
     region: Region  # Where it lies in the whole variable, without padding; it may be empty.
+    copies: int  # How many processes hold it.
+    saved_here: bool  # True in one of those.
 
     @property
     def unpadded(self) -> Region:
@@ -34,6 +36,14 @@ def padded(dims: Dims, mesh: PlacementMesh) -> list[mtf.Dimension]:
     return [mtf.Dimension(name, size + -size % mesh.shards(name)) for name, size in dims]
 
 
+def _holders(mesh: PlacementMesh, shape: mtf.Shape) -> dict[tuple[int, ...], list[int]]:
+    """Where each slice begins, and the numbers of the devices that hold it."""
+    holders: dict[tuple[int, ...], list[int]] = {}
+    for number in range(mesh.size):
+        holders.setdefault(tuple(mesh.slice_begin(shape, number)), []).append(number)
+    return holders
+
+
 class Variable:
     """A float32 variable. `shape` is its true shape, and `dims` the padded one on the mesh."""
 
@@ -42,13 +52,13 @@ class Variable:
         self.shape = tuple(size for _, size in dims)
         self.dims = padded(dims, mesh)
         self.slices: list[Slice] = []
-        self._slice_of_device = [0] * mesh.size
+        self._slice_of_device = [0] * len(mesh.devices)
         on_mesh = mtf.Shape(self.dims)
         size = mesh.slice_shape(on_mesh)
-        holders: dict[tuple[int, ...], list[int]] = {}
-        for device in range(mesh.size):
-            holders.setdefault(tuple(mesh.slice_begin(on_mesh, device)), []).append(device)
-        for begin, devices in holders.items():
+        for begin, holders in _holders(mesh, on_mesh).items():
+            devices = [mesh.numbers.index(number) for number in holders if number in mesh.numbers]
+            if not devices:
+                continue
             for device in devices:
                 self._slice_of_device[device] = len(self.slices)
             owner = devices[turn % len(devices)]
@@ -61,7 +71,9 @@ class Variable:
                 slice(min(start, whole), min(start + length, whole))
                 for start, length, whole in zip(begin, size, self.shape, strict=True)
             )
-            self.slices.append(Slice(variable, value, owner, region))
+            copies = len({number // len(mesh.devices) for number in holders})
+            saved_here = holders[turn % len(holders)] in mesh.numbers
+            self.slices.append(Slice(variable, value, owner, region, copies, saved_here))
 
     def owned(self, slices: Sequence[tf.Tensor]) -> list[tf.Tensor]:
         """From each device's slice of a tensor of this shape, one for each of `self.slices`."""

@@ -74,9 +74,9 @@ def test_the_best_direction_follows_the_metric_unless_given(values, higher):
         ({"lr": "0,001"}, '"lr" is "0,001", but it should be a number'),
         ({"res_dropout": 1}, "less than 1"),
         ({"qkv_bias": "maybe"}, "true or false"),
-        ({"opt_name": "adafactor"}, '"adafactor", which is not supported. Use "adam"'),
+        ({"opt_name": "sgd"}, '"sgd", which is not supported. Use "adam"'),
         ({"causal": False}, '"causal" is false, which is not supported'),
-        ({"attention_types": [[["linear"], 4]]}, 'holds "linear", which is not supported'),
+        ({"attention_types": [[["axial"], 4]]}, 'holds "axial", which is not supported'),
         ({"attention_types": [["global"], 4]}, 'Write it like [[["global", "local"], 6]]'),
         ({"attention_types": [[["local"], 2**30]]}, '1073741824 layers, but "n_layer" is 4'),
         ({"datasets": [["a", 1, "random", 1]]}, 'holds "random"'),
@@ -86,8 +86,14 @@ def test_the_best_direction_follows_the_metric_unless_given(values, higher):
         ({"best_metric": "los"}, 'Did you mean "loss"?'),
         ({"best_metric": "lambada_acc"}, 'Add "lambada" to "eval_tasks"'),
         ({"eos_id": 10, "n_vocab": 10}, '"eos_id" (10) lies outside'),
-        ({"rotary_emb": True}, '"rotary_emb" is not supported'),
-        ({"moe_layers": [0]}, '"moe_layers" is not supported'),
+        ({"rotary_emb": True, "n_embd": 12}, "a head has 3"),
+        ({"moe_layers": [4]}, "the layers are 0 to 3"),
+        ({"moe_params": {"moe_experts": 2}}, '"moe_experts" is none of moe_num_experts'),
+        ({"n_kv_head": 3}, '"n_kv_head" (3) does not divide'),
+        ({"rezero": True, "scalenorm": True}, "exclude each other"),
+        ({"axial_pos_emb": [4, 4]}, "whose product is 128"),
+        ({"activation_function": "gleu"}, '"mish", "selu"'),
+        ({"attention_types": [[["linear"], 4]], "mask_documents": True}, "needs a mask"),
     ],
 )
 def test_a_bad_value_gets_one_line_with_its_file_and_key(values, words):
@@ -99,8 +105,8 @@ def test_a_bad_value_gets_one_line_with_its_file_and_key(values, words):
     assert "\n" not in message
 
 
-def test_unsupported_options_that_are_off_are_accepted():
-    off = {"rotary_emb": False, "num_mem_kv": 0, "moe_layers": [], "axial_pos_emb": None}
+def test_options_are_turned_off_in_any_of_gpt_neos_ways():
+    off = {"rotary_emb": None, "num_mem_kv": False, "moe_layers": None, "axial_pos_emb": []}
     assert Config.from_dict(off) == Config()
 
 

@@ -1,0 +1,45 @@
+"""The keys that say how a run is laid out on devices."""
+
+# ruff: noqa: RUF009  (`key` returns a `dataclasses.field`, not a shared default.)
+
+import dataclasses
+import math
+from typing import Literal
+
+from gptmesh.config.keys.group import KeyGroup, key
+from gptmesh.config.layout import parse_layout, parse_mesh_shape
+from gptmesh.config.value_types import (
+    Size,
+)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class MeshKeys(KeyGroup):
+    mesh_shape: str | None = key(
+        None, 'Axes and sizes, such as `"x:2,y:2"`; chosen for the machine if null.', "Mesh"
+    )
+    layout: str | None = key(None, 'Dimensions and their axes, such as `"batch:x,heads:y"`.')
+    precision: Literal["float32", "bfloat16", "float16"] = key(
+        "float32", "Type of the activations. Weights stay float32."
+    )
+    recompute_grad: bool = key(False, "Save memory by recomputing each block's activations.")
+    iterations: Size = key(100, "Steps per device loop on a TPU; no effect on results.")
+    num_cores: Size | None = key(None, "No effect: `mesh_shape` gives the number of devices.")
+
+    @property
+    def mesh_axes(self) -> dict[str, int]:
+        return parse_mesh_shape(self.mesh_shape, self.source)
+
+    @property
+    def layout_rules(self) -> dict[str, str]:
+        """The mesh axis of each dimension that the layout names."""
+        return parse_layout(self.layout, self.source)
+
+    @property
+    def n_devices(self) -> int:
+        return math.prod(self.mesh_axes.values())
+
+    def shards(self, dimension: str) -> int:
+        """Into how many slices the layout cuts a dimension."""
+        axis = self.layout_rules.get(dimension)
+        return 1 if axis is None else self.mesh_axes[axis]

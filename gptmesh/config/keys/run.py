@@ -1,0 +1,96 @@
+"""The keys of what happens around the steps: saving, logging, evaluating and sampling."""
+
+# ruff: noqa: RUF009  (`key` returns a `dataclasses.field`, not a shared default.)
+
+import dataclasses
+from typing import Annotated, Literal
+
+from gptmesh.config.keys.group import KeyGroup, key
+from gptmesh.config.messages import show, suggest
+from gptmesh.config.value_types import (
+    Count,
+    Listed,
+    Name,
+    NonNegative,
+    Path,
+    Positive,
+    Size,
+)
+
+_ACCURACIES = ("accuracy", "lambada_acc", "lambada_last_token_acc")
+_METRICS = (
+    *("loss", "perplexity", "bits_per_byte", "mean_logits", "lambada_log_ppl", "lambada_ppl"),
+    *_ACCURACIES,
+)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class RunKeys(KeyGroup):
+    model_path: Path = key("", "The run folder; `runs/<config's name>` if empty.", "Run")
+    seed: Count = key(0, "Decides initial weights, dropout and the order of batches.")
+    steps_per_checkpoint: Size = key(1000, "Steps between checkpoints.")
+    checkpoint_every_secs: Positive | None = key(None, "Also save after this many seconds.")
+    keep_checkpoints: Size = key(10, "How many of the newest checkpoints to keep.")
+    keep_checkpoint_every_hours: NonNegative = key(
+        2.0, "Also keep one checkpoint per this many hours; 0 turns that off."
+    )
+    log_every: Size = key(10, "Steps between lines of `metrics.jsonl`.")
+    log_every_secs: Positive | None = key(None, "Also log after this many seconds.")
+    log_grads: bool = key(False, "Log figures for each variable.")
+
+    eval_steps: Count | None = key(
+        None,
+        "Most batches per evaluation; all if null; 0 turns evaluation during training off.",
+        "Evaluation",
+    )
+    eval_every: Size | None = key(None, "Steps between evaluations; at each checkpoint if null.")
+    eval_every_secs: Positive | None = key(None, "Also evaluate after this many seconds.")
+    eval_tasks: Annotated[tuple[Literal["lambada"], ...], Listed] = key(
+        (), 'Tasks scored at each evaluation: `["lambada"]`.'
+    )
+    lambada_path: Name | None = key(None, "LAMBADA's passages, as JSON Lines.")
+    best_metric: Name = key("loss", "The metric that picks the `best` checkpoint.")
+    best_mode: Literal["min", "max"] | None = key(
+        None, "Which way is better; if null, `max` for accuracies and `min` for the rest."
+    )
+    early_stopping_patience: Size | None = key(
+        None, "Stop after this many evaluations with no improvement; never if null."
+    )
+    early_stopping_min_delta: NonNegative = key(0.0, "The least change that is an improvement.")
+    export_on_best: Literal["savedmodel", "hf"] | None = key(
+        None, "Export each new best checkpoint in this format."
+    )
+
+    predict_steps: Count = key(0, "Above 0: sample at each checkpoint.", "Samples during training")
+    sample_every: Size | None = key(None, "Steps between samples.")
+    sample_every_secs: Positive | None = key(None, "Seconds between samples.")
+    sample_prompts: Annotated[tuple[str, ...], Listed] = key(("",), "The prompts to continue.")
+    sample_tokens: Size = key(100, "Most new tokens per sample.")
+
+    model: Literal["GPT"] = key("GPT", "The architecture.", "Accepted for GPT-Neo's configs")
+    causal: Literal[True] = key(True, "Attention looks only backwards.")
+
+    @property
+    def higher_is_better(self) -> bool:
+        """The direction of `best_metric`."""
+        if self.best_mode is not None:
+            return self.best_mode == "max"
+        return any(part in _ACCURACIES for part in self.best_metric.split("/"))
+
+    def _check_run(self) -> None:
+        if "lambada" in self.eval_tasks and self.lambada_path is None:
+            self._refuse(
+                '"eval_tasks" holds "lambada", but "lambada_path" is not set. '
+                "Set it to the file of passages."
+            )
+        # A slash joins a metric to one data set's name.
+        if not set(self.best_metric.split("/")) & set(_METRICS):
+            advice = suggest(self.best_metric, _METRICS, f"Use one of {', '.join(_METRICS)}.")
+            self._refuse(
+                f'"best_metric" is {show(self.best_metric)}, which is not a metric. {advice}'
+            )
+        if self.best_metric in _METRICS and "lambada" in self.best_metric and not self.eval_tasks:
+            self._refuse(
+                f'"best_metric" is "{self.best_metric}", which is never measured. '
+                'Add "lambada" to "eval_tasks".'
+            )
