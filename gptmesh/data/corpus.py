@@ -99,11 +99,16 @@ class Corpus:
         """Loaded on first use. None if the data names no tokenizer."""
         return self._vocabulary.tokenizer
 
-    def train_batch(self, step: int) -> Batch:
-        """The batch of a step, counted from 0. It depends on the seed and the data alone."""
+    def train_batch(self, step: int, rows: range | None = None) -> Batch:
+        """The batch of a step, counted from 0, or only those rows of it.
+
+        It depends on the seed and the data alone.
+        """
         if not self._train:
             raise RuntimeError("a corpus opened with eval_only has no training batches")
         draws = self._mixture.draws(int(step))
+        if rows is not None:
+            draws = [draws[row] for row in rows]
         return self._batch([self._train[dataset].train_row(row) for dataset, row in draws])
 
     def eval_batches(self, name: str, batch_size: int) -> Iterator[Batch]:

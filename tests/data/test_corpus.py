@@ -183,6 +183,15 @@ def test_a_rotation_gives_whole_batches_in_turn(gpt_neo_dataset, corpus_of):
     assert [sorted(train_rows(corpus, steps)) for steps in ([0, 2], [1, 3])] == sets
 
 
+@pytest.mark.parametrize("mixing", ["weighted", "rotation"])
+def test_some_rows_of_a_batch_are_those_of_the_whole(prepared, corpus_of, mixing):
+    folders = [prepared(LETTERS * 2), prepared(LETTERS[::-1] * 2, name="other")]
+    corpus = corpus_of(*folders, train_batch_size=6, dataset_mixing=mixing)
+    for step, rows in [(0, range(6)), (3, range(2, 4)), (10**6, range(5, 6)), (1, range(0))]:
+        whole = np.array(corpus.train_batch(step))
+        np.testing.assert_array_equal(corpus.train_batch(step, rows), whole[:, rows])
+
+
 def test_validation_sets_get_short_unique_names(prepared, corpus_of):
     folders = [prepared(LETTERS, name=name, fraction=0.2) for name in ("a/web", "b/web")]
     corpus = corpus_of(folders[0] + "/", prepared(LETTERS), folders[1] + "/dataset.json")
