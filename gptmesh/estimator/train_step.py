@@ -7,7 +7,7 @@ from gptmesh.config import Config
 from gptmesh.mesh import ops
 from gptmesh.mesh.dimensions import indices
 from gptmesh.mesh.microbatches import sum_over_microbatches
-from gptmesh.mesh.program import slices_of
+from gptmesh.mesh.pending import settle
 from gptmesh.mesh.random import Noise, make_key
 from gptmesh.mesh.shim import mtf, tf
 from gptmesh.mesh.variables import VariableStore
@@ -54,8 +54,9 @@ def loss_and_gradients(
     inputs = [*batch, indices(program.mesh, dims[0])]
     total, *gradients = sum_over_microbatches(microbatch, inputs, count_microbatches(config))
     lowering = program.lower()
-    slices = {name: slices_of(lowering, x) for name, x in zip(names, gradients, strict=True)}
-    return lowering.export_to_tf_tensor(total) / n_scored, slices
+    results = zip(["loss", *names], [total, *gradients], strict=True)
+    slices = settle(bound.mesh, {name: lowering.tensors[x] for name, x in results})
+    return slices.pop("loss")[0] / n_scored, slices
 
 
 def _forward_and_backward(

@@ -9,7 +9,8 @@ from gptmesh.mesh.placement import PlacementMesh
 from gptmesh.mesh.variables import VariableStore, group_of
 from gptmesh.model.weights import weight_specs
 from gptmesh.optim import adamw, guard
-from gptmesh.optim.clipping import clipping_factor, squared_norms
+from gptmesh.optim.clipping import clipping_factor
+from gptmesh.optim.norms import squared_norms
 from gptmesh.optim.schedule import learning_rate
 from gptmesh.runtime import tf
 
@@ -50,7 +51,7 @@ class Optimizer:
         """
         config, scale = self._config, self.loss_scale
         owned = {name: parts[0].owned(gradients[name]) for name, parts in self._variables.items()}
-        squares = squared_norms(list(owned.values()))
+        squares = squared_norms(self._mesh, {self._variables[k][0]: x for k, x in owned.items()})
         norm = tf.sqrt(tf.reduce_sum(squares)) / scale
         finite = tf.math.is_finite(norm) & tf.math.is_finite(loss)
         rate, clip = learning_rate(config, step), clipping_factor(norm, config.gradient_clipping)
