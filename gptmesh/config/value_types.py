@@ -49,6 +49,8 @@ Positive = Annotated[float, Field(gt=0, allow_inf_nan=False), _Number]
 Fraction = Annotated[float, Field(ge=0, lt=1, allow_inf_nan=False), _Number]
 Share = Annotated[float, Field(ge=0, le=1, allow_inf_nan=False), _Number]
 Counts = Annotated[tuple[Count, ...], off_means(())]
+# 0 is an id like any other, so only null and false turn this off.
+OptionalId = Annotated[Count | None, BeforeValidator(lambda v: None if v is False else v)]
 Switch = Annotated[bool, off_means(False)]
 Name = Annotated[str, Field(min_length=1), AfterValidator(_nameable)]
 Path = Annotated[str, AfterValidator(_nameable)]
@@ -63,7 +65,7 @@ class DatasetRef:
     """One entry of `datasets`: which data, how windows are cut from it, and its share."""
 
     name: Name
-    stitch: Size | None = None
+    stitch: Annotated[Size | None, off_means(None)] = None
     mode: Literal["chunks", "documents_fixed", "documents_random", "slices"] | None = None
     weight: Positive = 1.0
 

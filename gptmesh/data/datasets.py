@@ -5,6 +5,7 @@ import glob
 import logging
 import os
 import posixpath
+import re
 from typing import Any
 
 from gptmesh import storage
@@ -135,7 +136,12 @@ def _record_files(fields: dict[str, Any], key: str, path: str) -> tuple[RecordFi
             f'{path}: "{key}" is "{fields[key]}", which matches no file. '
             'Give a pattern such as "data/*.tfrecords".'
         )
-    return tuple(map(RecordFile, matches))
+    return tuple(map(RecordFile, sorted(matches, key=_numbers_by_value)))
+
+
+def _numbers_by_value(name: str) -> list[str | int]:
+    """Sorts "part_2" before "part_10"."""
+    return [int(part) if i % 2 else part for i, part in enumerate(re.split(r"([0-9]+)", name))]
 
 
 def _matches(pattern: str, config_path: str) -> list[str]:

@@ -1,7 +1,11 @@
 """Which data set fills each row of training, worked out without counting the rows before it."""
 
+import bisect
+import itertools
 from collections.abc import Sequence
 from fractions import Fraction
+
+from gptmesh.data.shuffle import EpochOrder
 
 Draw = tuple[int, int]  # A data set's number, and a position in its own sequence of rows.
 
@@ -36,3 +40,31 @@ class Rotation:
     def draws(self, step: int) -> list[Draw]:
         turn, dataset = divmod(step, self._n_datasets)
         return [(dataset, turn * self._batch_size + i) for i in range(self._batch_size)]
+
+
+class FileAfterFile:
+    """Goes through each file's rows as they are stored, round and round."""
+
+    def __init__(
+        self, file_edges: Sequence[Sequence[int]], batch_size: int, shuffle_seed: int | None
+    ) -> None:
+        """`file_edges` holds, for each data set, the first row of each file and then the end."""
+        files = [
+            (dataset, range(start, end))
+            for dataset, edges in enumerate(file_edges)
+            for start, end in itertools.pairwise(edges)
+        ]
+        if shuffle_seed is not None:
+            order = EpochOrder(len(files), shuffle_seed)
+            files = [files[order[place]] for place in range(len(files))]
+        self._files, self._batch_size = files, batch_size
+        self._starts = list(itertools.accumulate((len(rows) for _, rows in files), initial=0))
+
+    def draws(self, step: int) -> list[Draw]:
+        return [self._draw(step * self._batch_size + i) for i in range(self._batch_size)]
+
+    def _draw(self, row: int) -> Draw:
+        row %= self._starts[-1]
+        file = bisect.bisect_right(self._starts, row) - 1
+        dataset, rows = self._files[file]
+        return dataset, rows[row - self._starts[file]]

@@ -24,7 +24,7 @@ class RecordSet:
         self._paths = [file.path for file in files]
         indexes = [self._checked_index(file, cache_dir) for file in files]
         self._offsets = [index.offsets for index in indexes]
-        self._first_records = np.cumsum([0, *map(len, self._offsets)])
+        self.first_records = np.cumsum([0, *map(len, self._offsets)])
         self.checksums = [index.sha256 for index in indexes]
         self.lengths = np.concatenate([index.lengths for index in indexes])
         self.n_tokens = int(self.lengths.sum())
@@ -49,8 +49,8 @@ class RecordSet:
         return index
 
     def _read(self, record: int) -> Tokens:
-        file_number = int(self._first_records.searchsorted(record, "right")) - 1
-        path, number = self._paths[file_number], record - int(self._first_records[file_number])
+        file_number = int(self.first_records.searchsorted(record, "right")) - 1
+        path, number = self._paths[file_number], record - int(self.first_records[file_number])
         with open_input(path) as file:
             file.seek(int(self._offsets[file_number][number]))
             tokens, _ = read_record(file, path, number)

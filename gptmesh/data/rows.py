@@ -23,6 +23,14 @@ class Rows(Protocol):
         """Rows in which each token is a target once."""
 
 
+class StoredRows(Rows, Protocol):
+    """Rows that lie side by side in the files: those of no mode, and of `chunks`."""
+
+    file_edges: list[int]  # The first row of each file, and then `n_rows`.
+
+    def stored_row(self, row: int) -> Tokens: ...
+
+
 def rows_for_mode(
     records: RecordSet, mode: str | None, stitch: int | None, packed: bool, n_ctx: int, seed: int
 ) -> Rows:
@@ -47,6 +55,10 @@ class Packed:
         self._stream, self._n_ctx, self._seed = stream, n_ctx, mix(seed, _PLACEMENT)
         self.n_rows = max(0, stream.n_tokens - 1) // n_ctx
         self._order = EpochOrder(self.n_rows, seed)
+        self.file_edges = np.minimum(-(-stream.file_edges // n_ctx), self.n_rows).tolist()
+
+    def stored_row(self, row: int) -> Tokens:
+        return self._stream.read(row * self._n_ctx, self._n_ctx + 1)
 
     def train_row(self, position: int) -> Tokens:
         origin = mix(self._seed, position // self.n_rows)
@@ -65,14 +77,15 @@ class Chunks:
         self._first_rows = np.concatenate([[0], np.cumsum(rows_per_record)])
         self.n_rows = int(self._first_rows[-1])
         self._order = EpochOrder(self.n_rows, seed)
+        self.file_edges = self._first_rows[records.first_records].tolist()
 
     def train_row(self, position: int) -> Tokens:
-        return self._row(self._order[position])
+        return self.stored_row(self._order[position])
 
     def eval_rows(self) -> Iterator[Tokens]:
-        return map(self._row, range(self.n_rows))
+        return map(self.stored_row, range(self.n_rows))
 
-    def _row(self, row: int) -> Tokens:
+    def stored_row(self, row: int) -> Tokens:
         record = int(self._first_rows.searchsorted(row, "right")) - 1
         start = (row - int(self._first_rows[record])) * self._n_ctx
         return self._records.read(record)[start : start + self._n_ctx + 1]

@@ -1,17 +1,29 @@
-"""Random orders that can be entered anywhere, and are the same with any NumPy or Python."""
+"""Random orders and numbers that can be entered anywhere, the same with any NumPy or Python."""
 
 import math
+from collections.abc import Sequence
+from typing import TypeVar
+
+import numpy as np
 
 _MASK = (1 << 64) - 1
 _ROUNDS = 3
 
+_Integers = TypeVar("_Integers", int, np.ndarray)
 
-def mix(key: int, value: int) -> int:
-    """A 64-bit hash of two integers, by SplitMix64's finalizer."""
+
+def mix(key: _Integers, value: _Integers) -> _Integers:
+    """A 64-bit hash of two integers, or of two uint64 arrays, by SplitMix64's finalizer."""
     x = (key + (value + 1) * 0x9E3779B97F4A7C15) & _MASK
     x = (x ^ x >> 30) * 0xBF58476D1CE4E5B9 & _MASK
     x = (x ^ x >> 27) * 0x94D049BB133111EB & _MASK
     return x ^ x >> 31
+
+
+def uniform(keys: Sequence[int], count: int) -> np.ndarray:
+    """[keys, count] numbers from 0 up to 1. Each row depends on its key alone."""
+    bits = mix(np.array(keys, np.uint64)[:, None], np.arange(count, dtype=np.uint64))
+    return (bits >> 11) * 2.0**-53
 
 
 class EpochOrder:

@@ -21,6 +21,7 @@ class TokenStream:
         needs_eos = ends_document & ~np.isin(last_tokens, records.eos_positions)
         self._starts = np.concatenate([[0], np.cumsum(records.lengths + needs_eos)])
         self.length = int(self._starts[-1])
+        self.file_edges = self._starts[records.first_records]
         closing_eos_supplied = int(needs_eos[ends_document][-1:].sum())
         self.n_tokens = self.length - closing_eos_supplied
 

@@ -19,6 +19,7 @@ class Vocabulary:
         self._named = [dataset for dataset in datasets if dataset.tokenizer]
         self._origin = datasets[0].origin
         stated_n_vocab, stated_eos_id = _stated(datasets, "n_vocab"), _stated(datasets, "eos_id")
+        self._stated_n_vocab = stated_n_vocab
         self._given_eos_id = eos_id if stated_eos_id is None else stated_eos_id
         self._require_one_tokenizer()
         self.n_vocab = self._settle("n_vocab", stated_n_vocab or n_vocab)
@@ -42,6 +43,13 @@ class Vocabulary:
     @functools.cached_property
     def tokenizer(self) -> Tokenizer | None:
         return self._load(self._named[0]) if self._named else None
+
+    @property
+    def n_data_ids(self) -> int:
+        """`n_vocab`, less any room to spare that the config asks for."""
+        if self._stated_n_vocab is None and self.tokenizer:
+            return min(self.tokenizer.n_vocab, self.n_vocab)
+        return self.n_vocab
 
     def _load(self, dataset: Dataset) -> Tokenizer:
         return load_tokenizer(str(dataset.tokenizer), self._given_eos_id)

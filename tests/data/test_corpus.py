@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from gptmesh import storage
-from gptmesh.data import prepare, record_index
+from gptmesh.data import part_writer, prepare, record_index
 from gptmesh.data.shuffle import EpochOrder
 from gptmesh.errors import InputError
 
@@ -181,6 +181,42 @@ def test_a_rotation_gives_whole_batches_in_turn(gpt_neo_dataset, corpus_of):
     entries = [gpt_neo_dataset(records, name=f"set{i}") for i, records in enumerate(sets)]
     corpus = corpus_of(*entries, dataset_mixing="rotation")
     assert [sorted(train_rows(corpus, steps)) for steps in ([0, 2], [1, 3])] == sets
+
+
+def test_sequential_input_reads_file_after_file(gpt_neo_dataset, corpus_of, caplog):
+    files = {f"part{n}": chunks(3, first=30 * n) for n in (1, 2, 10, 11)}
+    for name, records in files.items():
+        gpt_neo_dataset(records, name=name)
+    gpt_neo_dataset([], name="part3")
+    entries = [
+        [gpt_neo_dataset(None, name="a", path="part*.tfrecords"), 25, "documents_random", 9],
+        gpt_neo_dataset(chunks(3, first=500), name="b"),
+    ]
+    stored = [*files.values(), chunks(3, first=500)]
+
+    def files_read(**keys):
+        corpus = corpus_of(*entries, input_fn="sequential_input", train_batch_size=5, **keys)
+        rows = train_rows(corpus, range(3))
+        assert train_rows(corpus, range(3 * 10**6, 3 * 10**6 + 3)) == rows
+        return [rows[i : i + 3] for i in range(0, 15, 3)]
+
+    with caplog.at_level("INFO"):
+        assert files_read(shuffle_input_filenames=False) == stored
+    assert "have no effect" in caplog.text
+    assert stored != files_read() != files_read(seed=1)
+    assert sorted(files_read()) == stored
+
+
+def test_sequential_input_goes_through_prepared_text_once_an_epoch(
+    prepared, corpus_of, monkeypatch
+):
+    monkeypatch.setattr(part_writer, "TOKENS_PER_FILE", 14)
+    keys = {"input_fn": "sequential_input", "train_batch_size": 7}
+    in_order = train_rows(corpus_of(prepared(LETTERS), shuffle_input_filenames=0, **keys), [0])
+    assert in_order == [[*LETTERS[i : i + 9].encode()] for i in range(0, 56, 8)]
+    shuffled = train_rows(corpus_of("data", **keys), [0])
+    assert shuffled != in_order
+    assert sorted(shuffled) == sorted(in_order)
 
 
 @pytest.mark.parametrize("mixing", ["weighted", "rotation"])

@@ -3,17 +3,22 @@
 # ruff: noqa: RUF009  (`key` returns a `dataclasses.field`, not a shared default.)
 
 import dataclasses
-from typing import Literal
+from typing import Annotated, Literal
 
 from gptmesh.config.keys.group import KeyGroup, key
 from gptmesh.config.value_types import (
-    Count,
+    Counts,
     Datasets,
     Fraction,
     Name,
+    OptionalId,
+    Share,
     Size,
     Switch,
+    off_means,
 )
+
+InputFunction = Annotated[Literal["generic_text", "sequential_input"], off_means("generic_text")]
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -28,23 +33,60 @@ class DataKeys(KeyGroup):
     dataset_mixing: Literal["weighted", "rotation"] = key(
         "weighted", "Draw from several data sets by weight, or in a fixed rotation."
     )
+    input_fn: InputFunction = key(
+        "generic_text",
+        "`generic_text` shuffles the rows and follows each data set's mode and weight. "
+        "`sequential_input` reads the records as they are stored, file after file.",
+    )
+    shuffle_input_filenames: Switch = key(
+        True, "With `sequential_input`: take the files in an order drawn from `seed`, not by name."
+    )
     tokenizer: Name = key(
         "bytes", "For `train --data`: `bytes`, `chars`, a `tokenizer.json` or a Hugging Face name."
     )
     eval_fraction: Fraction = key(0.05, "For `train --data`: the share held out for validation.")
-    eos_id: Count | None = key(None, "The end-of-text id; the data's if null.")
-    padding_id: Count | None = key(None, "An id that is never scored; may exceed the vocabulary.")
+    eos_id: OptionalId = key(None, "The end-of-text id; the data's if null.")
+    padding_id: OptionalId = key(
+        None, "Fills a short row, unscored. If null or outside the vocabulary, `eos_id` does."
+    )
 
     mlm_training: Switch = key(
         False, "Train on masked tokens, with attention both ways.", "Masked-token training"
+    )
+    mlm_mask_id: OptionalId = key(
+        None, "The id that hides a token; if null, a new one just past the data's vocabulary."
+    )
+    mlm_mask_prob: Share = key(0.15, "The chance that a token is chosen to be predicted.")
+    mlm_same_token_prob: Share = key(0.1, "The chance that a chosen token is left as it is.")
+    mlm_random_token_prob: Share = key(
+        0.0, "The chance that a chosen token becomes a random one. The rest become the mask."
+    )
+    mlm_cls_token_id: OptionalId = key(None, "An id to put first in every row.")
+    mlm_mask_ignore_ids: Counts = key(
+        (), "Ids that are never chosen, and never drawn as the random token."
     )
 
     train_batch_size: Size = key(16, "Sequences per update, over the whole mesh.", "Batches")
     eval_batch_size: Size = key(16, "Sequences scored at once.")
     predict_batch_size: Size = key(8, "Prompts continued at once.")
+    remove_partial_sequences: Switch = key(
+        False, "`predict` prints each continuation without its prompt."
+    )
     tokens_per_mb_per_replica: Size | None = key(
         None, "Cut each replica's batch into microbatches of this many tokens; whole if null."
     )
 
+    @property
+    def reads_in_order(self) -> bool:
+        return self.input_fn == "sequential_input"
+
     def _check_data(self) -> None:
-        pass
+        if not self.mlm_training:
+            return
+        if self.mlm_mask_prob == 0:
+            self._refuse('"mlm_mask_prob" is 0, which leaves nothing to learn. Try 0.15.')
+        if self.mlm_same_token_prob + self.mlm_random_token_prob > 1:
+            self._refuse(
+                '"mlm_same_token_prob" and "mlm_random_token_prob" are shares of the chosen '
+                "tokens, but add up to more than 1. Lower one."
+            )

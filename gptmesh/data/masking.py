@@ -1,0 +1,69 @@
+"""Masked-token training (Devlin et al., 2019): which tokens of a row are hidden, and how."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from gptmesh.config import Config
+from gptmesh.data.example import Tokens, unmark
+from gptmesh.data.shuffle import mix, uniform
+from gptmesh.errors import InputError
+
+_TRAINING, _VALIDATION = -2, -3  # Apart from the data sets' numbers, which are mixed in alike.
+_CHOICE, _TREATMENT, _STAND_IN = range(3)
+
+
+class Masking:
+    """`n_data_ids` is the size of the data's vocabulary. The model's must hold `n_vocab` ids."""
+
+    def __init__(self, config: Config, n_data_ids: int) -> None:
+        self._config = config
+        self._mask_id = n_data_ids if config.mlm_mask_id is None else config.mlm_mask_id
+        reserved = {"mlm_mask_id": self._mask_id}
+        if config.mlm_cls_token_id is not None:
+            reserved["mlm_cls_token_id"] = config.mlm_cls_token_id
+        self.n_vocab = max(n_data_ids - 1, *reserved.values()) + 1
+        for key, token in reserved.items():
+            if config.n_vocab is not None and token >= config.n_vocab:
+                raise InputError(
+                    f'{config.source}: "{key}" is {token}, outside the vocabulary of '
+                    f'{config.n_vocab}. Set it to an id that the text never holds, or "n_vocab" '
+                    f"to {self.n_vocab}."
+                )
+        if config.mlm_cls_token_id == self._mask_id:
+            raise InputError(
+                f'{config.source}: "mlm_cls_token_id" is {self._mask_id}, which is the mask\'s id. '
+                'Change it, or "mlm_mask_id".'
+            )
+        self._ignored = np.unique([*config.mlm_mask_ignore_ids, *reserved.values()])
+        self._n_stand_ins = n_data_ids - int((self._ignored < n_data_ids).sum())
+
+    def training_keys(self, step: int, rows: range) -> list[int]:
+        of_step = mix(mix(self._config.seed, _TRAINING), step)
+        return [mix(of_step, row) for row in rows]
+
+    def validation_keys(self, rows: range) -> list[int]:
+        """Without the seed, so that different runs are scored on the same masks."""
+        return [mix(mix(0, _VALIDATION), row) for row in rows]
+
+    def apply(self, marked: Tokens, keys: Sequence[int]) -> tuple[Tokens, Tokens]:
+        """[rows, n_ctx] marked tokens, and a key for each row -> the inputs and their labels."""
+        config = self._config
+        if config.mlm_cls_token_id is not None:
+            marked = np.insert(marked[:, :-1], 0, config.mlm_cls_token_id, axis=1)
+        choice, treatment, stand_in = (
+            uniform([mix(key, purpose) for key in keys], marked.shape[1])
+            for purpose in (_CHOICE, _TREATMENT, _STAND_IN)
+        )
+        chosen = (choice < config.mlm_mask_prob) & (marked >= 0) & ~np.isin(marked, self._ignored)
+        changed = chosen & (treatment >= config.mlm_same_token_prob)
+        swapped = changed & (treatment < config.mlm_same_token_prob + config.mlm_random_token_prob)
+        tokens = unmark(marked)
+        tokens[changed] = self._mask_id
+        tokens[swapped] = self._nth_id_not_ignored(stand_in[swapped] * self._n_stand_ins)
+        return tokens, np.where(chosen, marked, np.int32(-1))
+
+    def _nth_id_not_ignored(self, places: np.ndarray) -> np.ndarray:
+        others_below = self._ignored - np.arange(len(self._ignored))
+        whole = places.astype(np.int64)
+        return whole + others_below.searchsorted(whole, "right")
