@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 from gptmesh import storage
 from gptmesh.config import Config, read_config_values, write_run_config
+from gptmesh.config.gpt_neo import NEO_DEFAULTS
 from gptmesh.data import Tokenizer, load_tokenizer
 from gptmesh.data.datasets import find_dataset
 from gptmesh.errors import InputError
@@ -57,7 +58,7 @@ def import_model(
 def _open_gpt_neo(
     source: str, config_file: str, overrides: Sequence[str], resume: bool
 ) -> StoredModel:
-    from gptmesh.export.neo_import import NEO_DEFAULTS, open_neo_checkpoint
+    from gptmesh.export.neo_import import open_neo_checkpoint
 
     given = read_config_values(config_file, overrides)
     config = given.build(**NEO_DEFAULTS)

@@ -3,7 +3,7 @@
 from gptmesh.config import Config
 from gptmesh.data import Tokenizer
 from gptmesh.errors import InputError
-from gptmesh.export.hf_export import choose_architecture, export_hf, query_bias_error
+from gptmesh.export.hf_export import check_hf_export, export_hf
 from gptmesh.model.weights import Weights
 
 FORMATS = ("savedmodel", "hf")
@@ -26,9 +26,7 @@ def export(
 def check_exportable(kind: str, config: Config, tokenizer: Tokenizer | None) -> None:
     """Refuses, before any training, a model that the format will not be able to hold."""
     if kind == "hf":
-        _required(tokenizer, config)
-        if config.qkv_bias and choose_architecture(config) == "gpt_neo":
-            raise query_bias_error(config)
+        check_hf_export(config, _required(tokenizer, config))
 
 
 def _required(tokenizer: Tokenizer | None, config: Config) -> Tokenizer:

@@ -1,4 +1,4 @@
-"""Between our config keys and the `config.json` of transformers' GPT-2 and GPT-Neo."""
+"""Between our config keys and the `config.json` of transformers' architectures."""
 
 import math
 from collections.abc import Mapping
@@ -7,32 +7,19 @@ from typing import Any
 from gptmesh.config import Config
 from gptmesh.config.messages import show
 from gptmesh.errors import InputError
-from gptmesh.export.hf_tensors import Architecture
+from gptmesh.export.hf_architectures import (
+    ACTIVATIONS,
+    ARCHITECTURES,
+    GPT2,
+    GPT_NEO,
+    QWEN3,
+    Architecture,
+    Setting,
+)
 
-_NORM_EPSILON = 1e-5
-# Our own entry in their file. It holds the keys that their architecture has no name for.
+# Our own entry in their file. It holds the keys that were folded into the weights.
 _NOTE = "gptmesh"
-
-# Our key: their key, and its value where a file leaves it out.
-_KEYS: dict[Architecture, dict[str, tuple[str, Any]]] = {
-    "gpt2": {
-        "n_layer": ("n_layer", 12),
-        "n_head": ("n_head", 12),
-        "n_embd": ("n_embd", 768),
-        "n_ctx": ("n_positions", 1024),
-        "n_vocab": ("vocab_size", 50257),
-        "scale_attention": ("scale_attn_weights", True),
-    },
-    "gpt_neo": {
-        "n_layer": ("num_layers", 24),
-        "n_head": ("num_heads", 16),
-        "n_embd": ("hidden_size", 2048),
-        "n_ctx": ("max_position_embeddings", 2048),
-        "n_vocab": ("vocab_size", 50257),
-        "attention_types": ("attention_types", [[["global", "local"], 12]]),
-        "local_attention_radius": ("window_size", 256),
-    },
-}
+_NOTED_KEYS = ("qkv_bias", "no_bias", "scale_attention")
 # transformers takes these for any architecture, in preference to the architecture's own.
 _COMMON_NAMES = {
     "n_layer": "num_hidden_layers",
@@ -40,99 +27,152 @@ _COMMON_NAMES = {
     "n_embd": "hidden_size",
     "n_ctx": "max_position_embeddings",
 }
-_DROPOUTS = {
-    "gpt2": {
-        "embed_dropout": "embd_pdrop",
-        "attn_dropout": "attn_pdrop",
-        "res_dropout": "resid_pdrop",
-    },
-    "gpt_neo": {
-        "embed_dropout": "embed_dropout",
-        "attn_dropout": "attention_dropout",
-        "res_dropout": "resid_dropout",
-    },
-}
-_CLASSES = {"gpt2": "GPT2LMHeadModel", "gpt_neo": "GPTNeoForCausalLM"}
-# Each of ours, with their names for it. The first is the one that we write.
-_ACTIVATIONS = {
-    "gelu": ("gelu_new", "gelu_pytorch_tanh", "gelu_python_tanh", "gelu_fast", "gelu_accurate"),
-    "gelu_exact": ("gelu", "gelu_python"),
-    "relu": ("relu",),
-    "silu": ("silu", "swish"),
-}
 _MUST_BE_OFF = (
-    "scale_attn_by_inverse_layer_idx",
-    "add_cross_attention",
-    "pruned_heads",
-    "quantization_config",
-    "auto_map",
+    *("scale_attn_by_inverse_layer_idx", "add_cross_attention", "pruned_heads"),
+    *("quantization_config", "auto_map", "use_sliding_window", "rope_interleaved"),
+    *("attention_chunk_size", "per_layer_config"),
 )
+# Null stands for a value that follows from other settings.
+_MAY_BE_NULL = ("n_inner", "num_key_value_heads")
+_WANTED = {bool: "true or false", int: "a whole number above 0", float: "a number above 0"}
 
 
-def query_divisor(architecture: Architecture, config: Config) -> float:
-    """Their q kernel is ours over this: their GPT-Neo does not scale its scores."""
-    folded = architecture == "gpt_neo" and config.scale_attention
-    return math.sqrt(config.n_embd // config.n_head) if folded else 1.0
+def query_factor(architecture: Architecture, config: Config, weight: str) -> float:
+    """Theirs is our weight times this. Queries make up for scores that they scale differently."""
+    scaled = ("/q_norm/g",) if config.qk_norm else ("/q/kernel", "/q/bias")
+    if architecture.scales_scores in (None, config.scale_attention) or not weight.endswith(scaled):
+        return 1.0
+    return config.head_width ** (0.5 if architecture.scales_scores else -0.5)
 
 
 def to_hf_config(architecture: Architecture, config: Config, eos_id: int) -> dict[str, Any]:
     ours = config.to_dict()
-    ours["attention_types"] = ours["attention_types"] or [[["global"], config.n_layer]]
-    names = {key: theirs for key, (theirs, _) in _KEYS[architecture].items()}
-    noted = "qkv_bias" if architecture == "gpt2" else "scale_attention"
+    ours |= {
+        "attention_types": ours["attention_types"] or [[["global"], config.n_layer]],
+        "activation_function": ACTIVATIONS[config.activation_function][0],
+        "n_inner": config.mlp_width,
+        "n_kv_head": config.kv_heads,
+    }
+    names = {key: setting.name for key, setting in architecture.settings.items()}
     return {
-        "model_type": architecture,
-        "architectures": [_CLASSES[architecture]],
-        **{theirs: ours[key] for key, theirs in (names | _DROPOUTS[architecture]).items()},
-        "activation_function": _ACTIVATIONS[config.activation_function][0],
-        "layer_norm_epsilon": _NORM_EPSILON,
+        "model_type": architecture.model_type,
+        "architectures": [architecture.class_name],
+        **{theirs: ours[key] for key, theirs in {**names, **architecture.dropouts}.items()},
+        **dict.fromkeys(architecture.bias_switches, not config.no_bias),
+        **({"head_dim": config.head_width} if architecture.is_llama_style else {}),
         "tie_word_embeddings": not config.no_weight_tie,
         "bos_token_id": eos_id,
         "eos_token_id": eos_id,
-        _NOTE: {noted: ours[noted]},
+        _NOTE: {key: ours[key] for key in _NOTED_KEYS},
     }
 
 
 def from_hf_config(theirs: Mapping[str, Any], source: str) -> tuple[Architecture, Config]:
     """The model that their config describes. A setting that we would not honour is refused."""
-    architecture = theirs.get("model_type")
-    if architecture not in ("gpt2", "gpt_neo"):
+    model_type = theirs.get("model_type")
+    if not isinstance(model_type, str) or model_type not in ARCHITECTURES:
         raise InputError(
-            f'{source}: "model_type" is {show(architecture)}, an architecture that gptmesh does '
-            'not have. Choose a "gpt2" or "gpt_neo" model.'
+            f'{source}: "model_type" is {show(model_type)}, an architecture that gptmesh does '
+            f"not have. Choose one of {', '.join(ARCHITECTURES)}."
         )
-    note = theirs[_NOTE] if isinstance(theirs.get(_NOTE), dict) else {}
-    values = {
-        "activation_function": _activation(theirs, source),
-        "no_weight_tie": not theirs.get("tie_word_embeddings", True),
-        "qkv_bias": architecture == "gpt2" and note.get("qkv_bias", True),
-        "scale_attention": note.get("scale_attention", False),
-    }
-    for key, (name, default) in _KEYS[architecture].items():
-        value = theirs.get(_COMMON_NAMES.get(key, name), theirs.get(name))
-        values[key] = default if value is None else value
+    architecture = ARCHITECTURES[model_type]
+    for key in filter(theirs.get, _MUST_BE_OFF):
+        raise _unsupported(source, key, theirs[key], "that setting off")
+    if architecture.is_llama_style:
+        theirs = {**theirs, **_plain_rotation(theirs, source)}
+    values = _folded_keys(architecture, theirs, source) | dict(architecture.fixed)
+    for key, setting in architecture.settings.items():
+        if _COMMON_NAMES.get(key) in theirs:
+            setting = setting._replace(name=_COMMON_NAMES[key])
+        values[key] = _read(theirs, setting, source)
+    values["activation_function"] = _activation(architecture, values["activation_function"], source)
+    tied = Setting("tie_word_embeddings", not architecture.is_llama_style)
+    values["no_weight_tie"] = not _read(theirs, tied, source)
+    for key, implied in (("n_inner", 4 * values["n_embd"]), ("n_kv_head", values["n_head"])):
+        if values.get(key) == implied:
+            values[key] = None
     config = Config.from_dict(values, source)
-    _refuse_other_arithmetic(theirs, config)
+    _refuse_other_attention(architecture, theirs, config)
     return architecture, config.replace(eos_id=_eos_id(theirs, config))
 
 
-def _activation(theirs: Mapping[str, Any], source: str) -> str:
-    name = theirs.get("activation_function", "gelu_new")
-    for ours, names in _ACTIVATIONS.items():
+def biases_of(architecture: Architecture, theirs: Mapping[str, Any]) -> dict[str, bool]:
+    """Our keys for a model that has every bias that theirs has."""
+    if not architecture.is_llama_style:
+        return {"qkv_bias": architecture is GPT2, "no_bias": False}
+    switched_on = any(map(theirs.get, architecture.bias_switches))
+    return {"qkv_bias": bool(theirs.get("attention_bias")), "no_bias": not switched_on}
+
+
+def _read(theirs: Mapping[str, Any], setting: Setting, source: str) -> Any:
+    """Stricter than our own config: to transformers, "false" in quotes would be true."""
+    value = theirs.get(setting.name, setting.default)
+    if value is None and (setting.default is None or setting.name in _MAY_BE_NULL):
+        return None
+    kind = int if setting.default is None else type(setting.default)
+    right_type = type(value) is kind or (kind is float and type(value) is int)
+    if kind in _WANTED and not (right_type and (kind is bool or 0 < value < math.inf)):
+        raise InputError(f'{source}: "{setting.name}" is {show(value)}. Make it {_WANTED[kind]}.')
+    return value
+
+
+def _folded_keys(
+    architecture: Architecture, theirs: Mapping[str, Any], source: str
+) -> dict[str, Any]:
+    for name in architecture.bias_switches:
+        _read(theirs, Setting(name, False), source)
+    note = theirs[_NOTE] if isinstance(theirs.get(_NOTE), dict) else {}
+    plain = biases_of(architecture, theirs) | {"scale_attention": bool(architecture.scales_scores)}
+    return {key: _read(note, Setting(key, plain[key]), source) for key in _NOTED_KEYS}
+
+
+def _plain_rotation(theirs: Mapping[str, Any], source: str) -> dict[str, Any]:
+    """Their `rope_theta`, which transformers 5 has moved into `rope_parameters`."""
+    key = "rope_scaling" if theirs.get("rope_scaling") else "rope_parameters"
+    rope = theirs.get(key) or {}
+    plain = {"rope_type": "default", "type": "default", "partial_rotary_factor": 1}
+    if not isinstance(rope, dict) or any(
+        name != "rope_theta" and (name, value) not in plain.items() for name, value in rope.items()
+    ):
+        raise _unsupported(source, key, rope, "unscaled rotary positions")
+    if (share := theirs.get("partial_rotary_factor")) not in (None, 1):
+        raise _unsupported(source, "partial_rotary_factor", share, "whole heads rotated")
+    return {name: value for name, value in rope.items() if name == "rope_theta"}
+
+
+def _activation(architecture: Architecture, name: Any, source: str) -> str:
+    for ours, names in ACTIVATIONS.items():
         if name in names:
             return ours
-    raise _unsupported(source, "activation_function", name, "GELU, ReLU or SiLU")
+    key = architecture.settings["activation_function"].name
+    known = ", ".join(names[0] for names in ACTIVATIONS.values())
+    raise _unsupported(source, key, name, f"one of {known}")
 
 
-def _refuse_other_arithmetic(theirs: Mapping[str, Any], config: Config) -> None:
-    hidden = 4 * config.n_embd
-    fixed = {"layer_norm_epsilon": _NORM_EPSILON, "n_inner": hidden, "intermediate_size": hidden}
-    for key, ours in fixed.items():
+def _refuse_other_attention(
+    architecture: Architecture, theirs: Mapping[str, Any], config: Config
+) -> None:
+    kinds = list(config.layer_attention)
+    if not {"global", "local"}.issuperset(kinds) or (
+        architecture is GPT_NEO and config.attention_types is None
+    ):
+        raise _unsupported(
+            config.source, "attention_types", theirs["attention_types"], "global and local layers"
+        )
+    needed: dict[str, Any] = {"is_causal": True}
+    if architecture is GPT_NEO:  # If both are stored, transformers goes by this one.
+        needed["attention_layers"] = kinds
+    else:
+        needed |= {"layer_types": ["full_attention"] * config.n_layer}
+    if architecture.is_llama_style:
+        needed["head_dim"] = config.head_width
+    if architecture is QWEN3:
+        theirs = {"head_dim": 128, **theirs}
+    elif theirs.get("sliding_window"):  # Qwen3 ignores it without `use_sliding_window`.
+        needed["sliding_window"] = None
+    for key, ours in needed.items():
         if theirs.get(key) not in (None, ours):
             raise _unsupported(config.source, key, theirs[key], show(ours))
-    for key in _MUST_BE_OFF:
-        if theirs.get(key):
-            raise _unsupported(config.source, key, theirs[key], "that setting off")
 
 
 def _unsupported(source: str, key: str, value: Any, wanted: str) -> InputError:

@@ -1,4 +1,4 @@
-"""Writes a model as a folder that transformers loads, as GPT-2 or as GPT-Neo."""
+"""Writes a model as a folder that transformers loads, one tensor at a time."""
 
 import json
 
@@ -8,10 +8,12 @@ from gptmesh import storage
 from gptmesh.config import Config
 from gptmesh.data import Tokenizer
 from gptmesh.errors import InputError
-from gptmesh.export.hf_config import query_divisor, to_hf_config
-from gptmesh.export.hf_tensors import Architecture, hf_tensors
+from gptmesh.export.hf_architectures import GPT_NEO, Architecture
+from gptmesh.export.hf_choice import choose_architecture, has_query_bias
+from gptmesh.export.hf_config import query_factor, to_hf_config
+from gptmesh.export.hf_tensors import hf_tensors
 from gptmesh.export.safetensors_files import write_tensors
-from gptmesh.model.weights import Weights
+from gptmesh.model.weights import Weights, weight_shapes, whole
 
 SHARD_BYTES = 512 * 2**20
 
@@ -25,67 +27,61 @@ def export_hf(
 ) -> None:
     """Writes a new folder, whole or not at all. Adapters must be merged into `weights`."""
     storage.require_empty(output)
-    architecture = choose_architecture(config)
-    _refuse_inexpressible(architecture, config, weights, tokenizer)
-    tensors = hf_tensors(architecture, config)
+    architecture = check_hf_export(config, tokenizer, weights)
+    hf_config = to_hf_config(architecture, config, tokenizer.eos_id)
+    tensors, our_shapes = hf_tensors(architecture, config, hf_config), weight_shapes(config)
+
+    def adapt(name: str) -> np.ndarray:
+        """The value that makes their architecture compute what ours does."""
+        array = weights.read(name, whole(our_shapes[name]))  # The context may have been shortened.
+        if name.endswith("/attn/o/bias") and _loses_biases(architecture, config):
+            # Attention weights sum to one, so a value bias passes straight to the output. A key
+            # bias moves all of a query's scores alike, and so changes nothing.
+            attention = name.removesuffix("/o/bias")
+            value_bias = weights.read(f"{attention}/v/bias")
+            return array + np.tensordot(value_bias, weights.read(f"{attention}/o/kernel"), axes=2)
+        factor = query_factor(architecture, config, name)
+        return array if factor == 1 else array * np.float32(factor)
 
     def make(name: str) -> np.ndarray:
-        parts = tensors[name].parts
-        return tensors[name].join([_adapt(part, architecture, config, weights) for part in parts])
+        tensor = tensors[name]
+        if tensor.parts[0] not in our_shapes:  # A bias that only their architecture has.
+            return np.zeros(tensor.shape, np.float32)
+        return tensor.join([adapt(part) for part in tensor.parts])
 
     with storage.filling(output):
         shapes = {name: tensor.shape for name, tensor in tensors.items()}
         write_tensors(output, shapes, make, shard_bytes)
         _write_tokenizer(output, tokenizer, config.n_ctx)
         # Last, because nothing loads the folder without it: a killed export is plainly unfinished.
-        hf_config = to_hf_config(architecture, config, tokenizer.eos_id)
         storage.write_json(storage.join(output, "config.json"), hf_config)
 
 
-def choose_architecture(config: Config) -> Architecture:
-    """GPT-2 has no local attention; GPT-Neo has no q, k or v bias."""
-    has_local = "local" in config.layer_attention
-    if config.qkv_bias:
-        return "gpt_neo" if has_local and config.local_attention_radius < config.n_ctx else "gpt2"
-    return "gpt_neo" if has_local or not config.scale_attention else "gpt2"
-
-
-def _refuse_inexpressible(
-    architecture: Architecture, config: Config, weights: Weights, tokenizer: Tokenizer
-) -> None:
+def check_hf_export(
+    config: Config, tokenizer: Tokenizer, weights: Weights | None = None
+) -> Architecture:
+    """The architecture that will hold the model. Without `weights`, any weights must fit."""
     assert config.n_vocab is not None
     if tokenizer.n_vocab > config.n_vocab:
         raise InputError(
             f'{config.source}: "n_vocab" is {config.n_vocab}, but the tokenizer has '
             f"{tokenizer.n_vocab} ids. Use the tokenizer that the model was trained with."
         )
-    query_biases = (weights.read(f"h{index}/attn/q/bias") for index in range(config.n_layer))
-    if architecture == "gpt_neo" and config.qkv_bias and any(bias.any() for bias in query_biases):
-        raise query_bias_error(config)
+    architecture = choose_architecture(config)
+    query_biases = [name for name in weight_shapes(config) if name.endswith("/q/bias")]
+    if _loses_biases(architecture, config) and (
+        weights is None or any(weights.read(name).any() for name in query_biases)
+    ):
+        raise InputError(
+            f'{config.source}: "qkv_bias" with local attention cannot be exported to Hugging '
+            "Face, whose GPT-Neo has no query bias. Train with qkv_bias=false, or export a "
+            "SavedModel."
+        )
+    return architecture
 
 
-def query_bias_error(config: Config) -> InputError:
-    return InputError(
-        f'{config.source}: "qkv_bias" with local attention cannot be exported to Hugging '
-        "Face, whose GPT-Neo has no query bias. Train with qkv_bias=false, or export a "
-        "SavedModel."
-    )
-
-
-def _adapt(name: str, architecture: Architecture, config: Config, weights: Weights) -> np.ndarray:
-    """The value that makes their architecture compute what ours does."""
-    if not config.qkv_bias and name.endswith(("/q/bias", "/k/bias", "/v/bias")):
-        return np.zeros(config.n_embd, np.float32)
-    array = weights.read(name)
-    if name.endswith("/attn/q/kernel"):
-        return array / query_divisor(architecture, config)
-    if name.endswith("/attn/o/bias") and architecture == "gpt_neo" and config.qkv_bias:
-        # Attention weights sum to one, so a value bias passes straight to the output. A key
-        # bias moves all of a query's scores alike, and so changes nothing.
-        attention = name.removesuffix("/o/bias")
-        value_bias = weights.read(f"{attention}/v/bias")
-        return array + np.tensordot(value_bias, weights.read(f"{attention}/o/kernel"), axes=2)
-    return array
+def _loses_biases(architecture: Architecture, config: Config) -> bool:
+    return architecture is GPT_NEO and has_query_bias(config)
 
 
 def _write_tokenizer(output: str, tokenizer: Tokenizer, n_ctx: int) -> None:
@@ -101,7 +97,7 @@ def _write_tokenizer(output: str, tokenizer: Tokenizer, n_ctx: int) -> None:
         "eos_token": tokenizer.eos_token,
         "model_max_length": n_ctx,
         "clean_up_tokenization_spaces": False,
-        # Not `token_type_ids`: both models would add their embeddings to the input.
+        # Not `token_type_ids`: GPT-2 and GPT-Neo would add their embeddings to the input.
         "model_input_names": ["input_ids", "attention_mask"],
     }
     storage.write_json(storage.join(output, "tokenizer_config.json"), settings)

@@ -1,4 +1,4 @@
-"""Reads GPT-2 and GPT-Neo models in Hugging Face's format: safetensors only, and no code."""
+"""Reads a model in Hugging Face's format: safetensors only, and no code."""
 
 import dataclasses
 import os
@@ -12,9 +12,9 @@ from gptmesh.config import SHAPE_KEYS, read_json_object
 from gptmesh.config.messages import show
 from gptmesh.data import Tokenizer, load_tokenizer
 from gptmesh.errors import InputError
-from gptmesh.export.hf_config import from_hf_config, query_divisor
+from gptmesh.export.hf_config import biases_of, from_hf_config, query_factor
 from gptmesh.export.hf_source import ModelSource
-from gptmesh.export.hf_tensors import BODY, EMBEDDING, HEAD, HfTensor, hf_tensors
+from gptmesh.export.hf_tensors import HEAD, HfTensor, body_prefix, hf_tensors
 from gptmesh.export.lazy_weights import LazyWeights
 from gptmesh.export.safetensors_files import (
     FLOAT_TYPES,
@@ -25,8 +25,8 @@ from gptmesh.export.safetensors_files import (
 )
 from gptmesh.model.weights import Weights, weight_shapes
 
-# Older files store each layer's causal mask beside its weights.
-_MASK = re.compile(r".*\.attn\.(attention\.)?(masked_)?bias")
+# Older files store each layer's causal mask, or its rotary frequencies, beside its weights.
+_CONSTANT = re.compile(r".*\.(attn\.(attention\.)?(masked_)?bias|rotary_emb\.inv_freq)")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -41,7 +41,8 @@ class Pretrained:
 def open_hf_model(name_or_folder: str) -> Pretrained:
     """Checks the model's config, tokenizer and tensor shapes. Weights are read on demand."""
     source = ModelSource(name_or_folder)
-    architecture, config = from_hf_config(read_json_object(source.config_path), source.config_path)
+    theirs = read_json_object(source.config_path)
+    architecture, config = from_hf_config(theirs, source.config_path)
     # The tokenizer comes first, so that a model that we cannot use is not downloaded.
     tokenizer = _open_tokenizer(source, config.eos_id)
     assert config.n_vocab is not None
@@ -50,21 +51,22 @@ def open_hf_model(name_or_folder: str) -> Pretrained:
             f"{source.name}: its tokenizer has {tokenizer.n_vocab} ids, but the model only "
             f"{config.n_vocab}. Use the tokenizer that the model was trained with."
         )
-    tensors = hf_tensors(architecture, config)
+    tensors = hf_tensors(architecture, config, theirs)
     files = TensorFiles(_weight_files(source))
-    stored_names = _match_tensors(tensors, files, source.name)
+    stored_names = _match_tensors(tensors, files, body_prefix(architecture), source.name)
     holders = {part: name for name, tensor in tensors.items() for part in tensor.parts}
 
     def load(weight: str) -> np.ndarray:
+        if weight not in holders:  # Their switches for biases are finer than ours.
+            return np.zeros(weight_shapes(config)[weight], np.float32)
         holder = holders[weight]
         array = tensors[holder].take(weight, files.read(stored_names[holder]))
-        if weight.endswith("/attn/q/kernel"):
-            return array.astype(np.float32) * query_divisor(architecture, config)
-        return array
+        factor = query_factor(architecture, config, weight)
+        return array if factor == 1 else array.astype(np.float32) / np.float32(factor)
 
     # We export absent biases as zeros; training elsewhere may have moved them since.
     if any(load(weight).any() for weight in holders.keys() - weight_shapes(config)):
-        config = config.replace(qkv_bias=True)
+        config = config.replace(**biases_of(architecture, theirs))
     values = {key: getattr(config, key) for key in SHAPE_KEYS} | {"eos_id": tokenizer.eos_id}
     return Pretrained(values, LazyWeights(weight_shapes(config), load), tokenizer)
 
@@ -97,37 +99,36 @@ def _weight_files(source: ModelSource) -> list[str]:
 
 
 def _match_tensors(
-    tensors: Mapping[str, HfTensor], files: TensorFiles, model: str
+    tensors: Mapping[str, HfTensor], files: TensorFiles, prefix: str, model: str
 ) -> dict[str, str]:
     """Each tensor's name in the files, once all are known to be there with the right shape."""
-    # A model saved without its head has no prefix on its names.
-    stored = {
-        name if name == HEAD else BODY + name.removeprefix(BODY): name
-        for name in files.shapes
-        if not _MASK.fullmatch(name)
-    }
-    # A tied matrix may be stored under either of its names, or under both.
-    twin = stored.pop(HEAD, None) if HEAD not in tensors else None
-    if twin is not None:
-        stored.setdefault(EMBEDDING, twin)
     advice = "Use the config.json and the weights of one and the same model."
-    if extra := sorted(stored.keys() - tensors.keys()):
-        raise InputError(
-            f"{model}: holds {show(stored[extra[0]])}, which its config has no use for. {advice}"
-        )
-    for name, tensor in tensors.items():
-        if name not in stored:
-            raise InputError(f'{model}: its weights lack "{name}". {advice}')
-        if (shape := files.shapes[stored[name]]) != tensor.shape:
+    embedding = next(iter(tensors))
+    # A tied matrix may be stored under either of its names, or under both.
+    allowed = {HEAD: tensors[embedding], **tensors}
+    stored: dict[str, str] = {}
+    for found in sorted(name for name in files.shapes if not _CONSTANT.fullmatch(name)):
+        # A model saved without its head has no prefix on its names.
+        name = found if found == HEAD else prefix + found.removeprefix(prefix)
+        if name not in allowed or name in stored:
             raise InputError(
-                f'{model}: "{name}" has the shape {list(shape)}, but its config needs '
-                f"{list(tensor.shape)}. {advice}"
+                f"{model}: holds {show(found)}, which its config has no use for. {advice}"
             )
-        if (dtype := files.dtypes[stored[name]]) not in FLOAT_TYPES:
+        if (shape := files.shapes[found]) != allowed[name].shape:
+            raise InputError(
+                f'{model}: "{name}" has the shape {show(shape)}, but its config needs '
+                f"{show(allowed[name].shape)}. {advice}"
+            )
+        if (dtype := files.dtypes[found]) not in FLOAT_TYPES:
             raise InputError(f'{model}: "{name}" is stored as {dtype}. Use an unquantized model.')
-    if twin is not None and not np.array_equal(files.read(twin), files.read(stored[EMBEDDING])):
-        raise InputError(
-            f'{model}: "{HEAD}" differs from the token embedding, though its config ties them. '
-            'Set "tie_word_embeddings" to false in config.json.'
-        )
+        stored[name] = found
+    if HEAD in stored and HEAD not in tensors:
+        twin = stored.setdefault(embedding, stored[HEAD])
+        if twin != HEAD and not np.array_equal(files.read(twin), files.read(HEAD)):
+            raise InputError(
+                f'{model}: "{HEAD}" differs from the token embedding, though its config ties '
+                'them. Set "tie_word_embeddings" to false in config.json.'
+            )
+    if lacking := [name for name in tensors if name not in stored]:
+        raise InputError(f'{model}: its weights lack "{lacking[0]}". {advice}')
     return stored

@@ -15,7 +15,7 @@ class ModelSource:
     def __init__(self, name_or_folder: str) -> None:
         self.name = self.folder = name_or_folder
         self._commit: str | None = None
-        self._unreachable = False
+        self._trouble: str | None = None  # Once the hub has failed, only the cache is asked.
         if storage.is_remote(self.name):
             raise InputError(f"{self.name}: is remote. Copy the model to a local folder first.")
         self._is_local = os.path.exists(self.name)
@@ -35,13 +35,21 @@ class ModelSource:
             return path if os.path.isfile(path) else None
         try:
             return huggingface_hub.hf_hub_download(
-                self.name, file, revision=self._commit, local_files_only=self._unreachable
+                self.name, file, revision=self._commit, local_files_only=bool(self._trouble)
             )
-        except hub_errors.LocalEntryNotFoundError:
-            self._unreachable = True
+        except hub_errors.LocalEntryNotFoundError as error:
+            # The library reports most of the hub's refusals, such as 403, as a lost connection.
+            status = getattr(getattr(error.__cause__, "response", None), "status_code", None)
+            answer = f"answers with status {status}" if status else "cannot be reached"
+            self._trouble = self._trouble or answer
             return None
         except hub_errors.EntryNotFoundError:
             return None
+        except hub_errors.GatedRepoError:  # A kind of `RepositoryNotFoundError`, so it comes first.
+            raise InputError(
+                f"{self.name}: is a gated model. Accept its terms on its Hugging Face page, then "
+                "run `hf auth login`."
+            ) from None
         except (hub_errors.HFValidationError, hub_errors.RepositoryNotFoundError):
             raise InputError(
                 f"{self.name}: no such folder, and no such model on the Hugging Face hub. "
@@ -56,9 +64,9 @@ class ModelSource:
 
     def missing(self, files: str, advice: str) -> InputError:
         """The error for needed files that `fetch` did not find."""
-        if self._unreachable:
+        if self._trouble:
             return InputError(
                 f"{self.name}: is not a local folder, its {files} is not in the cache, and the "
-                "Hugging Face hub cannot be reached. Check the name and the network."
+                f"Hugging Face hub {self._trouble}. Check the name and the network."
             )
         return InputError(f"{self.name}: has no {files}. {advice}")

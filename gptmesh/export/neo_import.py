@@ -9,15 +9,21 @@ from collections.abc import Iterator, Mapping
 import numpy as np
 
 from gptmesh import storage
-from gptmesh.config import Config
+from gptmesh.config import KEYS, SHAPE_KEYS, Config
+from gptmesh.config.gpt_neo import NEO_DEFAULTS
 from gptmesh.config.messages import show
 from gptmesh.errors import InputError
 from gptmesh.export.lazy_weights import LazyWeights
 from gptmesh.model.weights import Shape, Weights, weight_shapes
 from gptmesh.runtime import tf
 
-NEO_DEFAULTS = {"bias_correction": False, "scale_attention": False, "qkv_bias": False}
-
+# The options under which GPT-Neo's trainer and gptmesh compute the same from the same weights.
+_SHARED_KEYS = (
+    *("n_layer", "n_head", "n_embd", "n_inner", "n_ctx", "n_vocab", "attention_types"),
+    *("local_attention_radius", "activation_function", "norm_epsilon", "axial_pos_emb"),
+    *("rotary_emb", "rotary_base", "moe_params"),
+)
+_AXIAL_TABLES = {"wpe_rows": "axial_wpe_1", "wpe_columns": "axial_wpe_2"}
 _SCOPE = "gpt2/"
 _SLOTS = ("/adam_m", "/adam_v")
 _ADAFACTOR_SLOT = re.compile(r".*_slot_(v|vr|vc|m)")
@@ -33,12 +39,7 @@ class NeoCheckpoint:
 
 def open_neo_checkpoint(path: str, config: Config) -> NeoCheckpoint:
     """Opens a checkpoint by its prefix, or a folder's newest, and checks it against `config`."""
-    for key in ("scale_attention", "qkv_bias", "no_weight_tie"):
-        if getattr(config, key):
-            raise InputError(
-                f'{config.source}: a GPT-Neo checkpoint cannot be imported with "{key}" on. '
-                "Set it to false, if that is how the model was trained."
-            )
+    _refuse_other_options(config)
     prefix = _find_prefix(path)
     with _reading(prefix):
         reader = tf.train.load_checkpoint(prefix)
@@ -66,6 +67,23 @@ def open_neo_checkpoint(path: str, config: Config) -> NeoCheckpoint:
     return NeoCheckpoint(LazyWeights(all_shapes, load), step)
 
 
+def _refuse_other_options(config: Config) -> None:
+    values = config.to_dict()
+    for key in SHAPE_KEYS:
+        plain = NEO_DEFAULTS.get(key, KEYS[key].default)
+        if key not in _SHARED_KEYS and getattr(config, key) != plain:
+            raise InputError(
+                f'{config.source}: "{key}" is {show(values[key])}, which GPT-Neo\'s trainer lacks '
+                "or computes differently, so its checkpoint cannot be imported. Remove the key, "
+                "if the model was trained without it."
+            )
+    for kind in {"linear", "none"}.intersection(config.layer_attention):
+        raise InputError(
+            f'{config.source}: "attention_types" holds "{kind}", which GPT-Neo\'s trainer computes '
+            "differently, so its checkpoint cannot be imported. Train the model anew."
+        )
+
+
 def _find_prefix(path: str) -> str:
     # The folder's `checkpoint` file is not asked: in a copied folder it names the old place.
     indexes = [name for name in storage.list_dir(path) if name.endswith(".index")]
@@ -86,7 +104,7 @@ def _step(prefix: str) -> int:
 
 
 def _their_name(name: str) -> str:
-    name = re.sub(r"(attn/[qkvo])/kernel", r"\1", name)
+    name = re.sub(r"(attn/[qkvo])/kernel", r"\1", _AXIAL_TABLES.get(name, name))
     name = name.replace("attn/o/bias", "attn/compute_output_bias/o_b")
     return _SCOPE + name.replace("mlp/", "mlp/conv1d_main/")
 

@@ -1,15 +1,16 @@
 """Hugging Face's weight files: one `model.safetensors`, or shards with an index."""
 
 import contextlib
+import json
 import math
 import os
+import struct
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import IO, Any
 
 import ml_dtypes  # noqa: F401  (Teaches NumPy, and so safetensors, bfloat16.)
 import numpy as np
 import safetensors
-import safetensors.numpy
 
 from gptmesh import storage
 from gptmesh.config.messages import show
@@ -19,10 +20,17 @@ from gptmesh.model.weights import Shape
 SINGLE_FILE = "model.safetensors"
 INDEX_FILE = "model.safetensors.index.json"
 FLOAT_TYPES = ("F64", "F32", "F16", "BF16")
+MAX_INDEX_BYTES = 16 * 2**20
+_BAND_ELEMENTS = 2**20
 
 
 def shard_names(index_path: str) -> list[str]:
     """The files that an index names. Each is a safetensors file beside the index."""
+    if storage.size(index_path) > MAX_INDEX_BYTES:
+        raise InputError(
+            f"{index_path}: is over {MAX_INDEX_BYTES >> 20} MiB, too large for an index. "
+            "Fetch the model again."
+        )
     index = storage.read_json(index_path)
     files = index.get("weight_map") if isinstance(index, dict) else None
     if not isinstance(files, dict) or not files:
@@ -48,6 +56,11 @@ class TensorFiles:
         for path in paths:
             with _open(path) as file:
                 for name in file.keys():  # noqa: SIM118  (Not a dict.)
+                    if name in self._paths:
+                        raise InputError(
+                            f"{path}: holds {show(name)}, and so does {self._paths[name]}. "
+                            "Fetch the model again."
+                        )
                     header = file.get_slice(name)
                     self.shapes[name] = tuple(header.get_shape())
                     self.dtypes[name] = header.get_dtype()
@@ -56,7 +69,14 @@ class TensorFiles:
     def read(self, name: str) -> np.ndarray:
         # Opened for each read, so that the pages of earlier tensors do not stay mapped.
         with _open(self._paths[name]) as file:
-            return file.get_tensor(name)
+            tensor = file.get_tensor(name)
+        # The format has no checksum, so this is the only damage to values that can be seen.
+        if not np.isfinite(tensor).all():
+            raise InputError(
+                f"{self._paths[name]}: {show(name)} holds values that are not finite, so the file "
+                "is damaged. Delete it and fetch it again."
+            )
+        return tensor
 
 
 @contextlib.contextmanager
@@ -75,23 +95,45 @@ def _open(path: str) -> Iterator[Any]:
 def write_tensors(
     folder: str, shapes: Mapping[str, Shape], make: Callable[[str], np.ndarray], shard_bytes: int
 ) -> None:
-    """Writes float32 tensors, holding one shard at a time. A larger tensor gets its own shard."""
+    """Writes float32 tensors, holding one at a time. One larger than a shard gets its own."""
     sizes = {name: 4 * math.prod(shape) for name, shape in shapes.items()}
     shards = _pack(sizes, shard_bytes)
     files: dict[str, str] = {}
     for number, names in enumerate(shards, 1):
         file = f"model-{number:05}-of-{len(shards):05}.safetensors"
-        content = safetensors.numpy.save(
-            # safetensors writes an array's memory as it lies, whatever its strides.
-            {name: np.ascontiguousarray(make(name), np.float32) for name in names},
-            metadata={"format": "pt"},
-        )
-        storage.write_bytes(storage.join(folder, file if len(shards) > 1 else SINGLE_FILE), content)
-        del content
+        path = storage.join(folder, file if len(shards) > 1 else SINGLE_FILE)
+        try:
+            with storage.open_binary(path, "wb") as output:
+                output.write(_header({name: shapes[name] for name in names}))
+                for name in names:
+                    _write_values(output, make(name))
+                storage.sync(output)
+        except OSError as error:
+            error.filename = error.filename or path
+            raise
         files |= dict.fromkeys(names, file)
     if len(shards) > 1:
         index = {"metadata": {"total_size": sum(sizes.values())}, "weight_map": files}
         storage.write_json(storage.join(folder, INDEX_FILE), index)
+
+
+def _header(shapes: Mapping[str, Shape]) -> bytes:
+    """Written here because the library takes a file's tensors only all at once."""
+    entries: dict[str, Any] = {"__metadata__": {"format": "pt"}}
+    end = 0
+    for name, shape in shapes.items():
+        start, end = end, end + 4 * math.prod(shape)
+        entries[name] = {"dtype": "F32", "shape": shape, "data_offsets": [start, end]}
+    text = json.dumps(entries, separators=(",", ":")).encode()
+    text += b" " * (-len(text) % 8)  # Aligns the values, for readers that map the file.
+    return struct.pack("<Q", len(text)) + text
+
+
+def _write_values(output: IO[bytes], tensor: np.ndarray) -> None:
+    """In bands of rows, so that a transposed tensor is never copied whole."""
+    height = math.ceil(_BAND_ELEMENTS / math.prod(tensor.shape[1:]))
+    for top in range(0, len(tensor), height):
+        output.write(np.ascontiguousarray(tensor[top : top + height], "<f4").ravel().data)
 
 
 def _pack(sizes: Mapping[str, int], limit: int) -> list[list[str]]:

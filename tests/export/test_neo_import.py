@@ -2,7 +2,8 @@ import numpy as np
 import pytest
 
 import gptmesh
-from gptmesh.export.neo_import import NEO_DEFAULTS, open_neo_checkpoint
+from gptmesh.config.gpt_neo import NEO_DEFAULTS
+from gptmesh.export.neo_import import open_neo_checkpoint
 from gptmesh.model.weights import weight_shapes
 from gptmesh.runtime import tf
 from tests.export.tiny_models import (
