@@ -1,38 +1,46 @@
-"""Fitting a config to this machine, by rule and never by timing, so that the choice repeats."""
+"""Fitting a config to the job's devices, by rule and never by timing, so the choice repeats."""
 
 import logging
+import shlex
+from typing import Literal
 
 from gptmesh.config import Config
 from gptmesh.errors import InputError
 from gptmesh.mesh import machine
-from gptmesh.model import cost
+from gptmesh.plan import hardware, layouts, search, units
+from gptmesh.plan.advice import flags, how_to_fit
+from gptmesh.plan.estimate import Planner
+from gptmesh.plan.hardware import Hardware
 
 logger = logging.getLogger(__name__)
 
-# More devices than cores gain nothing, but a few let a cluster's layout be tried on a laptop.
-_SPARE_DEVICES = 16
-# By this many tokens, products run at full speed and adding up gradients costs under 1%.
-_AMPLE_MICROBATCH_TOKENS = 4096
-_MEMORY_SHARE = 0.7
+# What `--auto_layout` and `--auto_layout_and_mesh_shape` leave to the planner.
+Auto = Literal["layout", "mesh"]
 
 
-def fit_for_training(config: Config) -> Config:
-    """With no mesh given, also chooses one, and the microbatch size."""
-    if config.mesh_shape is None:
-        replicas = _count_replicas(config)
-        config = config.replace(mesh_shape=f"all:{replicas}", layout="batch:all")
-        if config.tokens_per_mb_per_replica is None:
-            config = config.replace(tokens_per_mb_per_replica=_microbatch_tokens(config, replicas))
+def fit_for_training(config: Config, auto: Auto | None = None) -> Config:
+    """With no mesh given, also chooses one, and the microbatch size. Warns if it will not fit."""
+    given, (available, devices) = config, _available()
+    if auto:
+        config = _planned(config, auto, available, devices)
+        logger.info("Planned: %s", shlex.join(flags(given, config)) or "as in the config")
+    elif config.mesh_shape is None:
+        config = search.with_default_mesh(config, available, devices)
     check_machine(config)
+    estimate = Planner(config, available).estimate(config)
+    if not estimate.fits:
+        logger.warning(
+            "Training needs about %s of memory, and there is %s. %s",
+            *(units.size(estimate.peak), units.size(available.memory), how_to_fit(given, estimate)),
+        )
     return config
 
 
 def check_machine(config: Config) -> None:
-    cores = machine.usable_cores()
-    if config.n_devices > max(cores, _SPARE_DEVICES):
+    if config.n_devices > hardware.most_logical_devices():
         raise InputError(
             f'{config.source}: mesh_shape "{config.mesh_shape}" has {config.n_devices} devices, '
-            f"and this machine has {cores} cores. "
+            f"and this machine has {machine.usable_cores()} cores. "
             "Add --set mesh_shape=null --set layout=null to have a mesh chosen for it."
         )
     if not machine.has_instructions_for(config.precision):
@@ -43,27 +51,13 @@ def check_machine(config: Config) -> None:
         )
 
 
-def _count_replicas(config: Config) -> int:
-    """Replicas with a core each never wait for one another within a step, unlike threads.
-
-    But each holds gradients of its own, so there are no more than their activations outweigh.
-    """
-    cores = machine.usable_cores()
-    tokens = config.train_batch_size * config.n_ctx
-    activations = tokens * cost.activation_bytes_per_token(config)
-    return max(
-        n
-        for n in range(1, cores + 1)
-        if cores % n == 0 and config.train_batch_size % n == 0
-        if (n - 1) * cost.gradient_bytes(config) <= activations
-        if n == 1 or _spare_memory(config, n) >= n * config.n_ctx * activations / tokens
-    )
+def _available() -> tuple[Hardware, int | None]:
+    """This job's hardware, and its number of devices unless one process may choose that."""
+    return hardware.this_machine(), None
 
 
-def _microbatch_tokens(config: Config, replicas: int) -> int:
-    fitting = _spare_memory(config, replicas) // replicas // cost.activation_bytes_per_token(config)
-    return max(config.n_ctx, min(fitting, _AMPLE_MICROBATCH_TOKENS))
-
-
-def _spare_memory(config: Config, replicas: int) -> int:
-    return int(machine.usable_memory() * _MEMORY_SHARE) - cost.state_bytes(config, replicas)
+def _planned(config: Config, auto: Auto, available: Hardware, devices: int | None) -> Config:
+    if auto == "layout" and config.mesh_shape is not None:
+        return search.rank(Planner(config, available), layouts.on_own_mesh(config))[0].config
+    ranked = search.best_layouts(config, available, devices)
+    return search.require_one(ranked, config, devices).config

@@ -1,35 +1,64 @@
 """What a training step costs, from the config alone."""
 
-from gptmesh.config import Config
-from gptmesh.model.weights import count_parameters
+import collections
+import math
 
-FLOAT_BYTES = 4
+from gptmesh.config import Config
+from gptmesh.model.weights import WeightSpec, block_name, sublayers, weight_specs
+
+EXPERTS_PER_TOKEN = 2
 
 
 def flops_per_token(config: Config) -> float:
     """The useful arithmetic of training: none that is recomputed, masked or for frozen weights."""
     assert config.n_vocab is not None
-    width, n_ctx = config.n_embd, config.n_ctx
-    in_products = 12 * config.n_layer * width**2 + config.n_vocab * width
-    if config.lora_rank:
-        products = 4 * in_products + 6 * count_parameters(config, trainable_only=True)
-    else:
-        products = 6 * in_products
-    radius = min(config.local_attention_radius, n_ctx)
-    keys_seen = {"global": n_ctx / 2, "local": radius - radius**2 / (2 * n_ctx)}
-    return products + 12 * width * sum(keys_seen[kind] for kind in config.layer_attention)
+    total: float = (4 if config.lora_rank else 6) * config.n_vocab * config.n_embd
+    for block in blocks(config):
+        for kind, matrices in block:
+            total += sum((6 if m.trainable else 4) * _used_by_a_token(m) for m in matrices)
+            total += 12 * config.n_embd * keys_seen(config, kind)
+    return total
 
 
-def activation_bytes_per_token(config: Config) -> int:
-    """In widths: a block keeps 10 for its backward pass, and needs about 16 more during it."""
-    kept = config.n_layer + 10 if config.recompute_grad else 10 * config.n_layer
-    return (kept + 16) * config.n_embd * FLOAT_BYTES
+Block = tuple[tuple[str, tuple[WeightSpec, ...]], ...]
 
 
-def gradient_bytes(config: Config) -> int:
-    return count_parameters(config, trainable_only=True) * FLOAT_BYTES
+def blocks(config: Config) -> list[Block]:
+    """Each block's branches: their kind, and the matrices that tokens are multiplied by."""
+    matrices = collections.defaultdict(list)
+    for name, spec in weight_specs(config).items():
+        if spec.output_axes or name.endswith(("/router", "/lora_a", "/lora_b")):
+            matrices[tuple(name.split("/")[:2])].append(spec)
+    return [
+        tuple(
+            (part.kind, tuple(matrices[block_name(config, index), part.name]))
+            for part in sublayers(config, index)
+        )
+        for index in range(config.n_layer)
+    ]
 
 
-def state_bytes(config: Config, replicas: int) -> int:
-    """Weights, two slots, and each replica's gradients."""
-    return count_parameters(config) * FLOAT_BYTES + (2 + replicas) * gradient_bytes(config)
+def _used_by_a_token(matrix: WeightSpec) -> int:
+    return math.prod(EXPERTS_PER_TOKEN if name == "experts" else size for name, size in matrix.dims)
+
+
+def keys_seen(config: Config, kind: str) -> float:
+    """By the average query of a branch. Linear attention's state costs as much as a few keys."""
+    if kind not in ("global", "local"):
+        return config.head_width if kind == "linear" else 0
+    n_ctx = config.n_ctx
+    radius = min(config.local_attention_radius, n_ctx) if kind == "local" else n_ctx
+    behind = radius - radius**2 / (2 * n_ctx)
+    return behind * (2 if config.mlm_training else 1) + config.num_mem_kv
+
+
+def count_microbatches(config: Config) -> int:
+    """The fewest equal parts of a replica's rows that keep to `tokens_per_mb_per_replica`."""
+    rows = config.train_batch_size // config.shards("batch")
+    most_rows = max(1, (config.tokens_per_mb_per_replica or rows * config.n_ctx) // config.n_ctx)
+    return rows // max(n for n in divisors(rows) if n <= most_rows)
+
+
+def divisors(number: int) -> list[int]:
+    small = [n for n in range(1, math.isqrt(number) + 1) if number % n == 0]
+    return sorted({*small, *(number // n for n in small)})

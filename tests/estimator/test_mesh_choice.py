@@ -1,32 +1,81 @@
+import re
+import shlex
+
 import pytest
 
+from gptmesh.config import parse_overrides
+from gptmesh.errors import InputError
 from gptmesh.estimator.mesh_choice import fit_for_training
 from gptmesh.mesh import machine
-from tests.helpers import small_config
+from gptmesh.model.cost import count_microbatches
+from tests.helpers import on_mesh, small_config
 
 GPT2 = {"n_layer": 12, "n_head": 12, "n_embd": 768, "n_ctx": 1024, "attention_types": None}
 
 
+def gpt2(**changes):
+    return small_config(**GPT2 | {"n_vocab": 50257} | changes)
+
+
+@pytest.fixture
+def computer(monkeypatch):
+    def has(cores, gibibytes):
+        monkeypatch.setattr(machine, "usable_cores", lambda: cores)
+        monkeypatch.setattr(machine, "usable_memory", lambda: int(gibibytes * 2**30))
+
+    return has
+
+
 @pytest.mark.parametrize(
-    ("cores", "gibibytes", "batch", "expected"),
+    ("cores", "gibibytes", "batch", "mesh_shape", "microbatches"),
     [
-        (8, 64, 32, ("all:8", 4096)),
-        (8, 64, 12, ("all:4", 4096)),  # The replicas divide both the cores and the batch.
-        (8, 64, 7, ("all:1", 4096)),
-        (8, 6, 32, ("all:2", 2418)),  # Each replica has gradients of its own.
-        (8, 2, 32, ("all:1", 1024)),
+        (8, 64, 64, "all:8", 2),  # Of 4,096 tokens at most.
+        (8, 64, 12, "all:4", 1),  # The replicas divide both the cores and the batch.
+        (8, 64, 7, "all:1", 7),
+        (8, 6, 32, "all:2", 16),  # Each replica has gradients of its own.
+        (8, 2, 32, "all:1", 32),
     ],
 )
 def test_the_mesh_is_chosen_from_cores_memory_and_batch(
-    cores, gibibytes, batch, expected, monkeypatch
+    cores, gibibytes, batch, mesh_shape, microbatches, computer
 ):
-    monkeypatch.setattr(machine, "usable_cores", lambda: cores)
-    monkeypatch.setattr(machine, "usable_memory", lambda: gibibytes * 2**30)
-    config = fit_for_training(small_config(**GPT2, n_vocab=50257, train_batch_size=batch))
-    assert (config.mesh_shape, config.tokens_per_mb_per_replica) == expected
+    computer(cores, gibibytes)
+    config = fit_for_training(gpt2(train_batch_size=batch))
+    assert (config.mesh_shape, count_microbatches(config)) == (mesh_shape, microbatches)
 
 
 def test_a_precision_that_the_processor_lacks_is_announced(monkeypatch, caplog):
     monkeypatch.setattr(machine, "_read", lambda _: [])
     fit_for_training(small_config(precision="bfloat16"))
     assert "slower than float32" in caplog.text
+
+
+def test_the_advice_for_a_model_that_will_not_fit_makes_it_fit(computer, caplog):
+    computer(2, 4)
+    config = gpt2(train_batch_size=16, **on_mesh("x:1"))
+    assert fit_for_training(config) == config
+    advice = re.search(r"there is 4 GiB\. With (.*) it needs", caplog.text)[1]
+    caplog.clear()
+    fit_for_training(config.replace(**parse_overrides(shlex.split(advice)[1::2])))
+    assert not caplog.text
+
+
+def test_a_model_too_large_for_one_process_is_told_how_many_it_needs(computer, caplog):
+    computer(2, 2)
+    fit_for_training(gpt2())
+    assert re.search(r"It fits on [24] processes .* --set mesh_shape=", caplog.text)
+
+
+def test_auto_layout_keeps_the_mesh(computer):
+    computer(4, 64)
+    config = fit_for_training(gpt2(train_batch_size=2, **on_mesh("x:2,y:2 embd:x")), "layout")
+    assert config.mesh_shape == "x:2,y:2"
+    assert (config.shards("batch"), config.shards("heads"), config.shards("embd")) == (2, 2, 1)
+
+
+def test_auto_mesh_replaces_one_that_is_too_large_for_the_machine(computer):
+    computer(4, 64)
+    config = gpt2(train_batch_size=256, **on_mesh("x:64,y:4 batch:x,heads:y"))
+    with pytest.raises(InputError, match="has 256 devices"):
+        fit_for_training(config)
+    assert fit_for_training(config, "mesh").mesh_axes == {"all": 4}

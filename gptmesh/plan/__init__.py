@@ -1,0 +1,1 @@
+"""The memory, traffic and time of a training step under any layout. Needs no TensorFlow."""

@@ -1,0 +1,110 @@
+"""The memory, traffic and time of one training step under one layout."""
+
+import collections
+import dataclasses
+
+from gptmesh.config import Config
+from gptmesh.model import cost
+from gptmesh.plan import parts, state
+from gptmesh.plan.hardware import Hardware
+from gptmesh.plan.work import FLOAT, Slices, Work
+
+# A choice leaves this much of the memory for the estimate's error and for other programs.
+HEADROOM = 0.15
+# Threads that share an operation wait for one another at its end.
+_THREAD_EFFICIENCY = 0.9
+
+
+@dataclasses.dataclass(frozen=True)
+class Estimate:
+    """Sizes are bytes on one device."""
+
+    config: Config
+    hardware: Hardware
+    weights: int
+    slots: int
+    gradients: int
+    activations: int
+    peak: int  # With the runtime. Where devices share a process, of that whole process.
+    work: Work
+
+    @property
+    def fits(self) -> bool:
+        return self.peak <= self.hardware.memory
+
+    @property
+    def fits_with_headroom(self) -> bool:
+        return self.peak <= self.hardware.memory * (1 - HEADROOM)
+
+    @property
+    def compute_seconds(self) -> float:
+        hardware, devices = self.hardware, self.config.n_devices
+        speedup = 1 if self.config.precision == "float32" else hardware.half_precision_speedup
+        seconds = self.work.flops / (hardware.flops * speedup)
+        seconds += self.work.streamed / hardware.memory_bandwidth
+        if hardware.shared_cores is None:
+            return seconds
+        threads = max(1, hardware.shared_cores // devices)
+        busy_cores = min(hardware.shared_cores, threads * devices)
+        efficiency = _THREAD_EFFICIENCY if threads > 1 else 1
+        return seconds * devices * hardware.shared_cores / busy_cores / efficiency
+
+    @property
+    def traffic_seconds(self) -> float:
+        hardware = self.hardware
+        return self.work.sent / hardware.bandwidth + self.work.exchanges * hardware.latency
+
+    @property
+    def seconds(self) -> float:
+        """No overlap of the two is assumed."""
+        return self.compute_seconds + self.traffic_seconds
+
+
+class Planner:
+    """Estimates one model, under configs that differ only in how they are laid out."""
+
+    def __init__(self, config: Config, hardware: Hardware) -> None:
+        self.hardware = hardware
+        self._blocks = collections.Counter(cost.blocks(config))
+        self._specs = state.tally(config)
+
+    def estimate(self, config: Config) -> Estimate:
+        on, shared = Slices(config), self.hardware.shared_cores is not None
+        held = state.state(on, self._specs, shared)
+        body = self._body(on)
+        ends = parts.embedding(on) + parts.norm(on) + parts.loss(on)
+        whole = body + ends
+        work = (whole.forward + whole.backward) * on.microbatches + held.update
+        activations = whole.kept + whole.scratch
+        if on.microbatches > 1:  # The sums are there throughout.
+            work += Work(streamed=3 * held.gradients * on.microbatches)
+            changing = held.gradients + _table_gradient(on) + activations
+        else:  # The backward pass lets activations go as it makes gradients.
+            at_end = held.gradients + body.scratch
+            changing = _table_gradient(on) + max(activations, at_end)
+        device = held.weights + held.slots + changing
+        peak = self.hardware.runtime + device * (config.n_devices if shared else 1)
+        sizes = held.weights, held.slots, held.gradients, activations, peak
+        weights, slots, gradients, activations, peak = map(round, sizes)
+        return Estimate(config, self.hardware, weights, slots, gradients, activations, peak, work)
+
+    def _body(self, on: Slices) -> parts.Part:
+        config = on.config
+        kept = scratch = 0.0
+        forward = backward = Work()
+        again = config.recompute_grad or config.reversible
+        for branches, count in self._blocks.items():
+            block = sum((parts.branch(on, *branch) for branch in branches), parts.Part())
+            forward += block.forward * count
+            backward += (block.backward + block.forward * again) * count
+            kept += count * (on.stream if again else block.kept)
+            scratch = max(scratch, block.scratch + block.kept * again)
+        # Reversible blocks keep the last two streams, and carry a gradient for each.
+        return parts.Part(4 * on.stream if config.reversible else kept, scratch, forward, backward)
+
+
+def _table_gradient(on: Slices) -> int:
+    """The loss's gradient of the vocabulary's table, which is there before any other."""
+    config = on.config
+    assert config.n_vocab is not None
+    return 0 if config.lora_rank else on.size("vocab", config.n_vocab) * on.embd * FLOAT

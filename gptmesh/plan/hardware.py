@@ -1,0 +1,98 @@
+"""The devices that a plan is for. Their speeds are round assumptions, never timed here."""
+
+import dataclasses
+
+from gptmesh.config.layout import MAX_DEVICES
+from gptmesh.errors import InputError
+from gptmesh.mesh import machine
+
+MIB, GIB = 2**20, 2**30
+# More devices than cores gain nothing, but a few let a cluster's layout be tried on a laptop.
+_SPARE_DEVICES = 16
+_CORE_FLOPS = 60e9
+_CORE_MEMORY_BANDWIDTH = 10e9
+# Python, TensorFlow and XLA's compiler, as resident while a model of next to no size trains.
+_CPU_RUNTIME = 850 * MIB
+
+
+@dataclasses.dataclass(frozen=True)
+class Hardware:
+    """One device or, where `shared_cores` is set, the process that all the devices are in."""
+
+    name: str
+    memory: int
+    flops: float  # Sustained in float32 products.
+    memory_bandwidth: float
+    bandwidth: float  # Bytes that it sends a second.
+    latency: float  # Seconds that an exchange takes besides.
+    runtime: int  # Memory in use whatever the model.
+    half_precision_speedup: float = 1.0
+    shared_cores: int | None = None
+
+    @property
+    def is_cpu(self) -> bool:
+        return self.name in ("cpu", "cpu-cluster")
+
+
+def this_machine() -> Hardware:
+    """Logical devices in one process, which hand tensors over through memory."""
+    cores = machine.usable_cores()
+    return Hardware(
+        "cpu",
+        memory=machine.usable_memory(),
+        flops=cores * _CORE_FLOPS,
+        memory_bandwidth=cores * _CORE_MEMORY_BANDWIDTH,
+        bandwidth=_CORE_MEMORY_BANDWIDTH / 2,
+        latency=1e-4,
+        runtime=_CPU_RUNTIME,
+        shared_cores=cores,
+    )
+
+
+def cpu_cluster(memory: int | None = None, devices_per_process: int = 1) -> Hardware:
+    """Processes like this one, joined at 10 Gbit/s."""
+    process = this_machine()
+    return Hardware(
+        "cpu-cluster",
+        memory=(memory or process.memory) // devices_per_process,
+        flops=process.flops / devices_per_process,
+        memory_bandwidth=process.memory_bandwidth / devices_per_process,
+        bandwidth=1.25e9 / devices_per_process,
+        latency=1e-3,
+        runtime=process.runtime // devices_per_process,
+    )
+
+
+def gpu() -> Hardware:
+    return Hardware("gpu", 80 * GIB, 75e12, 1.5e12, 25e9, 3e-5, 2 * GIB, half_precision_speedup=2)
+
+
+def tpu() -> Hardware:
+    """One core. It multiplies float32 matrices in bfloat16, so as fast."""
+    return Hardware("tpu", 16 * GIB, 30e12, 450e9, 35e9, 1e-5, GIB)
+
+
+def most_logical_devices() -> int:
+    return max(machine.usable_cores(), _SPARE_DEVICES)
+
+
+def described(
+    kind: str | None,
+    devices: int | None,
+    memory: float | None = None,
+    flops: float | None = None,
+    bandwidth: float | None = None,
+) -> tuple[Hardware, int | None]:
+    """What `plan`'s flags ask for, and how many devices; None if one process may choose."""
+    if (devices or 1) > MAX_DEVICES:
+        raise InputError(f"--devices: a mesh has at most {MAX_DEVICES:,} devices. Use fewer.")
+    separate = devices and (memory or devices > most_logical_devices())
+    kinds = {"cpu": this_machine, "cpu-cluster": cpu_cluster, "gpu": gpu, "tpu": tpu}
+    hardware = kinds[kind or ("cpu-cluster" if separate else "cpu")]()
+    hardware = dataclasses.replace(
+        hardware,
+        memory=int(memory or hardware.memory),
+        flops=flops or hardware.flops,
+        bandwidth=bandwidth or hardware.bandwidth,
+    )
+    return hardware, devices or (None if hardware.shared_cores else 1)

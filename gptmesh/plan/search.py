@@ -1,0 +1,114 @@
+"""Choosing a layout, and the settings that make it fit. By rule, never by timing, so it repeats."""
+
+import contextlib
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from gptmesh.config import Config
+from gptmesh.errors import InputError
+from gptmesh.model.cost import count_microbatches, divisors
+from gptmesh.plan import layouts
+from gptmesh.plan.estimate import Estimate, Planner
+from gptmesh.plan.hardware import Hardware
+
+# The keys that a plan may change. None of them changes the result.
+PLANNED_KEYS = (
+    *("mesh_shape", "layout", "tokens_per_mb_per_replica"),
+    *("recompute_grad", "split_slots", "split_weights"),
+)
+# By this many tokens, a CPU's products run at full speed and adding up gradients costs under 1%.
+_AMPLE_MICROBATCH_TOKENS = 4096
+
+
+def rank(planner: Planner, configs: Iterable[Config]) -> list[Estimate]:
+    """Each layout at its best: those that fit by speed, then the rest by memory."""
+    return sorted((make_fit(planner, config) for config in configs), key=_merit)
+
+
+def make_fit(planner: Planner, config: Config) -> Estimate:
+    """The fastest settings that fit the config's layout, or else the leanest.
+
+    Savings that the config asks for are kept.
+    """
+    plain = _largest_microbatch(planner, config)
+    if plain.fits_with_headroom:
+        return plain
+    leaner = (_largest_microbatch(planner, saving) for saving in _savings(config))
+    return min([plain, *leaner], key=_merit)
+
+
+def _merit(estimate: Estimate) -> tuple[bool, float]:
+    fits = estimate.fits_with_headroom
+    # Rounded, so that of layouts that are as good the first and simplest is kept.
+    return not fits, float(f"{estimate.seconds:.3g}") if fits else estimate.peak
+
+
+def _savings(config: Config) -> Iterator[Config]:
+    splits: list[dict[str, Any]] = [{}]
+    if config.shards("batch") > 1:
+        splits += [{"split_slots": True}, {"split_weights": True}]
+    for split in splits:
+        for changes in (split, split | {"recompute_grad": True}):
+            if any(getattr(config, key) != value for key, value in changes.items()):
+                with contextlib.suppress(InputError):
+                    yield config.replace(**changes)
+
+
+def _largest_microbatch(planner: Planner, config: Config) -> Estimate:
+    """The largest that fits, or else the leanest."""
+    rows = config.train_batch_size // config.shards("batch")
+    most_rows = rows // count_microbatches(config)
+    if planner.hardware.is_cpu and config.tokens_per_mb_per_replica is None:
+        most_rows = max(1, _AMPLE_MICROBATCH_TOKENS // config.n_ctx)
+    tried = []
+    for size in reversed([size for size in divisors(rows) if size <= most_rows]):
+        if size != rows // count_microbatches(config):
+            config = config.replace(tokens_per_mb_per_replica=size * config.n_ctx)
+        tried.append(planner.estimate(config))
+        if tried[-1].fits_with_headroom:
+            break
+    return min(tried, key=_merit)
+
+
+def best_layouts(config: Config, hardware: Hardware, devices: int | None) -> list[Estimate]:
+    """Over every mesh of that many devices or, in one process, of any that shares out its cores."""
+    counts = [devices] if devices else divisors(hardware.shared_cores or 1)[::-1]
+    configs = (found for count in counts for found in layouts.on_any_mesh(config, count))
+    return rank(Planner(config, hardware), configs)
+
+
+def with_default_mesh(config: Config, hardware: Hardware, devices: int | None) -> Config:
+    """What a config with no mesh trains on: a split of the batch, if that will do."""
+    planner = Planner(config, hardware)
+    for count in [devices] if devices else divisors(hardware.shared_cores or 1)[::-1]:
+        if config.train_batch_size % count == 0:
+            replicas = config.replace(mesh_shape=f"all:{count}", layout="batch:all")
+            if devices or count == 1 or _replicas_pay(planner, replicas):
+                chosen = _largest_microbatch(planner, replicas)
+                if count == 1 or chosen.fits_with_headroom:
+                    return chosen.config
+    return require_one(best_layouts(config, hardware, devices), config, devices).config
+
+
+def _replicas_pay(planner: Planner, config: Config) -> bool:
+    """Replicas with a core each never wait for one another within a step, unlike threads.
+
+    But each holds gradients of its own, so there are no more than their activations outweigh.
+    """
+    replicas = config.n_devices
+    whole_batch = planner.estimate(config.replace(tokens_per_mb_per_replica=None))
+    return (replicas - 1) * whole_batch.gradients <= replicas * whole_batch.activations
+
+
+def require_one(ranked: list[Estimate], config: Config, devices: int | None) -> Estimate:
+    if not ranked:
+        raise InputError(
+            f"{config.source}: no layout can use {devices} devices, since that number divides "
+            f'neither the batch nor the model. Make "train_batch_size" a multiple of {devices}.'
+        )
+    return ranked[0]
+
+
+def changes(before: Config, after: Config) -> dict[str, Any]:
+    values = {key: getattr(after, key) for key in PLANNED_KEYS}
+    return {key: value for key, value in values.items() if value != getattr(before, key)}

@@ -1,0 +1,116 @@
+"""A whole plan: the config's layout beside the best others, as JSON and as text."""
+
+import dataclasses
+import shlex
+from collections.abc import Callable
+from typing import Any
+
+from gptmesh.config import Config
+from gptmesh.model.cost import count_microbatches, flops_per_token
+from gptmesh.model.weights import count_parameters
+from gptmesh.plan import units
+from gptmesh.plan.advice import flags, how_to_fit
+from gptmesh.plan.estimate import Estimate, Planner
+from gptmesh.plan.hardware import Hardware
+from gptmesh.plan.search import PLANNED_KEYS, best_layouts, require_one, with_default_mesh
+
+Plan = dict[str, Any]
+_LAYOUTS_SHOWN = 4
+
+
+def make_plan(config: Config, hardware: Hardware, devices: int | None) -> Plan:
+    """`devices` may be None for logical devices of one process, whose number is then chosen."""
+    ranked = best_layouts(config, hardware, devices)
+    if config.mesh_shape is None or devices not in (None, config.n_devices):
+        require_one(ranked, config, devices)
+    laid_out = config if config.mesh_shape else with_default_mesh(config, hardware, devices)
+    own = Planner(config, hardware).estimate(laid_out)
+    tokens, per_token = config.train_batch_size * config.n_ctx, flops_per_token(config)
+    return {
+        "parameters": count_parameters(config),
+        "trainable_parameters": count_parameters(config, trainable_only=True),
+        "n_vocab": config.n_vocab,
+        "tokens_per_step": tokens,
+        "flops_per_token": per_token,
+        "flops_per_step": per_token * tokens,
+        "hardware": dataclasses.asdict(hardware),
+        "config": _layout(own, []),
+        "best": [_layout(one, flags(config, one.config)) for one in ranked[:_LAYOUTS_SHOWN]],
+        "advice": None if own.fits else how_to_fit(config, own),
+    }
+
+
+def _layout(estimate: Estimate, arguments: list[str]) -> dict[str, Any]:
+    config = estimate.config
+    return {
+        **{key: getattr(config, key) for key in PLANNED_KEYS},
+        "devices": config.n_devices,
+        "microbatches": count_microbatches(config),
+        "flags": arguments,
+        "weight_bytes": estimate.weights,
+        "slot_bytes": estimate.slots,
+        "gradient_bytes": estimate.gradients,
+        "activation_bytes": estimate.activations,
+        "peak_bytes": estimate.peak,
+        "fits": estimate.fits,
+        "bytes_sent": round(estimate.work.sent),
+        "compute_seconds": estimate.compute_seconds,
+        "traffic_seconds": estimate.traffic_seconds,
+        "step_seconds": estimate.seconds,
+    }
+
+
+_COLUMNS: dict[str, tuple[str, Callable[[Any], str]]] = {
+    "Devices": ("devices", str),
+    "Weights": ("weight_bytes", units.size),
+    "Slots": ("slot_bytes", units.size),
+    "Gradients": ("gradient_bytes", units.size),
+    "Activations": ("activation_bytes", units.size),
+    "Peak": ("peak_bytes", units.size),
+    "Fits": ("fits", lambda fits: "yes" if fits else "no"),
+    "Sent": ("bytes_sent", units.size),
+    "Step": ("step_seconds", units.duration),
+}
+
+
+def as_text(plan: Plan) -> str:
+    own, total, trained = plan["config"], plan["parameters"], plan["trainable_parameters"]
+    layouts = {"config": own} | {str(n): one for n, one in enumerate(plan["best"], 1)}
+    lines = [
+        f"Parameters: {total:,}" + (f" ({trained:,} trained)" if trained != total else ""),
+        f"A step: {plan['tokens_per_step']:,} tokens, "
+        f"{units.decimal(plan['flops_per_step'], 'FLOP')} of useful arithmetic",
+        *_assumptions(Hardware(**plan["hardware"])),
+        "",
+        *_table(layouts),
+        "",
+        f'config  mesh_shape "{own["mesh_shape"]}", layout "{own["layout"] or ""}"',
+        *(
+            f"{name:<6}  {shlex.join(layout['flags']) or 'as in the config'}"
+            for name, layout in list(layouts.items())[1:]
+        ),
+    ]
+    if plan["advice"]:
+        lines += ["", f"The config's layout does not fit. {plan['advice']}"]
+    return "\n".join(lines) + "\n"
+
+
+def _assumptions(hardware: Hardware) -> list[str]:
+    whose = "a process that the devices share" if hardware.shared_cores else "each device"
+    return [
+        f"Assumed for {whose} ({hardware.name}): {units.size(hardware.memory)}, "
+        f"{units.decimal(hardware.flops, 'FLOP/s')} in float32, "
+        f"links of {units.decimal(hardware.bandwidth, 'B/s')}",
+        f"Sizes are per device. The peak is of {whose}, with {units.size(hardware.runtime)} for "
+        "the runtime. Step times are projections.",
+    ]
+
+
+def _table(layouts: dict[str, dict[str, Any]]) -> list[str]:
+    columns = [
+        [title, *(show(layout[key]) for layout in layouts.values())]
+        for title, (key, show) in _COLUMNS.items()
+    ]
+    padded = [[cell.rjust(max(map(len, column))) for cell in column] for column in columns]
+    names = [name.ljust(6) for name in ("", *layouts)]
+    return ["  ".join(row) for row in zip(names, *padded, strict=True)]
