@@ -38,6 +38,18 @@ def add_text_key(parser: argparse.ArgumentParser) -> None:
     )
 
 
+def add_gpu_ids(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--gpu_ids", nargs="*", default=[], metavar="ID", help="the GPUs to use, or none"
+    )
+
+
+def count(text: str) -> int:
+    if not text.isdecimal():
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number")
+    return int(text)
+
+
 def positive(text: str) -> int:
     if not text.isdecimal() or int(text) < 1:
         raise argparse.ArgumentTypeError(f"{text!r} is not a whole number above 0")

@@ -26,6 +26,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--initial", action="store_true", help="with --watch: score the initial weights too"
     )
     parser.add_argument("--json", action="store_true", help="print one JSON object per evaluation")
+    arguments.add_gpu_ids(parser)
 
 
 def run(args: argparse.Namespace) -> None:

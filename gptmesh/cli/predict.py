@@ -46,6 +46,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--stop", action="append", default=[], metavar="TEXT", help="end before this (repeatable)"
     )
     parser.add_argument("--json", action="store_true", help="print one JSON object per prompt")
+    arguments.add_gpu_ids(parser)
 
 
 def run(args: argparse.Namespace) -> None:
@@ -77,7 +78,8 @@ def stream(
     def start() -> None:
         nonlocal started
         if not started:
-            terminal.write(("\n" if current else "") + prompts[current])
+            shown = "" if model.config.remove_partial_sequences else prompts[current]
+            terminal.write(("\n" if current else "") + shown)
         started = True
 
     def on_text(number: int, piece: str) -> None:

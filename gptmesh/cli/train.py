@@ -15,6 +15,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--profile", action="store_true", help="trace a few steps and list the costliest operations"
     )
+    arguments.add_gpu_ids(parser)
 
 
 def run(args: argparse.Namespace) -> int:

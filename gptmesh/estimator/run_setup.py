@@ -32,7 +32,13 @@ from gptmesh.estimator.sources import (
 logger = logging.getLogger(__name__)
 
 _MESH_KEYS = ("mesh_shape", "layout", "tokens_per_mb_per_replica")
-_KEYS_THAT_REORDER_DATA = {"train_batch_size", "seed", "dataset_mixing"}
+_KEYS_THAT_REORDER_DATA = {
+    "train_batch_size",
+    "seed",
+    "dataset_mixing",
+    "input_fn",
+    "shuffle_input_filenames",
+}
 
 
 @dataclasses.dataclass(frozen=True)

@@ -1,12 +1,18 @@
-"""The cores and memory that this process may use, within a container's limits."""
+"""The cores and memory that this process may use, within a container's limits.
+
+A job's processes on one machine share it equally.
+"""
 
 import contextlib
 import math
 import os
+import sys
 from collections.abc import Iterator
 from pathlib import Path
 
 import psutil
+
+from gptmesh.mesh.cluster import find_cluster
 
 CGROUP_ROOT = Path("/sys/fs/cgroup")
 OWN_CGROUPS = Path("/proc/self/cgroup")
@@ -31,14 +37,22 @@ def _cgroups(controller: str) -> Iterator[Path]:
 def usable_cores() -> int:
     """Physical cores: a second thread on a core does not speed up matrix products."""
     limits = [psutil.cpu_count(logical=False) or os.cpu_count() or 1]
-    if hasattr(os, "sched_getaffinity"):
-        limits.append(len(os.sched_getaffinity(0)))
     for group in _cgroups("cpu"):
         version_1 = _read(group / "cpu.cfs_quota_us") + _read(group / "cpu.cfs_period_us")
         quota = _read(group / "cpu.max") or version_1
         if len(quota) == 2 and quota[0].isdigit():
             limits.append(math.ceil(int(quota[0]) / int(quota[1])))
-    return max(1, min(limits))
+    share = min(limits) // find_cluster().size_on_this_host
+    return max(1, min(share, len(cpus_by_core()) or share))
+
+
+def cpus_by_core() -> list[set[int]]:
+    """The logical processors that this process may run on, by core. Only Linux tells."""
+    cores: dict[str, set[int]] = {}
+    for cpu in sorted(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else ():
+        siblings = _read(Path(f"/sys/devices/system/cpu/cpu{cpu}/topology/thread_siblings_list"))
+        cores.setdefault("".join(siblings) or str(cpu), set()).add(cpu)
+    return list(cores.values())
 
 
 def usable_memory() -> int:
@@ -47,7 +61,16 @@ def usable_memory() -> int:
     for group in _cgroups("memory"):
         limit = _read(group / "memory.max") + _read(group / "memory.limit_in_bytes")
         limits += [int(value) for value in limit if value.isdigit()]
-    return min(limits)
+    return min([min(limits) // find_cluster().size_on_this_host, *_own_memory_limits()])
+
+
+def _own_memory_limits() -> list[int]:
+    if sys.platform == "win32":
+        return []
+    import resource
+
+    limits = (resource.getrlimit(kind)[0] for kind in (resource.RLIMIT_DATA, resource.RLIMIT_AS))
+    return [limit for limit in limits if limit != resource.RLIM_INFINITY]
 
 
 def has_instructions_for(precision: str) -> bool:

@@ -1,5 +1,6 @@
 """A mesh of devices in this process, and how tensors are moved between them."""
 
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -23,6 +24,10 @@ class PlacementMesh(mtf.placement_mesh_impl.PlacementMeshImpl):
         super().__init__(shape, layout, list(devices))
 
     @property
+    def on_gpus(self) -> bool:
+        return "GPU" in self.devices[0]
+
+    @property
     def numbers(self) -> Sequence[int]:
         """The mesh's number for each of `devices`, which are this process's alone."""
         return range(len(self.devices))
@@ -30,6 +35,31 @@ class PlacementMesh(mtf.placement_mesh_impl.PlacementMeshImpl):
     def sum_over_processes(self, x: tf.Tensor) -> tf.Tensor:
         """Adds up one tensor from each process, and gives each the total."""
         return x
+
+    def own_rows(self, batch_size: int) -> range:
+        """The rows of a batch that this process's devices need."""
+        shape = mtf.Shape([mtf.Dimension("batch", batch_size)])
+        starts = [self.slice_begin(shape, number)[0] for number in self.numbers]
+        return range(min(starts), max(starts) + self.slice_size(shape))
+
+    def slice_own_rows(self, x: tf.Tensor, shape: mtf.Shape) -> list[tf.Tensor]:
+        """Each device's slice of a tensor [batch, ...], of which `x` holds only `own_rows`."""
+        rows, size = self.own_rows(shape[0].size), self.slice_shape(shape)
+        x = tf.ensure_shape(x, [len(rows), *shape.to_integer_list[1:]])
+
+        def own_slice(index: int) -> tf.Tensor:
+            row, *others = self.slice_begin(shape, self.numbers[index])
+            return tf.slice(x, [row - rows.start, *others], size)
+
+        return self.on_each_device(own_slice)
+
+    def sum_over_rows(self, x: tf.Tensor) -> tf.Tensor:
+        """From a sum over `own_rows`, that over the whole batch."""
+        is_first_holder = all(
+            self._coordinate(0, axis) == 0 or axis == self._axis_of("batch")
+            for axis in range(self.ndims)
+        )
+        return self.sum_over_processes(x if is_first_holder else tf.zeros_like(x))
 
     def allreduce_many(self, tensors: Sequence[Any], mesh_axes: list[int]) -> list[Any]:
         """Sums each laid-out float32 tensor. A mesh that sends messages packs them together."""
@@ -40,7 +70,7 @@ class PlacementMesh(mtf.placement_mesh_impl.PlacementMeshImpl):
         return self.allsplit(self.allreduce(x, [mesh_axis], "SUM"), mesh_axis, split_axis)
 
     def shards(self, name: str) -> int:
-        axis = self.tensor_dimension_to_mesh_axis(mtf.Dimension(name, 1))
+        axis = self._axis_of(name)
         return 1 if axis is None else int(self.shape[axis].size)
 
     def on_each_device(self, function: Callable[[int], Any]) -> list[Any]:
@@ -51,10 +81,10 @@ class PlacementMesh(mtf.placement_mesh_impl.PlacementMeshImpl):
         return results
 
     def laid_out_pnum(self) -> Any:
-        return self.LaidOutTensor(self.on_each_device(tf.constant))
+        return self.LaidOutTensor(self.on_each_device(lambda i: tf.constant(self.numbers[i])))
 
     def make_slices(self, tf_tensor: tf.Tensor, tensor_shape: mtf.Shape) -> list[tf.Tensor]:
-        slices = [tf_tensor] * self.size
+        slices = [tf_tensor] * len(self.devices)
         for axis, mesh_axis in enumerate(self.tensor_layout(tensor_shape)):
             if mesh_axis is not None:
                 slices = self.allsplit(self.LaidOutTensor(slices), mesh_axis, axis).tensor_list
@@ -64,24 +94,36 @@ class PlacementMesh(mtf.placement_mesh_impl.PlacementMeshImpl):
         slices = x.to_laid_out_tensor().tensor_list
 
         def own_part(index: int) -> tf.Tensor:
-            part = mtf.pnum_to_processor_coordinates(self.shape, index)[mesh_axis]
+            part = self._coordinate(index, mesh_axis)
             return tf.split(slices[index], self.shape[mesh_axis].size, split_axis)[part]
 
         return self.LaidOutTensor(self.on_each_device(own_part))
 
     def allreduce(self, x: Any, mesh_axes: list[int], reduction_fn_string: str) -> Any:
-        combine = mtf.binary_reduction_fn(reduction_fn_string)
-
         def reduce(parts: list[tf.Tensor], devices: list[str]) -> list[tf.Tensor]:
-            # Handing a tensor to another CPU device copies nothing, so one sum serves them all.
+            dtype = parts[0].dtype
+            wide = mtf.parallel(devices, to_float32, parts) if dtype.size == 2 else parts
+            totals = self._reduce_here(wide, devices, reduction_fn_string)
+            if self.on_gpus:
+                return mtf.parallel(devices, lambda total: tf.cast(total, dtype), totals)
             with tf.device(devices[0]):
-                dtype = parts[0].dtype
-                total, *others = map(to_float32, parts) if dtype.size == 2 else parts
-                for part in others:
-                    total = combine(total, part)
-                return [tf.cast(total, dtype)] * len(parts)
+                return [tf.cast(totals[0], dtype)] * len(parts)
 
         return self._collective_with_groups(x, mesh_axes, reduce)
+
+    def _reduce_here(self, parts: list[tf.Tensor], devices: list[str], kind: str) -> list[Any]:
+        if self.on_gpus:
+            return mtf.placement_mesh_impl.allreduce_ring(parts, devices, kind)
+        # Handing a tensor to another CPU device copies nothing, so one sum serves them all.
+        with tf.device(devices[0]):
+            return [functools.reduce(mtf.binary_reduction_fn(kind), parts)] * len(parts)
+
+    def _axis_of(self, dimension: str) -> int | None:
+        return self.tensor_dimension_to_mesh_axis(mtf.Dimension(dimension, 1))
+
+    def _coordinate(self, index: int, mesh_axis: int) -> int:
+        """Where one of `devices` lies along an axis."""
+        return mtf.pnum_to_processor_coordinates(self.shape, self.numbers[index])[mesh_axis]
 
 
 def cpu_mesh(axes: Mapping[str, int], rules: Mapping[str, str]) -> PlacementMesh:

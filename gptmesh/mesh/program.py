@@ -24,6 +24,10 @@ class Program:
         """Imports a whole tensor, of which each device gets its slice."""
         return mtf.import_tf_tensor(self.mesh, tensor, mtf.Shape(dims))
 
+    def take_own_rows(self, rows: tf.Tensor, dims: Dims) -> mtf.Tensor:
+        """Imports a tensor [batch, ...] from only the rows that this process needs."""
+        return self.take_slices(self.placement.slice_own_rows(rows, mtf.Shape(dims)), dims)
+
     def take_slices(self, slices: list[tf.Tensor], dims: Dims) -> mtf.Tensor:
         """Imports a tensor that is already split, one slice per device."""
         laid_out = self.placement.LaidOutTensor(slices)

@@ -23,7 +23,7 @@ class MeshKeys(KeyGroup):
         "float32", "Type of the activations. Weights stay float32."
     )
     recompute_grad: bool = key(False, "Save memory by recomputing each block's activations.")
-    iterations: Size = key(100, "Steps per device loop on a TPU; no effect on results.")
+    iterations: Size = key(100, "No effect: each step is one call, on a TPU too.")
     num_cores: Size | None = key(None, "No effect: `mesh_shape` gives the number of devices.")
 
     @property
