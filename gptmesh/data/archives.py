@@ -1,0 +1,65 @@
+"""Tar archives of text files, the form in which OpenWebText comes."""
+
+import codecs
+import posixpath
+import tarfile
+from collections.abc import Iterator
+
+from gptmesh.config.messages import show
+from gptmesh.data import compression
+from gptmesh.data.text_files import MAX_LINE_CHARACTERS, OnProgress, open_input
+from gptmesh.errors import InputError
+
+_MAGIC, _MAGIC_OFFSET = b"ustar", 257
+
+
+def is_archive(path: str) -> bool:
+    """By content: OpenWebText's are named `.xz` alone."""
+    with open_input(path) as raw:
+        header = compression.decompressed(raw).read(tarfile.BLOCKSIZE)
+    return bool(header.startswith(_MAGIC, _MAGIC_OFFSET) and b"\0" in header)
+
+
+def read_archive(path: str, on_progress: OnProgress | None = None) -> Iterator[tuple[str, str]]:
+    """The origin and the text of each file in it that is neither hidden nor empty."""
+    with open_input(path) as raw:
+        content = compression.decompressed(raw)
+        try:
+            with tarfile.open(fileobj=content, mode="r|", bufsize=tarfile.BLOCKSIZE) as archive:
+                while member := archive.next():
+                    archive.members.clear()  # type: ignore[attr-defined]  # Or it grows.
+                    if member.isfile() and not posixpath.basename(member.name).startswith("."):
+                        origin = f"{path}, file {show(member.name)}"
+                        if text := _read_member(archive, member, origin):
+                            yield origin, text
+                    if on_progress:
+                        on_progress(path, raw.tell())
+            # `tarfile` takes a damaged header for the end. A true end is followed by zeros.
+            rest = content.read(tarfile.BLOCKSIZE)
+            if not rest:
+                raise EOFError("it has no end marker")
+            while rest:
+                if rest.strip(b"\0"):
+                    raise EOFError("a file's header is corrupt")
+                rest = content.read(1 << 16)
+        except tarfile.TarError as error:
+            raise EOFError(error) from None  # `open_input` names the file.
+
+
+def _read_member(archive: tarfile.TarFile, member: tarfile.TarInfo, origin: str) -> str:
+    if member.size > MAX_LINE_CHARACTERS:
+        raise InputError(
+            f"{origin}: is over the limit of {MAX_LINE_CHARACTERS:,} bytes for a file in an "
+            "archive. Unpack the archive."
+        )
+    file = archive.extractfile(member)
+    assert file is not None
+    content = file.read()
+    if member.name.lower().endswith((".jsonl", ".ndjson", ".parquet", *compression.SUFFIXES)):
+        raise InputError(f"{origin}: is not plain text. Unpack the archive.")
+    is_utf_16 = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    try:
+        text = content.decode("utf-16" if is_utf_16 else "utf-8-sig")
+    except UnicodeDecodeError:
+        raise InputError(f"{origin}: not valid UTF-8. Save it as UTF-8, or remove it.") from None
+    return text.replace("\r\n", "\n").replace("\r", "\n")
