@@ -42,8 +42,9 @@ def run(args: argparse.Namespace) -> None:
     from gptmesh.plan.summary import as_text, make_plan
 
     config = config_to_plan(read_config_values(args.model, args.overrides))
-    wanted = args.devices or (config.n_devices if config.mesh_shape else None)
-    hardware, devices = described(args.hardware, wanted, args.memory, args.flops, args.bandwidth)
+    hardware, devices = described(
+        config, args.hardware, args.devices, args.memory, args.flops, args.bandwidth
+    )
     plan = make_plan(config, hardware, devices)
     terminal.write(json.dumps(plan) + "\n" if args.json else as_text(plan))
 

@@ -7,6 +7,8 @@ from typing import Literal
 from gptmesh.config import Config
 from gptmesh.errors import InputError
 from gptmesh.mesh import machine
+from gptmesh.mesh.cluster import find_cluster
+from gptmesh.mesh.gpus import count_gpus
 from gptmesh.plan import hardware, layouts, search, units
 from gptmesh.plan.advice import flags, how_to_fit
 from gptmesh.plan.estimate import Planner
@@ -20,7 +22,8 @@ Auto = Literal["layout", "mesh"]
 
 def fit_for_training(config: Config, auto: Auto | None = None) -> Config:
     """With no mesh given, also chooses one, and the microbatch size. Warns if it will not fit."""
-    given, (available, devices) = config, _available()
+    given = config
+    available, devices = _available(1 if auto == "mesh" else config.n_devices)
     if auto:
         config = _planned(config, auto, available, devices)
         logger.info("Planned: %s", shlex.join(flags(given, config)) or "as in the config")
@@ -37,11 +40,16 @@ def fit_for_training(config: Config, auto: Auto | None = None) -> Config:
 
 
 def check_machine(config: Config) -> None:
-    if config.n_devices > hardware.most_logical_devices():
+    if count_gpus():
+        return
+    processes = find_cluster().size
+    if config.n_devices // processes > hardware.most_logical_devices():
+        cores = machine.usable_cores()
+        here = f"{processes} processes have {cores} cores each" if processes > 1 else ""
         raise InputError(
             f'{config.source}: mesh_shape "{config.mesh_shape}" has {config.n_devices} devices, '
-            f"and this machine has {machine.usable_cores()} cores. "
-            "Add --set mesh_shape=null --set layout=null to have a mesh chosen for it."
+            f"and {here or f'this machine has {cores} cores'}. Add --set mesh_shape=null --set "
+            "layout=null to have a mesh chosen, or start more processes (see docs/scaling.md)."
         )
     if not machine.has_instructions_for(config.precision):
         logger.warning(
@@ -51,9 +59,15 @@ def check_machine(config: Config) -> None:
         )
 
 
-def _available() -> tuple[Hardware, int | None]:
+def _available(asked_for: int) -> tuple[Hardware, int | None]:
     """This job's hardware, and its number of devices unless one process may choose that."""
-    return hardware.this_machine(), None
+    processes = find_cluster().size
+    if gpus := count_gpus():
+        return hardware.gpu(), processes * gpus
+    if processes == 1:
+        return hardware.this_machine(), None
+    per_process = max(1, asked_for // processes)
+    return hardware.cpu_cluster(devices_per_process=per_process), processes
 
 
 def _planned(config: Config, auto: Auto, available: Hardware, devices: int | None) -> Config:

@@ -4,10 +4,12 @@ import json
 import shlex
 
 from gptmesh.config import Config
+from gptmesh.model.weights import count_parameters
 from gptmesh.plan import units
 from gptmesh.plan.estimate import Estimate, Planner
 from gptmesh.plan.hardware import Hardware, cpu_cluster
 from gptmesh.plan.search import best_layouts, changes, make_fit
+from gptmesh.plan.work import FLOAT
 
 _MOST_DEVICES = 4096
 
@@ -32,8 +34,10 @@ def how_to_fit(given: Config, estimate: Estimate) -> str:
     if hardware.shared_cores is not None:
         hardware = cpu_cluster(hardware.memory)
     devices = 2 ** (1 if estimate.hardware.shared_cores else config.n_devices.bit_length())
+    least = FLOAT * (count_parameters(config) + count_parameters(config, trainable_only=True))
     while devices <= _MOST_DEVICES:
-        if found := _fitting_layout(config, hardware, devices):
+        worth_searching = least / devices + hardware.runtime < hardware.memory
+        if worth_searching and (found := _fitting_layout(config, hardware, devices)):
             kind = "processes" if hardware.is_cpu else "devices"
             return (
                 f"It fits on {devices} {kind} with that much memory each, with "

@@ -2,6 +2,7 @@
 
 import dataclasses
 
+from gptmesh.config import Config
 from gptmesh.config.layout import MAX_DEVICES
 from gptmesh.errors import InputError
 from gptmesh.mesh import machine
@@ -77,6 +78,7 @@ def most_logical_devices() -> int:
 
 
 def described(
+    config: Config,
     kind: str | None,
     devices: int | None,
     memory: float | None = None,
@@ -86,7 +88,8 @@ def described(
     """What `plan`'s flags ask for, and how many devices; None if one process may choose."""
     if (devices or 1) > MAX_DEVICES:
         raise InputError(f"--devices: a mesh has at most {MAX_DEVICES:,} devices. Use fewer.")
-    separate = devices and (memory or devices > most_logical_devices())
+    devices = devices or (config.n_devices if config.mesh_shape else None)
+    separate = devices and (memory or max(devices, config.n_devices) > most_logical_devices())
     kinds = {"cpu": this_machine, "cpu-cluster": cpu_cluster, "gpu": gpu, "tpu": tpu}
     hardware = kinds[kind or ("cpu-cluster" if separate else "cpu")]()
     hardware = dataclasses.replace(

@@ -5,8 +5,10 @@ import pytest
 
 from gptmesh.config import parse_overrides
 from gptmesh.errors import InputError
+from gptmesh.estimator import mesh_choice
 from gptmesh.estimator.mesh_choice import fit_for_training
 from gptmesh.mesh import machine
+from gptmesh.mesh.cluster import Cluster
 from gptmesh.model.cost import count_microbatches
 from tests.helpers import on_mesh, small_config
 
@@ -79,3 +81,23 @@ def test_auto_mesh_replaces_one_that_is_too_large_for_the_machine(computer):
     with pytest.raises(InputError, match="has 256 devices"):
         fit_for_training(config)
     assert fit_for_training(config, "mesh").mesh_axes == {"all": 4}
+
+
+@pytest.mark.parametrize(
+    ("gpus", "batch", "gibibytes", "shards"),
+    [
+        (0, 8, 64, (4, 1)),
+        (2, 8, 64, (8, 1)),
+        (0, 2, 64, (2, 2)),  # The batch is too small for them all.
+        (0, 8, 2, (1, 4)),  # No process can hold the model.
+    ],
+)
+def test_a_chosen_mesh_has_all_the_devices_of_all_processes(
+    gpus, batch, gibibytes, shards, computer, monkeypatch
+):
+    computer(2, gibibytes)
+    monkeypatch.setattr(mesh_choice, "find_cluster", lambda: Cluster(("a:1", "b:1", "c:1", "d:1")))
+    monkeypatch.setattr(mesh_choice, "count_gpus", lambda: gpus)
+    config = fit_for_training(gpt2(train_batch_size=batch))
+    assert (config.shards("batch"), config.shards("heads")) == shards
+    assert config.n_devices == 4 * max(1, gpus)

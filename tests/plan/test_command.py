@@ -32,7 +32,7 @@ def test_published_configs_give_their_parameter_counts(name, test_data, plan):
     attention, mlp, norm = 4 * d * d + 4 * d, 8 * d * d + 5 * d, 2 * d
     expected = (keys["n_vocab"] + keys["n_ctx"]) * d + norm
     expected += sum((attention + norm) * (kind != "none") + mlp + norm for kind in kinds)
-    result = plan(path, "--devices", 1)
+    result = plan(path, "--devices", 1, "--memory", "1T")
     assert result["parameters"] == expected
     assert result["config"]["layout"] == keys["layout"]
 
