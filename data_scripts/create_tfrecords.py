@@ -1,8 +1,8 @@
-"""Turns text into TFRecords. The same as `gptmesh prepare`."""
+"""Turns text into TFRecords, with GPT-Neo's flags or with those of `gptmesh prepare`."""
 
 import sys
 
-from gptmesh.cli.main import main
+from gptmesh.cli.neo_scripts import create_tfrecords
 
 if __name__ == "__main__":
-    sys.exit(main(["prepare", *sys.argv[1:]]))
+    sys.exit(create_tfrecords(sys.argv[1:]))

@@ -1,8 +1,8 @@
-"""Trains a byte-level BPE tokenizer. The same as `gptmesh tokenizer`."""
+"""Trains a byte-level BPE tokenizer, with GPT-Neo's flags or with those of `gptmesh tokenizer`."""
 
 import sys
 
-from gptmesh.cli.main import main
+from gptmesh.cli.neo_scripts import train_tokenizer
 
 if __name__ == "__main__":
-    sys.exit(main(["tokenizer", *sys.argv[1:]]))
+    sys.exit(train_tokenizer(sys.argv[1:]))

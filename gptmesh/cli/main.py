@@ -6,15 +6,16 @@ import importlib
 import logging
 import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from gptmesh import __version__
-from gptmesh.cli.terminal import printable
+from gptmesh.cli import gpt_neo
+from gptmesh.cli.terminal import Parser, printable
 from gptmesh.errors import GptMeshError, InputError
 
 COMMANDS = (
     *("quickstart", "train", "eval", "predict", "prepare", "tokenizer"),
-    *("import", "export", "report"),
+    *("import", "export", "report", "plan", "launch"),
 )
 _ADVICE = {
     errno.ENOSPC: "Free some space and run the command again; what was saved before is intact.",
@@ -33,8 +34,10 @@ class _Messages(logging.Handler):
 
 
 def build_parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(
-        prog="gptmesh", description="Train, evaluate, sample and export GPT-style language models."
+    parser = Parser(
+        prog="gptmesh",
+        description="Train, evaluate, sample and export GPT-style language models.",
+        epilog="GPT-Neo's command line works too: see `gptmesh --model NAME --help`.",
     )
     parser.add_argument("--version", action="version", version=f"gptmesh {__version__}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
@@ -47,13 +50,27 @@ def build_parser() -> argparse.ArgumentParser:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    args = build_parser().parse_args(argv)
+    words = sys.argv[1:] if argv is None else argv
+    return run_command(lambda: _dispatch(words))
+
+
+def _dispatch(words: Sequence[str] | None) -> int | None:
+    if words and gpt_neo.is_meant(words):
+        words = gpt_neo.translate(gpt_neo.build_parser().parse_args(words))
+    if words is None:
+        return 0
+    args = build_parser().parse_args(words)
+    return args.run(args)
+
+
+def run_command(command: Callable[[], int | None]) -> int:
+    """Shows its messages, and turns each foreseen failure into one line and an exit status."""
     logger, messages = logging.getLogger("gptmesh"), _Messages()
     logger.setLevel(logging.INFO)
     logger.addHandler(messages)
     logger.propagate = False
     try:
-        return args.run(args) or 0
+        return command() or 0
     except GptMeshError as error:
         return _fail(str(error), 2 if isinstance(error, InputError) else 1)
     except BrokenPipeError:  # Whoever reads the output has seen enough.

@@ -1,7 +1,9 @@
 """Keeping users' and models' text from acting on a terminal."""
 
+import argparse
 import re
 import sys
+from typing import NoReturn
 
 # Control characters but tab and newline, and halves of surrogate pairs.
 _UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
@@ -18,3 +20,10 @@ def write(text: str) -> None:
         sys.stdout.encoding or "utf-8",
     )
     print(text.encode(encoding, "backslashreplace").decode(encoding), end="", flush=True)
+
+
+class Parser(argparse.ArgumentParser):
+    """argparse repeats a stray argument, such as a file's name, as it is."""
+
+    def error(self, message: str) -> NoReturn:
+        super().error(printable(message))

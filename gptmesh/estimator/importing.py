@@ -22,13 +22,20 @@ def import_model(
     source: str,
     output: str,
     config_file: str | None = None,
-    resume: bool = False,
+    resume: bool | None = False,
     overrides: Sequence[str] = (),
 ) -> StoredModel:
-    """With `config_file`, the source is a GPT-Neo checkpoint; `resume` keeps its slots and step."""
+    """With `config_file`, the source is a GPT-Neo checkpoint; `resume` keeps its slots and step.
+
+    If `resume` is None, they are kept if it has slots.
+    """
     storage.require_empty(output)
     if config_file:
-        model = _open_gpt_neo(source, config_file, overrides, resume)
+        model = _open_gpt_neo(source, config_file, overrides)
+        has_slots = "wte/adam_m" in model.snapshot.weights.shapes
+        if resume and not has_slots:
+            raise InputError(f"{source}: has no optimizer slots to resume with. Drop --resume.")
+        resume = has_slots if resume is None else resume
     elif resume or storage.exists(storage.join(source, "checkpoint")):
         raise InputError(
             f"{source}: a GPT-Neo checkpoint needs its config, and only such a checkpoint can be "
@@ -36,6 +43,7 @@ def import_model(
         )
     else:
         model = open_model(source, overrides).merged()
+    if not resume:
         model = dataclasses.replace(model, snapshot=Snapshot(model.snapshot.weights))
     config, weights = model.config.replace(model_path=output), model.snapshot.weights
     shapes = {name: spec.shape for name, spec in weight_specs(config).items()}
@@ -55,17 +63,13 @@ def import_model(
     return model
 
 
-def _open_gpt_neo(
-    source: str, config_file: str, overrides: Sequence[str], resume: bool
-) -> StoredModel:
+def _open_gpt_neo(source: str, config_file: str, overrides: Sequence[str]) -> StoredModel:
     from gptmesh.export.neo_import import open_neo_checkpoint
 
     given = read_config_values(config_file, overrides)
     config = given.build(**NEO_DEFAULTS)
     checkpoint = open_neo_checkpoint(source, config)
     shapes = checkpoint.weights.shapes
-    if resume and "wte/adam_m" not in shapes:
-        raise InputError(f"{source}: has no optimizer slots to resume with. Drop --resume.")
     tokenizer = _gpt_neo_tokenizer(config, "tokenizer" in given.values)
     if tokenizer.n_vocab > shapes["wte"][0]:
         raise InputError(
@@ -73,7 +77,7 @@ def _open_gpt_neo(
             f"{shapes['wte'][0]}. Name the model's own with --set tokenizer=FILE."
         )
     config = config.replace(n_vocab=shapes["wte"][0], eos_id=tokenizer.eos_id)
-    return StoredModel(config, tokenizer, Snapshot(checkpoint.weights, checkpoint.step * resume))
+    return StoredModel(config, tokenizer, Snapshot(checkpoint.weights, checkpoint.step))
 
 
 def _gpt_neo_tokenizer(config: Config, named: bool) -> Tokenizer:

@@ -129,7 +129,7 @@ def _folded_keys(
 def _plain_rotation(theirs: Mapping[str, Any], source: str) -> dict[str, Any]:
     """Their `rope_theta`, which transformers 5 has moved into `rope_parameters`."""
     key = "rope_scaling" if theirs.get("rope_scaling") else "rope_parameters"
-    rope = theirs.get(key) or {}
+    rope = {} if theirs.get(key) is None else theirs[key]
     plain = {"rope_type": "default", "type": "default", "partial_rotary_factor": 1}
     if not isinstance(rope, dict) or any(
         name != "rope_theta" and (name, value) not in plain.items() for name, value in rope.items()

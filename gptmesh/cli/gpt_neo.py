@@ -1,0 +1,169 @@
+"""`gptmesh --model NAME`: GPT-Neo's command line, put into the words of our own commands."""
+
+import argparse
+import json
+import logging
+import os
+import time
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+from gptmesh import storage
+from gptmesh.cli import arguments, terminal
+from gptmesh.errors import InputError
+
+if TYPE_CHECKING:
+    from gptmesh.config import ConfigValues
+
+logger = logging.getLogger(__name__)
+
+CONFIG_FOLDER = "configs"
+_TEMPERATURE = 0.9  # GPT-Neo always samples at this one.
+_TRAINING_FLAGS = ("tpu", "auto_layout", "auto_layout_and_mesh_shape", "new")
+
+
+def is_meant(argv: Sequence[str]) -> bool:
+    """Its command line has no command, and so starts with a flag."""
+    return argv[0].startswith("--") and argv[0] not in ("--help", "--version")
+
+
+def build_parser() -> argparse.ArgumentParser:
+    parser = terminal.Parser(
+        prog="gptmesh", description="GPT-Neo's command line. It trains, unless a flag says else."
+    )
+    add = parser.add_argument
+    add("--model", required=True, metavar="NAME", help="a config file, or a name in ./configs/")
+    mode = parser.add_mutually_exclusive_group().add_argument
+    mode("--predict", action="store_true", help="print samples")
+    mode("--eval", action="store_true", help='score the validation set and "eval_tasks"')
+    mode("--export", action="store_true", help="write a SavedModel under ./export/")
+    mode("--check_dataset", action="store_true", help="print the first rows of training data")
+    mode("--new", action="store_true", help="move an existing run aside, and train afresh")
+    add("--prompt", metavar="FILE", help="with --predict: a file that holds the prompt")
+    add("--entmax_sampling", action="store_true", help="sample from entmax, not softmax")
+    add("--steps_per_checkpoint", type=arguments.positive, metavar="N", help="overrides that key")
+    add("--gpu_ids", nargs="+", metavar="ID", help="the GPUs to use, such as device:GPU:0")
+    add("--tpu", metavar="NAME", help="the TPU to train on")
+    add("--auto_layout", action="store_true", help="choose the layout")
+    add("--auto_layout_and_mesh_shape", action="store_true", help="choose the mesh too")
+    add("--sacred_id", metavar="ID", help="accepted, with no effect")
+    arguments.add_overrides(parser)
+    return parser
+
+
+def translate(args: argparse.Namespace) -> list[str] | None:
+    """Our own command line that does the same; None if all is done."""
+    from gptmesh.config import read_config_values
+
+    path, overrides = _find_config(args.model), _overrides(args)
+    given = read_config_values(path, overrides)
+    trains = not (args.predict or args.eval or args.export or args.check_dataset)
+    _note_idle_flags(args, trains)
+    if trains or args.check_dataset:
+        _check_before_opening_anything(given)
+    if args.check_dataset:
+        from gptmesh.cli.check_dataset import print_samples
+
+        print_samples(given.build())
+        return None
+    folder = _run_folder(given, overrides, args.new)
+    overrides += _as_overrides({"model_path": folder})
+    if trains:
+        overrides += _as_overrides(_defaults(given, folder, args.new))
+        command = ["train", *_flags(args, "gpu_ids", *_TRAINING_FLAGS)]
+    elif args.predict:
+        command = ["predict", *_flags(args, "gpu_ids"), *_sampling_flags(args, path, overrides)]
+    elif args.eval:
+        command = ["eval", *_flags(args, "gpu_ids")]
+    else:  # In a folder named for the time, which is what TensorFlow Serving looks for.
+        command = ["export", "--format=savedmodel", f"--output=export/{int(time.time())}"]
+    return [*command, *(f"--set={override}" for override in overrides), "--", path]
+
+
+def _find_config(name: str) -> str:
+    named = os.path.join(CONFIG_FOLDER, name.removesuffix(".json") + ".json")
+    for path in (name, named) if name.endswith(".json") else (named, name):
+        if storage.exists(path):
+            return path
+    from gptmesh.config.messages import suggest
+
+    files = storage.list_dir(CONFIG_FOLDER)
+    known = [file.removesuffix(".json") for file in files if file.endswith(".json")]
+    advice = suggest(name, known, "Give a config's path, or run this from the folder above it.")
+    raise InputError(f"{name}: no such file, and no {named}. {advice}")
+
+
+def _overrides(args: argparse.Namespace) -> list[str]:
+    keys = {key: getattr(args, key) for key in ("steps_per_checkpoint", "entmax_sampling")}
+    return [*args.overrides, *_as_overrides({key: keys[key] for key in keys if keys[key]})]
+
+
+def _as_overrides(keys: dict[str, Any]) -> list[str]:
+    return [f"{key}={json.dumps(value)}" for key, value in keys.items()]
+
+
+def _flags(args: argparse.Namespace, *names: str) -> list[str]:
+    """Those of these flags that were given, as they were given."""
+    words = []
+    for name in names:
+        if value := getattr(args, name):
+            values = [] if value is True else [value] if isinstance(value, str) else value
+            words += [f"--{name}", *values]
+    return words
+
+
+def _note_idle_flags(args: argparse.Namespace, trains: bool) -> None:
+    if args.sacred_id is not None:
+        logger.info("--sacred_id has no effect: figures and samples are kept in the run folder.")
+    if args.prompt and not args.predict:
+        logger.info('--prompt has no effect without --predict. Training has "sample_prompts".')
+    for name in _TRAINING_FLAGS:
+        if getattr(args, name) and not trains:
+            logger.info("--%s has an effect only in training.", name)
+
+
+def _check_before_opening_anything(given: "ConfigValues") -> None:
+    """Its configs keep runs and records in the cloud, which may be slow to say no."""
+    if not given.values.get("init_from"):
+        given.build()
+    from gptmesh.data.datasets import find_description
+
+    for dataset in given.values.get("datasets", ()):
+        try:
+            find_description(dataset.name, given.config_dir)
+        except InputError as error:
+            raise InputError(f"{given.source}: {error}") from None
+
+
+def _run_folder(given: "ConfigValues", overrides: Sequence[str], new: bool) -> str:
+    """Where `model_path` holds GPT-Neo's own checkpoints, the run lives in a folder inside it."""
+    home = given.model_path
+    if not any(name.endswith(".index") for name in storage.list_dir(home)):
+        return home
+    folder = storage.join(home, "gptmesh")
+    if not new and not storage.exists(storage.join(folder, "config.json")):
+        from gptmesh.estimator.importing import import_model
+
+        logger.info("Importing GPT-Neo's checkpoint, once, into %s.", folder)
+        import_model(home, folder, given.source, resume=None, overrides=overrides)
+    return folder
+
+
+def _defaults(given: "ConfigValues", folder: str, new: bool) -> dict[str, Any]:
+    """GPT-Neo's, except where an existing run or pretrained weights have their own."""
+    from gptmesh.config import SHAPE_KEYS, is_run_folder, read_config_values
+    from gptmesh.config.gpt_neo import NEO_DEFAULTS
+
+    stored = read_config_values(folder).values if not new and is_run_folder(folder) else {}
+    settled = {*given.values, *(SHAPE_KEYS if given.values.get("init_from") else ())}
+    return {key: stored.get(key, x) for key, x in NEO_DEFAULTS.items() if key not in settled}
+
+
+def _sampling_flags(args: argparse.Namespace, path: str, overrides: Sequence[str]) -> list[str]:
+    """A batch of samples of one prompt, each until end-of-text or for a context's length."""
+    from gptmesh.estimator.sources import run_config
+
+    config = run_config(path, overrides)
+    prompt = f"--prompt-file={args.prompt}" if args.prompt else "--prompt="
+    options = [f"--max-tokens={config.n_ctx}", f"--temperature={_TEMPERATURE}"]
+    return [*[prompt] * config.predict_batch_size, *options]
