@@ -7,6 +7,7 @@ ROOT = Path(__file__).parent
 [VERSION] = re.findall(r'__version__ = "(.+)"', (ROOT / "gptmesh/__init__.py").read_text("utf-8"))
 
 HARNESS = ["lm-eval>=0.4.9"]
+TEST_TOOLS = ["pytest", "pytest-xdist", "jsonschema"]
 PEERS = ["torch==2.13.0", "transformers>=4.56"]
 
 setup(
@@ -15,6 +16,8 @@ setup(
     description="Train, evaluate, sample and export GPT-style language models on Mesh TensorFlow",
     long_description=(ROOT / "README.md").read_text("utf-8"),
     long_description_content_type="text/markdown",
+    license="MIT",
+    license_files=["LICENSE"],
     python_requires=">=3.10",
     packages=[*find_packages(include=["gptmesh", "gptmesh.*"]), "gptmesh.configs"],
     package_dir={"gptmesh.configs": "configs"},
@@ -33,14 +36,16 @@ setup(
         "json5",
         "google-crc32c",
         "zstandard",
-        "pyarrow",
+        "pyarrow>=15",  # Older ones cannot verify a page's checksum.
         "tqdm",
         "psutil",
+        "grpcio",
+        "ftfy",
     ],
     extras_require={
         "harness": HARNESS,
         "benchmarks": [*PEERS, "jax"],
-        "test": ["pytest", "pytest-xdist", "tensorboard", "accelerate", "jax", *PEERS, *HARNESS],
+        "test": [*TEST_TOOLS, "tensorboard", "accelerate", "jax", *PEERS, *HARNESS],
         "lint": ["ruff", "mypy", "import-linter"],
     },
 )

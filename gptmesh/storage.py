@@ -173,7 +173,11 @@ def glob(pattern: str) -> list[str]:
     if exists(pattern):
         return [pattern]
     if not is_remote(pattern):
-        return sorted(local_glob.glob(pattern, recursive=True))
+        folder = os.path.dirname(pattern)  # As far as it exists, its brackets are only brackets.
+        while folder and not os.path.isdir(folder):
+            folder = os.path.dirname(folder)
+        literal = local_glob.escape(folder) + pattern[len(folder) :]
+        return sorted(local_glob.glob(literal, recursive=True))
     with _gfile(pattern) as gfile:
         return sorted(gfile.glob(pattern))
 

@@ -49,6 +49,7 @@ def read_config_values(model: str, overrides: Sequence[str] = ()) -> ConfigValue
     path = run_config_path(model) if from_run else _find_config_file(model)
     folder = os.path.dirname(path) or "."
     values, config_dir = read_json_object(path), None
+    values.pop("$schema", None)  # For editors.
     if "format_version" in values:
         values, config_dir = unpack_run_config(values, path)
     if from_run:

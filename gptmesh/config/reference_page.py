@@ -4,9 +4,8 @@ import json
 import sys
 from collections.abc import Iterable
 
-from gptmesh.config.layout import DIMENSIONS_THAT_MEET, MAX_DEVICES
+from gptmesh.config.layout import DIMENSIONS_THAT_MEET
 from gptmesh.config.schema import KEYS, to_json
-from gptmesh.config.syntax import MAX_CONFIG_BYTES
 
 _PAGE = """\
 <!-- Generated: python -m gptmesh.config.reference_page > docs/config.md -->
@@ -22,7 +21,10 @@ A command's MODEL is a config file, the name of a [shipped config](#shipped-conf
 folder. `--set key=value` overrides one key; the value is read as JSON, or else as a string.
 
 A file may have a BOM, CRLF line ends, `//` and `/* */` comments, trailing commas and numbers in
-quotes, and may be up to {max_kib} KiB long. An unknown key, or one that stands twice, is refused.
+quotes, within the [limits](limits.md). An unknown key, or one that stands twice, is refused.
+
+For completion and checks in an editor, run `gptmesh schema > gptmesh.schema.json` and add
+`"$schema": "./gptmesh.schema.json"` to the config.
 
 A run folder's `config.json` holds every key and a `format_version`. If the original config had a
 `dataset_configs/` folder beside it, `config_dir` records where. When MODEL is a run folder,
@@ -33,8 +35,8 @@ A run folder's `config.json` holds every key and a `format_version`. If the orig
 
 ## Layouts
 
-`mesh_shape` names the mesh's axes, with up to {max_devices:,} devices in all. `layout` assigns
-dimensions to axes. An axis must divide each dimension that it splits.
+`mesh_shape` names the mesh's axes, and `layout` assigns dimensions to axes. An axis must divide
+each dimension that it splits.
 
 | Dimension | Size |
 |---|---|
@@ -72,8 +74,6 @@ legal; none has been trained to the end. To run one on a mesh chosen for your ma
 
 def reference_page() -> str:
     return _PAGE.format(
-        max_kib=MAX_CONFIG_BYTES // 1024,
-        max_devices=MAX_DEVICES,
         keys="\n".join(_key_tables()),
         meetings="\n".join(
             _row(operation[0].upper() + operation[1:], _code_list(sorted(dimensions)))

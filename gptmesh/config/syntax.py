@@ -8,7 +8,9 @@ from gptmesh import storage
 from gptmesh.config.messages import show
 from gptmesh.errors import InputError
 
-MAX_CONFIG_BYTES = 256 * 1024
+MAX_CONFIG_BYTES = 4 << 20  # A prepared folder's description lists each of its files.
+MAX_LENIENT_CHARACTERS = 64 << 10  # The parser for comments and the like takes a second for this.
+MAX_NESTING = 16
 
 
 def read_json_object(path: str) -> dict[str, Any]:
@@ -18,13 +20,24 @@ def read_json_object(path: str) -> dict[str, Any]:
         raise InputError(f'{path}: is empty. Write a JSON object, such as {{"n_layer": 4}}.')
     try:
         value = _parse(text, path)
+        too_deep = _is_too_deep(value)
     except RecursionError:
+        too_deep = True
+    if too_deep:
         raise InputError(
-            f"{path}: is nested too deeply for a config. Check its brackets."
-        ) from None
+            f"{path}: is nested too deeply, past {MAX_NESTING} levels. Check its brackets."
+        )
     if not isinstance(value, dict):
         raise InputError(f'{path}: holds {show(value)}. Write an object, such as {{"n_layer": 4}}.')
     return value
+
+
+def _is_too_deep(value: Any) -> bool:
+    level = [value]
+    for _ in range(MAX_NESTING):
+        containers = (item for item in level if isinstance(item, dict | list))
+        level = [item for c in containers for item in (c.values() if isinstance(c, dict) else c)]
+    return any(isinstance(item, dict | list) for item in level)
 
 
 def _read_text(path: str) -> str:
@@ -35,7 +48,7 @@ def _read_text(path: str) -> str:
         raise InputError(f"{path}: cannot be read ({error.strerror}). Check the path.") from None
     if len(content) > MAX_CONFIG_BYTES:
         raise InputError(
-            f"{path}: is over {MAX_CONFIG_BYTES // 1024} KiB, too large for a config. "
+            f"{path}: is over {MAX_CONFIG_BYTES >> 20} MiB, too large for a config. "
             "Check that it is the right file."
         )
     try:
@@ -56,8 +69,14 @@ def _parse(text: str, path: str) -> Any:
 
     try:
         return json.loads(text, object_pairs_hook=without_duplicates)
-    except ValueError:
-        import json5  # Far slower than `json`, so only for the files that need it.
+    except ValueError as error:
+        if len(text) > MAX_LENIENT_CHARACTERS:
+            raise InputError(
+                f"{path}: not valid JSON ({error}). A file of over {MAX_LENIENT_CHARACTERS:,} "
+                "characters can hold no comments or trailing commas."
+            ) from None
+
+    import json5  # Far slower than `json`, so only for the files that need it.
 
     try:
         return json5.loads(text, object_pairs_hook=without_duplicates)

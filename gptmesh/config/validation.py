@@ -35,13 +35,16 @@ def _adapter(annotation: Any) -> pydantic.TypeAdapter[Any]:
 
 
 def check_values(
-    values: Mapping[str, Any], annotations: Mapping[str, Any], source: str
+    values: Mapping[str, Any],
+    annotations: Mapping[str, Any],
+    source: str,
+    where_keys_are: str = "docs/config.md lists every key.",
 ) -> dict[str, Any]:
     """`values` converted to their keys' types."""
     checked = {}
     for key, value in values.items():
         if key not in annotations:
-            advice = suggest(str(key), annotations, "Remove it; docs/config.md lists every key.")
+            advice = suggest(str(key), annotations, f"Remove it; {where_keys_are}")
             raise InputError(f"{source}: unknown key {show(key)}. {advice}")
         try:
             checked[key] = _adapter(annotations[key]).validate_python(value)

@@ -2,9 +2,10 @@
 
 import contextlib
 import dataclasses
-from typing import Annotated, Any, Literal
+from collections.abc import Callable
+from typing import Annotated, Any, Literal, get_args
 
-from pydantic import AfterValidator, BeforeValidator, Field
+from pydantic import AfterValidator, BeforeValidator, Field, GetJsonSchemaHandler, WithJsonSchema
 
 INT32_MAX = 2**31 - 1
 _OFF_VALUES: tuple[object, ...] = (None, False, "false", "0", "", [], (), {})
@@ -32,13 +33,24 @@ def _nameable(text: str) -> str:
     return text
 
 
+def _also_taking(convert: Callable[[Any], Any], forms: dict[str, Any]) -> BeforeValidator:
+    """Converts other forms of a value, and tells the JSON Schema of them."""
+
+    class Converter(BeforeValidator):
+        def __get_pydantic_json_schema__(self, inner: Any, handler: GetJsonSchemaHandler) -> Any:
+            return {"anyOf": [handler(inner), forms]}
+
+    return Converter(convert)
+
+
 _Number = BeforeValidator(_number)
-Listed = BeforeValidator(_listed)
+Listed = _also_taking(_listed, {"type": ["string", "null"]})
 
 
 def off_means(value: Any) -> BeforeValidator:
     """GPT-Neo's configs turn an option off with any of null, false, 0 and an empty value."""
-    return BeforeValidator(lambda given: value if given in _OFF_VALUES else given)
+    forms = {"enum": [None, False, 0, "", [], {}]}
+    return _also_taking(lambda given: value if given in _OFF_VALUES else given, forms)
 
 
 Count = Annotated[int, Field(ge=0, le=INT32_MAX), _Number]
@@ -50,7 +62,9 @@ Fraction = Annotated[float, Field(ge=0, lt=1, allow_inf_nan=False), _Number]
 Share = Annotated[float, Field(ge=0, le=1, allow_inf_nan=False), _Number]
 Counts = Annotated[tuple[Count, ...], off_means(())]
 # 0 is an id like any other, so only null and false turn this off.
-OptionalId = Annotated[Count | None, BeforeValidator(lambda v: None if v is False else v)]
+OptionalId = Annotated[
+    Count | None, _also_taking(lambda v: None if v is False else v, {"const": False})
+]
 Switch = Annotated[bool, off_means(False)]
 Name = Annotated[str, Field(min_length=1), AfterValidator(_nameable)]
 Path = Annotated[str, AfterValidator(_nameable)]
@@ -60,13 +74,16 @@ AttentionPattern = Annotated[tuple[AttentionKind, ...], Field(min_length=1)]
 AttentionTypes = tuple[tuple[AttentionPattern, Count], ...]
 
 
+DataMode = Literal["chunks", "documents_fixed", "documents_random", "slices"]
+
+
 @dataclasses.dataclass(frozen=True)
 class DatasetRef:
     """One entry of `datasets`: which data, how windows are cut from it, and its share."""
 
     name: Name
     stitch: Annotated[Size | None, off_means(None)] = None
-    mode: Literal["chunks", "documents_fixed", "documents_random", "slices"] | None = None
+    mode: DataMode | None = None
     weight: Positive = 1.0
 
     def to_json(self) -> str | list[Any]:
@@ -84,4 +101,16 @@ def _dataset_fields(value: Any) -> dict[str, Any]:
     return {field: part for field, part in named if part is not None or field == "name"}
 
 
-Datasets = Annotated[tuple[Annotated[DatasetRef, BeforeValidator(_dataset_fields)], ...], Listed]
+_DATASET_ENTRY = {
+    "type": ["string", "array"],
+    "prefixItems": [
+        {"type": "string"},
+        {"type": ["integer", "null"], "minimum": 0},
+        {"enum": [*get_args(DataMode), None]},
+        {"type": ["number", "null"], "exclusiveMinimum": 0},
+    ],
+    "minItems": 1,
+    "maxItems": 4,
+}
+_Dataset = Annotated[DatasetRef, BeforeValidator(_dataset_fields), WithJsonSchema(_DATASET_ENTRY)]
+Datasets = Annotated[tuple[_Dataset, ...], Listed]

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 from gptmesh.config.messages import show
 from gptmesh.data import compression
-from gptmesh.data.text_files import MAX_LINE_CHARACTERS, OnProgress, open_input
+from gptmesh.data.text_files import MAX_HELD_CHARACTERS, OnProgress, open_input
 from gptmesh.errors import InputError
 
 _MAGIC, _MAGIC_OFFSET = b"ustar", 257
@@ -16,14 +16,14 @@ _MAGIC, _MAGIC_OFFSET = b"ustar", 257
 def is_archive(path: str) -> bool:
     """By content: OpenWebText's are named `.xz` alone."""
     with open_input(path) as raw:
-        header = compression.decompressed(raw).read(tarfile.BLOCKSIZE)
+        header = compression.decompressed(raw, path).read(tarfile.BLOCKSIZE)
     return bool(header.startswith(_MAGIC, _MAGIC_OFFSET) and b"\0" in header)
 
 
 def read_archive(path: str, on_progress: OnProgress | None = None) -> Iterator[tuple[str, str]]:
     """The origin and the text of each file in it that is neither hidden nor empty."""
     with open_input(path) as raw:
-        content = compression.decompressed(raw)
+        content = compression.decompressed(raw, path)
         try:
             with tarfile.open(fileobj=content, mode="r|", bufsize=tarfile.BLOCKSIZE) as archive:
                 while member := archive.next():
@@ -47,9 +47,9 @@ def read_archive(path: str, on_progress: OnProgress | None = None) -> Iterator[t
 
 
 def _read_member(archive: tarfile.TarFile, member: tarfile.TarInfo, origin: str) -> str:
-    if member.size > MAX_LINE_CHARACTERS:
+    if member.size > MAX_HELD_CHARACTERS:
         raise InputError(
-            f"{origin}: is over the limit of {MAX_LINE_CHARACTERS:,} bytes for a file in an "
+            f"{origin}: is over the limit of {MAX_HELD_CHARACTERS:,} bytes for a file in an "
             "archive. Unpack the archive."
         )
     file = archive.extractfile(member)

@@ -1,7 +1,6 @@
 """Resolves an entry of `datasets`: a prepared folder, or a dataset config by path or by name."""
 
 import dataclasses
-import glob
 import logging
 import os
 import posixpath
@@ -10,21 +9,27 @@ from typing import Any
 
 from gptmesh import storage
 from gptmesh.config import read_json_object
-from gptmesh.config.messages import show, suggest
-from gptmesh.data.manifest import MANIFEST, TOKENIZER, UNFINISHED, RecordFile, parse_manifest
+from gptmesh.config.validation import check_values
+from gptmesh.config.value_types import OptionalId, Path, Size, Switch
+from gptmesh.data.manifest import (
+    MANIFEST,
+    TOKENIZER,
+    RecordFile,
+    parse_manifest,
+    require_not_unfinished,
+)
 from gptmesh.errors import InputError
 
 _CONFIG_FOLDER = "dataset_configs"
 _KEY_TYPES = {
-    "path": str,
-    "eval_path": str,
-    "n_vocab": int,
-    "tokenizer_path": str,
-    "tokenizer_is_pretrained": bool,
-    "eos_id": int,
-    "padding_id": int,
+    "path": Path,
+    "eval_path": Path,
+    "n_vocab": Size,
+    "tokenizer_path": Path,
+    "tokenizer_is_pretrained": Switch,
+    "eos_id": OptionalId,
+    "padding_id": OptionalId,
 }
-_TYPE_NAMES = {str: "a string", int: "a whole number from 0", bool: "true or false"}
 _GPT2_EOS_ID = 50256
 
 _log = logging.getLogger(__name__)
@@ -40,11 +45,12 @@ class Dataset:
     tokenizer: str | None  # For `load_tokenizer`.
     n_vocab: int | None
     eos_id: int | None
+    tokenizer_fingerprint: str | None = None
 
 
 def find_dataset(entry: str, config_dir: str | None, need_train: bool) -> Dataset:
     """Unless `need_train`, the training files are not looked for."""
-    path = _find_description(entry, config_dir)
+    path = find_description(entry, config_dir)
     if not path.lower().endswith(".json"):
         raise InputError(
             f'{path}: "datasets" takes prepared folders and dataset configs (.json). '
@@ -56,29 +62,30 @@ def find_dataset(entry: str, config_dir: str | None, need_train: bool) -> Datase
     return _from_config(_checked(fields, path), path, need_train)
 
 
-def _find_description(entry: str, config_dir: str | None) -> str:
+def find_description(entry: str, config_dir: str | None) -> str:
+    """The path of the entry's dataset config or `dataset.json`."""
     entry = os.path.expanduser(entry)
     bases = [base for base in ("", config_dir) if base is not None]
     places = [_under(base, entry) for base in bases]
     name = entry.removesuffix(".json") + ".json"
-    named = [_under(storage.join(base, _CONFIG_FOLDER), name) for base in reversed(bases)]
+    # GPT-Neo looks under "configs", wherever the model's config lies.
+    shelves = [storage.join(base, _CONFIG_FOLDER) for base in (*reversed(bases), "configs")]
+    named = [_under(shelf, name) for shelf in shelves]
     for place in places + named:
         path = storage.join(place, MANIFEST) if storage.is_dir(place) else place
         if storage.exists(path):
             return path
     for folder in filter(storage.is_dir, places):
-        if storage.exists(storage.join(folder, UNFINISHED)):
-            raise InputError(
-                f"{folder}: its preparation has not finished. "
-                "Wait for it, or remove the folder and run `gptmesh prepare` again."
-            )
+        require_not_unfinished(folder)
         raise InputError(
             f"{folder}: holds {len(storage.list_dir(folder)):,} files and no {MANIFEST}. Make a "
             "folder with `gptmesh prepare`, or name a dataset config for records that you have."
         )
+    there = [n.removesuffix(".json") for n in storage.list_dir(shelves[0]) if n.endswith(".json")]
+    listing = f"The dataset configs there are {', '.join(there[:20])}. " if there else ""
     raise InputError(
         f'"datasets" names "{entry}", but there is no such folder or file, and no {named[0]}. '
-        "Check the name, or make the folder with `gptmesh prepare`."
+        f"{listing}Check the name, or make the folder with `gptmesh prepare`."
     )
 
 
@@ -93,19 +100,13 @@ def _prepared(fields: dict[str, Any], path: str) -> Dataset:
         tokenizer=storage.join(folder or ".", TOKENIZER),
         n_vocab=manifest.n_vocab,
         eos_id=manifest.eos_id,
+        tokenizer_fingerprint=manifest.source.get("tokenizer"),
     )
 
 
 def _checked(fields: dict[str, Any], path: str) -> dict[str, Any]:
     given = {key: value for key, value in fields.items() if value not in (None, "")}
-    for key, value in given.items():
-        if key not in _KEY_TYPES:
-            fix = suggest(key, _KEY_TYPES, f"Use {', '.join(_KEY_TYPES)}.")
-            raise InputError(f"{path}: a dataset config has no key {show(key)}. {fix}")
-        wanted = _KEY_TYPES[key]
-        if type(value) is not wanted or (isinstance(value, int) and not 0 <= value < 1 << 31):
-            raise InputError(f'{path}: "{key}" is {show(value)}. Make it {_TYPE_NAMES[wanted]}.')
-    return given
+    return check_values(given, _KEY_TYPES, path, f"a dataset config has {', '.join(_KEY_TYPES)}.")
 
 
 def _from_config(fields: dict[str, Any], path: str, need_train: bool) -> Dataset:
@@ -136,6 +137,8 @@ def _record_files(fields: dict[str, Any], key: str, path: str) -> tuple[RecordFi
             f'{path}: "{key}" is "{fields[key]}", which matches no file. '
             'Give a pattern such as "data/*.tfrecords".'
         )
+    for folder in sorted(set(map(posixpath.dirname, matches))):
+        require_not_unfinished(folder or ".")
     return tuple(map(RecordFile, sorted(matches, key=_numbers_by_value)))
 
 
@@ -151,10 +154,7 @@ def _matches(pattern: str, config_path: str) -> list[str]:
     pattern = os.path.expanduser(pattern)
     try:
         for base in (folder, above, "") if folder_name == _CONFIG_FOLDER else (folder, ""):
-            if storage.exists(_under(base, pattern)):
-                return [_under(base, pattern)]
-            literal = base if storage.is_remote(base) else glob.escape(base)
-            if matches := storage.glob(_under(literal, pattern)):
+            if matches := storage.glob(_under(base, pattern)):
                 return matches
     except OSError as error:
         raise InputError(

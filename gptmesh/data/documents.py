@@ -11,13 +11,14 @@ from typing import Any
 
 from gptmesh import storage
 from gptmesh.data import compression
+from gptmesh.data.archives import is_archive, read_archive
 from gptmesh.data.text_files import OnProgress, open_input, read_blocks, read_json_lines
 from gptmesh.errors import InputError
 
 Inputs = str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
 
-_JSON_LINES = (".jsonl", ".ndjson", ".jsonlines", ".json")
-_TAKEN_FROM_FOLDERS = (".txt", ".text", ".md", ".jsonl", ".ndjson", ".jsonlines", ".parquet")
+JSON_LINES = (".jsonl", ".ndjson", ".jsonlines")
+_TAKEN_FROM_FOLDERS = (".txt", ".text", ".md", *JSON_LINES, ".parquet", ".tar", ".tgz")
 
 _log = logging.getLogger(__name__)
 
@@ -49,7 +50,7 @@ def find_text_files(inputs: Inputs) -> list[str]:
             raise InputError(f"{name}: no file has this name or matches it. Check the path.")
         for match in matches:
             for path in _text_files_under(match) if storage.is_dir(match) else [match]:
-                files.setdefault(path if storage.is_remote(path) else os.path.abspath(path), path)
+                files.setdefault(_identity(path), path)
     return list(files.values())
 
 
@@ -73,10 +74,15 @@ def format_suffix(path: str) -> str:
     return posixpath.splitext(stem)[1] if suffix in compression.SUFFIXES else suffix
 
 
+def _identity(path: str) -> str:
+    """The same for every name and link that leads to one file or folder."""
+    return path if storage.is_remote(path) else os.path.realpath(path)
+
+
 def _text_files_under(folder: str) -> list[str]:
     taken: list[str] = []
     others: list[str] = []
-    for path in _walk(folder):
+    for path in _walk(folder, set()):
         # A plain .json file in a folder is usually a description; a compressed one is data.
         packed_json = format_suffix(path) == ".json" and not path.lower().endswith(".json")
         (taken if packed_json or format_suffix(path) in _TAKEN_FROM_FOLDERS else others).append(
@@ -93,7 +99,10 @@ def _text_files_under(folder: str) -> list[str]:
     return taken
 
 
-def _walk(folder: str) -> Iterator[str]:
+def _walk(folder: str, visited: set[str]) -> Iterator[str]:
+    if _identity(folder) in visited:
+        return
+    visited.add(_identity(folder))
     try:
         names = storage.list_dir(folder)
     except OSError as error:
@@ -101,17 +110,20 @@ def _walk(folder: str) -> Iterator[str]:
     for name in names:
         if not name.startswith(".") and name != "__MACOSX":
             path = storage.join(folder, name)
-            yield from _walk(path) if storage.is_dir(path) else [path]
+            yield from _walk(path, visited) if storage.is_dir(path) else [path]
 
 
 def _in_file(path: str, text_key: str, on_progress: OnProgress | None) -> Iterator[Document]:
     suffix = format_suffix(path)
-    if suffix in _JSON_LINES:
+    if suffix in (*JSON_LINES, ".json"):
         for number, fields in read_json_lines(path, on_progress):
             yield from _in_fields(fields, text_key, f"{path}, line {number}")
     elif suffix == ".parquet":
-        for number, fields in enumerate(_parquet_rows(path, on_progress), 1):
+        for number, fields in enumerate(_parquet_rows(path, text_key, on_progress), 1):
             yield from _in_fields(fields, text_key, f"{path}, row {number}")
+    elif is_archive(path):
+        for origin, text in read_archive(path, on_progress):
+            yield Document(origin, [text].copy)
     elif any(read_blocks(path)):
         yield Document(path, functools.partial(read_blocks, path, on_progress))
 
@@ -145,17 +157,21 @@ def _string(fields: dict[str, Any], key: str, origin: str) -> str:
     return value
 
 
-def _parquet_rows(path: str, on_progress: OnProgress | None) -> Iterator[dict[str, Any]]:
-    try:
-        import pyarrow
-        import pyarrow.parquet
-    except ImportError:
-        raise InputError(
-            f"{path}: reading Parquet needs pyarrow. Run `pip install pyarrow`."
-        ) from None
+def _parquet_rows(
+    path: str, text_key: str, on_progress: OnProgress | None
+) -> Iterator[dict[str, Any]]:
+    import pyarrow  # Slow to load, so only for the files that need it.
+    import pyarrow.parquet
+
     with open_input(path) as file:
         try:
-            for batch in pyarrow.parquet.ParquetFile(file).iter_batches(batch_size=256):
+            table = pyarrow.parquet.ParquetFile(file, page_checksum_verification=True)
+            names, n_unpacked, size = table.schema_arrow.names, 0, storage.size(path)
+            # With none of these, all are read, so that the message can list them.
+            wanted = [name for name in names if name in (text_key, "prompt", "completion")]
+            for batch in table.iter_batches(batch_size=256, columns=wanted or names):
+                n_unpacked += batch.nbytes
+                compression.require_plausible_expansion(n_unpacked, size, path)
                 if on_progress:
                     on_progress(path, file.tell())
                 yield from batch.to_pylist()

@@ -16,10 +16,14 @@ Tokens = NDArray[np.int32]
 
 _MAX_ID = np.iinfo(np.int32).max
 _VARINT, _LENGTH_PREFIXED = 0, 2
+_INT64_LIST = 3  # The last of a feature's fields.
 
 
 class MalformedExample(ValueError):
     """The message completes the sentence "The record …"."""
+
+    def __init__(self, message: str = "is not a tf.train.Example") -> None:
+        super().__init__(message)
 
 
 def unmark(tokens: Tokens) -> Tokens:
@@ -34,19 +38,14 @@ def encode_example(tokens: Tokens) -> bytes:
 
 
 def decode_example(data: bytes) -> Tokens:
-    features = {
-        b"".join(_values(entry, 1)): b"".join(_values(entry, 2))
-        for features in _values(data, 1)
-        for entry in _values(features, 1)
-    }
-    if not (lists := list(_values(features.get(b"text", b""), 3))):
-        raise MalformedExample('has no int64 list named "text"')
-    ids = _int64_list(lists)
+    entries = (entry for (_, features) in _fields(data, 1) for _, entry in _fields(features, 1))
+    features = dict(map(_named_feature, entries))
+    ids = _int64_list(features, "text")
     if len(ids) and not 0 <= ids.min() <= ids.max() <= _MAX_ID:
         raise MalformedExample(f"holds the id {ids.min() if ids.min() < 0 else ids.max()}")
     tokens = ids.astype(np.int32)
-    if b"unscored" in features:
-        edges = _int64_list(list(_values(features[b"unscored"], 3)))
+    if "unscored" in features:
+        edges = _int64_list(features, "unscored")
         if len(edges) % 2 or (np.diff(edges, prepend=0, append=len(tokens)) < 0).any():
             raise MalformedExample('has "unscored" runs that do not fit its text')
         for start, end in edges.reshape(-1, 2):
@@ -55,7 +54,7 @@ def decode_example(data: bytes) -> Tokens:
 
 
 def _feature(name: bytes, values: NDArray[np.integer]) -> bytes:
-    int64_list = _field(3, _field(1, _encode_varints(values)))
+    int64_list = _field(_INT64_LIST, _field(1, _encode_varints(values)))
     return _field(1, _field(1, name) + _field(2, int64_list))
 
 
@@ -67,18 +66,35 @@ def _field(number: int, content: bytes) -> bytes:
     return bytes([*header, length]) + content
 
 
-def _values(message: bytes, wanted: int) -> Iterator[bytes]:
-    """The content of each field with that number. A lone varint comes as a packed list of one."""
+def _fields(message: bytes, n_fields: int, numbers: bool = False) -> Iterator[tuple[int, bytes]]:
+    """Each field's number and content. With `numbers`, a varint comes as a packed list of one.
+
+    An unknown field is refused: skipping it could drop ids that a wrong length has left over.
+    """
     position = 0
     while position < len(message):
-        tag, start = _read_varint(message, position)
+        number, kind = divmod(message[position], 8)
+        start = position + 1
         value, position = _read_varint(message, start)
-        if tag & 7 == _LENGTH_PREFIXED:
+        if kind == _LENGTH_PREFIXED:
             start, position = position, position + value
-        if tag & 7 not in (_VARINT, _LENGTH_PREFIXED) or position > len(message):
-            raise MalformedExample("is not a tf.train.Example")
-        if tag >> 3 == wanted:
-            yield message[start:position]
+        elif not (numbers and kind == _VARINT):
+            raise MalformedExample
+        if not 1 <= number <= n_fields or position > len(message):
+            raise MalformedExample
+        if numbers and position > start and message[position - 1] >= 0x80:
+            raise MalformedExample
+        yield number, message[start:position]
+
+
+def _named_feature(entry: bytes) -> tuple[str, bytes]:
+    fields = sorted(_fields(entry, 2))
+    if [number for number, _ in fields] != [1, 2]:
+        raise MalformedExample
+    try:
+        return fields[0][1].decode(), fields[1][1]
+    except UnicodeDecodeError:
+        raise MalformedExample from None
 
 
 def _read_varint(message: bytes, position: int) -> tuple[int, int]:
@@ -87,11 +103,15 @@ def _read_varint(message: bytes, position: int) -> tuple[int, int]:
         value |= (byte & 0x7F) << 7 * count
         if byte < 0x80:
             return value, position + count + 1
-    raise MalformedExample("is not a tf.train.Example")
+    raise MalformedExample
 
 
-def _int64_list(lists: list[bytes]) -> NDArray[np.int64]:
-    return _decode_varints(b"".join(packed for part in lists for packed in _values(part, 1)))
+def _int64_list(features: dict[str, bytes], name: str) -> NDArray[np.int64]:
+    lists = list(_fields(features.get(name, b""), _INT64_LIST))
+    if {kind for kind, _ in lists} != {_INT64_LIST}:
+        raise MalformedExample(f'has no int64 list named "{name}"')
+    packed = (content for _, part in lists for _, content in _fields(part, 1, numbers=True))
+    return _decode_varints(b"".join(packed))
 
 
 def _encode_varints(values: NDArray[np.integer]) -> bytes:
@@ -110,8 +130,8 @@ def _decode_varints(packed: bytes) -> NDArray[np.int64]:
     if len(last_bytes) == len(data):
         return data.astype(np.int64)
     lengths = np.diff(last_bytes, prepend=-1)
-    if data[-1] >= 0x80 or lengths.max() > 10:
-        raise MalformedExample("is not a tf.train.Example")
+    if lengths.max() > 10:
+        raise MalformedExample
     values = data[last_bytes].astype(np.int64)
     for back in range(1, lengths.max()):
         longer = values << 7 | data[last_bytes - back] & 0x7F

@@ -1,10 +1,13 @@
 """`dataset.json`, the file that describes a prepared folder and marks it as finished."""
 
 import dataclasses
+import json
 import re
+import zlib
 from typing import Any
 
 from gptmesh import storage
+from gptmesh.config.messages import show
 from gptmesh.errors import InputError
 
 MANIFEST = "dataset.json"
@@ -26,11 +29,11 @@ class Part:
 
     n_documents: int
     n_tokens: int
-    files: dict[str, str]  # The SHA-256 of each file, by name, in the stream's order.
+    files: dict[str, str]  # The SHA-256 of each file, by name. Names sort in the stream's order.
 
     def files_in(self, folder: str) -> tuple[RecordFile, ...]:
         return tuple(
-            RecordFile(storage.join(folder, name), sha) for name, sha in self.files.items()
+            RecordFile(storage.join(folder, name), sha) for name, sha in sorted(self.files.items())
         )
 
 
@@ -42,6 +45,10 @@ class Manifest:
     eval: Part
     source: dict[str, Any]  # What it was made from, so that the work need not be done twice.
 
+    def checksum(self) -> int:
+        """Of the content, so that an editor may lay the file out anew."""
+        return zlib.crc32(json.dumps(dataclasses.asdict(self), sort_keys=True).encode())
+
     def write(self, folder: str) -> None:
         header = {
             "format_version": FORMAT_VERSION,
@@ -49,6 +56,7 @@ class Manifest:
             "path": "train-*.tfrecords",
             "eval_path": "eval-*.tfrecords" if self.eval.files else "",
             "tokenizer_path": TOKENIZER,
+            "crc32": self.checksum(),
         }
         storage.write_json(storage.join(folder, MANIFEST), header | dataclasses.asdict(self))
 
@@ -57,18 +65,30 @@ def parse_manifest(fields: Any, path: str) -> Manifest:
     try:
         if fields["format_version"] != FORMAT_VERSION:
             raise InputError(
-                f"{path}: has format version {fields['format_version']!r}, and this gptmesh reads "
-                f"version {FORMAT_VERSION}. Upgrade gptmesh, or prepare the data again."
+                f"{path}: has format version {show(fields['format_version'])}, and this gptmesh "
+                f"reads version {FORMAT_VERSION}. Upgrade gptmesh, or prepare the data again."
             )
         parts = Part(**fields["train"]), Part(**fields["eval"])
         n_vocab, eos_id = fields["n_vocab"], fields["eos_id"]
         manifest = Manifest(n_vocab, eos_id, *parts, dict(fields["source"]))
-        files = [file for part in parts for file in part.files.items()]
-        names_are_ours = all(RECORD_FILE_NAME.fullmatch(name) and len(sha) for name, sha in files)
-        if names_are_ours and type(n_vocab) is type(eos_id) is int and 0 <= eos_id < n_vocab:
+        names_are_ours = all(RECORD_FILE_NAME.fullmatch(name) for p in parts for name in p.files)
+        if names_are_ours and fields["crc32"] == manifest.checksum():
             return manifest
     except (LookupError, TypeError, ValueError, AttributeError):
         pass
     raise InputError(
         f"{path}: is not as `gptmesh prepare` wrote it. Restore it, or prepare the data again."
     )
+
+
+def is_unfinished(folder: str) -> bool:
+    flag, manifest = storage.join(folder, UNFINISHED), storage.join(folder, MANIFEST)
+    return storage.exists(flag) and not storage.exists(manifest)
+
+
+def require_not_unfinished(folder: str) -> None:
+    if is_unfinished(folder):
+        raise InputError(
+            f"{folder}: its preparation has not finished. If that is no longer running, remove "
+            "the folder and prepare it again."
+        )

@@ -11,6 +11,7 @@ from typing import Any
 from tqdm import tqdm
 
 from gptmesh import storage
+from gptmesh.config import read_json_object
 from gptmesh.data.documents import Inputs, documents_in, find_text_files
 from gptmesh.data.encoding import encode_documents
 from gptmesh.data.holdout import hold_out
@@ -21,7 +22,9 @@ from gptmesh.data.manifest import (
     UNFINISHED,
     Manifest,
     Part,
+    is_unfinished,
     parse_manifest,
+    require_not_unfinished,
 )
 from gptmesh.data.part_writer import PartWriter
 from gptmesh.data.text_files import OnProgress, open_input
@@ -54,11 +57,7 @@ def prepare(
         raise InputError(f"the eval fraction is {eval_fraction}. Make it 0 or more, and below 1.")
     if record_tokens < 1:
         raise InputError(f"a record cannot hold {record_tokens} tokens. Make it 1 or more.")
-    if _is_unfinished(folder):
-        raise InputError(
-            f"{folder}: holds a preparation that has not finished. If it is no longer running, "
-            "remove the folder."
-        )
+    require_not_unfinished(folder)
     storage.require_empty(folder)
     files = find_text_files(inputs)
     source = _describe_source(files, eval_fraction, text_key)
@@ -89,10 +88,10 @@ def prepare_once(
     folder = os.fspath(folder)
     path = storage.join(folder, MANIFEST)
     if not storage.exists(path):
-        if _is_unfinished(folder):
+        if is_unfinished(folder):
             _remove_own_files(folder)
         return prepare(inputs, folder, tokenizer, eval_fraction, text_key=text_key)
-    manifest = parse_manifest(storage.read_json(path), path)
+    manifest = parse_manifest(read_json_object(path), path)
     files = find_text_files(inputs)
     wanted = _describe_source(files, eval_fraction, text_key)
     if tokenizer != "chars":
@@ -203,11 +202,6 @@ def _filling(folder: str) -> Iterator[None]:
             ) from None
         raise
     storage.remove(flag)
-
-
-def _is_unfinished(folder: str) -> bool:
-    names = storage.list_dir(folder)
-    return UNFINISHED in names and MANIFEST not in names
 
 
 def _remove_own_files(folder: str) -> None:

@@ -8,12 +8,17 @@ import google_crc32c
 from gptmesh.data.example import MalformedExample, Tokens, decode_example, encode_example
 from gptmesh.errors import InputError
 
-MAX_RECORD_BYTES = 1 << 30
+MAX_RECORD_BYTES = 1 << 26
 _HEADER = struct.Struct("<8s4s")
 
 
 def encode_record(tokens: Tokens) -> bytes:
     content = encode_example(tokens)
+    if len(content) > MAX_RECORD_BYTES:
+        raise InputError(
+            f"a record of {len(tokens):,} tokens is past the limit of {MAX_RECORD_BYTES:,} bytes. "
+            "Write shorter records."
+        )
     length = struct.pack("<Q", len(content))
     return length + _checksum(length) + content + _checksum(content)
 

@@ -11,7 +11,7 @@ from gptmesh import storage
 from gptmesh.data import compression
 from gptmesh.errors import InputError
 
-MAX_LINE_CHARACTERS = 1 << 27
+MAX_HELD_CHARACTERS = 1 << 26  # Of a line of JSON, or of a file that is read whole.
 _BLOCK_CHARACTERS = 1 << 16
 _ENCODING_BY_MARK = {  # UTF-32 comes first, since one of its marks begins like UTF-16's.
     codecs.BOM_UTF32_LE: "utf-32",
@@ -25,7 +25,15 @@ OnProgress = Callable[[str, int], None]  # Is told a file's name, and how many b
 
 def read_text(path: str) -> str:
     """The whole text, with "\\n" for every line ending and no byte order mark."""
-    return "".join(read_blocks(path))
+    blocks = []
+    for block in read_blocks(path):
+        blocks.append(block)
+        if len(blocks) * _BLOCK_CHARACTERS > MAX_HELD_CHARACTERS:
+            raise InputError(
+                f"{path}: is past the limit of {MAX_HELD_CHARACTERS:,} characters for a file that "
+                "is read whole. Check that it is the right one."
+            )
+    return "".join(blocks)
 
 
 def read_blocks(path: str, on_progress: OnProgress | None = None) -> Iterator[str]:
@@ -45,10 +53,10 @@ def read_json_lines(
 ) -> Iterator[tuple[int, dict[str, Any]]]:
     """The line number, from 1, and the object of each line that is not blank."""
     with _open_text(path) as (text, raw):
-        for number, line in enumerate(iter(lambda: text.readline(MAX_LINE_CHARACTERS), ""), 1):
-            if len(line) == MAX_LINE_CHARACTERS:
+        for number, line in enumerate(iter(lambda: text.readline(MAX_HELD_CHARACTERS), ""), 1):
+            if len(line) == MAX_HELD_CHARACTERS:
                 raise InputError(
-                    f"{path}, line {number}: reaches the limit of {MAX_LINE_CHARACTERS:,} "
+                    f"{path}, line {number}: reaches the limit of {MAX_HELD_CHARACTERS:,} "
                     "characters. Split it, or save that document as a .txt file."
                 )
             _require_decoded(line, path, number)
@@ -78,7 +86,7 @@ def open_input(path: str) -> Iterator[io.BufferedReader]:
 @contextlib.contextmanager
 def _open_text(path: str) -> Iterator[tuple[io.TextIOWrapper, io.BufferedReader]]:
     with open_input(path) as raw:
-        content = compression.decompressed(raw)
+        content = compression.decompressed(raw, path)
         encoding = _encoding(content.peek(1024)[:1024], path)
         # Bad bytes become lone surrogates, so that their line can be named.
         errors = "surrogateescape" if encoding == "utf-8-sig" else "surrogatepass"
@@ -113,14 +121,13 @@ def _require_decoded(text: str, path: str, first_line: int) -> None:
 
 def _parse_object(line: str, where: str) -> dict[str, Any]:
     fix = 'Write one object a line, such as {"text": "..."}.'
+    if not line.startswith("{"):
+        raise InputError(f"{where}: not a JSON object. {fix}")
     try:
-        value = json.loads(line, strict=False)
+        return dict(json.loads(line, strict=False))
     except json.JSONDecodeError as error:
         raise InputError(
             f"{where}: not valid JSON ({error.msg}: column {error.colno}). {fix}"
         ) from None
     except (ValueError, RecursionError):
         raise InputError(f"{where}: nested too deeply, or a number is too long. {fix}") from None
-    if not isinstance(value, dict):
-        raise InputError(f"{where}: not a JSON object. {fix}")
-    return value

@@ -11,9 +11,11 @@ import tokenizers
 from numpy.typing import NDArray
 
 from gptmesh import storage
+from gptmesh.data.special_tokens import for_plain_text
 from gptmesh.errors import InputError
 
 END_OF_TEXT = "<|endoftext|>"
+MAX_VOCAB_SIZE = 1 << 24
 _USUAL_END_MARKERS = (END_OF_TEXT, "<|end_of_text|>", "</s>", "<eos>", "[EOS]", "[SEP]")
 _BYTE_FALLBACK = re.compile(r"<0x[0-9A-F]{2}>")
 _REPLACEMENT = "\ufffd"
@@ -22,27 +24,23 @@ _REPLACEMENT = "\ufffd"
 class Tokenizer:
     """A `tokenizer.json` and its end-of-text id. Text never encodes to a special token."""
 
-    def __init__(self, inner: tokenizers.Tokenizer, eos_id: int | None = None) -> None:
-        """Takes `inner` over. Without `eos_id`, the usual end-of-text spellings are looked for."""
+    def __init__(
+        self, inner: tokenizers.Tokenizer, eos_id: int | None = None, text: str | None = None
+    ) -> None:
+        """Takes `inner` over. `text` is its JSON, if that is at hand.
+
+        Without `eos_id`, the usual end-of-text spellings are looked for.
+        """
         self._vocab: dict[str, int] = inner.get_vocab()
         self.n_vocab = max(self._vocab.values(), default=-1) + 1
+        require_ids_in_range(self._vocab)
         self.eos_id = _choose_eos_id(self._vocab, eos_id)
         self.eos_token = str(inner.id_to_token(self.eos_id))
-        added = inner.get_added_tokens_decoder()
-        if self.eos_id in added and not added[self.eos_id].special:
-            inner.add_special_tokens([self.eos_token])
-        inner.no_truncation()
-        inner.no_padding()
-        if isinstance(inner.model, tokenizers.models.BPE):
-            inner.model.dropout = None
-        self._json: str = inner.to_str()
+        changed = _mark_as_special(inner, self.eos_id) | _drop_encoding_options(inner)
+        # Where ids are missing, `to_str` prints a warning to stdout, so it is avoided.
+        self._json: str = inner.to_str() if changed or text is None else text
         self._inner = inner
-        self._eos_is_marker = self.eos_id in added and len(self.eos_token) > 1
-        inner.encode_special_tokens = True
-        if isinstance(inner.model, tokenizers.models.BPE) and inner.model.unk_token is None:
-            # BPE drops a character that it lacks. With an unknown token that it lacks too, it
-            # raises an error instead.
-            inner.model.unk_token = "<|not in the vocabulary|>"
+        self._encoder = for_plain_text(inner, self._json)
 
     @classmethod
     def from_json(cls, text: str, eos_id: int | None = None) -> "Tokenizer":
@@ -54,7 +52,7 @@ class Tokenizer:
             raise InputError(
                 f"not a valid tokenizer.json ({error}). Restore it from a copy."
             ) from None
-        return cls(inner, eos_id)
+        return cls(inner, eos_id, text)
 
     def save(self, path: str) -> None:
         storage.write_bytes(path, self.to_json().encode())
@@ -74,27 +72,16 @@ class Tokenizer:
     def encode_batch(self, texts: Sequence[str]) -> list[list[int]]:
         """Encodes on all cores."""
         try:
-            encodings = self._inner.encode_batch_fast(list(texts), add_special_tokens=False)
+            encodings = self._encoder.encode_batch_fast(list(texts), add_special_tokens=False)
         except Exception:
             self._refuse_unknown_character(texts)
             raise
-        return [
-            self._spell_out_marker(text, encoding.ids)
-            for text, encoding in zip(texts, encodings, strict=True)
-        ]
-
-    def _spell_out_marker(self, text: str, ids: list[int]) -> list[int]:
-        """Unigram and word-level models can reach the marker through their own vocabulary."""
-        if not (self._eos_is_marker and self.eos_token in text and self.eos_id in ids):
-            return ids
-        before_second_character = f"(?<={re.escape(self.eos_token[0])})"
-        halves = re.split(f"{before_second_character}(?={re.escape(self.eos_token[1:])})", text)
-        return [token for half in self.encode_batch(halves) for token in half]
+        return [encoding.ids for encoding in encodings]
 
     def _refuse_unknown_character(self, texts: Sequence[str]) -> None:
         for character in dict.fromkeys("".join(texts)):
             try:
-                self._inner.encode(character, add_special_tokens=False)
+                self._encoder.encode(character, add_special_tokens=False)
             except Exception:
                 raise InputError(
                     f"the tokenizer has no token for {character!r} (U+{ord(character):04X}). "
@@ -115,7 +102,7 @@ class Tokenizer:
         lengths = np.zeros(self.n_vocab, np.int32)
         ids = list(self._vocab.values())
         layout = json.loads(self._json)
-        if '"ByteLevel"' in json.dumps([layout["pre_tokenizer"], layout["decoder"]]):
+        if '"ByteLevel"' in json.dumps([layout.get("pre_tokenizer"), layout.get("decoder")]):
             lengths[ids] = [len(token) for token in self._vocab]  # One character a byte.
         else:
             lengths[ids] = [self._length_inside_text(*entry) for entry in self._vocab.items()]
@@ -155,6 +142,34 @@ class TextStream:
     def _held_text(self) -> str:
         decode = self._tokenizer.decode
         return decode(self._given + self._held)[len(decode(self._given)) :]
+
+
+def require_ids_in_range(vocab: dict[str, int]) -> None:
+    """The library counts up to the largest id whenever it saves a vocabulary."""
+    if (largest := max(vocab.values(), default=0)) >= MAX_VOCAB_SIZE:
+        raise InputError(
+            f"holds the id {largest:,}, past the limit of {MAX_VOCAB_SIZE:,} ids. "
+            "Restore it from a copy."
+        )
+
+
+def _mark_as_special(inner: tokenizers.Tokenizer, eos_id: int) -> bool:
+    """Whether that changed anything. An ordinary word that serves as end-of-text stays a word."""
+    added, spelling = inner.get_added_tokens_decoder().get(eos_id), inner.id_to_token(eos_id)
+    unmarked = not added.special if added else spelling in _USUAL_END_MARKERS
+    if unmarked:
+        inner.add_special_tokens([spelling])
+    return unmarked
+
+
+def _drop_encoding_options(inner: tokenizers.Tokenizer) -> bool:
+    """Whether it had any of truncation, padding and dropout."""
+    had_any = bool(inner.truncation or inner.padding)
+    inner.no_truncation()
+    inner.no_padding()
+    if getattr(inner.model, "dropout", None):
+        inner.model.dropout, had_any = None, True
+    return had_any
 
 
 def _choose_eos_id(vocab: dict[str, int], eos_id: int | None) -> int:

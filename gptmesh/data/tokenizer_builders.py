@@ -8,10 +8,8 @@ from tokenizers import decoders, models, pre_tokenizers, trainers
 
 from gptmesh.data.documents import Inputs, documents_in, find_text_files
 from gptmesh.data.pieces import cut_between_words
-from gptmesh.data.tokenizer import END_OF_TEXT, Tokenizer
+from gptmesh.data.tokenizer import END_OF_TEXT, MAX_VOCAB_SIZE, Tokenizer
 from gptmesh.errors import InputError
-
-_MAX_VOCAB_SIZE = 1 << 24
 
 
 def bytes_tokenizer(eos_id: int | None = None) -> Tokenizer:
@@ -38,10 +36,10 @@ def chars_tokenizer(texts: Iterable[str]) -> Tokenizer:
 
 def train_tokenizer(inputs: Inputs, vocab_size: int, text_key: str = "text") -> Tokenizer:
     """Trains byte-level BPE, as GPT-2's. A small text may give fewer than `vocab_size` ids."""
-    if not 257 <= vocab_size <= _MAX_VOCAB_SIZE:
+    if not 257 <= vocab_size <= MAX_VOCAB_SIZE:
         raise InputError(
             f"a vocabulary size of {vocab_size:,} is out of range. Choose from 257 (the bytes and "
-            f"end-of-text) to {_MAX_VOCAB_SIZE:,}."
+            f"end-of-text) to {MAX_VOCAB_SIZE:,}."
         )
     documents = documents_in(find_text_files(inputs), text_key)
     inner = byte_level(models.BPE())

@@ -8,7 +8,7 @@ from tokenizers import models
 
 from gptmesh import storage
 from gptmesh.data.text_files import read_text
-from gptmesh.data.tokenizer import END_OF_TEXT, Tokenizer
+from gptmesh.data.tokenizer import END_OF_TEXT, Tokenizer, require_ids_in_range
 from gptmesh.data.tokenizer_builders import byte_level, bytes_tokenizer
 from gptmesh.errors import InputError
 
@@ -67,6 +67,7 @@ def _gpt2_style_json(vocab_path: str, merges_path: str) -> str:
         raise InputError(
             f"vocab.json and merges.txt are no tokenizer ({error}). Restore them from a copy."
         ) from None
+    require_ids_in_range(vocab)
     if END_OF_TEXT in vocab:
         inner.add_special_tokens([END_OF_TEXT])
     return str(inner.to_str())

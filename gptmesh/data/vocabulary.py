@@ -52,7 +52,13 @@ class Vocabulary:
         return self.n_vocab
 
     def _load(self, dataset: Dataset) -> Tokenizer:
-        return load_tokenizer(str(dataset.tokenizer), self._given_eos_id)
+        tokenizer = load_tokenizer(str(dataset.tokenizer), self._given_eos_id)
+        if dataset.tokenizer_fingerprint not in (None, tokenizer.fingerprint):
+            raise InputError(
+                f"{dataset.tokenizer}: is not the tokenizer that the data was prepared with. "
+                "Restore it, or prepare the data again."
+            )
+        return tokenizer
 
     def _require_one_tokenizer(self) -> None:
         for other in self._named[1:]:

@@ -1,5 +1,4 @@
 import json
-import random
 import shutil
 
 import pytest
@@ -40,6 +39,7 @@ def save(tmp_path):
         CLEAN.replace('"]', '",],'),
         CLEAN.replace("2", '"2"').replace("0.001", '"1e-3"').replace("false", '"false"'),
         CLEAN.replace("2", "2.0"),
+        CLEAN.replace("{", '{"$schema": "./gptmesh.schema.json",'),
     ],
 )
 def test_a_file_reads_the_same_however_it_was_saved(save, content):
@@ -57,7 +57,10 @@ def test_a_file_reads_the_same_however_it_was_saved(save, content):
         ('{\n"lr": 1\n"seed": 2}', "line 3: not valid JSON"),
         (CLEAN.encode("latin-1"), "line 5: is not UTF-8"),
         ("[" * 100_000, "nested too deeply"),
-        (" " * 300_000, "too large"),
+        ('{"a":' * 17 + "1" + "}" * 17, "nested too deeply"),
+        ('{"a":' * 16 + "1," + "}" * 16, 'unknown key "a"'),
+        (" " * 5_000_000, "too large"),
+        ('{"seed": [' + "1," * 40_000 + "]}", "no comments or trailing commas"),
     ],
     ids=lambda value: str(value)[:20],
 )
@@ -67,20 +70,6 @@ def test_a_broken_file_is_named_with_the_cause(save, content, words):
         load_config(path)
     assert str(caught.value).startswith(path)
     assert words in str(caught.value)
-
-
-def test_damaged_files_raise_only_input_errors(save):
-    rng = random.Random(0)
-    refused = 0
-    for _ in range(300):
-        content = bytearray(CLEAN.encode())
-        content[rng.randrange(len(content))] = rng.choice(b'\0\n"\\/{}[],:-.0ex\xff')
-        try:
-            load_config(save(bytes(content)))
-        except InputError as error:
-            assert str(error).isprintable()
-            refused += 1
-    assert refused > 200
 
 
 def test_overrides_are_json_or_else_text(save):

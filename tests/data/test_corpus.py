@@ -329,8 +329,9 @@ def test_a_bad_dataset_config_is_named(
 
 
 def test_an_entry_that_is_no_data_set_says_what_to_do(corpus_of, write, tmp_path):
+    write("dataset_configs/web.json", "{}")
     for entry, message in [
-        ("pile", "dataset_configs/pile.json"),
+        ("pile", "dataset_configs/pile.json. The dataset configs there are web."),
         (write("raw/a.txt", "text"), "Give raw text with --data"),
         (tmp_path / "raw", "no dataset.json"),
     ]:
@@ -344,6 +345,18 @@ def test_a_prepared_file_cut_between_records_is_noticed(prepared, corpus_of):
     storage.write_bytes(path, whole[: len(whole) // 2])
     with pytest.raises(InputError, match=r"train-00000\.tfrecords: is cut off, or has changed"):
         corpus_of("data")
+
+
+def test_a_prepared_folder_with_another_tokenizer_in_it_is_noticed(prepared, corpus_of):
+    folder, other = (prepared(text * 20, name=text, tokenizer="chars") for text in ("ab", "cd"))
+    shutil.copy(f"{other}/tokenizer.json", folder)
+    with pytest.raises(InputError, match=r"ab/tokenizer\.json: is not the tokenizer"):
+        corpus_of(folder).tokenizer.encode("c")
+
+
+def test_a_dataset_config_may_have_its_numbers_in_quotes(gpt_neo_dataset, corpus_of):
+    corpus = corpus_of(gpt_neo_dataset(chunks(2), n_vocab="1000", eos_id=999.0))
+    assert (corpus.n_vocab, corpus.eos_id) == (1000, 999)
 
 
 @pytest.mark.parametrize("other", ["cd", "abc"])

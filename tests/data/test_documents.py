@@ -39,9 +39,16 @@ def test_joined_compressed_files_are_read_to_their_end(write, suffix):
 @pytest.mark.parametrize("suffix", COMPRESSORS)
 def test_a_cut_off_archive_is_named(write, prose, suffix):
     whole = COMPRESSORS[suffix](prose.encode())
-    for length in (len(whole) // 2, len(whole) - 1):
+    for length in (0, 1, len(whole) // 2, len(whole) - 1):
         with pytest.raises(InputError, match=f"a.txt.{suffix}: damaged or cut off"):
             list(read_documents(write(f"a.txt.{suffix}", whole[:length])))
+
+
+@pytest.mark.parametrize("suffix", COMPRESSORS)
+def test_a_damaged_later_frame_is_not_taken_for_the_end(write, suffix):
+    frame = COMPRESSORS[suffix](LINES.encode())
+    with pytest.raises(InputError, match="damaged or cut off"):
+        list(read_documents(write(f"a.jsonl.{suffix}", frame + b"?" + frame[1:])))
 
 
 def test_blank_lines_are_skipped_but_counted(write):
@@ -58,6 +65,11 @@ def test_parquet_rows_are_documents(tmp_path, write):
     pyarrow, parquet = pytest.importorskip("pyarrow"), pytest.importorskip("pyarrow.parquet")
     parquet.write_table(pyarrow.table({"text": TEXTS}), tmp_path / "a.parquet")
     assert list(read_documents(tmp_path / "a.parquet")) == TEXTS
+    parquet.write_table(pyarrow.table({"text": ["a" * 10**5] * 300}), tmp_path / "bomb.parquet")
+    with pytest.raises(InputError, match=r"bomb\.parquet: unpacks to over"):
+        list(read_documents(tmp_path / "bomb.parquet"))
+    with pytest.raises(InputError, match=r"row 1: has no field \"body\" \(its fields: 'text'"):
+        list(read_documents(tmp_path / "a.parquet", "body"))
     with pytest.raises(InputError, match=r"cut\.parquet: not valid Parquet"):
         list(read_documents(write("cut.parquet", (tmp_path / "a.parquet").read_bytes()[:-9])))
 
@@ -68,6 +80,17 @@ def test_a_folder_gives_its_text_files_in_order_and_tells_of_the_rest(write, tmp
     write("in [x]/empty.txt", "")
     assert list(read_documents(tmp_path / "in [x]")) == ["a/deep.md", "b [1] é.TXT"]
     assert "c.py" in caplog.text
+
+
+def test_links_give_each_file_once(write, tmp_path):
+    (tmp_path / "b.txt").symlink_to(write("a.txt", "a"))
+    (tmp_path / "loop").symlink_to(tmp_path)
+    assert list(read_documents(tmp_path)) == ["a"]
+
+
+def test_a_pattern_may_lie_in_a_folder_with_brackets(write, tmp_path):
+    write("é [1]/deep/a.txt", "a")
+    assert list(read_documents(tmp_path / "é [1]/**/[ab].txt")) == ["a"]
 
 
 def test_a_pattern_takes_any_suffix_and_each_file_once(write, tmp_path):
@@ -87,7 +110,7 @@ def test_a_pattern_takes_any_suffix_and_each_file_once(write, tmp_path):
         ("a.jsonl", '{"text": null}', 'line 1: "text" is null'),
         ("a.jsonl", '{"text": "\\ud83d"}', "line 1: .* half a character"),
         ("a.jsonl", '["a"]', "line 1: not a JSON object"),
-        ("a.jsonl", "[" * 1_000_000, "line 1: nested too deeply"),
+        ("a.jsonl", '{"a":' + "[" * 1_000_000, "line 1: nested too deeply"),
     ],
     ids=lambda value: str(value)[:20],
 )
@@ -97,7 +120,7 @@ def test_bad_text_is_named_with_its_line(write, name, content, message):
 
 
 def test_a_line_past_the_limit_is_refused(write, monkeypatch):
-    monkeypatch.setattr(text_files, "MAX_LINE_CHARACTERS", 100)
+    monkeypatch.setattr(text_files, "MAX_HELD_CHARACTERS", 100)
     with pytest.raises(InputError, match="line 1: reaches the limit of 100"):
         list(read_documents(write("a.jsonl", [{"text": "a" * 100}])))
 

@@ -150,7 +150,9 @@ def test_a_killed_attempt_never_looks_finished_and_is_redone(write, tmp_path, co
     )
     result = subprocess.run([sys.executable, "-c", killed_at_the_last_moment, source, out])
     assert result.returncode == -signal.SIGKILL
-    for use in (lambda: corpus_of(out), lambda: prepare(source, out, "bytes")):
+    by_pattern = write("neo.json", '{"path": "out/train-*", "tokenizer_path": "bytes"}')
+    uses = [lambda: corpus_of(out), lambda: corpus_of(by_pattern)]
+    for use in [*uses, lambda: prepare(source, out, "bytes")]:
         with pytest.raises(InputError, match="has not finished"):
             use()
     prepare_once(source, out, "bytes")

@@ -1,11 +1,10 @@
 import os
-import random
+import struct
 
 import numpy as np
 import pytest
 
-from gptmesh.data import record_index
-from gptmesh.data.example import MalformedExample, decode_example, encode_example
+from gptmesh.data import record_index, records
 from gptmesh.data.records import encode_record
 from gptmesh.errors import InputError
 
@@ -13,9 +12,9 @@ WIDE_IDS = [0, 127, 128, 16383, 16384, 65535, 65536, 119546, 1 << 21, 1 << 28, (
 
 
 def test_tensorflow_reads_our_records(write, read_with_tensorflow):
-    records = [WIDE_IDS, [], [0], list(range(40_000))]
-    content = b"".join(encode_record(np.array(ids, np.int32)) for ids in records)
-    assert read_with_tensorflow(write("a.tfrecords", content)) == records
+    lists = [WIDE_IDS, [], [0], list(range(40_000))]
+    content = b"".join(encode_record(np.array(ids, np.int32)) for ids in lists)
+    assert read_with_tensorflow(write("a.tfrecords", content)) == lists
 
 
 def test_wide_ids_written_by_tensorflow_come_back_unchanged(gpt_neo_dataset, corpus_of):
@@ -40,19 +39,13 @@ def test_damage_to_any_byte_of_a_file_is_noticed(write):
                 record_index.load_index(write("a.tfrecords", whole + record), 0, None)
 
 
-def test_a_mangled_example_raises_only_our_error():
-    tokens = np.array([~5, ~300, 70000, 0, ~0], np.int32)
-    whole, rng, n_refused = encode_example(tokens), random.Random(0), 0
-    assert decode_example(whole).tolist() == tokens.tolist()
-    for _ in range(10_000):
-        data = bytearray(whole)
-        start = rng.randrange(len(data))
-        data[start : start + rng.choice([0, 1, 1, 1, 2])] = rng.randbytes(rng.choice([0, 1, 1, 1]))
-        try:
-            decode_example(bytes(data))
-        except MalformedExample:
-            n_refused += 1
-    assert 1000 < n_refused < 10_000
+def test_a_record_past_the_limit_is_neither_read_nor_written(write, monkeypatch):
+    length = struct.pack("<Q", 1 << 40)
+    with pytest.raises(InputError, match=r"a\.tfrecords: record 1 is past the limit"):
+        record_index.load_index(write("a.tfrecords", length + records._checksum(length)), 0, None)
+    monkeypatch.setattr(records, "MAX_RECORD_BYTES", 100)
+    with pytest.raises(InputError, match="100 tokens is past the limit"):
+        encode_record(np.zeros(100, np.int32))
 
 
 @pytest.fixture

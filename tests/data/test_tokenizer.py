@@ -5,7 +5,7 @@ import sys
 
 import pytest
 import tokenizers
-from tokenizers import decoders, models, pre_tokenizers
+from tokenizers import decoders, models, normalizers, pre_tokenizers
 
 from gptmesh.data import Tokenizer, load_tokenizer, train_tokenizer
 from gptmesh.data.tokenizer_builders import chars_tokenizer
@@ -47,7 +47,46 @@ def test_text_comes_back_unchanged_and_never_ends_itself(tokenizer):
 def test_a_marker_inside_the_models_own_vocabulary_stays_text():
     tokenizer = sentencepiece_style()
     assert tokenizer.eos_id == 1
-    assert 1 not in tokenizer.encode("a</s>a")
+    assert tokenizer.decode(ids := tokenizer.encode("a</s>a")) == "a</s>a"
+    assert 1 not in ids
+
+
+VOCAB = {token: i for i, token in enumerate(["?", "</s>", "<s>", *"</s>", "</", "s>"])}
+MODELS = {
+    "unigram": lambda: models.Unigram([(token, -1.0) for token in VOCAB], 0),
+    "merges": lambda: models.BPE(VOCAB, [("<", "/"), ("s", ">"), ("</", "s>"), ("<", "s>")]),
+    "whole words first": lambda: models.BPE(VOCAB, [], ignore_merges=True),
+    "word pieces": lambda: models.WordPiece(VOCAB, unk_token="?", continuing_subword_prefix=""),
+    "words": lambda: models.WordLevel(VOCAB, unk_token="?"),
+}
+
+
+@pytest.mark.parametrize("model", MODELS)
+@pytest.mark.parametrize("declared", [["<s>", "</s>"], ["<s>"]])
+def test_no_kind_of_model_makes_a_special_token_of_text(model, declared):
+    inner = tokenizers.Tokenizer(MODELS[model]())
+    inner.normalizer = normalizers.Lowercase()
+    inner.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
+    inner.add_special_tokens(declared)
+    inner.add_tokens(["extra"])
+    assert inner.encode("</S> <S>").ids == [1, 2]
+    tokenizer = Tokenizer.from_json(inner.to_str())
+    ids = tokenizer.encode("</s> </S> <s> extra")
+    assert not {1, 2} & set(ids)
+    assert ids[-1] == len(VOCAB)
+    text = "???extra" if model == "words" else "</s></s><s>extra"
+    assert tokenizer.decode(ids).replace(" ", "") == text
+    assert tokenizer.decode([1]) == "</s>"
+
+
+def test_an_ordinary_token_that_serves_as_end_of_text_is_still_encoded():
+    assert load_tokenizer("bytes", eos_id=10).encode("a\n") == [97, 10]
+
+
+def test_a_vocabulary_with_gaps_prints_nothing(capfd):
+    model = {"type": "BPE", "vocab": {"a": 0, "b": 5}, "merges": []}
+    assert Tokenizer.from_json(json.dumps({"model": model}), 5).n_vocab == 6
+    assert capfd.readouterr().out == ""
 
 
 def test_byte_lengths_add_up_to_the_texts_bytes(tokenizer):

@@ -1,0 +1,89 @@
+import bz2
+import gzip
+import lzma
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import zstandard
+
+from gptmesh.config import layout, syntax
+from gptmesh.data import compression, records, text_files, tokenizer
+from gptmesh.export import safetensors_files
+
+ROOT = Path(__file__).parents[1]
+# Runs a command with 500 MB of memory and 20 s of processor time.
+CAPPED = """
+import resource, sys
+resource.setrlimit(resource.RLIMIT_DATA, (500_000_000,) * 2)
+resource.setrlimit(resource.RLIMIT_CPU, (20,) * 2)
+from gptmesh.cli.main import main
+sys.exit(main(sys.argv[1:]))
+"""
+
+
+def test_the_manual_states_the_limits_that_hold():
+    rows = (ROOT / "docs/limits.md").read_text("utf-8").split("\n\n")[2].splitlines()[2:]
+    assert [row.split(" | ")[1].removesuffix(" |") for row in rows] == [
+        f"{syntax.MAX_CONFIG_BYTES >> 20} MiB",
+        f"{syntax.MAX_LENIENT_CHARACTERS:,} characters",
+        f"{syntax.MAX_NESTING} levels",
+        f"{layout.MAX_DEVICES:,} devices",
+        f"{text_files.MAX_HELD_CHARACTERS:,} characters",
+        f"{compression.MAX_EXPANSION} times its packed size",
+        f"{records.MAX_RECORD_BYTES >> 20} MiB",
+        f"{tokenizer.MAX_VOCAB_SIZE:,} ids",
+        f"{safetensors_files.MAX_INDEX_BYTES >> 20} MiB",
+    ]
+
+
+def bomb(pack):
+    """16 GiB of text."""
+    return lambda: [pack(b"word " * (2**24 // 5))] * 1024
+
+
+def long_line():
+    return [b'{"text": "', *[b"a" * 2**20] * 600]
+
+
+def sparse_vocabulary():
+    return [b'{"model": {"type": "BPE", "vocab": {"</s>": 4000000000}, "merges": []}}']
+
+
+PREPARE = "prepare {} --tokenizer bytes --output out"
+TRAIN = "train {}"
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux enforces the memory cap")
+@pytest.mark.parametrize(
+    ("name", "content", "command", "words"),
+    [
+        ("a.txt.gz", bomb(gzip.compress), PREPARE, "500 times its size"),
+        ("a.txt.zst", bomb(zstandard.compress), PREPARE, "500 times its size"),
+        ("a.jsonl.xz", bomb(lambda data: lzma.compress(data, preset=0)), PREPARE, "500 times"),
+        ("a.jsonl.bz2", lambda: [bz2.compress(b" " * 2**24)] * 1024, PREPARE, "500 times"),
+        ("a.jsonl", long_line, PREPARE, "line 1: reaches the limit"),
+        ("a.json", long_line, "prepare text --tokenizer {} --output out", "read whole"),
+        ("a.json", sparse_vocabulary, "prepare text --tokenizer {} --output out", "16,777,216"),
+        ("a.json", long_line, TRAIN, "too large for a config"),
+        ("a.json", lambda: [b"[" * 4_000_000], TRAIN, "nested too deeply"),
+        ("a.json", lambda: [b'{"seed": [', b"1," * 32_000, b"x"], TRAIN, "not valid JSON"),
+        ("a.json", lambda: [b'{"mesh_shape": "x:99999,y:99999"}'], TRAIN, "devices"),
+    ],
+)
+def test_a_refusal_takes_little_time_and_memory(tmp_path, name, content, command, words):
+    (tmp_path / "text").write_text("text")
+    with (tmp_path / name).open("wb") as file:
+        file.writelines(content())
+    arguments = [sys.executable, "-c", CAPPED, *command.format(name).split()]
+    few_threads = {"OPENBLAS_NUM_THREADS": "1", "RAYON_NUM_THREADS": "2"}  # Each has a stack.
+    env = os.environ | few_threads
+    result = subprocess.run(arguments, cwd=tmp_path, env=env, capture_output=True, text=True)
+    (tmp_path / name).unlink()
+    assert result.returncode == 2, result.stderr
+    assert result.stderr.startswith(f"error: {name}")
+    assert words in result.stderr
+    assert [path.name for path in tmp_path.iterdir()] == ["text"]
