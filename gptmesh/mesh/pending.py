@@ -1,21 +1,44 @@
-"""Sums across devices that a lowered graph has left pending, made together."""
+"""Sums across devices that are left pending, so that many can be made together."""
 
 import collections
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Iterable, Mapping
+from typing import Any, TypeVar
 
 from gptmesh.mesh.placement import PlacementMesh
 from gptmesh.mesh.shim import mtf, tf
 
+Key = TypeVar("Key")
 
-def settle(mesh: PlacementMesh, lowered: Mapping[str, Any]) -> dict[str, list[tf.Tensor]]:
+
+def split_axes(mesh: mtf.MeshImpl, dims: Iterable[mtf.Dimension]) -> list[int]:
+    """The mesh axes over which any of `dims` is split."""
+    axes = {mesh.tensor_dimension_to_mesh_axis(dim) for dim in dims}
+    return sorted(axes - {None})
+
+
+def partial_sum(mesh: mtf.MeshImpl, slices: list[tf.Tensor], axes: list[int]) -> Any:
+    """Slices that are summed over mesh axes only when needed, so that sums can be merged."""
+    laid_out = mesh.LaidOutTensor(slices)
+    return mtf.LazyAllreduceSum(mesh, laid_out, axes) if axes else laid_out
+
+
+def pending_parts(x: Any) -> tuple[list[tf.Tensor], list[int]]:
+    """What each device holds of a lowered tensor, and the mesh axes still to be summed over."""
+    if isinstance(x, mtf.LazyAllreduceSum):
+        return list(x.laid_out_input.tensor_list), list(x.mesh_axes)
+    return list(x.to_laid_out_tensor().tensor_list), []
+
+
+def settle(mesh: PlacementMesh, lowered: Mapping[Key, Any]) -> dict[Key, list[tf.Tensor]]:
     """Each device's slice of each tensor. Sums over the same mesh axes travel together."""
-    settled = dict(lowered)
+    settled = {}
     groups = collections.defaultdict(list)
-    for name, x in lowered.items():
-        if isinstance(x, mtf.LazyAllreduceSum):
-            groups[tuple(x.mesh_axes)].append(name)
-    for axes, names in groups.items():
-        sums = mesh.allreduce_many([lowered[name].laid_out_input for name in names], list(axes))
-        settled.update(zip(names, sums, strict=True))
-    return {name: list(x.to_laid_out_tensor().tensor_list) for name, x in settled.items()}
+    for key, x in lowered.items():
+        settled[key], axes = pending_parts(x)
+        if axes:
+            groups[tuple(axes)].append(key)
+    for shared_axes, keys in groups.items():
+        parts = [mesh.LaidOutTensor(settled[key]) for key in keys]
+        for key, total in zip(keys, mesh.allreduce_many(parts, list(shared_axes)), strict=True):
+            settled[key] = list(total.tensor_list)
+    return settled

@@ -6,6 +6,7 @@ by group of variables, to own and update it.
 
 import dataclasses
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -18,10 +19,9 @@ _COLLECTION = "gptmesh_variables"
 
 
 @dataclasses.dataclass(frozen=True)
-class Slice:
-    variable: tf.Variable
-    value_to_load: tf.Tensor
+class Place:
     owner: int  # Which of this process's devices updates it.
+    device: str  # Where it is kept: on its owner, or on the host.
     region: Region  # Where it lies in the whole variable, without padding; it may be empty.
     copies: int  # How many processes hold it.
     saved_here: bool  # True in one of those.
@@ -29,6 +29,12 @@ class Slice:
     @property
     def unpadded(self) -> Region:
         return tuple(slice(0, part.stop - part.start) for part in self.region)
+
+
+@dataclasses.dataclass(frozen=True)
+class Slice(Place):
+    variable: tf.Variable
+    value_to_load: tf.Tensor
 
 
 def padded(dims: Dims, mesh: PlacementMesh) -> list[mtf.Dimension]:
@@ -44,48 +50,77 @@ def _holders(mesh: PlacementMesh, shape: mtf.Shape) -> dict[tuple[int, ...], lis
     return holders
 
 
-class Variable:
-    """A float32 variable. `shape` is its true shape, and `dims` the padded one on the mesh."""
+class Split:
+    """The distinct slices of a tensor that this process holds.
 
-    def __init__(self, name: str, dims: Dims, mesh: PlacementMesh, turn: int) -> None:
-        self.name = name
+    `shape` is the tensor's true shape, and `dims` the padded one on the mesh.
+    """
+
+    def __init__(self, dims: Dims, mesh: PlacementMesh, turn: int, host: str | None = None) -> None:
         self.shape = tuple(size for _, size in dims)
         self.dims = padded(dims, mesh)
-        self.slices: list[Slice] = []
+        self._mesh, self._turn, self._host = mesh, turn, host
         self._slice_of_device = [0] * len(mesh.devices)
         on_mesh = mtf.Shape(self.dims)
-        size = mesh.slice_shape(on_mesh)
+        self.slice_shape = mesh.slice_shape(on_mesh)
+        places: list[Place] = []
         for begin, holders in _holders(mesh, on_mesh).items():
             devices = [mesh.numbers.index(number) for number in holders if number in mesh.numbers]
             if not devices:
                 continue
             for device in devices:
-                self._slice_of_device[device] = len(self.slices)
+                self._slice_of_device[device] = len(places)
             owner = devices[turn % len(devices)]
-            with tf.device(mesh.devices[owner]):
-                value = tf.compat.v1.placeholder(tf.float32, size)
-                variable = tf.compat.v1.Variable(
-                    value, name=name, trainable=False, collections=[], use_resource=True
-                )
             region = tuple(
                 slice(min(start, whole), min(start + length, whole))
-                for start, length, whole in zip(begin, size, self.shape, strict=True)
+                for start, length, whole in zip(begin, self.slice_shape, self.shape, strict=True)
             )
             copies = len({number // len(mesh.devices) for number in holders})
             saved_here = holders[turn % len(holders)] in mesh.numbers
-            self.slices.append(Slice(variable, value, owner, region, copies, saved_here))
+            places.append(Place(owner, host or mesh.devices[owner], region, copies, saved_here))
+        self.slices: Sequence[Place] = places
 
-    def owned(self, slices: Sequence[tf.Tensor]) -> list[tf.Tensor]:
+    def owned(self, slices: Sequence[Any]) -> list[Any]:
         """From each device's slice of a tensor of this shape, one for each of `self.slices`."""
         return [slices[part.owner] for part in self.slices]
+
+    def spread(self, values: Sequence[Any]) -> list[Any]:
+        """The reverse of `owned`."""
+        return [values[index] for index in self._slice_of_device]
+
+    def joined(self, axes: Sequence[int]) -> "Split":
+        """The slices of the same tensor once it is whole along `axes`."""
+        kept = [dim for axis, dim in enumerate(self.dims) if axis not in axes]
+        return Split(kept, self._mesh, self._turn, self._host)
+
+
+class Variable(Split):
+    """A float32 variable."""
+
+    slices: Sequence[Slice]
+
+    def __init__(
+        self, name: str, dims: Dims, mesh: PlacementMesh, turn: int, host: str | None = None
+    ) -> None:
+        super().__init__(dims, mesh, turn, host)
+        self.name = name
+        self.slices = [self._allocate(place) for place in self.slices]
+
+    def _allocate(self, place: Place) -> Slice:
+        with tf.device(place.device):
+            value = tf.compat.v1.placeholder(tf.float32, self.slice_shape)
+            variable = tf.compat.v1.Variable(
+                value, name=self.name, trainable=False, collections=[], use_resource=True
+            )
+        return Slice(**vars(place), variable=variable, value_to_load=value)
 
     def read(self) -> list[tf.Tensor]:
         """Each device's slice."""
         values = []
         for part in self.slices:
-            with tf.device(part.variable.device):
+            with tf.device(part.device):
                 values.append(part.variable.value())
-        return [values[index] for index in self._slice_of_device]
+        return self.spread(values)
 
 
 class VariableStore:
@@ -94,6 +129,7 @@ class VariableStore:
     def __init__(self) -> None:
         self.variables: dict[str, Variable] = {}
         self.loaded: set[str] = set()
+        self.host: str | None = None  # The device that keeps them all, if they are offloaded.
         self._turns: dict[str, int] = {}
 
     @classmethod
@@ -105,9 +141,15 @@ class VariableStore:
 
     def get(self, name: str, dims: Dims, mesh: PlacementMesh) -> Variable:
         if name not in self.variables:
-            turn = self._turns.setdefault(group_of(name), len(self._turns))
-            self.variables[name] = Variable(name, dims, mesh, turn)
+            self.variables[name] = Variable(name, dims, mesh, self._turn(name), self.host)
         return self.variables[name]
+
+    def split(self, name: str, dims: Dims, mesh: PlacementMesh) -> Split:
+        """The slices that such a variable would have."""
+        return Split(dims, mesh, self._turn(name), self.host)
+
+    def _turn(self, name: str) -> int:
+        return self._turns.setdefault(group_of(name), len(self._turns))
 
     def load(
         self,

@@ -1,1 +1,1 @@
-"""Schedules, clipping and AdamW."""
+"""Schedules, ways to combine gradients, clipping, AdamW, Adafactor and Muon."""

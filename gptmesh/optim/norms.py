@@ -1,4 +1,4 @@
-"""Norms of split tensors."""
+"""Norms of split tensors, and clipping by them."""
 
 from collections.abc import Mapping, Sequence
 
@@ -23,3 +23,7 @@ def squared_norms(
             owners.append(index)
     squares = tf.math.unsorted_segment_sum(tf.stack(halves) * shares, owners, len(tensors))
     return mesh.sum_over_processes(squares)
+
+
+def clipping_factor(norm: tf.Tensor, limit: float | None) -> tf.Tensor:
+    return limit / tf.maximum(norm, limit) if limit else tf.ones_like(norm)

@@ -1,18 +1,27 @@
 """From gradients to new weights: clip, skip what is not finite, update."""
 
 import collections
+import math
 from collections.abc import Mapping
 from typing import NamedTuple
 
 from gptmesh.config import Config
+from gptmesh.mesh.pending import split_axes
 from gptmesh.mesh.placement import PlacementMesh
 from gptmesh.mesh.variables import VariableStore, group_of
 from gptmesh.model.weights import weight_specs
-from gptmesh.optim import adamw, guard
-from gptmesh.optim.clipping import clipping_factor
-from gptmesh.optim.norms import squared_norms
-from gptmesh.optim.schedule import learning_rate
+from gptmesh.optim import adafactor, adamw, guard, muon
+from gptmesh.optim.norms import clipping_factor, squared_norms
+from gptmesh.optim.parameter import Parameter
+from gptmesh.optim.resuming import FIRST_UPDATE
+from gptmesh.optim.schedule import rate_share
+from gptmesh.optim.tasks import PerDevice, Step
 from gptmesh.runtime import tf
+
+# Each has `numbers`, which change from step to step, and `update`.
+_RULES = {"adam": adamw, "adafactor": adafactor, "muon": muon}
+# Up to this many weights are updated all at once. More go by blocks, which bounds the copies.
+ROUND_ELEMENTS = 2**22
 
 
 class Update(NamedTuple):
@@ -23,48 +32,46 @@ class Update(NamedTuple):
 class Optimizer:
     def __init__(self, config: Config, store: VariableStore, mesh: PlacementMesh) -> None:
         self._config, self._mesh = config, mesh
-        self._specs = {name: spec for name, spec in weight_specs(config).items() if spec.trainable}
-        self._variables = {
-            name: [
-                store.get(part, spec.dims, mesh)
-                for part in (name, *(f"{name}/{slot}" for slot in adamw.SLOTS))
-            ]
-            for name, spec in self._specs.items()
+        self._parameters = [
+            Parameter(config, name, spec, store, mesh)
+            for name, spec in weight_specs(config).items()
+            if spec.trainable
+        ]
+        self._scalars = {
+            name: store.get(name, (), mesh).slices[0].variable
+            for name in (*guard.INITIAL_STATE, FIRST_UPDATE)
         }
-        self._guard = {
-            name: store.get(name, (), mesh).slices[0].variable for name in guard.INITIAL_STATE
-        }
-        self._state = {name: variable.value() for name, variable in self._guard.items()}
+        self._state = {name: variable.value() for name, variable in self._scalars.items()}
 
     @property
     def loss_scale(self) -> tf.Tensor:
         """What the loss is to be multiplied by before its gradients are taken."""
         return guard.loss_scale(self._config, self._state)
 
-    def apply(
-        self, gradients: Mapping[str, list[tf.Tensor]], loss: tf.Tensor, step: tf.Tensor
-    ) -> Update:
+    def apply(self, gradients: Mapping[str, PerDevice], loss: tf.Tensor, step: tf.Tensor) -> Update:
         """Takes each device's slice of each gradient.
 
         Every write depends on the global norm, and so waits until the backward pass has read all
         the weights that it needs.
         """
         config, scale = self._config, self.loss_scale
-        owned = {name: parts[0].owned(gradients[name]) for name, parts in self._variables.items()}
-        squares = squared_norms(self._mesh, {self._variables[k][0]: x for k, x in owned.items()})
+        owned = {p.weight: p.weight.owned(gradients[p.name]) for p in self._parameters}
+        squares = squared_norms(self._mesh, owned)
         norm = tf.sqrt(tf.reduce_sum(squares)) / scale
         finite = tf.math.is_finite(norm) & tf.math.is_finite(loss)
-        rate, clip = learning_rate(config, step), clipping_factor(norm, config.gradient_clipping)
-        skipped = tf.cast(self._state["guard/skipped_steps"], tf.float64)
-        n_updates = tf.cast(step, tf.float64) + 1 - skipped
-        writes = self._update(
-            owned, adamw.coefficients(config, rate, clip / scale, n_updates), finite
-        )
+        share, clip = rate_share(config, step), clipping_factor(norm, config.gradient_clipping)
+        uncounted = self._state["guard/skipped_steps"] + self._state[FIRST_UPDATE]
+        n_updates = tf.cast(step, tf.float64) + 1 - tf.cast(uncounted, tf.float64)
+        steps = {}
+        for rule in dict.fromkeys(parameter.rule for parameter in self._parameters):
+            own = _RULES[rule].numbers(config, share, n_updates)
+            numbers = tf.stack([tf.cast(clip / scale, tf.float64), *own])
+            steps[rule] = Step(tf.cast(numbers, tf.float32), finite)
         state = guard.next_state(config, self._state, finite)
-        with tf.control_dependencies(writes):
-            writes = [self._guard[name].assign(value) for name, value in state.items()]
+        with tf.control_dependencies(self._update(gradients, steps)):
+            writes = [self._scalars[name].assign(value) for name, value in state.items()]
         figures = {
-            "lr": rate,
+            "lr": tf.cast(config.lr * share, tf.float32),
             "grad_norm": norm,
             "clipped": clip < 1,
             "skipped_steps": state["guard/skipped_steps"],
@@ -74,22 +81,37 @@ class Optimizer:
             figures["loss_scale"] = scale
         if config.log_grads:
             norms = tf.unstack(tf.sqrt(squares) / scale)
-            figures |= {f"grad_norm/{name}": x for name, x in zip(owned, norms, strict=True)}
+            figures |= {f"grad_norm/{v.name}": x for v, x in zip(owned, norms, strict=True)}
         return Update(tf.group(writes), figures)
 
     def _update(
-        self, gradients: Mapping[str, list[tf.Tensor]], step: tf.Tensor, apply: tf.Tensor
+        self, gradients: Mapping[str, PerDevice], steps: Mapping[str, Step]
     ) -> list[tf.Tensor]:
-        calls = collections.defaultdict(list)
-        for name, variables in self._variables.items():
-            for gradient, *parts in zip(
-                gradients[name], *(v.slices for v in variables), strict=True
-            ):
-                arguments = (gradient, *(part.variable for part in parts))
-                calls[group_of(name), parts[0].owner].append((arguments, self._specs[name].decays))
-        writes = []
-        for (_, owner), members in calls.items():
-            slices, decays = zip(*members, strict=True)
-            with tf.device(self._mesh.devices[owner]):
-                writes.append(adamw.update(self._config, step, apply, slices, decays))
+        writes: list[tf.Tensor] = []
+        joins: list[list[tf.Tensor]] = []
+        at_once = len(self._mesh.devices)
+        for rule, parameters in self._rounds():
+            step, joined = steps[rule], any(map(self._is_joined, parameters))
+            if joined and len(joins) >= at_once:
+                # Or else every matrix of the model would be joined at the same moment.
+                with tf.control_dependencies(joins[-at_once]):
+                    step = Step(tf.identity(step.numbers), step.apply)
+            arguments = {p: p.arguments(gradients[p.name]) for p in parameters}
+            results = _RULES[rule].update(self._config, self._mesh, step, arguments)
+            pairs = zip(parameters, results, strict=True)
+            done = list(dict.fromkeys(x for p, result in pairs for x in p.write(result)))
+            writes += done
+            joins += [done] if joined else []
         return writes
+
+    def _rounds(self) -> list[tuple[str, list[Parameter]]]:
+        """The parameters that are updated together, with their rule."""
+        small = sum(math.prod(p.spec.shape) for p in self._parameters) <= ROUND_ELEMENTS
+        rounds = collections.defaultdict(list)
+        for parameter in self._parameters:
+            rounds[parameter.rule, small or group_of(parameter.name)].append(parameter)
+        return [(rule, parameters) for (rule, _), parameters in rounds.items()]
+
+    def _is_joined(self, parameter: Parameter) -> bool:
+        is_split = bool(split_axes(self._mesh, parameter.split.dims))
+        return parameter.split is not parameter.weight or (parameter.rule == "muon" and is_split)

@@ -1,47 +1,23 @@
 """AdamW, clipping, the schedule and the guard, against NumPy."""
 
-import contextlib
 import math
 
 import numpy as np
 import pytest
 
-from gptmesh.mesh.placement import cpu_mesh
-from gptmesh.mesh.session import session_config
-from gptmesh.mesh.variables import VariableStore
 from gptmesh.optim import guard
-from gptmesh.optim.optimizer import Optimizer
-from gptmesh.optim.schedule import learning_rate
+from gptmesh.optim.schedule import rate_share
 from gptmesh.runtime import tf
-from tests.helpers import assert_all_close, random_weights, small_config
+from tests.helpers import assert_all_close, on_mesh, random_weights, small_config
+from tests.optim.driver import only, optimize
 
-CONFIG = small_config(n_layer=1, attention_types=None, weight_decay=0.1, train_steps=6)
+CONFIG = small_config(
+    n_layer=1, attention_types=None, weight_decay=0.1, train_steps=6, **on_mesh("x:2 batch:x")
+)
 
 
 def is_matrix(name):
     return name in ("wte", "wpe") or name.endswith("kernel")
-
-
-def optimize(config, weights, all_gradients):
-    """Applies the given gradients in turn, on two replicas."""
-    with tf.Graph().as_default():
-        store, mesh = VariableStore(), cpu_mesh({"x": 2}, {"batch": "x"})
-        inputs = {
-            name: tf.compat.v1.placeholder(tf.float32, x.shape) for name, x in weights.items()
-        }
-        step = tf.compat.v1.placeholder(tf.int64, [])
-        slices = {name: [x, x] for name, x in inputs.items()}
-        update = Optimizer(config, store, mesh).apply(slices, tf.ones([]), step)
-        with contextlib.closing(
-            tf.compat.v1.Session(config=session_config(config.replace(mesh_shape="x:2")))
-        ) as session:
-            start = weights | guard.INITIAL_STATE
-            store.load(session, store.variables, lambda name, _: start.get(name, 0))
-            figures = [
-                session.run(update, {step: n} | {inputs[k]: v for k, v in gradients.items()})[1]
-                for n, gradients in enumerate(all_gradients)
-            ]
-            return {name: value for name, _, value in store.fetch(session, weights)}, figures
 
 
 def numpy_adamw(config, weights, all_gradients):
@@ -70,33 +46,33 @@ def test_adamw_and_clipping_match_numpy(clipping, bias_correction):
     gradients[2]["wpe"][0, 0] = np.nan
     found, figures = optimize(config, weights, gradients)
     expected, norms = numpy_adamw(config, weights, gradients)
-    assert_all_close(found, expected, rtol=0, atol=1e-6)
+    assert_all_close(only(found, weights), expected, rtol=0, atol=1e-6)
     np.testing.assert_allclose([step["grad_norm"] for step in figures], norms, rtol=1e-5)
     assert [step["skipped_steps"] for step in figures] == [0, 0, 1, 1, 1, 1]
     assert [step["skipped_in_a_row"] for step in figures] == [0, 0, 1, 0, 0, 0]
     assert {step["clipped"] for step in figures} == {False, bool(clipping)}
 
 
-def test_decay_shrinks_matrices_and_leaves_gains_and_biases():
-    config = CONFIG.replace(lr=0.1, warmup_steps=0)
-    weights = random_weights(config)
-    found, _ = optimize(config, weights, [{name: 0 * x for name, x in weights.items()}])
-    expected = {name: x * (0.99 if is_matrix(name) else 1) for name, x in weights.items()}
-    assert_all_close(found, expected, rtol=1e-6)
-
-
 @pytest.mark.parametrize(
     ("decay", "expected"),
     [
         ("none", [0.25, 1, 1, 1]),
+        ("wsd", [0.25, 1, 0.1, 0.1]),
         ("linear", [0.25, 0.775, 0.1, 0.1]),
         ("cosine", [0.25, 0.1 + 0.45 * (1 + 0.5**0.5), 0.1, 0.1]),
     ],
 )
 def test_the_rate_warms_up_and_decays_to_a_tenth(decay, expected):
-    config = CONFIG.replace(lr=1.0, warmup_steps=4, lr_decay=decay, lr_decay_end=100)
-    rates = [float(learning_rate(config, tf.constant(step))) for step in (0, 25, 100, 500)]
+    config = CONFIG.replace(warmup_steps=4, lr_decay=decay, lr_decay_end=100)
+    rates = [float(rate_share(config, tf.constant(step))) for step in (0, 25, 100, 500)]
     assert rates == pytest.approx(expected)
+
+
+def test_wsd_holds_the_rate_and_then_falls_in_a_line_to_the_final_share():
+    keys = {"lr_decay": "wsd", "lr_decay_share": 0.4, "lr_final_share": 0, "train_steps": 100}
+    config = CONFIG.replace(**keys)
+    rates = [float(rate_share(config, tf.constant(step))) for step in (0, 1, 60, 70, 99, 100)]
+    assert rates == pytest.approx([0.5, 1, 1, 0.75, 0.025, 0])
 
 
 def test_the_loss_scale_halves_on_overflow_and_doubles_after_a_calm_stretch(monkeypatch):

@@ -3,7 +3,9 @@
 # ruff: noqa: RUF009  (`key` returns a `dataclasses.field`, not a shared default.)
 
 import dataclasses
-from typing import Literal
+from typing import Annotated, Literal
+
+from pydantic import Field
 
 from gptmesh.config.keys.group import KeyGroup, key
 from gptmesh.config.value_types import (
@@ -11,38 +13,53 @@ from gptmesh.config.value_types import (
     Fraction,
     NonNegative,
     Positive,
+    Share,
     Size,
 )
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class OptimizerKeys(KeyGroup):
-    opt_name: Literal["adam"] = key("adam", "The optimizer: AdamW.", "Optimizer")
+    opt_name: Literal["adam", "adafactor", "muon"] = key(
+        "adam", "AdamW; Adafactor; or Muon for block matrices and AdamW for the rest.", "Optimizer"
+    )
     lr: NonNegative = key(6e-4, "Peak learning rate.")
-    beta1: Fraction = key(0.9, "Decay of the mean of gradients.")
-    beta2: Fraction = key(0.95, "Decay of the mean of squared gradients.")
-    epsilon: Positive = key(1e-8, "Added to the update's denominator.")
+    beta1: Fraction = key(0.9, "Decay of AdamW's mean of gradients, or Adafactor's of updates.")
+    beta2: Fraction = key(0.95, "Decay of AdamW's mean of squared gradients.")
+    epsilon: Positive = key(1e-8, "Added to AdamW's denominator.")
     weight_decay: NonNegative = key(0.0, "Decoupled weight decay; never on gains or biases.")
     gradient_clipping: NonNegative | None = key(
         1.0, "Largest global gradient norm; null or 0 turns clipping off."
     )
-    bias_correction: bool = key(True, "Correct Adam's means for their start at zero.")
+    bias_correction: bool = key(True, "Correct AdamW's means for their start at zero.")
     max_skipped_steps: Size = key(10, "Non-finite updates in a row that stop the run.")
-    ada_epsilon1: Positive = key(1e-30, "Adafactor's first epsilon; no effect with `adam`.")
-    ada_epsilon2: Positive = key(1e-3, "Adafactor's second epsilon; no effect with `adam`.")
+    ada_epsilon1: Positive = key(1e-30, "Added to Adafactor's squared gradients.")
+    ada_epsilon2: Positive = key(1e-3, "Adafactor's floor on a weight's root mean square.")
+    muon_lr: NonNegative = key(0.02, "Peak learning rate of Muon's matrices; `lr` is the rest's.")
+    muon_momentum: Fraction = key(0.95, "Muon's Nesterov momentum.")
+    muon_steps: Annotated[Size, Field(le=100)] = key(5, "Muon's Newton-Schulz steps.")
 
     train_steps: Count = key(1000, "The step at which training ends.", "Schedule")
     warmup_steps: Count = key(100, "Steps over which the rate rises linearly.")
-    lr_decay: Literal["cosine", "linear", "none"] = key(
-        "cosine", "How the rate falls to a tenth of `lr`, counted from step 0."
+    lr_decay: Literal["cosine", "linear", "wsd", "none"] = key(
+        "cosine", "How the rate falls, counted from step 0. `wsd` holds it, then falls in a line."
     )
     lr_decay_end: Size | None = key(None, "The step at which decay ends; `train_steps` if null.")
+    lr_decay_share: Share = key(
+        0.2, "With `wsd`, the share of the steps over which the rate falls."
+    )
+    lr_final_share: Share = key(0.1, "The share of the peak rate that is left when decay ends.")
 
     split_slots: bool = key(
         False, "Split the optimizer's slots over the batch's mesh axis.", "Optimizer memory"
     )
     split_weights: bool = key(False, "Split the weights so too, and gather them a layer at a time.")
     offload: bool = key(False, "Keep weights and slots in host memory, off the compute device.")
+
+    @property
+    def fetches_weights(self) -> bool:
+        """Whether weights are brought to where they are used, a layer at a time."""
+        return self.split_weights or self.offload
 
     def _check_optimizer(self) -> None:
         pass

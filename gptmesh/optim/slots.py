@@ -1,0 +1,69 @@
+"""What the optimizer keeps for each weight, and under which dimensions. Needs no TensorFlow."""
+
+from typing import Literal, NamedTuple
+
+from gptmesh.config import Config
+from gptmesh.model.weights import NamedShape, WeightSpec
+
+Rule = Literal["adam", "adafactor", "muon"]
+
+
+class MatrixAxes(NamedTuple):
+    """A weight's axes, when it is seen as a stack of matrices."""
+
+    stack: tuple[int, ...]
+    rows: tuple[int, ...]
+    columns: tuple[int, ...]
+
+
+def matrix_axes(spec: WeightSpec) -> MatrixAxes | None:
+    """None for a gain or a bias."""
+    if not spec.decays:
+        return None
+    axes = tuple(range(len(spec.dims)))
+    first_row, first_column = int(spec.dims[0][0] == "experts"), -(spec.output_axes or 1)
+    return MatrixAxes(axes[:first_row], axes[first_row:first_column], axes[first_column:])
+
+
+def rule_for(config: Config, spec: WeightSpec) -> Rule:
+    return "adam" if config.opt_name == "muon" and not spec.output_axes else config.opt_name
+
+
+def replica_axis(config: Config, spec: WeightSpec) -> int | None:
+    """The axis of a matrix that its replicas share out, if they do: one that the layout leaves."""
+    replicas = config.shards("batch")
+    if not (config.split_slots or config.split_weights) or replicas == 1 or not spec.decays:
+        return None
+    free = [axis for axis, (name, _) in enumerate(spec.dims) if config.shards(name) == 1]
+    return min(free, key=lambda axis: -spec.shape[axis] % replicas / spec.shape[axis], default=None)
+
+
+def update_dims(config: Config, spec: WeightSpec) -> NamedShape:
+    """The dimensions that a weight is updated under. The name `batch` splits as the batch does."""
+    shared_out = replica_axis(config, spec)
+    return tuple(
+        ("batch" if axis == shared_out else name, size)
+        for axis, (name, size) in enumerate(spec.dims)
+    )
+
+
+def weight_dims(config: Config, spec: WeightSpec) -> NamedShape:
+    """The dimensions that a weight is stored under."""
+    return update_dims(config, spec) if config.fetches_weights else spec.dims
+
+
+def slot_dims(config: Config, spec: WeightSpec) -> dict[str, NamedShape]:
+    """Each slot of a trainable weight, in the order in which its rule takes them."""
+    dims, rule = update_dims(config, spec), rule_for(config, spec)
+    if rule == "adam":
+        return {"adam_m": dims, "adam_v": dims}
+    if rule == "muon":
+        return {"muon_m": dims}
+    slots = {"adafactor_m": dims} if config.beta1 else {}
+    axes = matrix_axes(spec)
+    if axes is None:
+        return slots | {"adafactor_v": dims}
+    return slots | {
+        "adafactor_rows": tuple(dims[axis] for axis in axes.stack + axes.rows),
+        "adafactor_columns": tuple(dims[axis] for axis in axes.stack + axes.columns),
+    }
