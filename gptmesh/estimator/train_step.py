@@ -3,7 +3,6 @@
 import dataclasses
 import functools
 
-from gptmesh.config import Config
 from gptmesh.mesh import ops
 from gptmesh.mesh.dimensions import indices
 from gptmesh.mesh.microbatches import sum_over_microbatches
@@ -12,6 +11,7 @@ from gptmesh.mesh.random import Noise, make_key
 from gptmesh.mesh.shim import mtf, tf
 from gptmesh.mesh.variables import VariableStore
 from gptmesh.model.binding import BoundModel
+from gptmesh.model.cost import count_microbatches
 from gptmesh.model.gpt import GPT, attend_to_sequence
 from gptmesh.model.weights import weight_specs
 from gptmesh.optim.optimizer import Optimizer
@@ -41,11 +41,12 @@ def loss_and_gradients(
         mtf.Dimension("batch", config.train_batch_size),
         mtf.Dimension("sequence", config.n_ctx),
     ]
-    tokens, labels = (tf.ensure_shape(x, [dim.size for dim in dims]) for x in (tokens, labels))
-    positions = tf.broadcast_to(tf.range(config.n_ctx), tokens.shape)
-    batch = [program.take(x, dims) for x in (tokens, positions, labels)]
+    positions = tf.range(config.n_ctx) + tf.zeros_like(tokens)
+    batch = [program.take_own_rows(x, dims) for x in (tokens, positions, labels)]
     # The count is known before the loop, so microbatches add up to the mean with no more scaling.
-    n_scored = tf.maximum(tf.math.count_nonzero(labels >= 0, dtype=tf.float32), 1.0)
+    n_scored = tf.maximum(
+        bound.mesh.sum_over_rows(tf.math.count_nonzero(labels >= 0, dtype=tf.float32)), 1.0
+    )
     weight = program.take(loss_scale / n_scored)
     key = program.take(make_key(tf.constant(config.seed, tf.int64), step))
     names = [name for name, spec in weight_specs(config).items() if spec.trainable]
@@ -87,10 +88,3 @@ def _forward_and_backward(
     )
     trainable = [model.weights[name] for name in names]
     return [total, *mtf.gradients([hidden, model.head], trainable, seeds, forward)]
-
-
-def count_microbatches(config: Config) -> int:
-    """The fewest equal parts of a replica's rows that keep to `tokens_per_mb_per_replica`."""
-    rows = config.train_batch_size // config.shards("batch")
-    most_rows = max(1, (config.tokens_per_mb_per_replica or rows * config.n_ctx) // config.n_ctx)
-    return next(n for n in range(1, rows + 1) if rows % n == 0 and rows // n <= most_rows)

@@ -12,9 +12,9 @@ import numpy as np
 
 from gptmesh.mesh.fused import Dims
 from gptmesh.mesh.placement import PlacementMesh
+from gptmesh.mesh.regions import Region
 from gptmesh.mesh.shim import mtf, tf
 
-Region = tuple[slice, ...]
 _COLLECTION = "gptmesh_variables"
 
 
@@ -168,10 +168,13 @@ class VariableStore:
             self.loaded.update(variable.name for variable, _ in batch)
 
     def fetch(
-        self, session: tf.compat.v1.Session, names: Iterable[str]
+        self,
+        session: tf.compat.v1.Session,
+        names: Iterable[str],
+        wanted: Callable[[Slice], bool] = lambda part: part.saved_here,
     ) -> Iterator[tuple[str, Region, np.ndarray]]:
-        """A copy of each slice, without padding, a few at a time."""
-        for batch in _in_batches([self.variables[name] for name in names]):
+        """A copy of each wanted slice, without padding, a few at a time."""
+        for batch in _in_batches([self.variables[name] for name in names], wanted):
             values = session.run([part.variable for _, part in batch])
             for (variable, part), value in zip(batch, values, strict=True):
                 yield variable.name, part.region, np.asarray(value[part.unpadded])
@@ -182,9 +185,11 @@ def group_of(name: str) -> str:
     return name.split("/")[0]
 
 
-def _in_batches(variables: Sequence[Variable]) -> Iterator[list[tuple[Variable, Slice]]]:
+def _in_batches(
+    variables: Sequence[Variable], wanted: Callable[[Slice], bool] = lambda part: True
+) -> Iterator[list[tuple[Variable, Slice]]]:
     """Few calls, since each new call prunes the whole graph; small ones, to bound the copies."""
-    pairs = [(variable, part) for variable in variables for part in variable.slices]
+    pairs = [(variable, part) for variable in variables for part in variable.slices if wanted(part)]
     limit = max(2**24, sum(part.variable.shape.num_elements() for _, part in pairs) // 16)
     batch: list[tuple[Variable, Slice]] = []
     size = 0

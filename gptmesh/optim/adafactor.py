@@ -63,9 +63,8 @@ def _adafactor(
         direction = gradient * tf.math.rsqrt(state[0] + epsilons[0])
     direction_size = tf.sqrt((yield from whole.mean(tf.square(direction))))
     weight_size = tf.sqrt((yield from whole.mean(tf.square(weight))))
-    change = direction * (
-        rate * tf.maximum(weight_size, epsilons[1]) / tf.maximum(direction_size, 1)
-    )
+    step_size = rate * tf.maximum(weight_size, epsilons[1])
+    change = direction * (step_size / tf.maximum(direction_size, 1))
     if beta1:
         change = beta1 * slots[0] + (1 - beta1) * change
         state.insert(0, change)

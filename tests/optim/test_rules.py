@@ -19,17 +19,19 @@ CONFIG = small_config(
     macaron=True,
     scalenorm=True,
     lr_decay="none",
-    gradient_clipping=3.0,
+    gradient_clipping=5.0,
 )
 SPECS = weight_specs(CONFIG)
 WEIGHTS = random_weights(CONFIG)
 GRADIENTS = [random_weights(CONFIG, seed, std=0.02 * seed) for seed in range(1, 5)]
 SLOW = pytest.mark.slow
 LAYOUTS = [
-    pytest.param({}, id="whole"),
+    pytest.param({}, id="whole", marks=SLOW),
     pytest.param(on_mesh("x:2,y:2 vocab:x,heads:x,experts:x,embd:y"), id="split"),
     pytest.param(
-        on_mesh("x:3 batch:x") | {"train_batch_size": 6, "split_slots": True}, id="padded-slots"
+        on_mesh("x:3 batch:x") | {"train_batch_size": 6, "split_slots": True},
+        id="padded-slots",
+        marks=SLOW,
     ),
     pytest.param(on_mesh("x:2 batch:x"), id="replicas", marks=SLOW),
     pytest.param(
@@ -61,7 +63,7 @@ def with_pytorch(make_optimizers):
         for name, x in gradients.items():
             for view, gradient in zip(views[name], as_matrices(name, x), strict=True):
                 view.grad = torch.from_numpy(gradient.copy())
-        torch.nn.utils.clip_grad_norm_([x for each in views.values() for x in each], 3.0)
+        torch.nn.utils.clip_grad_norm_([x for each in views.values() for x in each], 5.0)
         for group, peak in peaks:
             group["lr"] = peak * min(1, (step + 1) / 2)
         for each in optimizers:
@@ -85,6 +87,7 @@ def test_adafactor_matches_transformers(layout):
     assert_all_close(only(found, WEIGHTS), expected, rtol=0, atol=3e-7)
 
 
+@SLOW
 def test_adafactor_without_momentum_keeps_only_rows_and_columns():
     found, _ = optimize(CONFIG.replace(opt_name="adafactor", beta1=0), WEIGHTS, GRADIENTS[:1])
     slots = {k: x.shape for k, x in found.items() if k.startswith("h0/attn/q/kernel/")}
@@ -127,6 +130,7 @@ def test_decay_shrinks_matrices_and_leaves_gains_and_biases(name):
     assert_all_close(only(found, WEIGHTS), expected, rtol=1e-6)
 
 
+@SLOW
 @pytest.mark.parametrize("name", ["adafactor", "muon"])
 def test_a_skipped_update_changes_no_weight_and_no_slot(name):
     config = CONFIG.replace(opt_name=name, warmup_steps=0)
@@ -137,6 +141,7 @@ def test_a_skipped_update_changes_no_weight_and_no_slot(name):
     assert_all_close(only(found, names), only(expected, names), rtol=0)
 
 
+@SLOW
 @pytest.mark.parametrize(("before", "after"), [("muon", "adam"), ("adam", "adafactor")])
 def test_another_optimizer_starts_afresh_from_the_weights_and_says_so(before, after, caplog):
     config = CONFIG.replace(opt_name=after, warmup_steps=0)

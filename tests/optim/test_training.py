@@ -1,0 +1,74 @@
+"""Every optimizer through `model_fn`: it learns, on any layout, and resumes bit for bit."""
+
+import contextlib
+import functools
+
+import numpy as np
+import pytest
+
+import gptmesh
+from tests.helpers import (
+    DROPOUT,
+    assert_all_close,
+    assert_same_bits,
+    counting_batch,
+    on_mesh,
+    small_config,
+    stored_arrays,
+    train_steps,
+)
+
+# A key's bias has no true gradient, and with smaller epsilons its rounding is magnified.
+SETTINGS = {
+    "adam": {"lr": 0.004, "epsilon": 1e-6},
+    "adafactor": {"lr": 0.1, "ada_epsilon1": 1e-12},
+    "muon": {"lr": 0.004, "epsilon": 1e-6},
+}
+LAYOUT = "batch:x,heads:y,vocab:y,intermediate_expanded:y"
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("uncompiled")]
+
+
+def config_for(name, **changes):
+    keys = {"n_layer": 1, "attention_types": None, "weight_decay": 0.1, "gradient_clipping": 0.5}
+    schedule = {"lr_decay": "wsd", "train_steps": 20}
+    return small_config(opt_name=name, **DROPOUT | keys | schedule | SETTINGS[name] | changes)
+
+
+@functools.cache
+def on_one_device(name):
+    return train_steps(config_for(name), 20)
+
+
+def assert_same_run(run, expected):
+    for figure in ("loss", "grad_norm"):
+        np.testing.assert_allclose(run.series(figure), expected.series(figure), rtol=0, atol=1e-4)
+    assert_all_close(run.arrays, expected.arrays, rtol=0, atol=1e-4)
+
+
+@pytest.mark.parametrize("name", SETTINGS)
+def test_each_optimizer_learns(name):
+    losses = on_one_device(name).series("loss")
+    assert losses[0] - losses[-1] > 0.5
+
+
+@pytest.mark.parametrize("mesh", ["x:4,y:1", "x:1,y:4", "x:2,y:2"])
+@pytest.mark.parametrize("name", SETTINGS)
+def test_layout_does_not_change_what_an_optimizer_does(name, mesh):
+    assert on_one_device(name).series("clipped").all()
+    run = train_steps(config_for(name, **on_mesh(f"{mesh} {LAYOUT}")), 20)
+    assert_same_run(run, on_one_device(name))
+
+
+def train_in(folder, config, steps):
+    config = config.replace(model_path=str(folder))
+    with contextlib.closing(gptmesh.Estimator(gptmesh.model_fn, {"config": config})) as estimator:
+        estimator.train(lambda: (counting_batch(config, step) for step in steps))
+    return stored_arrays(folder)
+
+
+@pytest.mark.parametrize("name", ["adafactor", "muon"])
+def test_resuming_is_exact(name, tmp_path):
+    config = config_for(name, **on_mesh("x:2 vocab:x,heads:x"))
+    train_in(tmp_path / "broken", config, range(3))
+    resumed = train_in(tmp_path / "broken", config, range(3, 6))
+    assert_same_bits(resumed, train_in(tmp_path / "unbroken", config, range(6)))
