@@ -57,10 +57,12 @@ def translate(args: argparse.Namespace) -> list[str] | None:
 
     path, overrides = _find_config(args.model), _overrides(args)
     given = read_config_values(path, overrides)
+    if not given.values.get("init_from"):
+        given.build()  # Its configs are whole, so their faults can be found at once.
     trains = not (args.predict or args.eval or args.export or args.check_dataset)
     _note_idle_flags(args, trains)
     if trains or args.check_dataset:
-        _check_before_opening_anything(given)
+        _require_dataset_configs(given)
     if args.check_dataset:
         from gptmesh.cli.check_dataset import print_samples
 
@@ -122,10 +124,8 @@ def _note_idle_flags(args: argparse.Namespace, trains: bool) -> None:
             logger.info("--%s has an effect only in training.", name)
 
 
-def _check_before_opening_anything(given: "ConfigValues") -> None:
-    """Its configs keep runs and records in the cloud, which may be slow to say no."""
-    if not given.values.get("init_from"):
-        given.build()
+def _require_dataset_configs(given: "ConfigValues") -> None:
+    """Comes first, since its configs keep runs in the cloud, which is slow to say no."""
     from gptmesh.data.datasets import find_description
 
     for dataset in given.values.get("datasets", ()):

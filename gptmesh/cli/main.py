@@ -9,13 +9,13 @@ import sys
 from collections.abc import Callable, Sequence
 
 from gptmesh import __version__
-from gptmesh.cli import gpt_neo
+from gptmesh.cli import early_check, gpt_neo
 from gptmesh.cli.terminal import Parser, printable
 from gptmesh.errors import GptMeshError, InputError
 
 COMMANDS = (
     *("quickstart", "train", "eval", "predict", "prepare", "tokenizer"),
-    *("import", "export", "report", "plan", "launch"),
+    *("import", "export", "report", "plan", "launch", "schema"),
 )
 _ADVICE = {
     errno.ENOSPC: "Free some space and run the command again; what was saved before is intact.",
@@ -60,6 +60,7 @@ def _dispatch(words: Sequence[str] | None) -> int | None:
     if words is None:
         return 0
     args = build_parser().parse_args(words)
+    early_check.check_config(args)
     return args.run(args)
 
 

@@ -159,17 +159,19 @@ def _refuse_other_attention(
         raise _unsupported(
             config.source, "attention_types", theirs["attention_types"], "global and local layers"
         )
-    needed: dict[str, Any] = {"is_causal": True}
+    needed: dict[str, Any] = {}
     if architecture is GPT_NEO:  # If both are stored, transformers goes by this one.
         needed["attention_layers"] = kinds
     else:
-        needed |= {"layer_types": ["full_attention"] * config.n_layer}
+        needed["layer_types"] = ["full_attention"] * config.n_layer
     if architecture.is_llama_style:
         needed["head_dim"] = config.head_width
-    if architecture is QWEN3:
-        theirs = {"head_dim": 128, **theirs}
+    if architecture is QWEN3:  # Its heads' width does not follow from the other settings.
+        theirs = {**theirs, "head_dim": _read(theirs, Setting("head_dim", 128), config.source)}
     elif theirs.get("sliding_window"):  # Qwen3 ignores it without `use_sliding_window`.
         needed["sliding_window"] = None
+    if not theirs.get("is_causal", True):
+        raise _unsupported(config.source, "is_causal", theirs["is_causal"], "causal attention")
     for key, ours in needed.items():
         if theirs.get(key) not in (None, ours):
             raise _unsupported(config.source, key, theirs[key], show(ours))

@@ -40,8 +40,9 @@ class ModelSource:
         except hub_errors.LocalEntryNotFoundError as error:
             # The library reports most of the hub's refusals, such as 403, as a lost connection.
             status = getattr(getattr(error.__cause__, "response", None), "status_code", None)
-            answer = f"answers with status {status}" if status else "cannot be reached"
-            self._trouble = self._trouble or answer
+            if status != 404:  # A mirror says no more than that of a file that a model lacks.
+                answer = f"answers with status {status}" if status else "cannot be reached"
+                self._trouble = self._trouble or answer
             return None
         except hub_errors.EntryNotFoundError:
             return None

@@ -72,10 +72,7 @@ class TensorFiles:
             tensor = file.get_tensor(name)
         # The format has no checksum, so this is the only damage to values that can be seen.
         if not np.isfinite(tensor).all():
-            raise InputError(
-                f"{self._paths[name]}: {show(name)} holds values that are not finite, so the file "
-                "is damaged. Delete it and fetch it again."
-            )
+            raise _damaged(self._paths[name], f"{show(name)} holds values that are not finite")
         return tensor
 
 
@@ -87,9 +84,15 @@ def _open(path: str) -> Iterator[Any]:
         with safetensors.safe_open(path, framework="numpy") as file:
             yield file
     except (safetensors.SafetensorError, OSError) as error:
-        raise InputError(
-            f"{path}: is cut off or damaged ({show(str(error))}). Delete it and fetch it again."
-        ) from None
+        raise _damaged(path, show(str(error))) from None
+
+
+def _damaged(path: str, cause: str) -> InputError:
+    # In the hub's cache it is a link, which would only be made again to the same content.
+    content = os.path.realpath(path) if os.path.islink(path) else "it"
+    return InputError(
+        f"{path}: is cut off or damaged ({cause}). Delete {content} and fetch it again."
+    )
 
 
 def write_tensors(
