@@ -66,33 +66,37 @@ class Planner:
     def __init__(self, config: Config, hardware: Hardware) -> None:
         self.hardware = hardware
         self._blocks = collections.Counter(cost.blocks(config))
-        self._specs = state.tally(config)
+        self._inventory = state.Inventory(config)
 
     def estimate(self, config: Config) -> Estimate:
         on, shared = Slices(config), self.hardware.shared_cores is not None
-        held = state.state(on, self._specs, shared)
-        body = self._body(on)
-        ends = parts.embedding(on) + parts.norm(on) + parts.loss(on)
-        whole = body + ends
-        work = (whole.forward + whole.backward) * on.microbatches + held.update
+        held, body = self._inventory.state(on, shared), self._body(on)
+        whole = body + parts.embedding(on) + parts.norm(on) + parts.loss(on)
+        work = whole.forward + whole.backward + held.per_microbatch
         activations = whole.kept + whole.scratch
+        # The loss's gradient of the table is there first, and until the lookup's is added to it.
+        table = 0 if config.lora_rank else on.vocab * on.embd * FLOAT
+        # Offloaded state leaves a GPU. A CPU has nowhere else to put it.
+        here = self.hardware.is_cpu or not config.offload
+        gradients = held.gradients * here
         if on.microbatches > 1:  # The sums are there throughout.
-            work += Work(streamed=3 * held.gradients * on.microbatches)
-            changing = held.gradients + _table_gradient(on) + activations
+            work += Work(streamed=3 * held.gradients)
+            passes = gradients + table + activations
         else:  # The backward pass lets activations go as it makes gradients.
-            at_end = held.gradients + body.scratch
-            changing = _table_gradient(on) + max(activations, at_end)
-        device = held.weights + held.slots + changing
-        peak = self.hardware.runtime + device * (config.n_devices if shared else 1)
+            passes = max(table + activations, gradients + max(table, body.scratch))
+        device = (held.weights + held.slots) * here
+        device += max(passes + held.visiting, gradients + held.updating * here)
+        peak = self.hardware.runtime + device * (on.devices if shared else 1)
         sizes = held.weights, held.slots, held.gradients, activations, peak
         weights, slots, gradients, activations, peak = map(round, sizes)
+        work = work * on.microbatches + held.per_step
         return Estimate(config, self.hardware, weights, slots, gradients, activations, peak, work)
 
     def _body(self, on: Slices) -> parts.Part:
         config = on.config
         kept = scratch = 0.0
         forward = backward = Work()
-        again = config.recompute_grad or config.reversible
+        again = config.recompute_grad or config.reversible or config.fetches_weights
         for branches, count in self._blocks.items():
             block = sum((parts.branch(on, *branch) for branch in branches), parts.Part())
             forward += block.forward * count
@@ -101,10 +105,3 @@ class Planner:
             scratch = max(scratch, block.scratch + block.kept * again)
         # Reversible blocks keep the last two streams, and carry a gradient for each.
         return parts.Part(4 * on.stream if config.reversible else kept, scratch, forward, backward)
-
-
-def _table_gradient(on: Slices) -> int:
-    """The loss's gradient of the vocabulary's table, which is there before any other."""
-    config = on.config
-    assert config.n_vocab is not None
-    return 0 if config.lora_rank else on.size("vocab", config.n_vocab) * on.embd * FLOAT

@@ -1,42 +1,97 @@
-"""The weights, their slots and their gradients on one device, and the work of an update."""
+"""The weights, their slots and their gradients on one device, and the work of keeping them."""
 
 import collections
 import dataclasses
+import math
 
 from gptmesh.config import Config
-from gptmesh.model.weights import WeightSpec, weight_specs
-from gptmesh.plan.work import FLOAT, Slices, Work, all_reduce
+from gptmesh.model.weights import NamedShape, WeightSpec, weight_specs
+from gptmesh.optim import slots
+from gptmesh.plan.work import FLOAT, Slices, Work, all_gather, all_reduce, total
+
+# Muon holds a matrix's momentum, its joined copy, and two steps of the iteration.
+_MUON_COPIES = 4
 
 
 @dataclasses.dataclass(frozen=True)
 class State:
     """In bytes."""
 
-    weights: float = 0
-    slots: float = 0
-    gradients: float = 0
-    update: Work = dataclasses.field(default_factory=Work)
+    weights: float
+    slots: float
+    gradients: float
+    visiting: float  # Weights fetched for the block that runs and the next, and their gradients.
+    updating: float  # What an update needs besides.
+    per_microbatch: Work
+    per_step: Work
 
 
-Tally = collections.Counter[WeightSpec]
+class Inventory:
+    """A model's weights. Those that are alike are reckoned once."""
+
+    def __init__(self, config: Config) -> None:
+        groups = collections.defaultdict(list)
+        for name, spec in weight_specs(config).items():
+            groups[name.split("/")[0]].append(spec)
+        self._groups = {tuple(specs) for specs in groups.values()}
+        self._counts = collections.Counter(spec for specs in groups.values() for spec in specs)
+
+    def state(self, on: Slices, shared_memory: bool) -> State:
+        each = {spec: _of_weight(on, spec, shared_memory) for spec in self._counts}
+        counted = [(each[spec], count) for spec, count in self._counts.items()]
+        return State(
+            weights=sum(one.weights * count for one, count in counted),
+            slots=sum(one.slots * count for one, count in counted),
+            gradients=sum(one.gradients * count for one, count in counted),
+            visiting=max(sum(each[spec].visiting for spec in group) for group in self._groups),
+            updating=max(sum(each[spec].updating for spec in group) for group in self._groups),
+            per_microbatch=total(one.per_microbatch * count for one, count in counted),
+            per_step=total(one.per_step * count for one, count in counted),
+        )
 
 
-def tally(config: Config) -> Tally:
-    """Weights that are alike are reckoned once."""
-    return collections.Counter(weight_specs(config).values())
+def _of_weight(on: Slices, spec: WeightSpec, shared_memory: bool) -> State:
+    config = on.config
+
+    def held(dims: NamedShape) -> float:
+        """In shared memory a slice is stored once, and each of its holders counts a share."""
+        return FLOAT * on.elements(dims) * (on.pieces(dims) / on.devices if shared_memory else 1)
+
+    stored, updated = slots.weight_dims(config, spec), slots.update_dims(config, spec)
+    used, sharers = on.elements(spec.dims), on.pieces(updated) // on.pieces(spec.dims)
+    fetched = config.fetches_weights and spec.decays
+    fetch = all_gather(used, sharers) + Work(sent=FLOAT * on.elements(stored) * config.offload)
+    per_microbatch, visiting = (fetch * 2, 2 * FLOAT * used) if fetched else (Work(), 0)
+    if not spec.trainable:
+        return State(held(stored), 0, 0, visiting, 0, per_microbatch, Work())
+
+    slot_bytes = sum(map(held, slots.slot_dims(config, spec).values()))
+    per_step, updating = Work(streamed=4 * held(updated) + 2 * slot_bytes), 0.0
+    # Gradients travel together, so each costs its bytes but no exchange of its own.
+    summed = Work(sent=all_reduce(used, on.shards("batch", "sequence")).sent)
+    if fetched:
+        per_microbatch += summed + Work(sent=FLOAT * on.elements(stored) * config.offload)
+        visiting += FLOAT * used
+    else:
+        per_step += summed + all_gather(used, sharers)
+        updating = FLOAT * used * (sharers > 1)
+    if slots.rule_for(config, spec) == "muon":
+        work, updating = _muon(on, spec, updated, shared_memory)
+        per_step += work
+    gradient = FLOAT * on.elements(stored)
+    return State(held(stored), slot_bytes, gradient, visiting, updating, per_microbatch, per_step)
 
 
-def state(on: Slices, specs: Tally, shared_memory: bool) -> State:
-    """In shared memory a slice is stored and updated once, and each holder counts its share."""
-    weights = slots = gradients = 0.0
-    update, devices = Work(), on.config.n_devices
-    for spec, count in specs.items():
-        size = count * on.elements(spec.dims) * FLOAT
-        share = size * on.pieces(spec.dims) / devices if shared_memory else size
-        weights += share
-        if spec.trainable:
-            slots += 2 * share
-            gradients += size
-            update += Work(streamed=8 * share)
-    update += all_reduce(gradients, on.shards("batch", "sequence"))
-    return State(weights, slots, gradients, update)
+def _muon(
+    on: Slices, spec: WeightSpec, dims: NamedShape, shared_memory: bool
+) -> tuple[Work, float]:
+    """Each process joins the whole matrix, and orthogonalizes it."""
+    axes = slots.matrix_axes(spec)
+    assert axes is not None
+    stack = tuple(dims[axis] for axis in axes.stack)
+    short, long = sorted(math.prod(spec.shape[i] for i in side) for side in axes[1:])
+    joined = on.elements(stack) * short * long
+    flops = on.config.muon_steps * joined * (4 * short + 2 * short**2 / long)
+    share = on.pieces(stack) / on.devices if shared_memory else 1
+    work = Work(flops=flops * share) + all_gather(joined, on.pieces(dims) // on.pieces(stack))
+    return work, _MUON_COPIES * FLOAT * joined

@@ -36,13 +36,13 @@ def total(works: Iterable[Work]) -> Work:
     return sum(works, Work())
 
 
-def all_gather(whole_bytes: float, devices: int) -> Work:
-    """Around a ring. A reduce-scatter sends as much."""
-    return Work(sent=whole_bytes * (devices - 1) / devices, exchanges=devices > 1)
+def all_gather(elements: float, devices: int) -> Work:
+    """Of a tensor with that many in all, around a ring. Everything travels as float32."""
+    return Work(sent=FLOAT * elements * (devices - 1) / devices, exchanges=devices > 1)
 
 
-def all_reduce(n_bytes: float, devices: int) -> Work:
-    return all_gather(2 * n_bytes, devices)
+def all_reduce(elements: float, devices: int) -> Work:
+    return all_gather(2 * elements, devices)
 
 
 class Slices:
@@ -50,13 +50,15 @@ class Slices:
 
     def __init__(self, config: Config) -> None:
         self.config = config
-        axes = config.mesh_axes
+        self.devices, axes = config.n_devices, config.mesh_axes
         self._shards = dict.fromkeys(DIMENSIONS, 1)
         self._shards |= {name: axes[axis] for name, axis in config.layout_rules.items()}
         self.microbatches = count_microbatches(config)
         self.rows = config.train_batch_size // self.shards("batch") // self.microbatches
         self.tokens = self.rows * self.size("sequence", config.n_ctx)
         self.embd = self.size("embd", config.n_embd)
+        assert config.n_vocab is not None
+        self.vocab = self.size("vocab", config.n_vocab)
         self.itemsize = FLOAT if config.precision == "float32" else 2
         # The bytes of the residual stream, and of a branch's input or output.
         self.stream = self.tokens * self.embd * FLOAT
