@@ -31,6 +31,10 @@ SMALL = {
     "lr": 0.01,
 }
 DROPOUT = {"embed_dropout": 0.1, "attn_dropout": 0.1, "res_dropout": 0.1}
+EXPERTS = {
+    "moe_layers": [1],
+    "moe_params": {"moe_num_experts": 4, "moe_hidden_size": 24, "moe_loss_coef": 0.1},
+}
 # For runs on text, as short as they can be.
 TEXT_RUN = {
     "n_layer": 1,

@@ -3,51 +3,214 @@
 `tests/export/test_hf_import.py` and `test_hf_export.py` hold it to transformers.
 """
 
+import functools
 import math
 
 import torch
+from torch.nn import functional as F
 
 ACTIVATIONS = {
-    "gelu": lambda x: x / 2 * (1 + torch.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x**3))),
-    "gelu_exact": lambda x: x / 2 * (1 + torch.erf(x / math.sqrt(2))),
-    "relu": torch.relu,
-    "silu": lambda x: x * torch.sigmoid(x),
+    "gelu": functools.partial(F.gelu, approximate="tanh"),
+    "gelu_exact": F.gelu,
+    "quick_gelu": lambda x: F.silu(1.702 * x) / 1.702,
+    "relu": F.relu,
+    "relu6": F.relu6,
+    "squared_relu": lambda x: F.relu(x) ** 2,
+    "leaky_relu": functools.partial(F.leaky_relu, negative_slope=0.2),
+    "silu": F.silu,
+    "swish": F.silu,
+    "hard_swish": F.hardswish,
+    "mish": F.mish,
+    "elu": F.elu,
+    "celu": F.celu,
+    "selu": F.selu,
+    "sigmoid": torch.sigmoid,
+    "log_sigmoid": F.logsigmoid,
+    "hard_sigmoid": F.hardsigmoid,
+    "tanh": torch.tanh,
+    "hard_tanh": F.hardtanh,
+    "tanh_shrink": F.tanhshrink,
+    "lisht": lambda x: x * torch.tanh(x),
+    "softplus": F.softplus,
+    "softsign": F.softsign,
+    "sin": torch.sin,
+    "cos": torch.cos,
+    "snake": lambda x: x + (1 - torch.cos(2 * x)) / 2,
+    "arcsinh": torch.asinh,
+    "abs": torch.abs,
+    "identity": lambda x: x,
 }
+
+
+class Reference:
+    """One forward pass. `balancing_loss` is summed over layers and averaged over rows."""
+
+    def __init__(self, config, weights, tokens):
+        self.config, self.weights = config, weights
+        self.tokens = torch.as_tensor(tokens).long()
+        self.places = torch.arange(self.tokens.shape[1])
+        self.activation = ACTIVATIONS[config.activation_function]
+        self.balancing_loss = 0.0
+
+    def bias(self, name):
+        return self.weights.get(name, 0.0)
+
+    def norm(self, x, name):
+        config, width = self.config, x.shape[-1:]
+        if config.rezero:
+            return x
+        unit = (F.rms_norm if config.rms_norm else F.layer_norm)(x, width, eps=config.norm_epsilon)
+        return unit * self.weights[f"{name}/g"] + self.bias(f"{name}/b")
+
+    def dense(self, x, name, n_in=1):
+        return torch.tensordot(x, self.weights[f"{name}/kernel"], n_in) + self.bias(f"{name}/bias")
+
+    def heads(self, x, name, part):
+        config, x = self.config, self.dense(x, f"{name}/{part}")
+        width = x.shape[-1]
+        if config.qk_norm and part != "v":
+            x = F.rms_norm(x, [width], self.weights[f"{name}/{part}_norm/g"], config.norm_epsilon)
+        if config.rotary_emb and part != "v":
+            rates = config.rotary_base ** -(torch.arange(width // 2, dtype=x.dtype) * 2 / width)
+            turns = torch.exp(1j * self.places[:, None, None] * rates)
+            turned = torch.complex(*x.chunk(2, -1)) * turns
+            x = torch.cat([turned.real, turned.imag], -1)
+        return x.repeat_interleave(config.n_head // x.shape[2], 2)
+
+    def hidden_keys(self, kind):
+        config, distance = self.config, self.places[:, None] - self.places
+        hidden = torch.zeros_like(distance).bool() if config.mlm_training else distance < 0
+        if kind == "local":
+            hidden = hidden | (distance.abs() >= config.local_attention_radius)
+        if config.mask_documents:
+            document = (self.tokens == config.eos_id).cumsum(1)
+            hidden = hidden | (document[:, None, :, None] != document[:, None, None, :])
+        return hidden
+
+    def softmax_attention(self, q, k, v, name, kind):
+        config = self.config
+        scores = torch.einsum("bshf,bmhf->bhsm", q, k).masked_fill(
+            self.hidden_keys(kind), -math.inf
+        )
+        if config.num_mem_kv:
+            mem_k, mem_v = (self.weights[f"{name}/mem_{part}"] for part in "kv")
+            mem_k, mem_v = (x.repeat_interleave(config.n_head // len(x), 0) for x in (mem_k, mem_v))
+            scores = torch.cat([scores, torch.einsum("bshf,hmf->bhsm", q, mem_k)], -1)
+            v = torch.cat([v, mem_v.transpose(0, 1).expand(len(v), -1, -1, -1)], 1)
+        if config.scale_attention:
+            scores = scores / math.sqrt(q.shape[-1])
+        return torch.einsum("bhsm,bmhf->bshf", scores.softmax(-1), v)
+
+    def linear_attention(self, q, k, v):
+        rows = [
+            torch.einsum(
+                "bhf,bmhf,bmhg->bhg", q[:, t].softmax(-1), k[:, : t + 1].softmax(1), v[:, : t + 1]
+            )
+            for t in self.places
+        ]
+        return torch.stack(rows, 1)
+
+    def attention(self, x, name, kind):
+        q, k, v = (self.heads(x, name, part) for part in "qkv")
+        if kind == "linear":
+            return self.dense(self.linear_attention(q, k, v), f"{name}/o", 2)
+        return self.dense(self.softmax_attention(q, k, v, name, kind), f"{name}/o", 2)
+
+    def mlp(self, x, name):
+        hidden = self.dense(x, f"{name}/c_fc")
+        if self.config.mlp_glu:
+            hidden = hidden * self.activation(self.dense(x, f"{name}/c_gate"))
+        else:
+            hidden = self.activation(hidden)
+        return self.dense(hidden, f"{name}/c_proj")
+
+    def experts(self, x, name):
+        probabilities = (x @ self.weights[f"{name}/router"]).softmax(-1)
+        n_experts = probabilities.shape[-1]
+        gates, chosen = probabilities.topk(2)
+        load = F.one_hot(chosen[..., 0], n_experts).to(x.dtype).mean(1)
+        self.balancing_loss += n_experts * (load * probabilities.mean(1)).sum(-1).mean()
+        hidden = self.activation(torch.einsum("bse,xeh->bsxh", x, self.weights[f"{name}/w_in"]))
+        every = torch.einsum("bsxh,xhe->bsxe", hidden, self.weights[f"{name}/w_out"])
+        picked = every.take_along_dim(chosen[..., None], 2)
+        return (picked * (gates / gates.sum(-1, keepdim=True))[..., None]).sum(2)
+
+    def branch(self, x, block, norm, part, kind):
+        name, x = f"{block}/{part}", self.norm(x, f"{block}/{norm}")
+        if part == "attn":
+            y = self.attention(x, name, kind)
+        else:
+            y = self.experts(x, name) if part == "moe" else self.mlp(x, name)
+            y = y / 2 if self.config.macaron else y
+        return y * self.weights.get(f"{name}/gain", 1.0)
+
+    def embedding(self):
+        config, weights = self.config, self.weights
+        x = weights["wte"][self.tokens]
+        if config.axial_pos_emb:
+            grid = (weights["wpe_rows"][:, None] + weights["wpe_columns"]) / 2
+            return x + grid.flatten(0, 1)[self.places]
+        return x if config.rotary_emb else x + weights["wpe"][self.places]
+
+    def logits(self):
+        config = self.config
+        streams = [self.embedding()] * (2 if config.reversible else 1)
+        for index, kind in enumerate(config.layer_attention):
+            block = f"h{0 if config.share_parameters else index}"
+            parts = [("norm_0", "mlp_macaron")] * config.macaron
+            parts += [("norm_1", "attn")] * (kind != "none")
+            for norm, part in [*parts, ("norm_2", "moe" if index in config.moe_layers else "mlp")]:
+                change = self.branch(streams[-1], block, norm, part, kind)
+                streams = [*streams[1:], streams[0] + change]
+        x = self.norm(sum(streams) / len(streams), "ln_f")
+        logits = x @ self.weights["head" if config.no_weight_tie else "wte"].T
+        cap = config.logit_soft_cap
+        return cap * torch.tanh(logits / cap) if cap else logits
 
 
 def reference_logits(config, weights: dict[str, torch.Tensor], tokens) -> torch.Tensor:
     """[batch, sequence] ids to [batch, sequence, vocab] logits, in the weights' dtype."""
-    tokens = torch.as_tensor(tokens).long()
-    length = tokens.shape[1]
-    distance = torch.arange(length)[:, None] - torch.arange(length)[None, :]
+    return Reference(config, weights, tokens).logits()
 
-    def norm(x, name):
-        centred = x - x.mean(-1, keepdim=True)
-        unit = centred / torch.sqrt(centred.square().mean(-1, keepdim=True) + 1e-5)
-        return unit * weights[f"{name}/g"] + weights[f"{name}/b"]
 
-    def project(x, name):
-        heads = torch.einsum("bse,ehf->bshf", x, weights[f"{name}/kernel"])
-        return heads + weights[f"{name}/bias"] if config.qkv_bias else heads
+def entmax(logits, alpha=1.3):
+    """By bisection."""
+    scaled = (logits - logits.amax(-1, keepdim=True)).detach() * (alpha - 1)
+    low, high = torch.full_like(scaled[..., :1], -1), torch.zeros_like(scaled[..., :1])
+    for _ in range(60):
+        middle = (low + high) / 2
+        probabilities = (scaled - middle).clamp(min=0) ** (1 / (alpha - 1))
+        too_much = probabilities.sum(-1, keepdim=True) > 1
+        low, high = middle.where(too_much, low), high.where(too_much, middle)
+    return probabilities
 
-    def attention(x, name, kind):
-        q, k, v = (project(x, f"{name}/{part}") for part in "qkv")
-        scores = torch.einsum("bshf,bmhf->bhsm", q, k)
-        if config.scale_attention:
-            scores = scores / math.sqrt(q.shape[-1])
-        reach = config.local_attention_radius if kind == "local" else length
-        scores = scores.masked_fill((distance < 0) | (distance >= reach), -math.inf)
-        mixed = torch.einsum("bhsm,bmhf->bshf", scores.softmax(-1), v)
-        output = torch.einsum("bshf,hfe->bse", mixed, weights[f"{name}/o/kernel"])
-        return output + weights[f"{name}/o/bias"]
 
-    def mlp(x, name):
-        hidden = x @ weights[f"{name}/c_fc/kernel"] + weights[f"{name}/c_fc/bias"]
-        hidden = ACTIVATIONS[config.activation_function](hidden)
-        return hidden @ weights[f"{name}/c_proj/kernel"] + weights[f"{name}/c_proj/bias"]
+def reference_loss(config, weights, tokens, labels):
+    """The loss that is reported, and all that training minimizes."""
+    model, scored = Reference(config, weights, tokens), labels >= 0
+    logits, targets = model.logits()[scored], torch.tensor(labels[scored]).long()
+    if config.entmax_loss:
+        p, alpha = entmax(logits), 1.3
+        entropy = (1 - (p**alpha).sum(-1)) / (alpha * (alpha - 1))
+        loss = (((p - F.one_hot(targets, p.shape[-1])) * logits).sum(-1) + entropy).mean()
+    else:
+        loss = F.cross_entropy(logits, targets)
+    z_loss = config.z_loss * logits.logsumexp(-1).square().mean()
+    return loss, loss + z_loss + config.moe_params.moe_loss_coef * model.balancing_loss
 
-    x = weights["wte"][tokens] + weights["wpe"][:length]
-    for index, kind in enumerate(config.layer_attention):
-        x = x + attention(norm(x, f"h{index}/norm_1"), f"h{index}/attn", kind)
-        x = x + mlp(norm(x, f"h{index}/norm_2"), f"h{index}/mlp")
-    return norm(x, "ln_f") @ weights["head" if config.no_weight_tie else "wte"].T
+
+def reference_gradients(config, arrays, features, labels):
+    """The loss and its gradients, by autograd in float64."""
+    leaves = {
+        k: torch.tensor(v, dtype=torch.float64, requires_grad=True) for k, v in arrays.items()
+    }
+    weights = dict(leaves)
+    for name in [name.removesuffix("/lora_a") for name in leaves if name.endswith("/lora_a")]:
+        change = torch.tensordot(leaves[f"{name}/lora_a"], leaves[f"{name}/lora_b"], 1)
+        weights[f"{name}/kernel"] = (
+            leaves[f"{name}/kernel"] + change * config.lora_alpha / config.lora_rank
+        )
+    loss, objective = reference_loss(config, weights, features["tokens"], labels)
+    objective.backward()
+    trained = [name for name in leaves if not config.lora_rank or "/lora_" in name]
+    return loss.item(), {name: leaves[name].grad.numpy() for name in trained}

@@ -1,18 +1,16 @@
 """One training step: microbatches through the model, then the optimizer."""
 
-import dataclasses
 import functools
 
-from gptmesh.mesh import ops
 from gptmesh.mesh.dimensions import indices
 from gptmesh.mesh.microbatches import sum_over_microbatches
 from gptmesh.mesh.pending import settle
-from gptmesh.mesh.random import Noise, make_key
+from gptmesh.mesh.random import make_key
 from gptmesh.mesh.shim import mtf, tf
 from gptmesh.mesh.variables import VariableStore
 from gptmesh.model.binding import BoundModel
 from gptmesh.model.cost import count_microbatches
-from gptmesh.model.gpt import GPT, attend_to_sequence
+from gptmesh.model.objective import forward_and_backward
 from gptmesh.model.weights import weight_specs
 from gptmesh.optim.optimizer import Optimizer
 
@@ -51,40 +49,12 @@ def loss_and_gradients(
     key = program.take(make_key(tf.constant(config.seed, tf.int64), step))
     names = [name for name, spec in weight_specs(config).items() if spec.trainable]
 
-    microbatch = functools.partial(_forward_and_backward, model, names, key, weight)
+    microbatch = functools.partial(
+        forward_and_backward, model, names, key, program.take(loss_scale), weight
+    )
     inputs = [*batch, indices(program.mesh, dims[0])]
     total, *gradients = sum_over_microbatches(microbatch, inputs, count_microbatches(config))
     lowering = program.lower()
     results = zip(["loss", *names], [total, *gradients], strict=True)
     slices = settle(bound.mesh, {name: lowering.tensors[x] for name, x in results})
     return slices.pop("loss")[0] / n_scored, slices
-
-
-def _forward_and_backward(
-    model: GPT,
-    names: list[str],
-    key: mtf.Tensor,
-    weight: mtf.Tensor,
-    tokens: mtf.Tensor,
-    positions: mtf.Tensor,
-    labels: mtf.Tensor,
-    row_numbers: mtf.Tensor,
-) -> list[mtf.Tensor]:
-    config = model.config
-    assert config.n_vocab is not None
-    model = dataclasses.replace(model, noise=Noise(key, {"batch": row_numbers}))
-    attend = attend_to_sequence(indices(tokens.mesh, tokens.shape[1]))
-    hidden, forward = tokens.graph.capture_operations(
-        lambda: model.hidden(tokens, positions, attend)
-    )
-    total, *seeds = ops.cross_entropy(
-        hidden,
-        model.head,
-        labels,
-        weight,
-        n_vocab=config.n_vocab,
-        z_loss=config.z_loss,
-        frozen=config.lora_rank > 0,
-    )
-    trainable = [model.weights[name] for name in names]
-    return [total, *mtf.gradients([hidden, model.head], trainable, seeds, forward)]

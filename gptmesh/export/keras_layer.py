@@ -15,7 +15,8 @@ from gptmesh.runtime import tf
 keras = tf.keras
 
 _DROPOUT_KEYS = ("embed_dropout", "attn_dropout", "res_dropout", "seed")
-_STORED_KEYS = (*SHAPE_KEYS, *ADAPTER_KEYS, *_DROPOUT_KEYS, "precision")
+_MASK_KEYS = ("mask_documents", "eos_id", "mlm_training")
+_STORED_KEYS = (*SHAPE_KEYS, *ADAPTER_KEYS, *_DROPOUT_KEYS, *_MASK_KEYS, "precision")
 
 
 @keras.utils.register_keras_serializable(package="gptmesh")

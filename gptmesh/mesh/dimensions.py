@@ -23,7 +23,7 @@ def indices(mesh: mtf.Mesh, dim: mtf.Dimension) -> mtf.Tensor:
     return _Indices(mesh, dim).outputs[0]
 
 
-class _Rename(mtf.Operation):
+class Rename(mtf.Operation):
     """Unlike `mtf.rename_dimension`, needs no static sizes, and keeps pending sums pending."""
 
     def __init__(self, x: mtf.Tensor, old: str, new: str) -> None:
@@ -49,4 +49,14 @@ class _Rename(mtf.Operation):
 
 def rename(x: mtf.Tensor, old: str, new: str) -> mtf.Tensor:
     """The same values under another dimension name, and so split by that name's rule."""
-    return _Rename(x, old, new).outputs[0]
+    return Rename(x, old, new).outputs[0]
+
+
+def gathered(x: mtf.Tensor, name: str) -> mtf.Tensor:
+    """`x` with one dimension whole on every device, under a name that no layout splits."""
+    return rename(x, name, f"whole_{name}")
+
+
+def scattered(x: mtf.Tensor, name: str) -> mtf.Tensor:
+    """Undoes `gathered`."""
+    return rename(x, f"whole_{name}", name)

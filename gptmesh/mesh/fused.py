@@ -7,11 +7,12 @@ operation is written once, and the layout rules alone decide what is communicate
 
 import functools
 import inspect
-from collections.abc import Callable, Generator, Iterable, Sequence
+from collections.abc import Callable, Generator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from gptmesh.errors import InputError
 from gptmesh.mesh.kernel import kernel
+from gptmesh.mesh.pending import partial_sum, pending_parts, split_axes
 from gptmesh.mesh.shim import mtf, tf
 
 Dims = Sequence[mtf.Dimension]
@@ -65,18 +66,19 @@ class Fused(mtf.Operation):
         one_kernel_unless_split: Dims | None = None,
         after: Sequence[mtf.Tensor] = (),
         cheap: bool = False,
+        name: str | None = None,
         **settings: Any,
     ) -> None:
-        super().__init__([*inputs, *after], name=function.__name__.strip("_"))
+        super().__init__([*inputs, *after], name=(name or function.__name__).strip("_"))
         self._outputs = [
             mtf.Tensor(self, mtf.Shape(out.dims), out.dtype, index=index)
             for index, out in enumerate(outputs)
         ]
         self.settings = settings
         self.cheap = cheap
-        self._function, self._gradient, self._results = function, gradient, outputs
+        self.arguments, self.waits, self.results = list(inputs), list(after), outputs
+        self._function, self._gradient = function, gradient
         self._inner_dims = one_kernel_unless_split
-        self._n_arguments = len(inputs)
         self._repeat: Fused | None = None
 
     @property
@@ -92,45 +94,31 @@ class Fused(mtf.Operation):
         if self._repeat is None:
             self._repeat = Fused(
                 self._function,
-                self.inputs[: self._n_arguments],
-                self._results,
+                self.arguments,
+                self.results,
                 one_kernel_unless_split=self._inner_dims,
                 after=[after],
                 **self.settings,
             )
         return self._repeat
 
-    def lower(self, lowering: mtf.Lowering) -> None:
-        mesh = lowering.mesh_impl(self)
+    def function_on(self, mesh: mtf.MeshImpl) -> Callable[..., Any]:
         self._check_layout(mesh)
-        function = self._function
-        if self._inner_dims is not None and not _split_axes(mesh, self._inner_dims):
-            function = _as_one_kernel(function)
-        laid_out = [lowering.tensors[x] for x in self.inputs]
-        waits = [_local_part(x).tensor_list for x in laid_out[self._n_arguments :]]
-        arguments = [x.to_laid_out_tensor().tensor_list for x in laid_out[: self._n_arguments]]
+        if self._inner_dims is not None and not split_axes(mesh, self._inner_dims):
+            return _as_one_kernel(self._function)
+        return self._function
 
-        def on_device(index: int) -> Any:
-            slices = [argument[index] for argument in arguments]
-            if waits:
-                with tf.control_dependencies([wait[index] for wait in waits]):
-                    slices[0] = tf.identity(slices[0])
-            return function(*slices, **self.settings)
-
-        results = mesh.on_each_device(on_device)
-        if inspect.isgeneratorfunction(function):
-            results = _run_in_step(mesh, results)
-        columns = zip(*(tf.nest.flatten(result) for result in results), strict=True)
-        for tensor, out, slices in zip(self.outputs, self._results, columns, strict=True):
-            value = _partial_sum(mesh, list(slices), _split_axes(mesh, out.summed))
-            lowering.set_tensor_lowering(tensor, value)
+    def lower(self, lowering: mtf.Lowering) -> None:
+        function = self.function_on(lowering.mesh_impl(self))
+        results = dict(zip(self.outputs, self.results, strict=True))
+        lower_call(lowering, function, self.arguments, self.waits, results, self.settings)
 
     def _check_layout(self, mesh: mtf.MeshImpl) -> None:
         # Mesh TensorFlow checks one tensor at a time, which misses dimensions that meet inside.
         seen: dict[int, str] = {}
-        for tensor in self.inputs[: self._n_arguments] + self.outputs:
+        for tensor in self.arguments + self.outputs:
             for dim in tensor.shape:
-                for axis in _split_axes(mesh, [dim]):
+                for axis in split_axes(mesh, [dim]):
                     if seen.setdefault(axis, dim.name) != dim.name:
                         raise InputError(
                             f'layout splits both "{seen[axis]}" and "{dim.name}" over '
@@ -139,29 +127,41 @@ class Fused(mtf.Operation):
                         )
 
 
+def lower_call(
+    lowering: mtf.Lowering,
+    function: Callable[..., Any],
+    arguments: Sequence[mtf.Tensor],
+    waits: Sequence[mtf.Tensor],
+    results: Mapping[mtf.Tensor, Output],
+    settings: Mapping[str, Any],
+) -> None:
+    """Calls a function on each device's slices, once `waits` exist there."""
+    mesh = lowering.mesh_impl(arguments[0])
+    awaited = [pending_parts(lowering.tensors[x])[0] for x in waits]
+    laid_out = [lowering.tensors[x].to_laid_out_tensor().tensor_list for x in arguments]
+
+    def on_device(index: int) -> Any:
+        slices = [argument[index] for argument in laid_out]
+        if awaited:
+            with tf.control_dependencies([wait[index] for wait in awaited]):
+                slices[0] = tf.identity(slices[0])
+        return function(*slices, **settings)
+
+    values = mesh.on_each_device(on_device)
+    if inspect.isgeneratorfunction(function):
+        values = _run_in_step(mesh, values)
+    columns = zip(*(tf.nest.flatten(value) for value in values), strict=True)
+    for (tensor, out), slices in zip(results.items(), columns, strict=True):
+        value = partial_sum(mesh, list(slices), split_axes(mesh, out.summed))
+        lowering.set_tensor_lowering(tensor, value)
+
+
 def again(x: mtf.Tensor, after: mtf.Tensor) -> mtf.Tensor:
     """`x` for the backward pass: made anew once `after` exists, if that is cheap."""
     source = x.operation
     if isinstance(source, Fused) and source.cheap:
         return source.repeat(after).outputs[source.outputs.index(x)]
     return x
-
-
-def _split_axes(mesh: mtf.MeshImpl, dims: Iterable[mtf.Dimension]) -> list[int]:
-    """The mesh axes over which any of `dims` is split."""
-    axes = {mesh.tensor_dimension_to_mesh_axis(dim) for dim in dims}
-    return sorted(axes - {None})
-
-
-def _partial_sum(mesh: mtf.MeshImpl, slices: list[tf.Tensor], axes: list[int]) -> Any:
-    """Slices that are summed over mesh axes only when needed, so that sums can be merged."""
-    laid_out = mesh.LaidOutTensor(slices)
-    return mtf.LazyAllreduceSum(mesh, laid_out, axes) if axes else laid_out
-
-
-def _local_part(laid_out: Any) -> Any:
-    """What each device holds before any pending sum."""
-    return laid_out.laid_out_input if isinstance(laid_out, mtf.LazyAllreduceSum) else laid_out
 
 
 def _advance(steps: Steps, reply: tf.Tensor | None) -> Any:
@@ -181,17 +181,21 @@ def _run_in_step(mesh: mtf.MeshImpl, devices: list[Steps]) -> list[Any]:
             return list(requests)
         values = mesh.LaidOutTensor([request.value for request in requests])
         kind = "SUM" if isinstance(first, Sum) else "MAX"
-        replies = mesh.allreduce(values, _split_axes(mesh, first.dims), kind).tensor_list
+        replies = mesh.allreduce(values, split_axes(mesh, first.dims), kind).tensor_list
+
+
+def run_alone(steps: Generator[Sum | Max, tf.Tensor, Any]) -> Any:
+    """The result of a generator none of whose dimensions is split."""
+    result = _advance(steps, None)
+    while isinstance(result, Sum | Max):
+        result = _advance(steps, result.value)
+    return result
 
 
 @functools.cache
 def _as_one_kernel(function: Callable[..., Steps]) -> Callable[..., Any]:
     def alone(*slices: tf.Tensor, **settings: Any) -> Any:
-        steps = function(*slices, **settings)
-        result = _advance(steps, None)
-        while isinstance(result, Sum | Max):
-            result = _advance(steps, result.value)
-        return result
+        return run_alone(function(*slices, **settings))
 
     alone.__name__ = function.__name__
     return kernel(alone)

@@ -9,6 +9,7 @@ from typing import Any
 from gptmesh.mesh.shim import tf
 
 _use_xla = contextvars.ContextVar("use_xla", default=True)
+_kernels: set[Callable[..., Any]] = set()
 
 
 @contextlib.contextmanager
@@ -40,7 +41,13 @@ def kernel(function: Callable[..., Any]) -> Callable[..., Any]:
             return function(*tensors, **settings)
         return _compiled(function, tuple(settings.items()))(*tensors)
 
+    _kernels.add(call)
     return call
+
+
+def is_compiled(function: Callable[..., Any]) -> bool:
+    """Whether a call made now would run as an XLA program of its own."""
+    return _use_xla.get() and function in _kernels
 
 
 def to_float32(x: tf.Tensor) -> tf.Tensor:

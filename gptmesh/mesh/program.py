@@ -3,6 +3,7 @@
 from typing import Any
 
 from gptmesh.mesh.fused import Dims
+from gptmesh.mesh.fusion import fuse_kernels
 from gptmesh.mesh.placement import PlacementMesh
 from gptmesh.mesh.shim import mtf, tf
 
@@ -34,6 +35,7 @@ class Program:
         return mtf.import_laid_out_tensor(self.mesh, laid_out, mtf.Shape(dims))
 
     def lower(self) -> Lowering:
+        fuse_kernels(self.mesh.graph)
         return Lowering(self.mesh.graph, {self.mesh: self.placement}, autostack=False)
 
 

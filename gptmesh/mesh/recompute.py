@@ -12,6 +12,11 @@ def _wait(x: tf.Tensor) -> tf.Tensor:
     return x
 
 
+def delayed(x: mtf.Tensor, after: Sequence[mtf.Tensor]) -> mtf.Tensor:
+    """`x`, for work that is not to start before `after` exist."""
+    return Fused(_wait, [x], [Output.like(x)], after=after).outputs[0]
+
+
 class _Recomputed(mtf.Operation):
     """Passes a result on, and sends its gradient straight to what it was made from."""
 
@@ -23,7 +28,7 @@ class _Recomputed(mtf.Operation):
 
     def gradient(self, grad_ys: list[mtf.Tensor]) -> list[mtf.Tensor | None]:
         _, x, *weights = self.inputs
-        late_x = Fused(_wait, [x], [Output.like(x)], after=grad_ys).outputs[0]
+        late_x = delayed(x, grad_ys)
         y, operations = self.graph.capture_operations(lambda: self._function(late_x))
         return [None, *mtf.gradients([y], [late_x, *weights], grad_ys, operations)]
 

@@ -10,21 +10,38 @@ def _gelu(x: tf.Tensor) -> tf.Tensor:
     return 0.5 * x * (1 + tf.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x * x * x)))
 
 
-def _gelu_exact(x: tf.Tensor) -> tf.Tensor:
-    return 0.5 * x * (1 + tf.math.erf(x / math.sqrt(2)))
-
-
-def _relu(x: tf.Tensor) -> tf.Tensor:
-    return tf.nn.relu(x)
-
-
 def _silu(x: tf.Tensor) -> tf.Tensor:
     return x * tf.sigmoid(x)
 
 
 ACTIVATIONS: dict[str, Callable[[tf.Tensor], tf.Tensor]] = {
     "gelu": _gelu,
-    "gelu_exact": _gelu_exact,
-    "relu": _relu,
+    "gelu_exact": lambda x: 0.5 * x * (1 + tf.math.erf(x / math.sqrt(2))),
+    "quick_gelu": lambda x: x * tf.sigmoid(1.702 * x),
+    "relu": tf.nn.relu,
+    "relu6": tf.nn.relu6,
+    "squared_relu": lambda x: tf.square(tf.nn.relu(x)),
+    "leaky_relu": lambda x: tf.nn.leaky_relu(x, 0.2),
     "silu": _silu,
+    "swish": _silu,
+    "hard_swish": lambda x: x * tf.nn.relu6(x + 3) / 6,
+    "mish": lambda x: x * tf.tanh(tf.nn.softplus(x)),
+    "elu": tf.nn.elu,
+    "celu": tf.nn.elu,  # The same, at its usual alpha of 1.
+    "selu": tf.nn.selu,
+    "sigmoid": tf.sigmoid,
+    "log_sigmoid": lambda x: -tf.nn.softplus(-x),
+    "hard_sigmoid": lambda x: tf.nn.relu6(x + 3) / 6,
+    "tanh": tf.tanh,
+    "hard_tanh": lambda x: tf.clip_by_value(x, -1.0, 1.0),
+    "tanh_shrink": lambda x: x - tf.tanh(x),
+    "lisht": lambda x: x * tf.tanh(x),
+    "softplus": tf.nn.softplus,
+    "softsign": tf.nn.softsign,
+    "sin": tf.sin,
+    "cos": tf.cos,
+    "snake": lambda x: x + tf.square(tf.sin(x)),
+    "arcsinh": tf.asinh,
+    "abs": tf.abs,
+    "identity": tf.identity,
 }

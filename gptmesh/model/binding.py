@@ -6,13 +6,16 @@ from typing import NamedTuple
 
 from gptmesh.config import Config
 from gptmesh.mesh import ops
+from gptmesh.mesh.fused import Dims
 from gptmesh.mesh.kernel import sizes
 from gptmesh.mesh.placement import PlacementMesh, unplaced_mesh
 from gptmesh.mesh.program import Program
 from gptmesh.mesh.random import Noise
 from gptmesh.mesh.shim import mtf, tf
 from gptmesh.mesh.variables import padded
-from gptmesh.model.gpt import GPT, attend_to_sequence
+from gptmesh.model import gpt
+from gptmesh.model.attention import OwnSequence
+from gptmesh.model.scope import Fetch, Scope
 from gptmesh.model.weights import weight_specs
 
 
@@ -27,6 +30,9 @@ class BoundModel:
     config: Config
     mesh: PlacementMesh
     slices: Mapping[str, list[tf.Tensor]]  # Of each weight, one per device.
+    # For weights that are stored apart from where, or how, they are computed with.
+    fetch: Fetch | None = None
+    stored_dims: Mapping[str, Dims] = dataclasses.field(default_factory=dict)
 
     @classmethod
     def on_one_device(cls, config: Config, weights: Mapping[str, tf.Tensor]) -> "BoundModel":
@@ -38,14 +44,16 @@ class BoundModel:
         assert self.config.n_vocab is not None
         return self.config.n_vocab
 
-    def begin(self) -> tuple[Program, GPT]:
+    def begin(self) -> tuple[Program, Scope]:
         """A new mesh graph with the model in it."""
         program = Program(self.mesh)
         weights = {
-            name: program.take_slices(self.slices[name], padded(spec.dims, self.mesh))
+            name: program.take_slices(
+                self.slices[name], self.stored_dims.get(name) or padded(spec.dims, self.mesh)
+            )
             for name, spec in weight_specs(self.config).items()
         }
-        return program, GPT(self.config, weights)
+        return program, Scope(self.config, weights, fetch=self.fetch)
 
     def take_rows(self, program: Program, x: tf.Tensor) -> mtf.Tensor:
         """Imports [batch] or [batch, sequence] of any size, after `pad_rows`."""
@@ -72,20 +80,23 @@ class BoundModel:
     def logits(self, tokens: tf.Tensor, dropout_key: tf.Tensor | None = None) -> tf.Tensor:
         """[batch, sequence] of any size gives [batch, sequence, n_vocab]."""
         program, model = self.begin()
-        logits = ops.project(self._hidden(program, model, tokens, dropout_key), model.head)
-        return program.lower().export_to_tf_tensor(logits)[: sizes(tokens)[0], :, : self.n_vocab]
+        hidden = self._hidden(program, model, tokens, dropout_key)
+        products = ops.project(hidden, gpt.output_table(model, hidden))
+        whole = program.lower().export_to_tf_tensor(products)
+        return gpt.head(self.config).capped(whole[: sizes(tokens)[0], :, : self.n_vocab])
 
     def scores(self, tokens: tf.Tensor, labels: tf.Tensor) -> dict[str, tf.Tensor]:
         """`nll`, `correct` and `mean_logit` [batch, sequence], zero where a label is -1."""
         program, model = self.begin()
         targets = self.take_rows(program, self.pad_rows(labels, -1))
         hidden = self._hidden(program, model, tokens)
-        scores = ops.token_scores(hidden, model.head, targets, self.n_vocab)._asdict()
+        table = gpt.output_table(model, hidden)
+        scores = ops.token_scores(hidden, table, targets, gpt.head(self.config))._asdict()
         lowering, rows = program.lower(), sizes(tokens)[0]
         return {name: lowering.export_to_tf_tensor(x)[:rows] for name, x in scores.items()}
 
     def _hidden(
-        self, program: Program, model: GPT, tokens: tf.Tensor, key: tf.Tensor | None = None
+        self, program: Program, model: Scope, tokens: tf.Tensor, key: tf.Tensor | None = None
     ) -> mtf.Tensor:
         tokens = self.pad_rows(tokens)
         ids, positions, places = self.take_tokens(program, tokens)
@@ -93,7 +104,7 @@ class BoundModel:
             rows = self.take_rows(program, tf.range(sizes(tokens)[0]))
             noise = Noise(program.take(key), {"batch": rows, "sequence": places})
             model = dataclasses.replace(model, noise=noise)
-        return model.hidden(ids, positions, attend_to_sequence(places))
+        return gpt.hidden(ids, positions, OwnSequence.of(ids, places, self.config), model)
 
 
 def _of_any_size(x: tf.Tensor) -> tf.Tensor:

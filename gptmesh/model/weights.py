@@ -8,9 +8,9 @@ from typing import NamedTuple, Protocol
 import numpy as np
 
 from gptmesh.config import Config
+from gptmesh.mesh.regions import Region
 
 Shape = tuple[int, ...]
-Region = tuple[slice, ...]
 NamedShape = tuple[tuple[str, int], ...]
 
 
@@ -128,9 +128,9 @@ class _Specs:
 
     def block(self, index: int) -> None:
         prefix = block_name(self.config, index)
-        for norm, part, kind in sublayers(self.config, index):
+        for norm, part, kind, _ in sublayers(self.config, index):
             self.norm(f"{prefix}/{norm}")
-            if kind == "mlp":
+            if kind in ("plain", "gated"):
                 self.mlp(f"{prefix}/{part}")
             elif kind == "experts":
                 self.experts(f"{prefix}/{part}")
@@ -145,22 +145,24 @@ def _fan_in_scale(ins: NamedShape) -> float:
 
 
 class Sublayer(NamedTuple):
-    """One branch off the residual stream: its norm's name, its own name, and what it is."""
+    """One branch off the residual stream."""
 
     norm: str
     name: str
-    kind: str  # global, local, linear, mlp or experts
+    kind: str  # Of attention: global, local, linear. Of MLP: plain, gated, experts.
+    weight: float = 1.0
 
 
 def sublayers(config: Config, index: int) -> list[Sublayer]:
     """A block's branches, in order."""
     attention, found = config.layer_attention[index], []
+    mlp, weight = "gated" if config.mlp_glu else "plain", 0.5 if config.macaron else 1.0
     if config.macaron:
-        found.append(Sublayer("norm_0", "mlp_macaron", "mlp"))
+        found.append(Sublayer("norm_0", "mlp_macaron", mlp, weight))
     if attention != "none":
         found.append(Sublayer("norm_1", "attn", attention))
-    last = ("moe", "experts") if index in config.moe_layers else ("mlp", "mlp")
-    return [*found, Sublayer("norm_2", *last)]
+    last = ("moe", "experts") if index in config.moe_layers else ("mlp", mlp)
+    return [*found, Sublayer("norm_2", *last, weight)]
 
 
 def block_name(config: Config, index: int) -> str:

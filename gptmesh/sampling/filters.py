@@ -2,7 +2,9 @@
 
 from collections.abc import Mapping
 
+from gptmesh.mesh.fused import run_alone
 from gptmesh.mesh.kernel import kernel, sizes
+from gptmesh.mesh.ops.objectives import Entmax, Head, Tile
 from gptmesh.mesh.random import uniform
 from gptmesh.runtime import tf
 
@@ -34,6 +36,15 @@ def keep_top_p(logits: tf.Tensor, p: tf.Tensor) -> tf.Tensor:
 
 
 @kernel
+def entmax_logits(logits: tf.Tensor) -> tf.Tensor:
+    """Logits whose softmax is the entmax of these."""
+    ids, top = tf.range(sizes(logits)[1]), tf.reduce_max(logits, -1)
+    entmax = Entmax(Head(n_vocab=tf.int32.max))
+    _, statistics = run_alone(entmax.threshold([Tile(logits, ids)], top, None))
+    return tf.math.log(entmax.pull(logits, *statistics))
+
+
+@kernel
 def _add_gumbel_noise(logits: tf.Tensor, keys: tf.Tensor) -> tf.Tensor:
     # The maximum of these is a sample, and rounding that differs by layout all but never moves it.
     draws = tf.maximum(uniform(keys, [tf.range(sizes(logits)[1])]), 2.0**-25)
@@ -46,6 +57,7 @@ def choose(
     lengths: tf.Tensor,
     keys: tf.Tensor,
     options: Mapping[str, tf.Tensor],
+    entmax: bool = False,
 ) -> tf.Tensor:
     """The token [batch] to follow the first `lengths` of `tokens`, given a random key per row."""
     penalty, top_k, top_p = options["repetition_penalty"], options["top_k"], options["top_p"]
@@ -58,6 +70,7 @@ def choose(
     def randomized() -> tf.Tensor:
         # With the top at zero, a tiny temperature cannot overflow.
         cooled = (penalized - tf.reduce_max(penalized, -1, keepdims=True)) / options["temperature"]
+        cooled = entmax_logits(cooled) if entmax else cooled
         few = tf.cond(top_k > 0, lambda: keep_top_k(cooled, top_k), lambda: cooled)
         fewer = tf.cond(top_p < 1, lambda: keep_top_p(few, top_p), lambda: few)
         return _add_gumbel_noise(fewer, keys)

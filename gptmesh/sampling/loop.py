@@ -44,7 +44,7 @@ def generate(
     A row's randomness comes from the seed and its number. Gives the new `tokens`
     [batch, max_tokens], padded with end-of-text, and their `lengths`, which do not count it.
     """
-    n_ctx, eos_id = bound.config.n_ctx, bound.config.eos_id
+    n_ctx, eos_id, entmax = bound.config.n_ctx, bound.config.eos_id, bound.config.entmax_sampling
     batch, max_tokens = sizes(prompts)[0], options["max_tokens"]
     prompts, lengths, row_numbers = map(bound.pad_rows, (prompts, lengths, row_numbers))
     # An empty prompt is a lone end-of-text token, as at the start of a document.
@@ -58,7 +58,7 @@ def generate(
         keys = make_key(
             *(tf.cast(x, tf.int64) for x in (options["seed"], rows.n_steps, row_numbers))
         )
-        token = choose(logits[:, :n_ids], rows.tokens, rows.lengths, keys, options)
+        token = choose(logits[:, :n_ids], rows.tokens, rows.lengths, keys, options, entmax)
         done = rows.done if eos_id is None else rows.done | tf.equal(token, eos_id)
         end = tf.stack([row_index, rows.lengths], 1)
         tokens = tf.tensor_scatter_nd_update(rows.tokens, end, tf.where(done, eos_id or 0, token))

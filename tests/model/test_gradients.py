@@ -2,9 +2,8 @@
 
 import numpy as np
 import pytest
-import torch
 
-from gptmesh.mesh.ops import loss as loss_op
+from gptmesh.mesh.ops import loss as loss_module
 from tests.helpers import (
     DROPOUT,
     assert_all_close,
@@ -15,25 +14,7 @@ from tests.helpers import (
     small_config,
     train_steps,
 )
-from tests.reference_model import reference_logits
-
-
-def reference(config, arrays):
-    features, labels = counting_batch(config, 0)
-    leaves = {
-        k: torch.tensor(v, dtype=torch.float64, requires_grad=True) for k, v in arrays.items()
-    }
-    weights = dict(leaves)
-    for name in [name.removesuffix("/lora_a") for name in leaves if name.endswith("/lora_a")]:
-        change = torch.tensordot(leaves[f"{name}/lora_a"], leaves[f"{name}/lora_b"], 1)
-        weights[f"{name}/kernel"] = (
-            leaves[f"{name}/kernel"] + change * config.lora_alpha / config.lora_rank
-        )
-    logits = reference_logits(config, weights, features["tokens"])[labels >= 0]
-    loss = torch.nn.functional.cross_entropy(logits, torch.tensor(labels[labels >= 0]).long())
-    (loss + config.z_loss * logits.logsumexp(-1).square().mean()).backward()
-    trained = [name for name in leaves if not config.lora_rank or "/lora_" in name]
-    return loss.item(), {name: leaves[name].grad.numpy() for name in trained}
+from tests.reference_model import reference_gradients
 
 
 @pytest.mark.parametrize(
@@ -54,11 +35,11 @@ def reference(config, arrays):
     ids=lambda changes: ",".join(changes),
 )
 def test_loss_and_gradients_match_pytorch(changes, monkeypatch):
-    monkeypatch.setattr(loss_op, "CHUNK_ELEMENTS", 1)
+    monkeypatch.setattr(loss_module, "TILE_IDS", 20)
     config = small_config(**changes)
     arrays = random_weights(config)
     loss, found = gradients(config, arrays)
-    expected_loss, expected = reference(config, arrays)
+    expected_loss, expected = reference_gradients(config, arrays, *counting_batch(config, 0))
     assert loss == pytest.approx(expected_loss, abs=1e-5)
     assert_all_close(found, expected, rtol=1e-4, atol=2e-6)
 
@@ -98,7 +79,7 @@ def test_low_precision_gives_nearly_the_same_float32_gradients(precision):
     config = small_config(**on_mesh("x:2 heads:x,vocab:x"), precision=precision)
     arrays = random_weights(config)
     loss, found = gradients(config, arrays)
-    expected_loss, expected = reference(config, arrays)
+    expected_loss, expected = reference_gradients(config, arrays, *counting_batch(config, 0))
     found, expected = (np.concatenate([x[k].ravel() for k in expected]) for x in (found, expected))
     assert loss == pytest.approx(expected_loss, abs=0.01)
     assert 1e-5 < np.linalg.norm(found - expected) / np.linalg.norm(expected) < 0.03

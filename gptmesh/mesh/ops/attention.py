@@ -1,4 +1,4 @@
-"""Causal attention, a block of queries at a time.
+"""Softmax attention, a block of queries at a time.
 
 A block looks only at the keys that the causal mask and the local window can show it. The backward
 pass makes the weights again from each query's log-sum-exp, so sequence x sequence is never kept.
@@ -7,17 +7,21 @@ pass makes the weights again from each query's log-sum-exp, so sequence x sequen
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
+from gptmesh.mesh.derived import derived
 from gptmesh.mesh.dimensions import rename
 from gptmesh.mesh.fused import Fused, Max, Output, Steps, Sum
-from gptmesh.mesh.kernel import kernel, sum_leading, to_float32
+from gptmesh.mesh.kernel import kernel, sizes, to_float32
+from gptmesh.mesh.ops.heads import SWAP_HEADS_AND_SEQUENCE
 from gptmesh.mesh.random import Dropout, dropout_mask
 from gptmesh.mesh.shim import mtf, tf
 
 # Finite, so that a query that sees none of this device's keys gives no NaN.
 HIDDEN = -1e30
-# Scores need every feature of a head, so a layout's split of them is undone inside attention.
-WHOLE_FEATURES = "whole_features"
-_SWAP_HEADS_AND_SEQUENCE = (0, 2, 1, 3)
+
+
+class Attended(NamedTuple):
+    mixed: mtf.Tensor  # [batch, sequence, heads, features]
+    log_total: mtf.Tensor  # [batch, heads, sequence]: the log-sum-exp of each query's scores.
 
 
 class _Plan(NamedTuple):
@@ -25,6 +29,8 @@ class _Plan(NamedTuple):
 
     memory: mtf.Dimension
     window: int | None
+    causal: bool
+    by_document: bool
     scale: float
     rate: float
 
@@ -32,12 +38,12 @@ class _Plan(NamedTuple):
         """Each block's queries and keys, as ranges of this device's slices."""
         length = self.memory.size
         n_queries, n_keys = q.shape[2] or length, k.shape[2] or length
-        size = self.block_size
+        size, reach = self.block_size, (self.window or length) - 1
         for start in range(0, n_queries, size):
             queries = slice(start, min(start + size, n_queries))
             if n_queries == n_keys == length:
-                first = max(0, start - self.window + 1) if self.window else 0
-                yield queries, slice(first // size * size, queries.stop)
+                last = queries.stop + (0 if self.causal else reach + -reach % size)
+                yield queries, slice(max(0, start - reach) // size * size, min(last, length))
             else:  # Where a split slice lies is known only at run time.
                 yield queries, slice(0, n_keys)
 
@@ -47,41 +53,50 @@ class _Plan(NamedTuple):
         return min(max(self.memory.size // 8, 64), 256)
 
     def scores(
-        self, q: tf.Tensor, k: tf.Tensor, q_places: tf.Tensor, k_places: tf.Tensor
+        self, q: tf.Tensor, k: tf.Tensor, marks: Sequence[tf.Tensor], queries: slice, keys: slice
     ) -> tf.Tensor:
-        distance = q_places[:, None] - k_places
-        visible = distance >= 0
+        """`marks` are the queries' and keys' places, then any documents, then any noise."""
+        distance = marks[0][queries, None] - marks[1][keys]
+        visible = distance >= (0 if self.causal else -self.memory.size)
         if self.window:
-            visible &= distance < self.window
-        return tf.where(visible, to_float32(tf.matmul(q, k, transpose_b=True)) * self.scale, HIDDEN)
+            visible &= tf.abs(distance) < self.window
+        if self.by_document:
+            visible &= tf.equal(marks[2][:, None, queries, None], marks[3][:, None, None, keys])
+        scores = tf.matmul(q[:, :, queries], k[:, :, keys], transpose_b=True)
+        return tf.where(visible, to_float32(scores) * self.scale, HIDDEN)
 
-    def kept(
-        self, noise: Sequence[tf.Tensor], q_places: tf.Tensor, k_places: tf.Tensor
-    ) -> tf.Tensor:
-        return dropout_mask([*noise, q_places, k_places], self.rate) if self.rate else 1.0
+    def kept(self, marks: Sequence[tf.Tensor], queries: slice, keys: slice) -> tf.Tensor:
+        if not self.rate:
+            return 1.0
+        noise = marks[4 if self.by_document else 2 :]
+        return dropout_mask([*noise, marks[0][queries], marks[1][keys]], self.rate)
+
+
+def for_each_query_head(x: tf.Tensor, q: tf.Tensor, axis: int = 1) -> tf.Tensor:
+    """Repeats each head of keys or values for the group of queries that shares it."""
+    n_heads, n_shared = q.shape[1], x.shape[axis]
+    if n_heads == n_shared:
+        return x
+    shape = sizes(x)
+    repeated = tf.stack([x] * (n_heads // n_shared), axis + 1)
+    return tf.reshape(repeated, [*shape[:axis], n_heads, *shape[axis + 1 :]])
 
 
 @kernel
 def _attend(
-    q: tf.Tensor,
-    k: tf.Tensor,
-    v: tf.Tensor,
-    q_places: tf.Tensor,
-    k_places: tf.Tensor,
-    *noise: tf.Tensor,
-    plan: _Plan,
+    q: tf.Tensor, k: tf.Tensor, v: tf.Tensor, *marks: tf.Tensor, plan: _Plan
 ) -> tuple[tf.Tensor, tf.Tensor]:
+    k, v = for_each_query_head(k, q), for_each_query_head(v, q)
     outputs, log_totals = [], []
     for queries, keys in plan.blocks(q, k):
-        places = q_places[queries], k_places[keys]
-        scores = plan.scores(q[:, :, queries], k[:, :, keys], *places)
+        scores = plan.scores(q, k, marks, queries, keys)
         top = tf.stop_gradient(tf.reduce_max(scores, -1, keepdims=True))
         weights = tf.exp(scores - top)
         total = tf.reduce_sum(weights, -1, keepdims=True)
-        mixed = tf.matmul(tf.cast(weights * plan.kept(noise, *places), v.dtype), v[:, :, keys])
-        outputs.append(tf.cast(to_float32(mixed) / total, v.dtype))
+        kept = tf.cast(weights * plan.kept(marks, queries, keys), v.dtype)
+        outputs.append(tf.cast(to_float32(tf.matmul(kept, v[:, :, keys])) / total, v.dtype))
         log_totals.append((top + tf.math.log(total))[..., 0])
-    return tf.transpose(tf.concat(outputs, 2), _SWAP_HEADS_AND_SEQUENCE), tf.concat(log_totals, 2)
+    return tf.transpose(tf.concat(outputs, 2), SWAP_HEADS_AND_SEQUENCE), tf.concat(log_totals, 2)
 
 
 def _attention(*slices: tf.Tensor, plan: _Plan) -> Steps:
@@ -112,8 +127,11 @@ class _BlockSums:
             part, start = gradient[..., offset : offset + self._size], keys.start + offset
             self._blocks[start] = self._blocks[start] + part if start in self._blocks else part
 
-    def total(self, dtype: tf.DType) -> tf.Tensor:
-        return tf.cast(tf.linalg.matrix_transpose(tf.concat(list(self._blocks.values()), 3)), dtype)
+    def total(self, of: tf.Tensor) -> tf.Tensor:
+        total = tf.linalg.matrix_transpose(tf.concat(list(self._blocks.values()), 3))
+        if total.shape != of.shape:  # Groups of queries share these keys.
+            total = tf.reduce_sum(tf.reshape(total, [*of.shape[:2], -1, *of.shape[2:]]), 2)
+        return tf.cast(total, of.dtype)
 
 
 @kernel
@@ -122,28 +140,37 @@ def _attention_gradient(
     y: tf.Tensor,
     log_total: tf.Tensor,
     q: tf.Tensor,
-    k: tf.Tensor,
-    v: tf.Tensor,
-    q_places: tf.Tensor,
-    k_places: tf.Tensor,
-    *noise: tf.Tensor,
+    own_k: tf.Tensor,
+    own_v: tf.Tensor,
+    *marks: tf.Tensor,
     plan: _Plan,
+    through_total: bool,
 ) -> tuple[tf.Tensor, tf.Tensor, tf.Tensor]:
+    """With `through_total`, the last of `marks` is the gradient of `log_total`."""
     expected = tf.transpose(tf.reduce_sum(to_float32(dy) * to_float32(y), -1), (0, 2, 1))
-    dy = tf.transpose(dy, _SWAP_HEADS_AND_SEQUENCE)
+    if through_total:
+        expected, marks = expected - marks[-1], marks[:-1]
+    dy = tf.transpose(dy, SWAP_HEADS_AND_SEQUENCE)
+    k, v = for_each_query_head(own_k, q), for_each_query_head(own_v, q)
     dq, dk, dv = [], _BlockSums(plan.block_size), _BlockSums(plan.block_size)
     for queries, keys in plan.blocks(q, k):
-        places = q_places[queries], k_places[keys]
-        q_block, dy_block, k_block = q[:, :, queries], dy[:, :, queries], k[:, :, keys]
-        weights = tf.exp(plan.scores(q_block, k_block, *places) - log_total[:, :, queries, None])
-        kept = plan.kept(noise, *places)
+        weights = tf.exp(plan.scores(q, k, marks, queries, keys) - log_total[:, :, queries, None])
+        kept, dy_block = plan.kept(marks, queries, keys), dy[:, :, queries]
         d_weights = to_float32(tf.matmul(dy_block, v[:, :, keys], transpose_b=True)) * kept
         d_scores = weights * (d_weights - expected[:, :, queries, None]) * plan.scale
         d_scores = tf.cast(d_scores, q.dtype)
-        dq.append(tf.matmul(d_scores, k_block))
-        dk.add(keys, d_scores, q_block)
+        dq.append(tf.matmul(d_scores, k[:, :, keys]))
+        dk.add(keys, d_scores, q[:, :, queries])
         dv.add(keys, tf.cast(weights * kept, v.dtype), dy_block)
-    return tf.concat(dq, 2), dk.total(k.dtype), dv.total(v.dtype)
+    return tf.concat(dq, 2), dk.total(own_k), dv.total(own_v)
+
+
+def attended_outputs(q: mtf.Tensor) -> list[Output]:
+    batch, heads, sequence, features = q.shape
+    return [
+        Output([batch, sequence, heads, features], q.dtype),
+        Output([batch, heads, sequence], tf.float32),
+    ]
 
 
 def attention(
@@ -152,52 +179,72 @@ def attention(
     v: mtf.Tensor,
     places: mtf.Tensor,
     *,
+    documents: mtf.Tensor | None,
     window: int | None,
+    causal: bool,
     scale: float,
     dropout: Dropout,
-) -> mtf.Tensor:
-    """Three of [batch, heads, sequence, features] give [batch, sequence, heads, features].
+) -> Attended:
+    """Takes three of [batch, heads, sequence, features]; `k` and `v` may have fewer heads.
 
-    `places` numbers the sequence. A query sees itself and the `window - 1` keys before it.
+    `places` numbers the sequence. A query sees the keys less than `window` away that have its own
+    number in `documents` [batch, sequence].
     """
-    batch, heads, sequence, features = q.shape
-    k, v, k_places = (rename(x, sequence.name, "memory_length") for x in (k, v, places))
-    plan = _Plan(k_places.shape[0], window, scale, dropout.rate)
-    inputs = [q, k, v, places, k_places, *dropout.inputs([batch, heads])]
+    batch, heads, sequence, _ = q.shape
+
+    def of_keys(x: mtf.Tensor) -> mtf.Tensor:
+        return rename(x, sequence.name, "memory_length")
+
+    k, v = of_keys(k), of_keys(v)
+    marks = [y for x in (places, documents) if x is not None for y in (x, of_keys(x))]
+    plan = _Plan(k.shape[2], window, causal, documents is not None, scale, dropout.rate)
+    inputs = [q, k, v, *marks, *dropout.inputs([batch, heads])]
 
     def gradient(op: Fused, grads: list[mtf.Tensor]) -> list[mtf.Tensor]:
+        dy, *d_total = (grad for grad in grads if grad is not None)
         results = [Output.like(q, [plan.memory]), *(Output.like(x, [sequence]) for x in (k, v))]
-        saved = [grads[0], *op.outputs, *inputs]
-        return list(Fused(_attention_gradient, saved, results, plan=plan).outputs)
+        saved = [dy, *op.outputs, *inputs, *d_total]
+        return list(
+            Fused(
+                _attention_gradient, saved, results, plan=plan, through_total=bool(d_total)
+            ).outputs
+        )
 
-    results = [
-        Output([batch, sequence, heads, features], q.dtype),
-        Output([batch, heads, sequence], tf.float32),
-    ]
-    return Fused(_attention, inputs, results, gradient=gradient, plan=plan).outputs[0]
+    op = Fused(
+        _attention,
+        inputs,
+        attended_outputs(q),
+        gradient=gradient,
+        one_kernel_unless_split=[plan.memory],
+        plan=plan,
+    )
+    return Attended(*op.outputs)
 
 
 @kernel
-def _split_heads(x: tf.Tensor, *bias: tf.Tensor) -> tf.Tensor:
-    biased = tf.cast(to_float32(x) + bias[0], x.dtype) if bias else x
-    return tf.transpose(biased, _SWAP_HEADS_AND_SEQUENCE)
+def _attend_to_memory(
+    mixed: tf.Tensor,
+    log_total: tf.Tensor,
+    q: tf.Tensor,
+    k: tf.Tensor,
+    v: tf.Tensor,
+    *noise: tf.Tensor,
+    scale: float,
+    rate: float,
+) -> tf.Tensor:
+    k, v = for_each_query_head(k, q, 0), for_each_query_head(v, q, 0)
+    scores = tf.einsum("bhsf,hmf->bhsm", to_float32(q), k) * scale
+    weights = tf.nn.softmax(tf.concat([log_total[..., None], scores], -1))
+    kept = weights[..., 1:] * (dropout_mask(noise, rate) if rate else 1.0)
+    own = to_float32(mixed) * tf.transpose(weights[..., :1], SWAP_HEADS_AND_SEQUENCE)
+    return tf.cast(own + tf.einsum("bhsm,hmf->bshf", kept, v), mixed.dtype)
 
 
-@kernel
-def _split_heads_gradient(dy: tf.Tensor, *, biased: bool) -> list[tf.Tensor]:
-    dx = tf.transpose(dy, _SWAP_HEADS_AND_SEQUENCE)
-    return [dx, sum_leading(to_float32(dx), 2)] if biased else [dx]
-
-
-def split_heads(x: mtf.Tensor, bias: mtf.Tensor | None) -> mtf.Tensor:
-    """[batch, sequence, heads, features] plus a bias gives [batch, heads, sequence, features]."""
-    batch, sequence, heads, features = x.shape
-    biases = [] if bias is None else [bias]
-
-    def gradient(_: Fused, grads: list[mtf.Tensor]) -> list[mtf.Tensor]:
-        results = [Output.like(x), *(Output.like(b, [batch, sequence]) for b in biases)]
-        return list(Fused(_split_heads_gradient, grads, results, biased=bool(biases)).outputs)
-
-    result = Output([batch, heads, sequence, features], x.dtype)
-    y = Fused(_split_heads, [x, *biases], [result], gradient=gradient).outputs[0]
-    return rename(y, features.name, WHOLE_FEATURES)
+def attend_to_memory(
+    attended: Attended, q: mtf.Tensor, k: mtf.Tensor, v: mtf.Tensor, scale: float, dropout: Dropout
+) -> mtf.Tensor:
+    """What `attention` would have mixed, had it also seen learned [heads, memory, features]."""
+    noise, result = dropout.inputs([*q.shape[:3], k.shape[1]]), Output.like(attended.mixed)
+    return derived(
+        _attend_to_memory, [*attended, q, k, v], noise, result, scale=scale, rate=dropout.rate
+    )

@@ -4,24 +4,27 @@ A cache is a ring, [batch, heads, slots, features]: position p lives in slot p m
 layer's ring is as long as its window, so old keys leave it by being overwritten.
 """
 
+from typing import NamedTuple
+
 from gptmesh.mesh.fused import Fused, Output
 from gptmesh.mesh.kernel import kernel, sizes, to_float32
-from gptmesh.mesh.ops.attention import HIDDEN
+from gptmesh.mesh.ops.attention import HIDDEN, Attended, attended_outputs
+from gptmesh.mesh.ops.linear_attention import key_weights
 from gptmesh.mesh.shim import mtf, tf
 
 
-def _fill_cache(x: tf.Tensor, lengths: tf.Tensor, n_slots: tf.Tensor) -> tf.Tensor:
+def _fill_cache(x: tf.Tensor, lengths: tf.Tensor, slots: tf.Tensor) -> tf.Tensor:
     last = lengths[:, None] - 1
-    newest_in_slot = last - (last - tf.range(n_slots)) % n_slots
+    newest_in_slot = last - (last - slots) % sizes(slots)[0]
     ring = tf.gather(x, tf.maximum(newest_in_slot, 0), axis=2, batch_dims=1)
     return tf.compat.v1.placeholder_with_default(ring, [None, x.shape[1], None, x.shape[3]])
 
 
-def fill_cache(x: mtf.Tensor, lengths: mtf.Tensor, n_slots: mtf.Tensor) -> mtf.Tensor:
+def fill_cache(x: mtf.Tensor, lengths: mtf.Tensor, slots: mtf.Tensor) -> mtf.Tensor:
     """A ring from the first `lengths` [batch] positions of [batch, heads, sequence, features]."""
-    batch, heads, sequence, features = x.shape
-    result = Output([batch, heads, mtf.Dimension("slots", sequence.size), features], x.dtype)
-    return Fused(_fill_cache, [x, lengths, n_slots], [result]).outputs[0]
+    batch, heads, _, features = x.shape
+    result = Output([batch, heads, *slots.shape, features], x.dtype)
+    return Fused(_fill_cache, [x, lengths, slots], [result]).outputs[0]
 
 
 def _last_position(x: tf.Tensor, lengths: tf.Tensor) -> tf.Tensor:
@@ -35,50 +38,88 @@ def last_position(x: mtf.Tensor, lengths: mtf.Tensor) -> mtf.Tensor:
 
 
 @kernel
-def _attend_to_ring(
-    q: tf.Tensor, keys: tf.Tensor, values: tf.Tensor, position: tf.Tensor, *, scale: float
-) -> tf.Tensor:
-    scores = to_float32(tf.matmul(q, keys, transpose_b=True)) * scale
-    written = tf.range(sizes(keys)[2]) <= position[:, :, None, None]
-    weights = tf.nn.softmax(tf.where(written, scores, HIDDEN))
-    return tf.transpose(tf.matmul(tf.cast(weights, values.dtype), values), (0, 2, 1, 3))
+def _places_to_write(position: tf.Tensor, k: tf.Tensor, slots: tf.Tensor) -> tf.Tensor:
+    batch, heads, _, _ = sizes(k)
+    row, head = tf.meshgrid(tf.range(batch), tf.range(heads), indexing="ij")
+    return tf.stack([row, head, position % sizes(slots)[0] + tf.zeros_like(head)], -1)[:, :, None]
+
+
+def _write(ring: tf.Tensor, where: tf.Tensor, x: tf.Tensor) -> tf.Tensor:
+    return tf.tensor_scatter_nd_update(ring, where, x)
+
+
+class Ring(NamedTuple):
+    """A layer's cache."""
+
+    keys: mtf.Tensor
+    values: mtf.Tensor
+
+    def write(
+        self, k: mtf.Tensor, v: mtf.Tensor, position: mtf.Tensor, slots: mtf.Tensor
+    ) -> "Ring":
+        """Takes in a sequence of one at `position` [batch, 1]. `slots` numbers the ring's."""
+        result = Output([*k.shape[:3], mtf.Dimension("coordinates", 3)], tf.int32)
+        [where] = Fused(_places_to_write, [position, k, slots], [result]).outputs
+        # No kernel, which would copy the whole ring.
+        writes = (
+            Fused(_write, [ring, where, x], [Output.like(ring)])
+            for ring, x in zip(self, (k, v), strict=True)
+        )
+        return Ring(*(write.outputs[0] for write in writes))
+
+
+def _visible(ring: tf.Tensor, position: tf.Tensor, first: tf.Tensor) -> tf.Tensor:
+    """[batch, slots]: whether a slot holds one of the positions from `first` on."""
+    n_slots = sizes(ring)[2]
+    return position - (position - tf.range(n_slots)) % n_slots >= first
+
+
+def _by_shared_head(q: tf.Tensor, keys: tf.Tensor) -> tf.Tensor:
+    """The queries that share a head of keys, side by side in place of the sequence."""
+    return tf.reshape(q, [-1, keys.shape[1], q.shape[1] // keys.shape[1], q.shape[3]])
+
+
+def _as_one_position(mixed: tf.Tensor, q: tf.Tensor) -> tf.Tensor:
+    return tf.cast(tf.reshape(mixed, [-1, 1, q.shape[1], q.shape[3]]), q.dtype)
 
 
 @kernel
-def _places_to_write(position: tf.Tensor, keys: tf.Tensor) -> tf.Tensor:
-    batch, heads, n_slots, _ = sizes(keys)
-    row, head = tf.meshgrid(tf.range(batch), tf.range(heads), indexing="ij")
-    return tf.stack([row, head, position % n_slots + tf.zeros_like(head)], -1)[:, :, None]
-
-
 def _cached_attention(
     q: tf.Tensor,
-    k: tf.Tensor,
-    v: tf.Tensor,
     keys: tf.Tensor,
     values: tf.Tensor,
     position: tf.Tensor,
+    first: tf.Tensor,
     *,
     scale: float,
-) -> tuple[tf.Tensor, tf.Tensor, tf.Tensor]:
-    where = _places_to_write(position, keys)
-    # Outside XLA these may write in place; a kernel would copy the whole ring.
-    keys = tf.tensor_scatter_nd_update(keys, where, k)
-    values = tf.tensor_scatter_nd_update(values, where, v)
-    return _attend_to_ring(q, keys, values, position, scale=scale), keys, values
+) -> tuple[tf.Tensor, tf.Tensor]:
+    scores = to_float32(tf.matmul(_by_shared_head(q, keys), keys, transpose_b=True)) * scale
+    scores = tf.where(_visible(keys, position, first)[:, None, None], scores, HIDDEN)
+    mixed = tf.matmul(tf.cast(tf.nn.softmax(scores), values.dtype), values)
+    log_total = tf.reshape(tf.reduce_logsumexp(scores, -1), [-1, q.shape[1], 1])
+    return _as_one_position(mixed, q), log_total
 
 
 def cached_attention(
-    q: mtf.Tensor,
-    k: mtf.Tensor,
-    v: mtf.Tensor,
-    cache: tuple[mtf.Tensor, mtf.Tensor],
-    position: mtf.Tensor,
-    scale: float,
-) -> tuple[mtf.Tensor, tuple[mtf.Tensor, mtf.Tensor]]:
-    """Like `attention` for a sequence of one, at `position` [batch, 1]. Gives the new cache."""
-    batch, heads, sequence, features = q.shape
-    results = [Output([batch, sequence, heads, features], q.dtype), *map(Output.like, cache)]
-    inputs = [q, k, v, *cache, position]
-    output, keys, values = Fused(_cached_attention, inputs, results, scale=scale).outputs
-    return output, (keys, values)
+    q: mtf.Tensor, ring: Ring, position: mtf.Tensor, first: mtf.Tensor, scale: float
+) -> Attended:
+    """`attention` for a sequence of one, which sees from `first` to `position` [batch, 1]."""
+    inputs = [q, *ring, position, first]
+    return Attended(*Fused(_cached_attention, inputs, attended_outputs(q), scale=scale).outputs)
+
+
+@kernel
+def _cached_linear_attention(
+    q: tf.Tensor, keys: tf.Tensor, values: tf.Tensor, position: tf.Tensor
+) -> tf.Tensor:
+    weights = tf.where(_visible(keys, position, 0)[:, None, :, None], key_weights(keys), 0.0)
+    queries = tf.nn.softmax(to_float32(_by_shared_head(q, keys)))
+    queries /= tf.reduce_sum(weights, 2, keepdims=True)
+    mixed = tf.matmul(tf.matmul(queries, weights, transpose_b=True), to_float32(values))
+    return _as_one_position(mixed, q)
+
+
+def cached_linear_attention(q: mtf.Tensor, ring: Ring, position: mtf.Tensor) -> mtf.Tensor:
+    """`linear_attention` for a sequence of one."""
+    inputs = [q, *ring, position]
+    return Fused(_cached_linear_attention, inputs, attended_outputs(q)[:1]).outputs[0]

@@ -4,14 +4,15 @@ import math
 from typing import NamedTuple
 
 from gptmesh.mesh.dimensions import indices
-from gptmesh.mesh.fused import Fused, Max, Output, Steps, Sum
+from gptmesh.mesh.fused import Fused, Output, Steps, Sum
 from gptmesh.mesh.kernel import kernel, to_float32
-from gptmesh.mesh.ops.attention import HIDDEN
 from gptmesh.mesh.ops.dense import against_rows, as_matrix
+from gptmesh.mesh.ops.objectives import Objective, Tile, tile_parts
 from gptmesh.mesh.shim import mtf, tf
 
-# Logits held at once. Below this many, more chunks would save little and cost calls.
-CHUNK_ELEMENTS = 2**22
+# Enough tokens for products to run at full speed, and a tile of logits that stays in the cache.
+CHUNK_TOKENS = 512
+TILE_IDS = 4096
 
 
 class Loss(NamedTuple):
@@ -20,49 +21,23 @@ class Loss(NamedTuple):
     table_gradient: mtf.Tensor | None = None
 
 
-def real_logits(logits: tf.Tensor, ids: tf.Tensor, n_vocab: int) -> tf.Tensor:
-    """Gives no probability to the ids that only pad the vocabulary."""
-    return tf.where(ids < n_vocab, to_float32(logits), HIDDEN)
-
-
-def softmax_parts(
-    logits: tf.Tensor, labels: tf.Tensor, ids: tf.Tensor
-) -> tuple[tf.Tensor, tf.Tensor, tf.Tensor]:
-    """Of part of the vocabulary: the top logit, the sum of exp(logit - top), the label's logit."""
-    top = tf.reduce_max(logits, -1)
-    total = tf.reduce_sum(tf.exp(logits - top[:, None]), -1)
-    local, size = labels - ids[0], ids.shape[0]
-    picked = tf.gather(logits, tf.clip_by_value(local, 0, size - 1), batch_dims=1)
-    return top, total, tf.where((local >= 0) & (local < size), picked, 0.0)
+def _even_parts(size: int, most: int) -> list[int]:
+    part = math.ceil(size / math.ceil(size / most))
+    return [min(part, size - start) for start in range(0, size, part)]
 
 
 @kernel
-def _loss_parts(
-    logits: tf.Tensor, labels: tf.Tensor, ids: tf.Tensor, *, n_vocab: int
-) -> tuple[tf.Tensor, tf.Tensor, tf.Tensor]:
-    return softmax_parts(real_logits(logits, ids, n_vocab), labels, ids)
+def _tile_gradient(
+    tile: Tile, labels: tf.Tensor, weights: tf.Tensor, *statistics: tf.Tensor, objective: Objective
+) -> tf.Tensor:
+    head, is_label = objective.head, tf.equal(labels[:, None], tile.ids)
+    gradient = objective.pull(head.logits(*tile), *statistics) - to_float32(is_label)
+    if head.soft_cap:
+        gradient *= 1 - tf.square(head.capped(tile.products) / head.soft_cap)
+    return tf.cast(gradient * weights[:, None], tile.products.dtype)
 
 
-@kernel
-def _loss_gradient(
-    logits: tf.Tensor,
-    labels: tf.Tensor,
-    ids: tf.Tensor,
-    top: tf.Tensor,
-    sums: tf.Tensor,
-    weight: tf.Tensor,
-    *,
-    n_vocab: int,
-    z_loss: float,
-) -> tuple[tf.Tensor, tf.Tensor]:
-    log_z, scored = top + tf.math.log(sums[0]), to_float32(labels >= 0)
-    probabilities = tf.exp(real_logits(logits, ids, n_vocab) - log_z[:, None])
-    pull = probabilities * (1 + 2 * z_loss * log_z[:, None])
-    gradient = (pull - to_float32(tf.equal(labels[:, None], ids))) * (scored * weight)[:, None]
-    return tf.reduce_sum((log_z - sums[1]) * scored), tf.cast(gradient, logits.dtype)
-
-
-def _cross_entropy(
+def _loss(
     hidden: tf.Tensor,
     table: tf.Tensor,
     labels: tf.Tensor,
@@ -70,62 +45,68 @@ def _cross_entropy(
     weight: tf.Tensor,
     *,
     dims: tuple[mtf.Dimension, mtf.Dimension],
-    n_vocab: int,
-    z_loss: float,
+    objective: Objective,
     frozen: bool,
 ) -> Steps:
     vocab, embd = dims
     rows, labels = as_matrix(hidden, 1), tf.reshape(labels, [-1])
-    table = tf.cast(table, rows.dtype)
-    # Each chunk reads the table and adds to its gradient, which enough rows make negligible.
-    n_chunks = math.ceil(rows.shape[0] / max(256, CHUNK_ELEMENTS // table.shape[0]))
-    size = math.ceil(rows.shape[0] / n_chunks)
-    losses: list[tf.Tensor] = []
-    d_rows: list[tf.Tensor] = []
-    d_table: list[tf.Tensor] = []
-    for start in range(0, rows.shape[0], size):
-        with tf.control_dependencies(d_table + d_rows[-1:]):
-            x, y = rows[start : start + size], labels[start : start + size]
-        logits = yield Sum(against_rows(x, table), [embd])
-        own_top, total, picked = _loss_parts(logits, y, ids, n_vocab=n_vocab)
-        top = yield Max(own_top, [vocab])
-        sums = yield Sum(tf.stack([total * tf.exp(own_top - top), picked]), [vocab])
-        loss, d_logits = _loss_gradient(
-            logits, y, ids, top, sums, weight, n_vocab=n_vocab, z_loss=z_loss
-        )
-        losses.append(loss)
-        d_rows.append(tf.matmul(d_logits, table))
-        if not frozen:
-            part = to_float32(tf.matmul(d_logits, x, transpose_a=True))
-            d_table = [d_table[0] + part if d_table else part]
-    return tf.reduce_sum(losses), tf.reshape(tf.concat(d_rows, 0), hidden.shape), *d_table
+    chunks, widths = _even_parts(rows.shape[0], CHUNK_TOKENS), _even_parts(ids.shape[0], TILE_IDS)
+    tables, tile_ids = tf.split(tf.cast(table, rows.dtype), widths), tf.split(ids, widths)
+    total, d_rows = 0.0, []
+    d_tables: dict[int, tf.Tensor] = {}
+    # Each tile waits for the one before it, or the executor would start them all at once.
+    done: list[tf.Tensor] = []
+    for x, y in zip(tf.split(rows, chunks), tf.split(labels, chunks), strict=True):
+        tiles, parts = [], []
+        for part, own_ids in zip(tables, tile_ids, strict=True):
+            with tf.control_dependencies(done):
+                products = against_rows(x, part)
+            tiles.append(Tile((yield Sum(products, [embd])), own_ids))
+            done = [tile_parts(tiles[-1], y, head=objective.head)]
+            parts += done
+        losses, statistics = yield from objective.statistics(tiles, tf.stack(parts, 1), vocab)
+        scored = to_float32(y >= 0)
+        total, weights, dx = total + tf.reduce_sum(losses * scored), scored * weight, None
+        for index, (tile, part) in enumerate(zip(tiles, tables, strict=True)):
+            with tf.control_dependencies(done):
+                d_tile = _tile_gradient(tile, y, weights, *statistics, objective=objective)
+            dx = _accumulate(dx, tf.matmul(d_tile, part))
+            done = [dx]
+            if not frozen:
+                d_table = tf.matmul(d_tile, x, transpose_a=True)
+                d_tables[index] = _accumulate(d_tables.get(index), d_table)
+                done.append(d_tables[index])
+        d_rows.append(dx)
+    d_hidden = tf.cast(tf.reshape(tf.concat(d_rows, 0), hidden.shape), hidden.dtype)
+    return total, d_hidden, *([] if frozen else [tf.concat(list(d_tables.values()), 0)])
 
 
-def cross_entropy(
+def _accumulate(total: tf.Tensor | None, part: tf.Tensor) -> tf.Tensor:
+    return to_float32(part) if total is None else total + to_float32(part)
+
+
+def training_loss(
     hidden: mtf.Tensor,
     table: mtf.Tensor,
     labels: mtf.Tensor,
     weight: mtf.Tensor,
-    *,
-    n_vocab: int,
-    z_loss: float,
+    objective: Objective,
     frozen: bool = False,
 ) -> Loss:
     """Scores hidden [batch, sequence, embd] against table [vocab, embd], where labels >= 0.
 
-    `total` is the sum of negative log-likelihoods. The gradients are those of
-    weight * (total + z_loss * the sum of log(Z)^2); a `frozen` table gets none.
+    `total` is the sum of the tokens' losses. The gradients are those of `weight` times that and
+    any z-loss; a `frozen` table gets none.
     """
     vocab, embd = table.shape
     rows = labels.shape.dims
     results = [Output([], tf.float32, rows), Output.like(hidden, [vocab])]
     op = Fused(
-        _cross_entropy,
+        _loss,
         [hidden, table, labels, indices(table.mesh, vocab), weight],
         results if frozen else [*results, Output.like(table, rows)],
         dims=(vocab, embd),
-        n_vocab=n_vocab,
-        z_loss=z_loss,
+        objective=objective,
         frozen=frozen,
     )
     return Loss(*op.outputs)

@@ -1,10 +1,9 @@
-"""Layer normalisation over the last dimension."""
+"""Layer norm and RMSNorm over the last dimension."""
 
 from gptmesh.mesh.fused import Fused, Output, Steps, Sum
 from gptmesh.mesh.kernel import sum_leading, to_float32
+from gptmesh.mesh.ops.pointwise import Bias, plus_bias
 from gptmesh.mesh.shim import mtf, tf
-
-EPSILON = 1e-5
 
 
 def _share_of_mean(x: tf.Tensor, dim: mtf.Dimension) -> Sum:
@@ -12,50 +11,70 @@ def _share_of_mean(x: tf.Tensor, dim: mtf.Dimension) -> Sum:
 
 
 def _norm(
-    x: tf.Tensor, gain: tf.Tensor, bias: tf.Tensor, *, dim: mtf.Dimension, dtype: tf.DType
+    x: tf.Tensor,
+    gain: tf.Tensor,
+    *bias: tf.Tensor,
+    dim: mtf.Dimension,
+    centred: bool,
+    epsilon: float,
+    dtype: tf.DType,
 ) -> Steps:
-    mean = yield _share_of_mean(x, dim)
-    variance = yield _share_of_mean(tf.square(x - mean), dim)
-    inverse_std = tf.math.rsqrt(variance + EPSILON)
-    y = (x - mean) * inverse_std * gain + bias
-    return tf.cast(y, dtype), mean[..., 0], inverse_std[..., 0]
+    x, mean = to_float32(x), []
+    if centred:
+        mean = [(yield _share_of_mean(x, dim))]
+        x -= mean[0]
+    inverse_std = tf.math.rsqrt((yield _share_of_mean(tf.square(x), dim)) + epsilon)
+    y = tf.cast(plus_bias(x * inverse_std * gain, bias), dtype)
+    return y, *(statistic[..., 0] for statistic in (inverse_std, *mean))
 
 
 def _norm_gradient(
     dy: tf.Tensor,
     x: tf.Tensor,
     gain: tf.Tensor,
-    mean: tf.Tensor,
     inverse_std: tf.Tensor,
-    *,
+    *mean: tf.Tensor,
     dim: mtf.Dimension,
+    biased: bool,
 ) -> Steps:
     dy, inverse_std = to_float32(dy), inverse_std[..., None]
-    normal, d_normal = (x - mean[..., None]) * inverse_std, dy * gain
-    shift = yield _share_of_mean(d_normal, dim)
-    stretch = yield _share_of_mean(d_normal * normal, dim)
-    dx = (d_normal - shift - normal * stretch) * inverse_std
-    return dx, sum_leading(dy * normal, 1), sum_leading(dy, 1)
+    normal = (to_float32(x) - mean[0][..., None] if mean else to_float32(x)) * inverse_std
+    d_normal = dy * gain
+    dx = d_normal - normal * (yield _share_of_mean(d_normal * normal, dim))
+    if mean:
+        dx -= yield _share_of_mean(d_normal, dim)
+    d_gain, d_bias = sum_leading(dy * normal, gain.shape.rank), [sum_leading(dy, 1)] * biased
+    return tf.cast(dx * inverse_std, x.dtype), d_gain, *d_bias
 
 
-def layer_norm(x: mtf.Tensor, gain: mtf.Tensor, bias: mtf.Tensor, dtype: tf.DType) -> mtf.Tensor:
-    """Float32 [rows..., embd] gives [rows..., embd] in `dtype`."""
+def norm(
+    x: mtf.Tensor, gain: mtf.Tensor, bias: Bias, *, centred: bool, epsilon: float, dtype: tf.DType
+) -> mtf.Tensor:
+    """[rows..., width] gives the same in `dtype`. The gain is [width], or one number."""
     *rows, dim = x.shape
 
     def gradient(op: Fused, grads: list[mtf.Tensor]) -> list[mtf.Tensor]:
         inputs = [grads[0], x, gain, *op.outputs[1:]]
-        results = [Output.like(x), Output.like(gain, rows), Output.like(bias, rows)]
-        backward = Fused(_norm_gradient, inputs, results, one_kernel_unless_split=[dim], dim=dim)
+        results = [Output.like(y, (x.shape - y.shape).dims) for y in (x, gain, *bias)]
+        backward = Fused(
+            _norm_gradient,
+            inputs,
+            results,
+            one_kernel_unless_split=[dim],
+            dim=dim,
+            biased=bool(bias),
+        )
         return list(backward.outputs)
 
-    statistic = Output(rows, tf.float32)
     return Fused(
         _norm,
-        [x, gain, bias],
-        [Output(x.shape.dims, dtype), statistic, statistic],
+        [x, gain, *bias],
+        [Output(x.shape.dims, dtype), *[Output(rows, tf.float32)] * (1 + centred)],
         gradient=gradient,
         one_kernel_unless_split=[dim],
         cheap=True,
         dim=dim,
+        centred=centred,
+        epsilon=epsilon,
         dtype=dtype,
     ).outputs[0]

@@ -1,91 +1,102 @@
-"""The element-wise work between products, each piece as one pass over memory."""
+"""The element-wise work between products. A `bias` is a list of one tensor, or of none."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
+from gptmesh.mesh.derived import derived
 from gptmesh.mesh.fused import Fused, Output
 from gptmesh.mesh.kernel import kernel, sum_leading, to_float32
 from gptmesh.mesh.random import Dropout, dropout_mask
 from gptmesh.mesh.shim import mtf, tf
 
 Activation = Callable[[tf.Tensor], tf.Tensor]
+Bias = Sequence[mtf.Tensor]
 
 
-def _rows(x: mtf.Tensor, bias: mtf.Tensor) -> list[mtf.Dimension]:
-    return list((x.shape - bias.shape).dims)
-
-
-@kernel
-def _activate(x: tf.Tensor, bias: tf.Tensor, *, activation: Activation) -> tf.Tensor:
-    return tf.cast(activation(to_float32(x) + bias), x.dtype)
+def plus_bias(x: tf.Tensor, bias: Sequence[tf.Tensor]) -> tf.Tensor:
+    return to_float32(x) + bias[0] if bias else to_float32(x)
 
 
 @kernel
-def _activate_gradient(
-    dy: tf.Tensor, x: tf.Tensor, bias: tf.Tensor, *, activation: Activation
-) -> tuple[tf.Tensor, tf.Tensor]:
-    biased = to_float32(x) + bias
-    [dx] = tf.gradients(activation(biased), biased, to_float32(dy))
-    return tf.cast(dx, x.dtype), sum_leading(dx, bias.shape.rank)
+def _activate(x: tf.Tensor, *bias: tf.Tensor, activation: Activation) -> tf.Tensor:
+    return tf.cast(activation(plus_bias(x, bias)), x.dtype)
 
 
-def activate(x: mtf.Tensor, bias: mtf.Tensor, activation: Activation) -> mtf.Tensor:
+def activate(x: mtf.Tensor, bias: Bias, activation: Activation) -> mtf.Tensor:
     """activation(x + bias)."""
+    return derived(_activate, [x, *bias], [], Output.like(x), cheap=True, activation=activation)
 
-    def gradient(op: Fused, grads: list[mtf.Tensor]) -> list[mtf.Tensor]:
-        results = [Output.like(x), Output.like(bias, _rows(x, bias))]
-        return list(Fused(_activate_gradient, [*grads, x, bias], results, **op.settings).outputs)
 
+@kernel
+def _gate(x: tf.Tensor, gates: tf.Tensor, *biases: tf.Tensor, activation: Activation) -> tf.Tensor:
+    return tf.cast(plus_bias(x, biases[:1]) * activation(plus_bias(gates, biases[1:])), x.dtype)
+
+
+def gate(x: mtf.Tensor, gates: mtf.Tensor, biases: Bias, activation: Activation) -> mtf.Tensor:
+    """(x + biases[0]) * activation(gates + biases[1])."""
+    return derived(
+        _gate, [x, gates, *biases], [], Output.like(x), cheap=True, activation=activation
+    )
+
+
+@kernel
+def _amplify(x: tf.Tensor, gain: tf.Tensor) -> tf.Tensor:
+    return x * gain
+
+
+def amplify(x: mtf.Tensor, gain: mtf.Tensor) -> mtf.Tensor:
+    """Float32 `x` times a learned number."""
+    return derived(_amplify, [x, gain], [], Output.like(x))
+
+
+@kernel
+def _add_bias(x: tf.Tensor, *bias: tf.Tensor) -> tf.Tensor:
+    return plus_bias(x, bias)
+
+
+@kernel
+def _sum_rows(dy: tf.Tensor) -> tf.Tensor:
+    return sum_leading(dy, 1)
+
+
+def add_bias(x: mtf.Tensor, bias: Bias) -> mtf.Tensor:
+    """[rows..., embd] plus a bias, in float32."""
+
+    def gradient(_: Fused, grads: list[mtf.Tensor]) -> list[mtf.Tensor]:
+        sums = [Fused(_sum_rows, grads, [Output.like(b, x.shape[:-1])]).outputs[0] for b in bias]
+        return [cast(grads[0], x.dtype), *sums]
+
+    result = Output(x.shape.dims, tf.float32)
+    return Fused(_add_bias, [x, *bias], [result], gradient=gradient).outputs[0]
+
+
+@kernel
+def _cast(x: tf.Tensor, *, dtype: tf.DType) -> tf.Tensor:
+    return tf.cast(x, dtype)
+
+
+def cast(x: mtf.Tensor, dtype: tf.DType) -> mtf.Tensor:
+    if x.dtype == dtype:
+        return x
+    result = Output(x.shape.dims, dtype)
     return Fused(
-        _activate, [x, bias], [Output.like(x)], gradient=gradient, cheap=True, activation=activation
+        _cast, [x], [result], gradient=lambda _, grads: [cast(grads[0], x.dtype)], dtype=dtype
     ).outputs[0]
 
 
-def _dropped(x: tf.Tensor, noise: tuple[tf.Tensor, ...], rate: float) -> tf.Tensor:
-    return x * dropout_mask(noise, rate) if rate else x
-
-
 @kernel
-def _add_branch(
-    x: tf.Tensor, branch: tf.Tensor, bias: tf.Tensor, *noise: tf.Tensor, rate: float
-) -> tf.Tensor:
-    return x + _dropped(to_float32(branch) + bias, noise, rate)
+def _drop(x: tf.Tensor, *noise: tf.Tensor, rate: float, weight: float) -> tf.Tensor:
+    return x * (dropout_mask(noise, rate) * weight if rate else weight)
 
 
-@kernel
-def _add_branch_gradient(
-    dy: tf.Tensor, *noise: tf.Tensor, rate: float, dtype: tf.DType
-) -> tuple[tf.Tensor, tf.Tensor]:
-    dy = _dropped(dy, noise, rate)
-    return tf.cast(dy, dtype), sum_leading(dy, 1)
-
-
-def add_branch(x: mtf.Tensor, branch: mtf.Tensor, bias: mtf.Tensor, dropout: Dropout) -> mtf.Tensor:
-    """x + dropout(branch + bias), all over [rows..., embd]. The sum is float32."""
-    noise, rate = dropout.inputs(x.shape.dims), dropout.rate
-
-    def gradient(_: Fused, grads: list[mtf.Tensor]) -> list[mtf.Tensor]:
-        results = [Output.like(branch), Output.like(bias, _rows(x, bias))]
-        backward = Fused(
-            _add_branch_gradient, grads + noise, results, rate=rate, dtype=branch.dtype
-        )
-        return [*grads, *backward.outputs]
-
-    inputs = [x, branch, bias, *noise]
-    return Fused(_add_branch, inputs, [Output.like(x)], gradient=gradient, rate=rate).outputs[0]
-
-
-@kernel
-def _drop(x: tf.Tensor, *noise: tf.Tensor, rate: float) -> tf.Tensor:
-    return _dropped(x, noise, rate)
-
-
-def drop(x: mtf.Tensor, dropout: Dropout) -> mtf.Tensor:
-    if not dropout.rate:
+def drop(x: mtf.Tensor, dropout: Dropout, weight: float = 1.0) -> mtf.Tensor:
+    """weight * dropout(x), in float32."""
+    if not dropout.rate and weight == 1:
         return x
     return Fused(
         _drop,
         [x, *dropout.inputs(x.shape.dims)],
         [Output.like(x)],
-        gradient=lambda _, grads: [drop(grads[0], dropout)],
+        gradient=lambda _, grads: [drop(grads[0], dropout, weight)],
         rate=dropout.rate,
+        weight=weight,
     ).outputs[0]

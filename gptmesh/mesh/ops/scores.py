@@ -7,7 +7,7 @@ from gptmesh.mesh.dimensions import indices
 from gptmesh.mesh.fused import Fused, Max, Output, Steps, Sum
 from gptmesh.mesh.kernel import kernel, sizes, to_float32
 from gptmesh.mesh.ops.dense import against_rows, as_matrix
-from gptmesh.mesh.ops.loss import real_logits, softmax_parts
+from gptmesh.mesh.ops.objectives import Head, softmax_parts
 from gptmesh.mesh.shim import mtf, tf
 
 _VOCAB_CHUNK = 2048
@@ -30,10 +30,10 @@ def _padded_count(count: tf.Tensor) -> tf.Tensor:
 
 @kernel
 def _score_parts(
-    logits: tf.Tensor, labels: tf.Tensor, ids: tf.Tensor, *, n_vocab: int
+    logits: tf.Tensor, labels: tf.Tensor, ids: tf.Tensor, *, head: Head
 ) -> tuple[tf.Tensor, ...]:
-    logit_sum = tf.reduce_sum(tf.where(ids < n_vocab, to_float32(logits), 0.0), -1)
-    logits = real_logits(logits, ids, n_vocab)
+    n_vocab, logits = head.n_vocab, head.logits(logits, ids)
+    logit_sum = tf.reduce_sum(tf.where(ids < n_vocab, logits, 0.0), -1)
     top, total, picked = softmax_parts(logits, labels, ids)
     # Negated, so that a maximum finds the lowest of the ids that tie, as greedy decoding does.
     best = tf.reduce_max(tf.where(tf.equal(logits, top[:, None]), -ids, -n_vocab), -1)
@@ -47,9 +47,9 @@ def _token_scores(
     ids: tf.Tensor,
     *,
     dims: tuple[mtf.Dimension, mtf.Dimension],
-    n_vocab: int,
+    head: Head,
 ) -> Steps:
-    vocab, embd = dims
+    (vocab, embd), n_vocab = dims, head.n_vocab
     flat_labels = tf.reshape(labels, [-1])
     scored = tf.cast(tf.where(flat_labels >= 0), tf.int32)
     count = tf.shape(scored)[0]
@@ -61,7 +61,7 @@ def _token_scores(
         with tf.control_dependencies([parts[-1][0]] if parts else []):
             rows = table[chunk]
         logits = yield Sum(against_rows(x, rows), [embd])
-        parts.append(_score_parts(logits, y, ids[chunk], n_vocab=n_vocab))
+        parts.append(_score_parts(logits, y, ids[chunk], head=head))
     tops, totals, picked, logit_sums, bests = map(tf.stack, zip(*parts, strict=True))
     top = yield Max(tf.reduce_max(tops, 0), [vocab])
     best = yield Max(tf.reduce_max(tf.where(tf.equal(tops, top), bests, -n_vocab), 0), [vocab])
@@ -73,7 +73,7 @@ def _token_scores(
     )
 
 
-def token_scores(hidden: mtf.Tensor, table: mtf.Tensor, labels: mtf.Tensor, n_vocab: int) -> Scores:
+def token_scores(hidden: mtf.Tensor, table: mtf.Tensor, labels: mtf.Tensor, head: Head) -> Scores:
     """Scores hidden [batch, sequence, embd] against table [vocab, embd], where labels >= 0."""
     vocab, embd = table.shape
     op = Fused(
@@ -81,6 +81,6 @@ def token_scores(hidden: mtf.Tensor, table: mtf.Tensor, labels: mtf.Tensor, n_vo
         [hidden, table, labels, indices(table.mesh, vocab)],
         [Output(labels.shape.dims, tf.float32)] * 3,
         dims=(vocab, embd),
-        n_vocab=n_vocab,
+        head=head,
     )
     return Scores(*op.outputs)

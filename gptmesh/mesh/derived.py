@@ -1,0 +1,62 @@
+"""Fused operations whose gradient TensorFlow derives, by running the function again.
+
+That keeps every input for the backward pass, so the linear operations write their own gradients.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from gptmesh.mesh.fused import Fused, Output
+from gptmesh.mesh.kernel import is_compiled, kernel
+from gptmesh.mesh.shim import mtf, tf
+
+
+def _pull_back(
+    dy: tf.Tensor,
+    *slices: tf.Tensor,
+    of: Callable[..., tf.Tensor],
+    n_trained: int,
+    settings: tuple[tuple[str, Any], ...],
+) -> list[tf.Tensor]:
+    # Copies, since one input may have been computed from another.
+    inputs = [tf.identity(x) for x in slices]
+    y = of(*inputs, **dict(settings))
+    found = tf.gradients(y, inputs[:n_trained], dy, unconnected_gradients="zero")
+    return [tf.convert_to_tensor(gradient) for gradient in found]
+
+
+_compiled_pull_back = kernel(_pull_back)
+
+
+def derived(
+    function: Callable[..., tf.Tensor],
+    trained: Sequence[mtf.Tensor],
+    fixed: Sequence[mtf.Tensor],
+    result: Output,
+    *,
+    cheap: bool = False,
+    **settings: Any,
+) -> mtf.Tensor:
+    """`function(*trained, *fixed, **settings)`, which must not need another device's values."""
+    inputs = [*trained, *fixed]
+    dims = {dim.name: dim for x in inputs for dim in x.shape}
+
+    def gradient(_: Fused, grads: list[mtf.Tensor]) -> list[mtf.Tensor]:
+        results = [
+            Output.like(
+                x, [dim for name, dim in dims.items() if name not in x.shape.dimension_names]
+            )
+            for x in trained
+        ]
+        backward = Fused(
+            _compiled_pull_back if is_compiled(function) else _pull_back,
+            [*grads, *inputs],
+            results,
+            name=f"{function.__name__}_gradient",
+            of=function,
+            n_trained=len(trained),
+            settings=tuple(settings.items()),
+        )
+        return list(backward.outputs)
+
+    return Fused(function, inputs, [result], gradient=gradient, cheap=cheap, **settings).outputs[0]

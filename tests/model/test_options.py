@@ -1,0 +1,118 @@
+"""Each option of the model agrees with plain PyTorch, and learns."""
+
+import typing
+
+import numpy as np
+import pytest
+import torch
+
+from gptmesh.config.keys.model import Activation
+from gptmesh.mesh import reversible
+from gptmesh.model import gpt
+from gptmesh.model.activations import ACTIVATIONS
+from gptmesh.runtime import tf
+from gptmesh.sampling.filters import entmax_logits
+from tests import reference_model
+from tests.helpers import (
+    DROPOUT,
+    EXPERTS,
+    assert_all_close,
+    counting_batch,
+    gradients,
+    on_mesh,
+    random_weights,
+    small_config,
+    train_steps,
+)
+
+OPTIONS = {
+    "linear attention": {"attention_types": [[["linear"], 2]], "n_ctx": 70, "train_batch_size": 4},
+    "no attention": {"attention_types": [[["none", "global"], 1]]},
+    "rotary": {"rotary_emb": True, "rotary_base": 100},
+    "axial": {"axial_pos_emb": [2, 8]},
+    "gated MLP": {"mlp_glu": True, "n_inner": 48},
+    "scale norm": {"scalenorm": True},
+    "ReZero": {"rezero": True},
+    "RMSNorm": {"rms_norm": True, "norm_epsilon": 1e-3},
+    "memory keys": {"num_mem_kv": 3},
+    "macaron": {"macaron": True},
+    "shared": {"share_parameters": True},
+    "experts": EXPERTS,
+    "entmax": {"entmax_loss": True},
+    "both ways": {"mlm_training": True, "n_ctx": 150, "train_batch_size": 2},
+    "grouped queries": {"n_kv_head": 2},
+    "query/key norm": {"qk_norm": True},
+    "soft cap": {"logit_soft_cap": 3},
+    "no biases": {"no_bias": True},
+    "documents": {"mask_documents": True},
+    "reversible": {"reversible": True},
+}
+# Between them these hold every option, compiled and on a mesh.
+TOGETHER = {
+    "x:2 heads:x,vocab:x,experts:x": [
+        *("rotary", "gated MLP", "RMSNorm", "grouped queries", "query/key norm", "soft cap"),
+        *("no biases", "documents", "memory keys", "experts"),
+    ],
+    "x:2 embd:x": ["linear attention", "scale norm", "macaron", "shared", "entmax", "reversible"],
+    "x:1": ["no attention", "axial", "ReZero"],
+}
+
+
+def assert_matches_pytorch(config):
+    arrays = random_weights(config)
+    loss, found = gradients(config, arrays)
+    expected_loss, expected = reference_model.reference_gradients(
+        config, arrays, *counting_batch(config, 0)
+    )
+    assert loss == pytest.approx(expected_loss, abs=1e-5)
+    assert_all_close(found, expected, rtol=1e-4, atol=2e-6)
+
+
+@pytest.mark.parametrize("mesh", TOGETHER)
+def test_options_together_match_pytorch(mesh):
+    keys = {key: value for name in TOGETHER[mesh] for key, value in OPTIONS[name].items()}
+    assert_matches_pytorch(small_config(**keys, **on_mesh(mesh)))
+
+
+def test_the_activations_match_pytorch():
+    assert set(ACTIVATIONS) == set(typing.get_args(Activation))
+    x = np.linspace(-7, 7, 100, dtype=np.float32)
+    for name, activation in ACTIVATIONS.items():
+        ours, theirs = tf.Variable(x), torch.tensor(x, dtype=torch.float64, requires_grad=True)
+        with tf.GradientTape() as tape:
+            y = activation(ours)
+        expected = reference_model.ACTIVATIONS[name](theirs)
+        expected.sum().backward()
+        np.testing.assert_allclose(y, expected.detach(), atol=1e-5, err_msg=name)
+        np.testing.assert_allclose(tape.gradient(y, ours), theirs.grad, atol=1e-5, err_msg=name)
+
+
+@pytest.mark.parametrize("spread", [0, 0.1, 1, 5, 100])
+def test_entmax_sampling_has_entmaxs_probabilities(spread):
+    logits = np.random.default_rng(0).normal(0, spread, (4, 50257)).astype(np.float32)
+    expected = reference_model.entmax(torch.tensor(logits, dtype=torch.float64))
+    found = np.exp(entmax_logits(tf.constant(logits)))
+    np.testing.assert_allclose(found, expected, atol=2e-6)
+    np.testing.assert_allclose(found.sum(-1), 1, atol=1e-4)
+    assert (found == 0).any() == bool((expected == 0).any())
+
+
+@pytest.mark.usefixtures("uncompiled")
+class TestUncompiled:
+    @pytest.mark.slow
+    @pytest.mark.parametrize("name", OPTIONS)
+    def test_an_option_matches_pytorch_and_learns(self, name):
+        config = small_config(**OPTIONS[name])
+        assert_matches_pytorch(config)
+        losses = train_steps(config, 60).series("loss")
+        assert losses[-1] < losses[0] / 4
+
+    def test_reversing_gives_the_gradients_of_backpropagation_with_dropout(self, monkeypatch):
+        config = small_config(**DROPOUT, reversible=True, n_layer=4, attention_types=None)
+        arrays = random_weights(config)
+        loss, found = gradients(config, arrays)
+        monkeypatch.setattr(gpt, "reversible", reversible.two_streams)
+        expected_loss, expected = gradients(config, arrays)
+        assert loss == expected_loss
+        assert_all_close(found, expected, rtol=1e-4, atol=1e-6)
+        assert any((found[name] != expected[name]).any() for name in found)  # Two ways were taken.
