@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 from gptmesh.errors import InputError
 from gptmesh.mesh.kernel import kernel
+from gptmesh.mesh.ordering import once_made
 from gptmesh.mesh.pending import partial_sum, pending_parts, split_axes
 from gptmesh.mesh.shim import mtf, tf
 
@@ -143,8 +144,7 @@ def lower_call(
     def on_device(index: int) -> Any:
         slices = [argument[index] for argument in laid_out]
         if awaited:
-            with tf.control_dependencies([wait[index] for wait in awaited]):
-                slices[0] = tf.identity(slices[0])
+            slices[0] = once_made(slices[0], [wait[index] for wait in awaited])
         return function(*slices, **settings)
 
     values = mesh.on_each_device(on_device)
