@@ -20,15 +20,13 @@ class Replicas:
         self.text = lowered("hlo")
         client = xla_client.make_cpu_client(num_devices=count)
         self._devices = client.devices()
+        options = compiler.get_compile_options(count, 1, backend=client)
+        options.executable_build_options.debug_options.xla_backend_optimization_level = 0
         self._program = client.compile_and_load(
             _jax.mlir.hlo_to_stablehlo(lowered("hlo_serialized")),
             xla_client.DeviceList(tuple(self._devices)),
-            compiler.get_compile_options(count, 1, backend=client),
+            options,
         )
-
-    @property
-    def optimized_text(self):
-        return self._program.hlo_modules()[0].to_string()
 
     def __call__(self, *arguments):
         """Each argument and result has a first axis of replicas."""

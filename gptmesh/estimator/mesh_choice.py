@@ -6,7 +6,7 @@ from typing import Literal
 
 from gptmesh.config import Config
 from gptmesh.errors import InputError
-from gptmesh.mesh import machine
+from gptmesh.mesh import machine, tpu
 from gptmesh.mesh.cluster import find_cluster
 from gptmesh.mesh.gpus import count_gpus
 from gptmesh.plan import hardware, layouts, search, units
@@ -40,15 +40,16 @@ def fit_for_training(config: Config, auto: Auto | None = None) -> Config:
 
 
 def check_machine(config: Config) -> None:
-    if count_gpus():
+    if on_tpu := tpu.current():
+        on_tpu.check(config)
+    if on_tpu or count_gpus():
         return
     processes = find_cluster().size
     if config.n_devices // processes > hardware.most_logical_devices():
-        cores = machine.usable_cores()
-        here = f"{processes} processes have {cores} cores each" if processes > 1 else ""
+        who = f"each of {processes} processes" if processes > 1 else "this machine"
         raise InputError(
             f'{config.source}: mesh_shape "{config.mesh_shape}" has {config.n_devices} devices, '
-            f"and {here or f'this machine has {cores} cores'}. Add --set mesh_shape=null --set "
+            f"and {who} has {machine.usable_cores()} cores. Add --set mesh_shape=null --set "
             "layout=null to have a mesh chosen, or start more processes (see docs/scaling.md)."
         )
     if not machine.has_instructions_for(config.precision):
@@ -62,8 +63,10 @@ def check_machine(config: Config) -> None:
 def _available(asked_for: int) -> tuple[Hardware, int | None]:
     """This job's hardware, and its number of devices unless one process may choose that."""
     processes = find_cluster().size
+    if on_tpu := tpu.current():
+        return hardware.tpu(), len(on_tpu.cores)
     if gpus := count_gpus():
-        return hardware.gpu(), processes * gpus
+        return hardware.own_gpus(), processes * gpus
     if processes == 1:
         return hardware.this_machine(), None
     per_process = max(1, asked_for // processes)

@@ -1,4 +1,4 @@
-"""The TPU that this process trains on, if any: reaching it, and running one program on each core."""
+"""The TPU that this process trains on, if any: reaching it, and running a program on its cores."""
 
 import contextlib
 import dataclasses
@@ -114,6 +114,5 @@ def _initialize(target: str, settings: Any, job: str | None) -> Any:
     from gptmesh.runtime import tf
 
     with tf.Graph().as_default(), tf.compat.v1.Session(target, config=settings) as session:
-        return tf.tpu.experimental.Topology(
-            session.run(tf.compat.v1.tpu.initialize_system(job=job))
-        )
+        described = session.run(tf.compat.v1.tpu.initialize_system(job=job))
+    return tf.tpu.experimental.Topology(described)

@@ -1,6 +1,8 @@
 """The devices that a plan is for. Their speeds are round assumptions, never timed here."""
 
+import contextlib
 import dataclasses
+import subprocess
 
 from gptmesh.config import Config
 from gptmesh.config.layout import MAX_DEVICES
@@ -66,6 +68,15 @@ def cpu_cluster(memory: int | None = None, devices_per_process: int = 1) -> Hard
 
 def gpu() -> Hardware:
     return Hardware("gpu", 80 * GIB, 75e12, 1.5e12, 25e9, 3e-5, 2 * GIB, half_precision_speedup=2)
+
+
+def own_gpus() -> Hardware:
+    """With the memory of this machine's smallest, which TensorFlow does not tell."""
+    query = ["nvidia-smi", "--query-gpu=memory.total", "--format=csv,noheader,nounits"]
+    with contextlib.suppress(OSError, ValueError, subprocess.SubprocessError):
+        sizes = subprocess.run(query, capture_output=True, check=True, timeout=30).stdout.split()
+        return dataclasses.replace(gpu(), memory=min(map(int, sizes)) * MIB)
+    return gpu()
 
 
 def tpu() -> Hardware:

@@ -33,7 +33,7 @@ class Part:
 
 def branch(on: Slices, kind: str, matrices: Sequence[WeightSpec]) -> Part:
     """A norm, then attention or an MLP, then the addition to the stream."""
-    inner = _BRANCHES.get(kind, _mlp)(on, kind)
+    inner = _BRANCHES[kind](on, kind)
     inner += _products(on, [matrix for matrix in matrices if matrix.dims[0][0] != "experts"])
     passes = Work(streamed=2 * on.stream + on.branch)
     return norm(on) + inner + Part(on.stream if on.config.rezero else 0, 0, passes, passes)
@@ -62,10 +62,10 @@ def _products(on: Slices, matrices: Sequence[WeightSpec]) -> Part:
     return Part(0, 0, forward, backward + total(input_gradients.values()))
 
 
-def _mlp(on: Slices, _: str) -> Part:
+def _mlp(on: Slices, kind: str) -> Part:
     """Keeps what goes into the activation, and makes what comes out again."""
     hidden = on.tokens * on.size("intermediate_expanded", on.config.mlp_width) * on.itemsize
-    kept = hidden * (2 if on.config.mlp_glu else 1)
+    kept = hidden * (2 if kind == "gated" else 1)
     once = Work(streamed=2 * (kept + hidden))
     return Part(kept, kept + hidden + 2 * on.stream, once, once * 2.5)
 
@@ -133,6 +133,8 @@ _BRANCHES = {
     "global": _softmax_attention,
     "local": _softmax_attention,
     "linear": _linear_attention,
+    "plain": _mlp,
+    "gated": _mlp,
     "experts": _experts,
 }
 
