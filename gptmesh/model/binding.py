@@ -4,6 +4,8 @@ import dataclasses
 from collections.abc import Mapping
 from typing import NamedTuple
 
+import numpy as np
+
 from gptmesh.config import Config
 from gptmesh.mesh import ops
 from gptmesh.mesh.fused import Dims
@@ -55,6 +57,18 @@ class BoundModel:
         }
         return program, Scope(self.config, weights, fetch=self.fetch)
 
+    def turned(self) -> "BoundModel":
+        """With a copy of each kernel that has its outputs first, for products with a few rows."""
+        if self.fetch:  # Then the weights are not to be held whole even once.
+            return self
+        slices, dims = dict(self.slices), {}
+        for name, spec in weight_specs(self.config).items():
+            if name.endswith("/kernel"):
+                order = np.roll(range(len(spec.dims)), spec.output_axes).tolist()
+                dims[name] = [spec.dims[axis] for axis in order]
+                slices[name] = _transposed(slices[name], order)
+        return dataclasses.replace(self, slices=slices, stored_dims=dims)
+
     def take_rows(self, program: Program, x: tf.Tensor) -> mtf.Tensor:
         """Imports [batch] or [batch, sequence] of any size, after `pad_rows`."""
         dims = [("batch", self.mesh.size), ("sequence", self.config.n_ctx)][: x.shape.rank]
@@ -105,6 +119,15 @@ class BoundModel:
             noise = Noise(program.take(key), {"batch": rows, "sequence": places})
             model = dataclasses.replace(model, noise=noise)
         return gpt.hidden(ids, positions, OwnSequence.of(ids, places, self.config), model)
+
+
+def _transposed(slices: list[tf.Tensor], order: list[int]) -> list[tf.Tensor]:
+    made = {}
+    for x in slices:
+        if x.ref() not in made:  # Replicas in one process share a slice.
+            with tf.device(x.device):
+                made[x.ref()] = tf.transpose(x, order)
+    return [made[x.ref()] for x in slices]
 
 
 def _of_any_size(x: tf.Tensor) -> tf.Tensor:

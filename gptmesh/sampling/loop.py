@@ -7,15 +7,20 @@ newest half is read again, and sampling goes on from there.
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
+import numpy as np
+
+from gptmesh.config import Config
 from gptmesh.mesh.kernel import sizes
+from gptmesh.mesh.machine import usable_memory
 from gptmesh.mesh.random import make_key
 from gptmesh.model.binding import BoundModel
+from gptmesh.model.weights import count_parameters
 from gptmesh.runtime import tf
 from gptmesh.sampling.filters import choose
 from gptmesh.sampling.passes import CachedDecoder
 
-# Lengths are rounded up to these, since kernels are compiled for each length that they meet.
-_PROMPT_UNIT, _CACHE_UNIT = 32, 64
+# Lengths are rounded up to this, since kernels are compiled for each length that they meet.
+_LENGTH_UNIT = 32
 
 # Is shown each row's new token (-1 if it has none), and answers which rows are to stop.
 Listener = Callable[[tf.Tensor], tf.Tensor]
@@ -38,6 +43,7 @@ def generate(
     row_numbers: tf.Tensor,
     n_ids: int,
     listener: Listener | None = None,
+    many_rows: bool = False,
 ) -> dict[str, tf.Tensor]:
     """Continues the first `lengths` of each row of `prompts`, with ids below `n_ids`.
 
@@ -52,7 +58,7 @@ def generate(
     tokens = tf.where(tf.sequence_mask(lengths, sizes(tokens)[1]), tokens, eos_id or 0)
     lengths = tf.maximum(lengths, 1)
     row_index = tf.range(sizes(tokens)[0])
-    decoder = CachedDecoder(bound)
+    decoder = CachedDecoder(bound, many_rows)
 
     def append(rows: _Rows, logits: tf.Tensor) -> _Rows:
         keys = make_key(
@@ -84,8 +90,8 @@ def generate(
         rows = rows._replace(starts=tf.where(full, rows.lengths - (n_ctx + 1) // 2, rows.starts))
         used = rows.lengths - rows.starts
         longest = tf.reduce_max(used)
-        width = _round_up(longest, _PROMPT_UNIT, n_ctx)
-        room = _round_up(longest + max_tokens - rows.n_steps - 1, _CACHE_UNIT, n_ctx)
+        width = _round_up(longest, _LENGTH_UNIT, n_ctx)
+        room = _round_up(longest + max_tokens - rows.n_steps - 1, _LENGTH_UNIT, n_ctx)
         logits, caches = decoder.read_prompt(_windows(rows.tokens, rows.starts, width), used, room)
         return (_while(contexts_fit, read_token, append(rows, logits), caches)[0],)
 
@@ -97,6 +103,12 @@ def generate(
         "tokens": _windows(last.tokens, lengths, max_tokens)[:batch],
         "lengths": (last.lengths - lengths)[:batch],
     }
+
+
+def worth_a_second_copy(config: Config, n_rows: int, max_tokens: int) -> bool:
+    """Whether to generate with `many_rows`, which first copies the kernels."""
+    room = 4 * count_parameters(config) * np.float32().nbytes <= usable_memory()
+    return n_rows >= 4 and max_tokens >= 16 and room
 
 
 def _round_up(size: tf.Tensor, unit: int, limit: int) -> tf.Tensor:
@@ -114,4 +126,7 @@ def _while(condition: Callable[..., tf.Tensor], body: Callable[..., Any], *state
             lambda x, was: tf.ensure_shape(x, was.shape), body(*old), state
         )
 
-    return tf.while_loop(condition, keeping_shapes, state, parallel_iterations=1)
+    # With `back_prop`, building an inner loop adds a list for each of its tensors.
+    return tf.compat.v1.while_loop(
+        condition, keeping_shapes, state, parallel_iterations=1, back_prop=False
+    )

@@ -68,6 +68,7 @@ def assert_matches_pytorch(config):
     assert_all_close(found, expected, rtol=1e-4, atol=2e-6)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("mesh", TOGETHER)
 def test_options_together_match_pytorch(mesh):
     keys = {key: value for name in TOGETHER[mesh] for key, value in OPTIONS[name].items()}
@@ -108,7 +109,7 @@ class TestUncompiled:
         assert losses[-1] < losses[0] / 4
 
     def test_reversing_gives_the_gradients_of_backpropagation_with_dropout(self, monkeypatch):
-        config = small_config(**DROPOUT, reversible=True, n_layer=4, attention_types=None)
+        config = small_config(**DROPOUT, reversible=True)
         arrays = random_weights(config)
         loss, found = gradients(config, arrays)
         monkeypatch.setattr(gpt, "reversible", reversible.two_streams)

@@ -1,7 +1,8 @@
 """Attention of one new token to remembered keys and values.
 
-A cache is a ring, [batch, heads, slots, features]: position p lives in slot p mod slots. A local
-layer's ring is as long as its window, so old keys leave it by being overwritten.
+A cache is a ring, [batch, heads, slots, features]. Every row's newest position lies in the same
+slot, `cursor` mod slots, so one slice update writes them all, in place. A local layer's ring is as
+long as its window, so old keys leave it by being overwritten.
 """
 
 from typing import NamedTuple
@@ -12,19 +13,20 @@ from gptmesh.mesh.ops.attention import HIDDEN, Attended, attended_outputs
 from gptmesh.mesh.ops.linear_attention import key_weights
 from gptmesh.mesh.shim import mtf, tf
 
+FILLED_CURSOR = -1
 
-def _fill_cache(x: tf.Tensor, lengths: tf.Tensor, slots: tf.Tensor) -> tf.Tensor:
-    last = lengths[:, None] - 1
-    newest_in_slot = last - (last - slots) % sizes(slots)[0]
-    ring = tf.gather(x, tf.maximum(newest_in_slot, 0), axis=2, batch_dims=1)
+
+def _fill_cache(x: tf.Tensor, lengths: tf.Tensor, n_slots: tf.Tensor) -> tf.Tensor:
+    positions = tf.maximum(lengths[:, None] + tf.range(-n_slots, 0), 0)
+    ring = tf.gather(x, positions, axis=2, batch_dims=1)
     return tf.compat.v1.placeholder_with_default(ring, [None, x.shape[1], None, x.shape[3]])
 
 
-def fill_cache(x: mtf.Tensor, lengths: mtf.Tensor, slots: mtf.Tensor) -> mtf.Tensor:
+def fill_cache(x: mtf.Tensor, lengths: mtf.Tensor, n_slots: mtf.Tensor) -> mtf.Tensor:
     """A ring from the first `lengths` [batch] positions of [batch, heads, sequence, features]."""
-    batch, heads, _, features = x.shape
-    result = Output([batch, heads, *slots.shape, features], x.dtype)
-    return Fused(_fill_cache, [x, lengths, slots], [result]).outputs[0]
+    batch, heads, sequence, features = x.shape
+    result = Output([batch, heads, mtf.Dimension("slots", sequence.size), features], x.dtype)
+    return Fused(_fill_cache, [x, lengths, n_slots], [result]).outputs[0]
 
 
 def _last_position(x: tf.Tensor, lengths: tf.Tensor) -> tf.Tensor:
@@ -37,15 +39,18 @@ def last_position(x: mtf.Tensor, lengths: mtf.Tensor) -> mtf.Tensor:
     return Fused(_last_position, [x, lengths], [Output.like(x)]).outputs[0]
 
 
-@kernel
-def _places_to_write(position: tf.Tensor, k: tf.Tensor, slots: tf.Tensor) -> tf.Tensor:
-    batch, heads, _, _ = sizes(k)
-    row, head = tf.meshgrid(tf.range(batch), tf.range(heads), indexing="ij")
-    return tf.stack([row, head, position % sizes(slots)[0] + tf.zeros_like(head)], -1)[:, :, None]
-
-
-def _write(ring: tf.Tensor, where: tf.Tensor, x: tf.Tensor) -> tf.Tensor:
-    return tf.tensor_scatter_nd_update(ring, where, x)
+def _write(ring: tf.Tensor, x: tf.Tensor, begin: tf.Tensor) -> tf.Tensor:
+    # A kernel would copy the whole ring, and so does a scatter.
+    whole = 0b011
+    return tf.raw_ops.TensorStridedSliceUpdate(
+        input=ring,
+        value=x,
+        begin=begin,
+        end=begin + 1,
+        strides=[1] * 3,
+        begin_mask=whole,
+        end_mask=whole,
+    )
 
 
 class Ring(NamedTuple):
@@ -54,24 +59,16 @@ class Ring(NamedTuple):
     keys: mtf.Tensor
     values: mtf.Tensor
 
-    def write(
-        self, k: mtf.Tensor, v: mtf.Tensor, position: mtf.Tensor, slots: mtf.Tensor
-    ) -> "Ring":
-        """Takes in a sequence of one at `position` [batch, 1]. `slots` numbers the ring's."""
-        result = Output([*k.shape[:3], mtf.Dimension("coordinates", 3)], tf.int32)
-        [where] = Fused(_places_to_write, [position, k, slots], [result]).outputs
-        # No kernel, which would copy the whole ring.
-        writes = (
-            Fused(_write, [ring, where, x], [Output.like(ring)])
-            for ring, x in zip(self, (k, v), strict=True)
-        )
-        return Ring(*(write.outputs[0] for write in writes))
+    def write(self, k: mtf.Tensor, v: mtf.Tensor, begin: mtf.Tensor) -> "Ring":
+        """Takes in a sequence of one. `begin` is (0, 0, the slot)."""
+        pairs = zip(self, (k, v), strict=True)
+        return Ring(*(Fused(_write, [r, x, begin], [Output.like(r)]).outputs[0] for r, x in pairs))
 
 
-def _visible(ring: tf.Tensor, position: tf.Tensor, first: tf.Tensor) -> tf.Tensor:
-    """[batch, slots]: whether a slot holds one of the positions from `first` on."""
+def _visible(ring: tf.Tensor, cursor: tf.Tensor, reach: tf.Tensor) -> tf.Tensor:
+    """[batch, slots]: whether a slot is among the `reach` newest."""
     n_slots = sizes(ring)[2]
-    return position - (position - tf.range(n_slots)) % n_slots >= first
+    return (cursor - tf.range(n_slots)) % n_slots < reach
 
 
 def _by_shared_head(q: tf.Tensor, keys: tf.Tensor) -> tf.Tensor:
@@ -88,38 +85,40 @@ def _cached_attention(
     q: tf.Tensor,
     keys: tf.Tensor,
     values: tf.Tensor,
-    position: tf.Tensor,
-    first: tf.Tensor,
+    cursor: tf.Tensor,
+    reach: tf.Tensor,
     *,
     scale: float,
 ) -> tuple[tf.Tensor, tf.Tensor]:
     scores = to_float32(tf.matmul(_by_shared_head(q, keys), keys, transpose_b=True)) * scale
-    scores = tf.where(_visible(keys, position, first)[:, None, None], scores, HIDDEN)
+    scores = tf.where(_visible(keys, cursor, reach)[:, None, None], scores, HIDDEN)
     mixed = tf.matmul(tf.cast(tf.nn.softmax(scores), values.dtype), values)
     log_total = tf.reshape(tf.reduce_logsumexp(scores, -1), [-1, q.shape[1], 1])
     return _as_one_position(mixed, q), log_total
 
 
 def cached_attention(
-    q: mtf.Tensor, ring: Ring, position: mtf.Tensor, first: mtf.Tensor, scale: float
+    q: mtf.Tensor, ring: Ring, cursor: mtf.Tensor, reach: mtf.Tensor, scale: float
 ) -> Attended:
-    """`attention` for a sequence of one, which sees from `first` to `position` [batch, 1]."""
-    inputs = [q, *ring, position, first]
+    """`attention` for a sequence of one, which sees the `reach` [batch, 1] newest positions."""
+    inputs = [q, *ring, cursor, reach]
     return Attended(*Fused(_cached_attention, inputs, attended_outputs(q), scale=scale).outputs)
 
 
 @kernel
 def _cached_linear_attention(
-    q: tf.Tensor, keys: tf.Tensor, values: tf.Tensor, position: tf.Tensor
+    q: tf.Tensor, keys: tf.Tensor, values: tf.Tensor, cursor: tf.Tensor, reach: tf.Tensor
 ) -> tf.Tensor:
-    weights = tf.where(_visible(keys, position, 0)[:, None, :, None], key_weights(keys), 0.0)
+    weights = tf.where(_visible(keys, cursor, reach)[:, None, :, None], key_weights(keys), 0.0)
     queries = tf.nn.softmax(to_float32(_by_shared_head(q, keys)))
     queries /= tf.reduce_sum(weights, 2, keepdims=True)
     mixed = tf.matmul(tf.matmul(queries, weights, transpose_b=True), to_float32(values))
     return _as_one_position(mixed, q)
 
 
-def cached_linear_attention(q: mtf.Tensor, ring: Ring, position: mtf.Tensor) -> mtf.Tensor:
+def cached_linear_attention(
+    q: mtf.Tensor, ring: Ring, cursor: mtf.Tensor, reach: mtf.Tensor
+) -> mtf.Tensor:
     """`linear_attention` for a sequence of one."""
-    inputs = [q, *ring, position]
+    inputs = [q, *ring, cursor, reach]
     return Fused(_cached_linear_attention, inputs, attended_outputs(q)[:1]).outputs[0]

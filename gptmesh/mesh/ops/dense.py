@@ -41,9 +41,22 @@ def _dense_weight_gradient(x: tf.Tensor, dy: tf.Tensor, *, n_in: int) -> tf.Tens
     return tf.reshape(to_float32(dw), x.shape[n_rows:] + dy.shape[n_rows:])
 
 
+def _dense_turned(x: tf.Tensor, weight: tf.Tensor, *, n_in: int) -> tf.Tensor:
+    # As a batched product's left side, oneDNN reads the weights where they lie, without packing.
+    left = tf.cast(as_matrix(weight, n_in), x.dtype)[None]
+    y = tf.matmul(left, as_matrix(x, n_in)[None], transpose_b=True)
+    return _with_rows_of(x, -n_in, tf.transpose(y[0]), weight.shape[:-n_in])
+
+
 def dense(x: mtf.Tensor, weight: mtf.Tensor, trainable: bool = True) -> mtf.Tensor:
-    """[rows..., in...] times [in..., out...] gives [rows..., out...]."""
+    """[rows..., in...] times [in..., out...] gives [rows..., out...].
+
+    For inference the weight may be turned, to [out..., in...], which is faster on a few rows.
+    """
     n_in = sum(dim in x.shape.dims for dim in weight.shape)
+    if weight.shape[0] not in x.shape.dims:
+        result = Output(x.shape[:-n_in] + weight.shape[:-n_in], x.dtype, weight.shape[-n_in:])
+        return Fused(_dense_turned, [x, weight], [result], n_in=n_in).outputs[0]
     rows, inner, outer = x.shape[:-n_in], weight.shape[:n_in], weight.shape[n_in:]
 
     def gradient(_: Fused, grads: list[mtf.Tensor]) -> list[mtf.Tensor]:

@@ -1,0 +1,166 @@
+"""Any combination of options keeps every promise, on any layout."""
+
+import contextlib
+import random
+
+import numpy as np
+import pytest
+import torch
+
+import gptmesh
+from gptmesh.errors import InputError
+from gptmesh.estimator.checkpoints import Checkpoints
+from gptmesh.mesh.placement import cpu_mesh
+from gptmesh.mesh.shim import mtf, tf
+from gptmesh.model.binding import BoundModel
+from gptmesh.model.weights import weight_specs
+from gptmesh.sampling.passes import CachedDecoder
+from tests.helpers import (
+    DROPOUT,
+    EXPERTS,
+    assert_same_bits,
+    counting_batch,
+    random_weights,
+    small_config,
+    snapshot_of,
+    stored_arrays,
+    train_steps,
+)
+from tests.reference_model import reference_logits
+
+pytestmark = pytest.mark.usefixtures("uncompiled")
+
+SWITCHES = (
+    *("qk_norm", "mask_documents", "mlp_glu", "no_bias", "macaron", "share_parameters"),
+    *("reversible", "no_weight_tie", "recompute_grad", "entmax_loss", "split_slots"),
+)
+ONE_OF = (
+    ({}, {"rotary_emb": True}, {"axial_pos_emb": [4, 4]}),
+    ({}, {"rms_norm": True}, {"scalenorm": True}, {"rezero": True}),
+    ({}, {"n_kv_head": 2}),
+    ({}, {"num_mem_kv": 2}),
+    ({}, {"logit_soft_cap": 4}),
+    ({}, EXPERTS),
+    ({}, DROPOUT),
+    ({}, {}, {}, {}, {"mlm_training": True}),
+    ({}, {"opt_name": "muon", "muon_lr": 0.005}, {"opt_name": "adafactor"}),
+    [{"activation_function": name} for name in ("gelu", "silu", "squared_relu", "mish")],
+)
+DIMENSIONS = (
+    *("batch", "heads", "vocab", "intermediate_expanded", "experts", "embd"),
+    *("sequence", "memory_length", "features_per_head", "embed_sequence"),
+)
+
+
+def draw(seed):
+    """A valid config on a mesh of two or four devices."""
+    rng = random.Random(seed)
+    while True:
+        keys = {name: rng.random() < 0.35 for name in SWITCHES}
+        for choices in ONE_OF:
+            keys |= rng.choice(choices)
+        kinds = [rng.choice(["global", "local", "linear", "none"]), rng.choice(["global", "local"])]
+        # A key's bias has no true gradient, and these optimizers would magnify its rounding.
+        keys |= {"qkv_bias": False, "epsilon": 1e-6, "lr": 0.002, "n_vocab": 36}
+        with contextlib.suppress(InputError):
+            config = small_config(**keys, attention_types=[[kinds, 1]])
+            break
+    axes = rng.choice(["x", "xy"])
+    config = config.replace(mesh_shape=",".join(f"{axis}:2" for axis in axes))
+    rules = []
+    for dimension in rng.sample(DIMENSIONS, 5) + ["experts"] * bool(config.moe_layers):
+        with contextlib.suppress(InputError):
+            rule = f"{dimension}:{rng.choice(axes)}"
+            config = config.replace(layout=",".join([*rules, rule]))
+            rules.append(rule)
+    return config.replace(tokens_per_mb_per_replica=rng.choice([None, 16, 32]))
+
+
+def on_one_device(config):
+    return config.replace(mesh_shape=None, layout=None, tokens_per_mb_per_replica=None)
+
+
+def train_and_resume(config, arrays):
+    """The losses of four steps, and the weights after them: unbroken, then resumed at step 2."""
+    losses = []
+
+    class Recorder(gptmesh.Hook):
+        def after_step(self, state):
+            losses.append(state.figures["loss"])
+
+    params = {"config": config, "start": snapshot_of(arrays)}
+    with contextlib.closing(gptmesh.Estimator(gptmesh.model_fn, params)) as estimator:
+        estimator.train(lambda: (counting_batch(config, step) for step in range(4)), [Recorder()])
+        unbroken = stored_arrays(config.model_path)
+        estimator.restore(Checkpoints(config.model_path).open(2).snapshot())
+        estimator.train(lambda: (counting_batch(config, step) for step in (2, 3)), [Recorder()])
+    assert losses[4:] == losses[2:4]
+    return losses[:4], unbroken, stored_arrays(config.model_path)
+
+
+class OnMesh:
+    """The full pass and the cached passes, on the config's mesh."""
+
+    def __init__(self, config, arrays, many_rows):
+        rules = {
+            k: v for k, v in config.layout_rules.items() if k not in ("sequence", "memory_length")
+        }
+        mesh = cpu_mesh(config.mesh_axes, rules)
+        with tf.Graph().as_default():
+            self.session = tf.compat.v1.Session(config=gptmesh.session_config(config))
+            slices = {
+                name: mesh.make_slices(tf.constant(arrays[name]), mtf.Shape(spec.dims))
+                for name, spec in weight_specs(config).items()
+            }
+            bound = BoundModel(config, mesh, slices)
+            decoder = CachedDecoder(bound, many_rows)
+            self.tokens = tf.compat.v1.placeholder(tf.int32, [None, None])
+            self.lengths = tf.compat.v1.placeholder(tf.int32, [None])
+            self.logits = bound.logits(self.tokens)
+            self.prompt = decoder.read_prompt(self.tokens, self.lengths, config.n_ctx)
+            token = tf.gather(self.tokens, self.lengths, batch_dims=1)
+            self.next = decoder.read_token(token, self.lengths, self.prompt.caches)
+
+    def full(self, tokens):
+        return self.session.run(self.logits, {self.tokens: tokens})
+
+    def cached(self, tokens, lengths, n_steps):
+        steps = [self.session.run(self.prompt, {self.tokens: tokens, self.lengths: lengths})]
+        for step in range(n_steps):
+            caches = map(tf.nest.flatten, (self.prompt.caches, steps[-1].caches))
+            feeds = {self.tokens: tokens, self.lengths: lengths + step}
+            steps.append(self.session.run(self.next, feeds | dict(zip(*caches, strict=True))))
+        return np.stack([step.logits for step in steps], 1)
+
+
+@pytest.mark.parametrize(
+    "seed", [0, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(1, 16))]
+)
+def test_a_random_combination_keeps_every_promise(seed, tmp_path):
+    config = draw(seed).replace(model_path=str(tmp_path), steps_per_checkpoint=2)
+    arrays = random_weights(config)
+    losses, unbroken, resumed = train_and_resume(config, arrays)
+    expected = train_steps(on_one_device(config), 4, arrays).series("loss")
+    np.testing.assert_allclose(losses, expected, rtol=0, atol=1e-4)
+    assert_same_bits(resumed, unbroken)
+
+    model = OnMesh(config, arrays, many_rows=seed % 2 == 0)
+    tokens = np.random.default_rng(seed).integers(0, 8, (2, 16), np.int32)  # Some are end-of-text.
+    logits = model.full(tokens)
+    weights = {name: torch.tensor(x, dtype=torch.float64) for name, x in arrays.items()}
+    np.testing.assert_allclose(logits, reference_logits(config, weights, tokens), atol=1e-4)
+    other = tokens + np.int32([[0] * 9 + [10] * 7, [10] * 16])  # The future, and the other row.
+    change = np.abs(model.full(other) - logits)
+    assert (change[0, :9].max() > 1e-5) == config.mlm_training
+    if not config.mlm_training:
+        cached = model.cached(tokens, np.int32([5, 2]), 10)
+        np.testing.assert_allclose(cached, [logits[0, 4:15], logits[1, 1:12]], atol=1e-4)
+
+
+def test_the_draws_cover_every_option_and_dimension():
+    configs = [draw(seed) for seed in range(16)]
+    named = {key for choices in ONE_OF for keys in choices for key in keys} | set(SWITCHES)
+    default = small_config()
+    assert {k for k in named if all(getattr(c, k) == getattr(default, k) for c in configs)} == set()
+    assert {dimension for config in configs for dimension in config.layout_rules} == set(DIMENSIONS)
+    assert any(config.moe_layers and config.shards("experts") > 1 for config in configs)
