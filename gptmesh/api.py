@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from gptmesh.config import read_config_values
 from gptmesh.estimator import importing, trainer
+from gptmesh.estimator.job import open_together
 from gptmesh.estimator.sources import Step, open_model
 
 if TYPE_CHECKING:
@@ -40,7 +41,7 @@ def load(model: Path, step: Step = "latest", **keys: Any) -> "LanguageModel":
     """A run or a Hugging Face model, to score and generate with."""
     from gptmesh.estimator.language_model import LanguageModel
 
-    return LanguageModel.of(open_model(os.fspath(model), _as_overrides(keys), step))
+    return LanguageModel.of(open_together(os.fspath(model), _as_overrides(keys), step))
 
 
 def import_model(

@@ -4,6 +4,7 @@ import argparse
 from collections.abc import Mapping
 
 from gptmesh.cli import arguments, terminal
+from gptmesh.cli.job import in_job
 from gptmesh.errors import InputError
 
 HELP = "Score a model on its validation set, on given text, or on LAMBADA."
@@ -29,6 +30,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     arguments.add_gpu_ids(parser)
 
 
+@in_job
 def run(args: argparse.Namespace) -> None:
     if args.watch and (args.data or args.lambada or args.limit or args.step != "latest"):
         raise InputError(
@@ -37,18 +39,24 @@ def run(args: argparse.Namespace) -> None:
         )
     if args.initial and not args.watch:
         raise InputError("--initial goes with --watch. Add it.")
+    from gptmesh.mesh import peers
+    from gptmesh.mesh.cluster import find_cluster
+
     if args.watch:
+        if find_cluster().size > 1:
+            raise InputError("--watch is one process. Start it alone, or as TF_CONFIG's evaluator.")
         from gptmesh.estimator.watch import watch
 
         for metrics in watch(args.model, args.overrides, args.initial):
             show(metrics, args.json)
         return
-    from gptmesh.estimator.sources import open_model
+    from gptmesh.estimator.job import open_together
 
-    stored = open_model(args.model, args.overrides, args.step)
+    stored = open_together(args.model, args.overrides, args.step)
     from gptmesh.estimator.validation import evaluate
 
     show(evaluate(stored, args.data, args.text_key, args.lambada, args.limit), args.json)
+    peers.meet()
 
 
 def show(metrics: Mapping[str, float], as_json: bool = False) -> None:

@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 from gptmesh.cli import arguments, terminal
+from gptmesh.cli.job import in_job
 from gptmesh.errors import InputError
 from gptmesh.sampling.options import OPTION_TYPES, SamplingOptions
 
@@ -49,24 +50,35 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     arguments.add_gpu_ids(parser)
 
 
+@in_job
 def run(args: argparse.Namespace) -> None:
     options = SamplingOptions(**{name: getattr(args, name) for name in OPTION_TYPES})
+    from gptmesh.estimator.job import open_together
+    from gptmesh.mesh import peers
+    from gptmesh.mesh.cluster import find_cluster
+
+    chiefs_prompts = _read_prompts(args) if find_cluster().is_chief else []
+    stored = open_together(args.model, args.overrides, args.step)
+    prompts = peers.from_chief("the prompts", lambda: chiefs_prompts)
+    from gptmesh.estimator.language_model import LanguageModel
+
+    with contextlib.closing(LanguageModel.of(stored)) as model, _interruptible():
+        if args.json:
+            for generation in model.iterate_generations(prompts, options, args.stop):
+                terminal.write(json.dumps(dataclasses.asdict(generation)) + "\n")
+        else:
+            stream(model, prompts, options, args.stop)
+    peers.meet()
+
+
+def _read_prompts(args: argparse.Namespace) -> list[str]:
     from gptmesh.data.prompts import read_prompts
-    from gptmesh.estimator.sources import open_model
 
     files = args.prompt_file or ([] if args.prompt or sys.stdin.isatty() else ["-"])
     prompts = [*args.prompt, *(prompt for file in files for prompt in read_prompts(file))]
     if not prompts:
         raise InputError('there is no prompt. Give --prompt TEXT; --prompt "" starts a document.')
-    stored = open_model(args.model, args.overrides, args.step)
-    from gptmesh.estimator.language_model import LanguageModel
-
-    with contextlib.closing(LanguageModel.of(stored)) as model, _interruptible():
-        if not args.json:
-            stream(model, prompts, options, args.stop)
-            return
-        for generation in model.iterate_generations(prompts, options, args.stop):
-            terminal.write(json.dumps(dataclasses.asdict(generation)) + "\n")
+    return prompts
 
 
 def stream(

@@ -4,6 +4,7 @@ import argparse
 import shlex
 
 from gptmesh.cli import arguments, terminal
+from gptmesh.cli.job import in_job
 
 HELP = "Train a model, or resume its run."
 
@@ -15,9 +16,18 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--profile", action="store_true", help="trace a few steps and list the costliest operations"
     )
+    planned = parser.add_mutually_exclusive_group()
+    for flag, auto, text in (
+        ("--auto_layout", "layout", "the layout, on the config's mesh"),
+        ("--auto_layout_and_mesh_shape", "mesh", "the mesh and the layout"),
+    ):
+        planned.add_argument(
+            flag, action="store_const", dest="auto", const=auto, help=f"let `plan` choose {text}"
+        )
     arguments.add_gpu_ids(parser)
 
 
+@in_job
 def run(args: argparse.Namespace) -> int:
     from gptmesh.config import read_config_values
 
@@ -25,7 +35,9 @@ def run(args: argparse.Namespace) -> int:
     from gptmesh.estimator.trainer import train
     from gptmesh.report import summarize
 
-    result = train(given, args.data, new=args.new, profile=args.profile, text_key=args.text_key)
+    result = train(
+        given, args.data, new=args.new, profile=args.profile, text_key=args.text_key, auto=args.auto
+    )
     if result.steps_taken:
         terminal.write(summarize(result.model_path))
     if result.stop_reason:

@@ -1,5 +1,6 @@
 """The best weights so far. They are a copy of their own, so pruning never takes them."""
 
+import contextlib
 import logging
 import math
 from collections.abc import Callable, Iterable, Mapping
@@ -18,6 +19,7 @@ from gptmesh.estimator.checkpoint import (
 from gptmesh.estimator.checkpoints import Checkpoints
 from gptmesh.estimator.lock import locked
 from gptmesh.estimator.sources import StoredModel
+from gptmesh.mesh import peers
 
 logger = logging.getLogger(__name__)
 
@@ -53,16 +55,11 @@ class BestKeeper:
     def offer(
         self, step: int, metrics: Mapping[str, float], pieces: Callable[[], Iterable[Piece]]
     ) -> None:
+        """The chief decides, and each process writes its own `pieces`."""
         config, value = self._config, chosen_metric(self._config, metrics)
-        with locked(self._kept.folder, wait=True):
-            best = self._settle()
-            record = None
-            if best and basis(best.config, best.memory["metrics"]) == basis(config, metrics):
-                # A step that is scored again, after a resume or on another mesh, is no better.
-                record = value if best.step == step else best.memory["metrics"][config.best_metric]
-            elif best:
-                logger.warning("The evaluation has changed, so the best is chosen anew.")
-            if improves(config, value, record):
+        chief = peers.is_chief()
+        with locked(self._kept.folder, wait=True) if chief else contextlib.nullcontext():
+            if peers.from_chief("the best", lambda: self._is_new_best(step, value, metrics)):
                 write_checkpoint(
                     self._kept.path(step),
                     pieces(),
@@ -70,17 +67,29 @@ class BestKeeper:
                     config=config,
                     tokenizer=self._tokenizer,
                     memory={"metrics": dict(metrics)},
+                    writers=peers.cluster(),
                 )
-                best = self._settle()
-            if best and config.export_on_best:
+            if chief and (best := self._settle()) and config.export_on_best:
                 self._export(best, config.export_on_best)
+
+    def _is_new_best(self, step: int, value: float, metrics: Mapping[str, float]) -> bool:
+        """If so, also clears its place."""
+        config, best, record = self._config, self._settle(), None
+        if best and basis(best.config, best.memory["metrics"]) == basis(config, metrics):
+            # A step that is scored again, after a resume or on another mesh, is no better.
+            record = value if best.step == step else best.memory["metrics"][config.best_metric]
+        elif best:
+            logger.warning("The evaluation has changed, so the best is chosen anew.")
+        if better := improves(config, value, record):
+            remove_checkpoint(self._kept.path(step))
+        return better
 
     def _settle(self) -> Checkpoint | None:
         """Keeps only the last one written, which beat any other that a kill left behind."""
         whole = []
         for step in self._kept.steps():
             try:
-                checkpoint = self._kept.open(step)
+                checkpoint = Checkpoint(self._kept.path(step))
                 if not self._verified:
                     checkpoint.verify()
                 whole.append(checkpoint)

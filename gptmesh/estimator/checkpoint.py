@@ -1,7 +1,8 @@
 """One checkpoint: a folder of float32 slices, which any layout can read back.
 
 `manifest.json` is written last, and says where each slice lies and what its checksum is. A folder
-without one is an unfinished save, so nothing rests on renaming a folder.
+without one is an unfinished save, so nothing rests on renaming a folder. Each process of a job
+writes a file of its own, and the chief the manifest.
 """
 
 import dataclasses
@@ -10,7 +11,7 @@ import math
 import time
 import weakref
 import zlib
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import IO, Any
 
 import numpy as np
@@ -19,15 +20,18 @@ from gptmesh import storage
 from gptmesh.config import Config
 from gptmesh.data import Tokenizer
 from gptmesh.errors import InputError, RunError
-from gptmesh.model.weights import Region, Shape, Weights, whole
+from gptmesh.mesh.cluster import ALONE, Cluster
+from gptmesh.mesh.regions import Region, overlap, within
+from gptmesh.model.weights import Shape, Weights, whole
 
 FORMAT_VERSION = 1
 MANIFEST = "manifest.json"
 TOKENIZER = "tokenizer.json"
-_ARRAYS = "arrays.bin"
 _FLOAT = np.dtype("<f4")
+_BAND_ELEMENTS = 2**22  # A piece is read and checked whole, so large ones are cut up.
 
 Piece = tuple[str, Region, np.ndarray]
+_Index = dict[str, list[dict[str, Any]]]
 
 
 class DamagedCheckpoint(InputError):
@@ -51,17 +55,30 @@ def write_checkpoint(
     config: Config,
     tokenizer: Tokenizer | None,
     memory: Mapping[str, Any],
+    writers: Cluster = ALONE,
 ) -> None:
-    """`pieces` must cover each array. A save that fails leaves nothing behind."""
-    remove_checkpoint(folder)
+    """The writers' `pieces` must cover each array. A save that fails is never finished.
+
+    Several writers need a folder that was cleared before any began. They hear of one another only
+    through its files, so this can run beside training.
+    """
+    if writers.size == 1:
+        remove_checkpoint(folder)
     try:
         storage.make_dirs(folder)
+        arrays = _write_arrays(folder, f"arrays-{writers.index}.bin", pieces)
+        if not writers.is_chief:
+            storage.write_bytes(_index_path(folder, writers.index), json.dumps(arrays).encode())
+            return
+        for other in range(1, writers.size):
+            for name, parts in _take_index(_index_path(folder, other)).items():
+                arrays.setdefault(name, []).extend(parts)
         manifest = {
             "step": step,
             "saved_at": time.time(),
             "config": config.to_dict(),
             "memory": memory,
-            "arrays": _write_arrays(storage.join(folder, _ARRAYS), pieces),
+            "arrays": arrays,
         }
         if tokenizer:
             content = tokenizer.to_json().encode()
@@ -70,7 +87,8 @@ def write_checkpoint(
         stamped = {"format_version": FORMAT_VERSION, "crc32": _checksum(manifest), **manifest}
         storage.write_bytes(storage.join(folder, MANIFEST), json.dumps(stamped).encode())
     except BaseException as error:
-        remove_checkpoint(folder)
+        if writers.size == 1:
+            remove_checkpoint(folder)
         if isinstance(error, OSError):
             error.filename = error.filename or folder
         raise
@@ -82,21 +100,45 @@ def remove_checkpoint(folder: str) -> None:
     storage.remove(folder)
 
 
-def _write_arrays(path: str, pieces: Iterable[Piece]) -> dict[str, list[dict[str, Any]]]:
-    arrays: dict[str, list[dict[str, Any]]] = {}
+def _write_arrays(folder: str, file_name: str, pieces: Iterable[Piece]) -> _Index:
+    arrays: _Index = {}
     offset = 0
-    with storage.open_binary(path, "wb") as file:
-        for name, region, value in pieces:
+    with storage.open_binary(storage.join(folder, file_name), "wb") as file:
+        for name, region, value in _in_bands(pieces):
             if not np.isfinite(value).all():
                 raise RunError(f'"{name}" is not finite, so it was not saved. Lower "lr".')
             content = np.ravel(value.astype(_FLOAT, copy=False)).data
             file.write(content)
-            bounds = [[part.start, part.stop] for part in region]
-            piece = {"bounds": bounds, "offset": offset, "crc32": zlib.crc32(content)}
+            bounds, crc32 = [[part.start, part.stop] for part in region], zlib.crc32(content)
+            piece = {"bounds": bounds, "file": file_name, "offset": offset, "crc32": crc32}
             arrays.setdefault(name, []).append(piece)
             offset += content.nbytes
         storage.sync(file)
     return arrays
+
+
+def _in_bands(pieces: Iterable[Piece]) -> Iterator[Piece]:
+    for name, region, value in pieces:
+        if value.size <= _BAND_ELEMENTS:
+            yield name, region, value
+            continue
+        rows, height = region[0], max(1, _BAND_ELEMENTS // value[0].size)
+        for top in range(rows.start, rows.stop, height):
+            band = (slice(top, min(top + height, rows.stop)), *region[1:])
+            yield name, band, value[within(band, region)]
+
+
+def _index_path(folder: str, writer: int) -> str:
+    return storage.join(folder, f"arrays-{writer}.json")
+
+
+def _take_index(path: str) -> _Index:
+    """Waits for another writer. If that one dies, so does this process."""
+    while not storage.exists(path):
+        time.sleep(0.02)
+    index = storage.read_json(path)
+    storage.remove(path)
+    return dict(index)
 
 
 def _checksum(manifest: Mapping[str, Any]) -> int:
@@ -113,7 +155,7 @@ class Checkpoint:
         self.step: int = self._manifest["step"]
         self.saved_at: float = self._manifest["saved_at"]
         self.memory: dict[str, Any] = self._manifest["memory"]
-        self._arrays: dict[str, list[dict[str, Any]]] = self._manifest["arrays"]
+        self._arrays: _Index = self._manifest["arrays"]
         self.shapes: dict[str, Shape] = {
             name: tuple(
                 max(stop for _, stop in axis)
@@ -140,25 +182,21 @@ class Checkpoint:
         result = np.empty([part.stop - part.start for part in region], np.float32)
         for piece in self._arrays[name]:
             held = tuple(slice(*bounds) for bounds in piece["bounds"])
-            both = tuple(
-                slice(max(a.start, b.start), min(a.stop, b.stop))
-                for a, b in zip(region, held, strict=True)
-            )
-            if all(part.start < part.stop for part in both):
-                result[_within(both, region)] = self._read_piece(piece)[_within(both, held)]
+            if (both := overlap(region, held)) is not None:
+                result[within(both, region)] = self._read_piece(piece)[within(both, held)]
         return result
 
-    def verify(self) -> None:
-        """Raises `DamagedCheckpoint` unless all of it reads."""
+    def verify(self, readers: Cluster = ALONE) -> None:
+        """Raises `DamagedCheckpoint` unless this reader's share of it reads."""
         self.tokenizer()
-        for pieces in self._arrays.values():
-            for piece in pieces:
-                self._read_piece(piece)
+        pieces = [piece for pieces in self._arrays.values() for piece in pieces]
+        for piece in pieces[readers.index :: readers.size]:
+            self._read_piece(piece)
 
     def _read_piece(self, piece: Mapping[str, Any]) -> np.ndarray:
         shape = [stop - start for start, stop in piece["bounds"]]
         size = math.prod(shape) * _FLOAT.itemsize
-        content = self._read(_ARRAYS, piece["offset"], size, piece["crc32"])
+        content = self._read(piece["file"], piece["offset"], size, piece["crc32"])
         return np.frombuffer(content, _FLOAT).reshape(shape)
 
     def _read(self, name: str, offset: int, size: int, crc32: int) -> bytes:
@@ -193,9 +231,3 @@ class Checkpoint:
         if crc32 != _checksum(manifest):
             raise DamagedCheckpoint(f"{path}: is corrupt.")
         return manifest
-
-
-def _within(part: Region, outer: Region) -> Region:
-    return tuple(
-        slice(a.start - b.start, a.stop - b.start) for a, b in zip(part, outer, strict=True)
-    )

@@ -12,6 +12,7 @@ from gptmesh.estimator.checkpoint import (
     DamagedCheckpoint,
     remove_checkpoint,
 )
+from gptmesh.mesh import peers
 
 logger = logging.getLogger(__name__)
 
@@ -34,19 +35,30 @@ class Checkpoints:
         """The steps of the finished checkpoints, oldest first."""
         return list(filter(self.is_finished, self.begun_steps()))
 
+    def verified(self, step: int) -> Checkpoint:
+        """The job's processes each check a share of it, and come to one verdict."""
+        fault = None
+        try:
+            checkpoint = Checkpoint(self.path(step))
+            checkpoint.verify(peers.cluster())
+        except DamagedCheckpoint as error:
+            fault = str(error)
+        for message in filter(None, peers.gather("a checkpoint's state", fault)):
+            raise DamagedCheckpoint(message)
+        return checkpoint
+
     def open(self, step: int) -> Checkpoint:
         if not self.is_finished(step):
             steps = ", ".join(map(str, self.steps())) or "none yet"
             raise InputError(f"{self.folder}: has no step {step}. Its steps are: {steps}.")
-        return Checkpoint(self.path(step))
+        return self.verified(step)
 
     def latest(self) -> Checkpoint | None:
         """The newest that is whole. If all are damaged, that is an error, never a fresh start."""
         faults: list[str] = []
-        for step in reversed(self.steps()):
+        for step in reversed(peers.from_chief("the checkpoints", self.steps)):
             try:
-                checkpoint = Checkpoint(self.path(step))
-                checkpoint.verify()
+                checkpoint = self.verified(step)
             except DamagedCheckpoint as fault:
                 faults.append(str(fault))
                 continue

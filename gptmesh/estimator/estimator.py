@@ -13,9 +13,10 @@ from gptmesh.errors import RunError
 from gptmesh.estimator.checkpoint import Piece, Snapshot
 from gptmesh.estimator.hooks.state import TrainState
 from gptmesh.estimator.spec import EstimatorSpec, ModeKeys
-from gptmesh.mesh.session import session_config
+from gptmesh.mesh import peers
+from gptmesh.mesh.session import open_session
 from gptmesh.mesh.variables import VariableStore
-from gptmesh.runtime import quietly, tf
+from gptmesh.runtime import tf
 
 _train = tf.compat.v1.train
 InputFn = Callable[..., Iterable[Any]]
@@ -43,10 +44,9 @@ class Estimator:
         with self._graph.as_default():
             self._store = VariableStore.of_default_graph()
         self._built: dict[Any, _Built] = {}
-        with quietly():
-            settings = session_config(self.params["config"])
-            self._session = tf.compat.v1.Session(graph=self._graph, config=settings)
+        self._session = open_session(self._graph, self.params["config"])
 
+    @peers.depending_on_others()
     def train(
         self, input_fn: InputFn, hooks: Sequence[Any] = (), steps: int | None = None
     ) -> "Estimator":
@@ -67,6 +67,7 @@ class Estimator:
                     hook.end(self._session)
         return self
 
+    @peers.depending_on_others()
     def evaluate(self, input_fn: InputFn, steps: int | None = None) -> dict[str, float]:
         """The spec's metrics over the input. `loss` is weighted by tokens."""
         with self._running(ModeKeys.EVAL, input_fn, steps) as (built, batches):
@@ -86,6 +87,7 @@ class Estimator:
             for row in zip(*batch.values(), strict=True):
                 yield dict(zip(batch, row, strict=True))
 
+    @peers.depending_on_others()
     def run(self, mode: str, features: Any, labels: Any = None) -> dict[str, np.ndarray]:
         """One batch's predictions, in EVAL or PREDICT mode."""
         built = self._build(mode, (features, labels))
@@ -173,8 +175,9 @@ def _saving_on_failure(state: TrainState) -> Iterator[None]:
     except (RunError, OSError, tf.errors.OpError):
         raise  # The weights, or the disk, are not to be trusted.
     except Exception:
-        state.interrupted = True
-        state.save_now()
+        if peers.cluster().size == 1:  # Other processes may be in the next step already.
+            state.interrupted = True
+            state.save_now()
         raise
     finally:
         state.wait_for_saves()

@@ -55,3 +55,19 @@ class Journal:
 
     def _append(self, name: str, line: Mapping[str, Any]) -> None:
         storage.append_bytes(storage.join(self._folder, name), f"{to_json_line(line)}\n".encode())
+
+
+class NoJournal(Journal):
+    """For a process other than the chief, whose figures are the same."""
+
+    def __init__(self) -> None:
+        pass
+
+    def metrics(self, step: int, split: str, values: Mapping[str, float]) -> None:
+        pass
+
+    def sample(self, step: int, number: int, prompt: str, text: str) -> None:
+        pass
+
+    def close(self) -> None:
+        pass

@@ -4,13 +4,16 @@ from collections.abc import Mapping
 from typing import Any
 
 from gptmesh.config import Config
+from gptmesh.estimator.hooks.agreement import AgreementHook
+from gptmesh.estimator.hooks.replicas import ReplicaHook
 from gptmesh.estimator.hooks.restore import RestoreHook
 from gptmesh.estimator.hooks.saver import SaverHook
 from gptmesh.estimator.hooks.state import TrainState
 from gptmesh.estimator.inference import evaluation, prediction
 from gptmesh.estimator.spec import EstimatorSpec, ModeKeys, make_spec
 from gptmesh.estimator.train_step import train_step
-from gptmesh.mesh.placement import PlacementMesh, cpu_mesh
+from gptmesh.mesh.placement import PlacementMesh
+from gptmesh.mesh.session import make_mesh
 from gptmesh.mesh.variables import VariableStore
 from gptmesh.model.binding import BoundModel
 from gptmesh.model.weights import weight_specs
@@ -28,6 +31,7 @@ def model_fn(
     Args:
         features: `tokens`, int32 [batch, sequence]. To sample, PREDICT also needs `lengths`
             [batch], and takes the sampling options as scalars; without, it gives logits.
+            In a job of several processes, TRAIN takes only this one's rows.
         labels: For TRAIN and EVAL, each token's successor, or -1 where none is scored.
         params: `config`, with `n_vocab` set. Optionally `tokenizer`, which is saved in checkpoints
             and gives bits per byte, and `start`, a `Snapshot` to restore in place of the newest
@@ -40,7 +44,7 @@ def model_fn(
     if mode == ModeKeys.TRAIN:
         train_op, figures = train_step(model, store, features["tokens"], labels)
         TrainState.create(config, figures, store)
-        hooks = [restore, SaverHook(store, params)]
+        hooks = [restore, AgreementHook(), ReplicaHook(), SaverHook(store, params)]
         return make_spec(mode, loss=figures["loss"], train_op=train_op, training_hooks=hooks)
     if mode == ModeKeys.EVAL:
         parts = evaluation(model, features["tokens"], labels, params.get("tokenizer"))
@@ -54,7 +58,7 @@ def _make_mesh(config: Config, mode: str) -> PlacementMesh:
     if mode != ModeKeys.TRAIN:
         # Sequences then come in any length. No weight has these dimensions, so none moves.
         rules = {dim: rules[dim] for dim in rules.keys() - {"sequence", "memory_length"}}
-    return cpu_mesh(config.mesh_axes or {"all": 1}, rules)
+    return make_mesh(config, rules)
 
 
 def _bind_weights(config: Config, store: VariableStore, mesh: PlacementMesh) -> BoundModel:

@@ -20,7 +20,8 @@ from gptmesh.data import Corpus, Tokenizer, prepare_once
 from gptmesh.errors import InputError
 from gptmesh.estimator.checkpoint import TOKENIZER, Checkpoint, Snapshot
 from gptmesh.estimator.checkpoints import Checkpoints
-from gptmesh.estimator.mesh_choice import check_machine, fit_for_training
+from gptmesh.estimator.job import described, has_devices_for
+from gptmesh.estimator.mesh_choice import Auto, check_machine, fit_for_training
 from gptmesh.estimator.run_folder import open_run_corpus, text_folder
 from gptmesh.estimator.sources import (
     StoredModel,
@@ -28,10 +29,11 @@ from gptmesh.estimator.sources import (
     open_model,
     require_same_shape,
 )
+from gptmesh.mesh import peers
+from gptmesh.plan.search import PLANNED_KEYS
 
 logger = logging.getLogger(__name__)
 
-_MESH_KEYS = ("mesh_shape", "layout", "tokens_per_mb_per_replica")
 _KEYS_THAT_REORDER_DATA = {
     "train_batch_size",
     "seed",
@@ -49,6 +51,15 @@ class Run:
     start: Snapshot
 
     def write_description(self) -> None:
+        """The chief writes it, and the others must see it."""
+        peers.from_chief("the description", self._write_description)
+        if peers.anyone(not is_run_folder(self.config.model_path)):
+            raise InputError(
+                f"{self.config.model_path}: is not the same folder in every process. "
+                'Set "model_path" to a folder that all the machines share.'
+            )
+
+    def _write_description(self) -> None:
         folder = self.config.model_path
         write_run_config(folder, self.config)
         if not self.start.step:  # It may be from an attempt with other settings.
@@ -57,7 +68,9 @@ class Run:
             self.tokenizer.save(storage.join(folder, TOKENIZER))
 
 
-def set_up(given: ConfigValues, data: Sequence[str], text_key: str) -> Run:
+def set_up(
+    given: ConfigValues, data: Sequence[str], text_key: str, auto: Auto | None = None
+) -> Run:
     folder = given.model_path
     earlier = load_config(folder) if is_run_folder(folder) and not given.is_run_folder else None
     checkpoint = Checkpoints(folder).to_resume_from()
@@ -66,16 +79,22 @@ def set_up(given: ConfigValues, data: Sequence[str], text_key: str) -> Run:
     init_from = given.values.get("init_from", earlier.init_from if earlier else None)
     source = _source_of_weights(checkpoint, init_from)
     config = _settle_config(given, source, init_from, resuming=resumed is not None)
-    if config.mesh_shape is not None:
+    if config.mesh_shape is not None and auto != "mesh":
         check_machine(config)
-    if data:
-        _prepare_text(data, text_key, config, source, resuming=resumed is not None)
     if data or (earlier and not earlier.datasets and "datasets" not in given.overridden):
         config = config.replace(datasets=())
-    corpus = open_run_corpus(config)
+    peers.require_same("the config", described(config) | {"the number of --data files": len(data)})
+    if data:
+        _require_same_text(data, text_key)
+        peers.from_chief(
+            "the text", lambda: _prepare_text(data, text_key, config, source, replace=not resumed)
+        )
+    with peers.chief_first():
+        corpus = open_run_corpus(config)
     config = config.replace(n_vocab=config.n_vocab or corpus.n_vocab, eos_id=corpus.eos_id)
-    config = fit_for_training(config)
+    config = fit_for_training(config, auto)
     tokenizer = _settle_tokenizer(corpus, source)
+    peers.require_same("the data", {"their data": corpus.fingerprint} | described(config))
     if resumed:
         _report_changes(config, corpus, resumed)
     start = resumed.snapshot() if resumed else initial_snapshot(config, source and source.merged())
@@ -102,8 +121,8 @@ def _settle_config(
     inherited = [*SHAPE_KEYS, "eos_id"]
     if resuming:
         inherited += ADAPTER_KEYS
-        if "mesh_shape" not in given.values:  # The same mesh gives the same bits.
-            inherited += _MESH_KEYS
+        if "mesh_shape" not in given.values and has_devices_for(source.config):
+            inherited += PLANNED_KEYS  # The same mesh gives the same bits.
     config = given.build(**{key: getattr(source.config, key) for key in inherited})
     config = config.replace(n_vocab=config.n_vocab or source.config.n_vocab, init_from=init_from)
     if resuming:
@@ -114,12 +133,17 @@ def _settle_config(
     return _with_absolute_paths(config)
 
 
+def _require_same_text(data: Sequence[str], text_key: str) -> None:
+    if peers.cluster().size > 1:
+        peers.require_same("the text", {"their data": [hash_files(find_text_files(data)), text_key]})
+
+
 def _prepare_text(
-    data: Sequence[str], text_key: str, config: Config, source: StoredModel | None, resuming: bool
+    data: Sequence[str], text_key: str, config: Config, source: StoredModel | None, replace: bool
 ) -> None:
     tokenizer = (source.tokenizer if source else None) or config.tokenizer
     folder, fraction = text_folder(config.model_path), config.eval_fraction
-    prepare_once(data, folder, tokenizer, fraction, text_key=text_key, replace=not resuming)
+    prepare_once(data, folder, tokenizer, fraction, text_key=text_key, replace=replace)
 
 
 def _absolute(name: str | None) -> str | None:

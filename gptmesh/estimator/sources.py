@@ -46,7 +46,7 @@ class StoredModel:
 
 def open_model(model: str, overrides: Sequence[str] = (), step: Step = "latest") -> StoredModel:
     """A model to evaluate, sample or export. A run's own mesh is dropped unless asked for."""
-    if not _is_ours(model):
+    if not is_ours(model):
         return _open_hugging_face(model, overrides, step)
     config = run_config(model, overrides)
     checkpoint = choose_checkpoint(config.model_path, step)
@@ -75,9 +75,7 @@ def choose_checkpoint(model_path: str, step: Step) -> Checkpoint:
     checkpoints, best = Checkpoints(model_path), Checkpoints(model_path, "best")
     if isinstance(step, int):
         only_in_best = best.is_finished(step) and not checkpoints.is_finished(step)
-        checkpoint = (best if only_in_best else checkpoints).open(step)
-        checkpoint.verify()
-        return checkpoint
+        return (best if only_in_best else checkpoints).open(step)
     if step not in ("latest", "best"):
         raise InputError(f'the step is "{step}". Give a number, "latest" or "best".')
     found = (best if step == "best" else checkpoints).latest()
@@ -136,7 +134,7 @@ def check_shapes(config: Config, weights: Weights) -> None:
             )
 
 
-def _is_ours(model: str) -> bool:
+def is_ours(model: str) -> bool:
     if storage.is_dir(model):
         return is_run_folder(model) or not storage.exists(storage.join(model, "config.json"))
     if storage.exists(model) or storage.is_remote(model) or model.endswith(".json"):

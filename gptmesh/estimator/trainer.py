@@ -11,9 +11,12 @@ from gptmesh.config import Config, ConfigValues
 from gptmesh.data import Corpus
 from gptmesh.errors import InputError
 from gptmesh.estimator.checkpoints import Checkpoints
+from gptmesh.estimator.job import join_to_train
+from gptmesh.estimator.mesh_choice import Auto
 from gptmesh.estimator.run_folder import claimed
 from gptmesh.estimator.run_setup import Run, set_up
 from gptmesh.export.formats import check_exportable
+from gptmesh.mesh import peers
 from gptmesh.model.weights import count_parameters
 
 if TYPE_CHECKING:
@@ -38,39 +41,46 @@ def train(
     new: bool = False,
     profile: bool = False,
     text_key: str = "text",
+    auto: Auto | None = None,
 ) -> TrainResult:
-    with claimed(given.model_path, new, keep_text=not data):
-        run = set_up(given, data, text_key)
-        config, step = run.config, run.start.step
-        if config.export_on_best:
-            check_exportable(config.export_on_best, config, run.tokenizer)
-        if step >= config.train_steps:
-            logger.info('The run is already at step %d. Raise "train_steps" to go on.', step)
-            return TrainResult(config.model_path, step)
-        return _train(run, hooks, profile)
+    given = join_to_train(given, auto)
+    with peers.depending_on_others(), contextlib.ExitStack() as stack:
+        claim = claimed(given.model_path, new, keep_text=not data)
+        peers.from_chief("the run folder", lambda: stack.enter_context(claim))
+        result = _train(set_up(given, data, text_key, auto), hooks, profile)
+        peers.meet()
+    return result
 
 
-def train_batches(corpus: Corpus, first_step: int) -> Iterator[tuple[dict[str, Any], Any]]:
+def train_batches(
+    corpus: Corpus, first_step: int, rows: range | None = None
+) -> Iterator[tuple[dict[str, Any], Any]]:
     """Each batch is read while the step before it runs."""
     with ThreadPoolExecutor(1, "input") as reader:
-        step, coming = first_step, reader.submit(corpus.train_batch, first_step)
+        step, coming = first_step, reader.submit(corpus.train_batch, first_step, rows)
         while True:
             batch, step = coming.result(), step + 1
-            coming = reader.submit(corpus.train_batch, step)
+            coming = reader.submit(corpus.train_batch, step, rows)
             yield {"tokens": batch.tokens}, batch.labels
 
 
 def _train(run: Run, extra_hooks: Sequence["Hook"], profile: bool) -> TrainResult:
+    config, first = run.config, run.start.step
+    if config.export_on_best:
+        check_exportable(config.export_on_best, config, run.tokenizer)
+    if first >= config.train_steps:
+        logger.info('The run is already at step %d. Raise "train_steps" to go on.', first)
+        return TrainResult(config.model_path, first)
     # Imported here so that bad input is refused before TensorFlow loads.
     from gptmesh.estimator.hooks.early_stopping import out_of_patience
     from gptmesh.estimator.hooks.interruption import InterruptionHook
     from gptmesh.estimator.hooks.profile import ProfileHook
     from gptmesh.estimator.hooks.standard import standard_hooks
-    from gptmesh.estimator.journal import Journal
+    from gptmesh.estimator.journal import Journal, NoJournal
     from gptmesh.estimator.language_model import LanguageModel
     from gptmesh.estimator.validation import Validation
+    from gptmesh.mesh.session import make_mesh
 
-    config, first = run.config, run.start.step
     if reason := out_of_patience(config, run.start.memory):
         logger.info('The run has stopped early. Raise "early_stopping_patience" to go on.')
         return TrainResult(config.model_path, first, stop_reason=reason)
@@ -89,12 +99,14 @@ def _train(run: Run, extra_hooks: Sequence["Hook"], profile: bool) -> TrainResul
             validation.check_best_metric()
         run.write_description()
         _announce(config, first)
-        journal = stack.enter_context(contextlib.closing(Journal(config.model_path, first or -1)))
+        journal = Journal(config.model_path, first or -1) if peers.is_chief() else NoJournal()
+        stack.callback(journal.close)
         interruption = stack.enter_context(InterruptionHook())
         hooks = standard_hooks(run, model, validation if evaluates else None, journal, stack)
-        hooks += [ProfileHook()] if profile else []
+        hooks += [ProfileHook()] if profile and peers.is_chief() else []
+        rows = make_mesh(config, config.layout_rules).own_rows(config.train_batch_size)
         model.estimator.train(
-            lambda: train_batches(run.corpus, first), [interruption, *hooks, *extra_hooks]
+            lambda: train_batches(run.corpus, first, rows), [interruption, *hooks, *extra_hooks]
         )
         state = interruption.state
         return TrainResult(
@@ -102,16 +114,17 @@ def _train(run: Run, extra_hooks: Sequence["Hook"], profile: bool) -> TrainResul
             state.step,
             state.step - first,
             state.stop_reason,
-            interruption.signal,
+            state.signal or interruption.signal,
         )
 
 
 def _announce(config: Config, step: int) -> None:
     total, trainable = count_parameters(config), count_parameters(config, trainable_only=True)
     trained = f" ({trainable:,} trained)" if trainable != total else ""
+    spread = f", over {peers.cluster().size} processes" if peers.cluster().size > 1 else ""
     logger.info(
-        'Model: %s parameters%s. Mesh: "%s", layout "%s".',
-        *(f"{total:,}", trained, config.mesh_shape, config.layout or ""),
+        'Model: %s parameters%s. Mesh: "%s", layout "%s"%s.',
+        *(f"{total:,}", trained, config.mesh_shape, config.layout or "", spread),
     )
     if step:
         logger.info("Resuming %s at step %d.", config.model_path, step)

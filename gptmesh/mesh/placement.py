@@ -102,8 +102,7 @@ class PlacementMesh(mtf.placement_mesh_impl.PlacementMeshImpl):
     def allreduce(self, x: Any, mesh_axes: list[int], reduction_fn_string: str) -> Any:
         def reduce(parts: list[tf.Tensor], devices: list[str]) -> list[tf.Tensor]:
             dtype = parts[0].dtype
-            wide = mtf.parallel(devices, to_float32, parts) if dtype.size == 2 else parts
-            totals = self._reduce_here(wide, devices, reduction_fn_string)
+            totals = self._reduce_here(parts, devices, reduction_fn_string)
             if self.on_gpus:
                 return mtf.parallel(devices, lambda total: tf.cast(total, dtype), totals)
             with tf.device(devices[0]):
@@ -112,6 +111,8 @@ class PlacementMesh(mtf.placement_mesh_impl.PlacementMeshImpl):
         return self._collective_with_groups(x, mesh_axes, reduce)
 
     def _reduce_here(self, parts: list[tf.Tensor], devices: list[str], kind: str) -> list[Any]:
+        if parts[0].dtype.size == 2:
+            parts = mtf.parallel(devices, to_float32, parts)
         if self.on_gpus:
             return mtf.placement_mesh_impl.allreduce_ring(parts, devices, kind)
         # Handing a tensor to another CPU device copies nothing, so one sum serves them all.

@@ -1,21 +1,39 @@
-"""Session settings for a mesh of logical CPU devices."""
+"""This process's devices: the mesh over them, and a session that has them."""
+
+from collections.abc import Mapping
 
 from gptmesh.config import Config
-from gptmesh.mesh.machine import usable_cores
-from gptmesh.runtime import tf
+from gptmesh.errors import InputError
+from gptmesh.mesh import peers
+from gptmesh.mesh.distributed import DistributedMesh
+from gptmesh.mesh.gpus import count_gpus
+from gptmesh.mesh.placement import PlacementMesh
+from gptmesh.mesh.session_settings import session_settings
+from gptmesh.runtime import quietly, tf
+
+
+def make_mesh(config: Config, rules: Mapping[str, str]) -> PlacementMesh:
+    """Over GPUs if any are visible, and else over logical CPU devices."""
+    cluster, axes = peers.cluster(), config.mesh_axes or {"all": 1}
+    kind = "GPU" if count_gpus() else "CPU"
+    devices = [f"/device:{kind}:{index}" for index in range(config.n_devices // cluster.size)]
+    if cluster.size == 1:
+        return PlacementMesh(axes, rules, devices)
+    return DistributedMesh(axes, rules, devices, cluster)
 
 
 def session_config(config: Config) -> tf.compat.v1.ConfigProto:
-    """Shares the cores out among the devices, each of which runs one operation at a time."""
-    cores, n_devices = usable_cores(), config.n_devices
-    settings = tf.compat.v1.ConfigProto(
-        device_count={"CPU": n_devices, "GPU": 0},
-        intra_op_parallelism_threads=max(1, cores // n_devices),
-        inter_op_parallelism_threads=min(cores, n_devices),
-        use_per_session_threads=True,
-        allow_soft_placement=True,
-    )
-    # The graph is already fused. Rewriting it slows start-up, and merges what is recomputed.
-    settings.graph_options.rewrite_options.disable_meta_optimizer = True
-    settings.graph_options.optimizer_options.opt_level = tf.compat.v1.OptimizerOptions.L0
-    return settings
+    """The settings of a session that runs `model_fn`'s graphs in one process."""
+    return session_settings(config.n_devices)
+
+
+def open_session(graph: tf.Graph, config: Config) -> tf.compat.v1.Session:
+    if server := peers.server():
+        if config.n_devices != server.mesh_size:
+            raise InputError(
+                f'{config.source}: "mesh_shape" has {config.n_devices} devices, but these '
+                f"processes started with {server.mesh_size}. Use one size throughout a job."
+            )
+        return server.open_session(graph)
+    with quietly():
+        return tf.compat.v1.Session(graph=graph, config=session_config(config))

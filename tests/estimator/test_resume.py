@@ -38,7 +38,7 @@ def runs(tmp_path_factory):
 
 def test_a_moved_run_resumes_bit_for_bit_past_a_damaged_checkpoint(runs, tmp_path, caplog):
     run = shutil.copytree(runs[0], tmp_path / "moved")
-    arrays = run / "checkpoints/step-8/arrays.bin"
+    arrays = run / "checkpoints/step-8/arrays-0.bin"
     arrays.write_bytes(arrays.read_bytes()[:-1])
     with (run / "metrics.jsonl").open("a") as log:
         log.write('{"step": 9, "spl')
@@ -73,7 +73,7 @@ def contents(folder):
 def test_with_every_checkpoint_damaged_nothing_is_written(runs, tmp_path, cli):
     run = shutil.copytree(runs[0], tmp_path / "run")
     (run / "checkpoints/step-8/manifest.json").write_text("{")
-    arrays = run / "checkpoints/step-4/arrays.bin"
+    arrays = run / "checkpoints/step-4/arrays-0.bin"
     arrays.write_bytes(b"\1\2" + arrays.read_bytes()[2:])
     before = contents(run)
     status, _, errors = cli("train", run)

@@ -23,6 +23,7 @@ class MeshKeys(KeyGroup):
         "float32", "Type of the activations. Weights stay float32."
     )
     recompute_grad: bool = key(False, "Save memory by recomputing each block's activations.")
+    compare_replicas_every: Size = key(100, "Steps between comparisons of processes' weights.")
     iterations: Size = key(100, "No effect: each step is one call, on a TPU too.")
     num_cores: Size | None = key(None, "No effect: `mesh_shape` gives the number of devices.")
 

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from gptmesh.estimator.hooks.state import TrainState
+from gptmesh.mesh import peers
 from gptmesh.runtime import tf
 
 
@@ -46,7 +47,7 @@ class Hook(tf.compat.v1.train.SessionRunHook):
 
 
 class Every:
-    """A period in steps, in seconds, or whichever comes first."""
+    """A period in steps, in seconds, or whichever comes first. A job's processes agree on it."""
 
     def __init__(self, steps: int | None = None, seconds: float | None = None) -> None:
         self._steps, self._seconds = steps, seconds
@@ -55,7 +56,8 @@ class Every:
     def due(self, step: int) -> bool:
         """Steps count from the run's start, so a resumed run acts at the same ones."""
         by_steps = bool(self._steps and step % self._steps == 0)
-        by_time = bool(self._seconds and time.monotonic() - self._last_time >= self._seconds)
+        waited = time.monotonic() - self._last_time
+        by_time = bool(self._seconds and peers.anyone(waited >= self._seconds))
         if by_steps or by_time:
             self.restart_clock()
         return by_steps or by_time

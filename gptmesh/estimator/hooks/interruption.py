@@ -30,7 +30,7 @@ class InterruptionHook(Hook):
 
     def after_step(self, state: TrainState) -> None:
         if self.signal is not None:
-            state.interrupted = True
+            state.interrupted, state.signal = True, self.signal
             state.request_stop(f"interrupted by {signal.Signals(self.signal).name}")
 
     def _catch(self, number: int, _: Any) -> None:

@@ -8,6 +8,7 @@ from tqdm import tqdm
 
 from gptmesh.estimator.hooks.base import Hook
 from gptmesh.estimator.hooks.state import TrainState
+from gptmesh.mesh import peers
 
 logger = logging.getLogger(__name__)
 
@@ -21,7 +22,7 @@ class Progress(Hook):
             total=state.config.train_steps,
             bar_format="{n_fmt}/{total_fmt} |{bar}| {remaining} left{postfix}",
             dynamic_ncols=True,
-            disable=None,
+            disable=None if peers.is_chief() else True,
             leave=False,
         )
 

@@ -8,8 +8,8 @@ import numpy as np
 from gptmesh.errors import InputError
 from gptmesh.estimator.hooks.state import TrainState
 from gptmesh.estimator.sources import check_shapes, starting_point
+from gptmesh.mesh.regions import Region
 from gptmesh.mesh.variables import VariableStore
-from gptmesh.model.weights import Region
 from gptmesh.optim.guard import INITIAL_STATE
 from gptmesh.runtime import tf
 

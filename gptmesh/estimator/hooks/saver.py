@@ -6,11 +6,14 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
 from gptmesh.config import Config, is_run_folder, write_run_config
-from gptmesh.estimator.checkpoint import Piece, write_checkpoint
+from gptmesh.estimator.checkpoint import Piece, remove_checkpoint, write_checkpoint
 from gptmesh.estimator.checkpoints import Checkpoints
 from gptmesh.estimator.hooks.base import Every, Hook, paused
 from gptmesh.estimator.hooks.state import TrainState
+from gptmesh.mesh import machine, peers
 from gptmesh.mesh.variables import VariableStore
+
+_MEMORY_SHARE = 0.7  # A copy must leave room for the next step's activations.
 
 
 class SaverHook(Hook):
@@ -35,22 +38,35 @@ class SaverHook(Hook):
         if state.save_requested and not state.figures["skipped_in_a_row"] and not state.finished:
             with paused(state):
                 self._wait()
-                copies = list(self._store.fetch(state.session, self._store.variables))
-                self._pending = self._writer.submit(self._save, copies, *self._note(state))
+                note, pieces = self._begin(state), self._pieces(state)
+                if self._copy_fits():
+                    self._pending = self._writer.submit(self._save, list(pieces), *note)
+                else:
+                    self._save(pieces, *note)
 
     def after_training(self, state: TrainState) -> None:
         self._wait()
         if state.step != self._saved_step:
             # Nothing changes the variables now, so they are written without a whole copy.
-            self._save(self._store.fetch(state.session, self._store.variables), *self._note(state))
+            self._save(self._pieces(state), *self._begin(state))
 
-    def _note(self, state: TrainState) -> tuple[int, dict[str, Any]]:
+    def _pieces(self, state: TrainState) -> Iterable[Piece]:
+        return self._store.fetch(state.session, self._store.variables)
+
+    def _copy_fits(self) -> bool:
+        parts = [part for v in self._store.variables.values() for part in v.slices]
+        size = 4 * sum(part.variable.shape.num_elements() for part in parts if part.saved_here)
+        return machine.memory_in_use() + size < _MEMORY_SHARE * machine.usable_memory()
+
+    def _begin(self, state: TrainState) -> tuple[int, dict[str, Any]]:
+        folder = Checkpoints(self._config.model_path).path(state.step)
+        peers.from_chief("a save", lambda: remove_checkpoint(folder))
         self._saved_step, state.save_requested = state.step, False
         return state.step, copy.deepcopy(state.memory) | {"final": state.is_final_step}
 
     def _save(self, pieces: Iterable[Piece], step: int, memory: dict[str, Any]) -> None:
         config, checkpoints = self._config, Checkpoints(self._config.model_path)
-        if not is_run_folder(config.model_path):
+        if peers.is_chief() and not is_run_folder(config.model_path):
             write_run_config(config.model_path, config)
         write_checkpoint(
             checkpoints.path(step),
@@ -59,9 +75,11 @@ class SaverHook(Hook):
             config=config,
             tokenizer=self._tokenizer,
             memory=memory,
+            writers=peers.cluster(),
         )
-        checkpoints.note_latest(step)
-        checkpoints.prune(step, config.keep_checkpoints, config.keep_checkpoint_every_hours)
+        if peers.is_chief():
+            checkpoints.note_latest(step)
+            checkpoints.prune(step, config.keep_checkpoints, config.keep_checkpoint_every_hours)
 
     def _wait(self) -> None:
         pending, self._pending = self._pending, None

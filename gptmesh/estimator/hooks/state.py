@@ -9,9 +9,10 @@ import numpy as np
 
 from gptmesh.config import Config
 from gptmesh.estimator.checkpoint import Piece, Snapshot
+from gptmesh.mesh.session import make_mesh
 from gptmesh.mesh.variables import VariableStore
 from gptmesh.model.weights import weight_specs
-from gptmesh.optim.clipping import squared_norms
+from gptmesh.optim.norms import squared_norms
 from gptmesh.runtime import tf
 
 _COLLECTION = ("gptmesh_train_state",)  # A tuple key is never exported with the graph.
@@ -37,6 +38,7 @@ class TrainState:
         self.memory: dict[str, Any] = {}
         self.stop_reason: str | None = None
         self.interrupted = False
+        self.signal: int | None = None
         self.save_requested = False
         self.seconds_waiting = 0.0
         self.seconds_paused = 0.0  # In evaluating, sampling and saving.
@@ -47,8 +49,10 @@ class TrainState:
         self.report = tf.stack([tf.cast(value, tf.float64) for value in figures.values()])
         self._figure_names, self._store = list(figures), store
         self._weights = list(weight_specs(config))
+        variables = [store.variables[name] for name in self._weights]
+        # A mesh of its own, since the step's would make this wait for the step's collectives.
         self._squared_weight_norms = squared_norms(
-            [[part.variable for part in store.variables[name].slices] for name in self._weights]
+            make_mesh(config, {}), {v: [part.variable for part in v.slices] for v in variables}
         )
 
     @classmethod
@@ -80,7 +84,12 @@ class TrainState:
         return dict(zip(self._weights, norms.tolist(), strict=True))
 
     def weight_pieces(self) -> Iterator[Piece]:
+        """This process's share of the weights. The job's shares cover each weight once."""
         return self._store.fetch(self.session, self._weights)
+
+    def replicated_weights(self) -> Iterator[Piece]:
+        """The slices that other processes hold too."""
+        return self._store.fetch(self.session, self._weights, lambda part: part.copies > 1)
 
     def resume_from(self, start: Snapshot) -> None:
         self.step = start.step
