@@ -24,7 +24,9 @@ def join_to_train(given: ConfigValues, auto: Auto | None) -> ConfigValues:
     axes = parse_mesh_shape(given.values.get("mesh_shape"), given.source)
     is_stored = given.is_run_folder and "mesh_shape" not in given.overridden
     if is_stored and not peers.can_share(axes, find_cluster().size):
-        dropped = dict.fromkeys({"mesh_shape", "layout", "tokens_per_mb_per_replica"} - given.overridden)
+        dropped = dict.fromkeys(
+            {"mesh_shape", "layout", "tokens_per_mb_per_replica"} - given.overridden
+        )
         given, axes = dataclasses.replace(given, values=given.values | dropped), {}
     peers.join({} if auto == "mesh" else axes)
     return given

@@ -85,10 +85,7 @@ def set_up(
         config = config.replace(datasets=())
     peers.require_same("the config", described(config) | {"the number of --data files": len(data)})
     if data:
-        _require_same_text(data, text_key)
-        peers.from_chief(
-            "the text", lambda: _prepare_text(data, text_key, config, source, replace=not resumed)
-        )
+        _prepare_text(data, text_key, config, source, resuming=resumed is not None)
     with peers.chief_first():
         corpus = open_run_corpus(config)
     config = config.replace(n_vocab=config.n_vocab or corpus.n_vocab, eos_id=corpus.eos_id)
@@ -133,17 +130,25 @@ def _settle_config(
     return _with_absolute_paths(config)
 
 
-def _require_same_text(data: Sequence[str], text_key: str) -> None:
-    if peers.cluster().size > 1:
-        peers.require_same("the text", {"their data": [hash_files(find_text_files(data)), text_key]})
-
-
 def _prepare_text(
-    data: Sequence[str], text_key: str, config: Config, source: StoredModel | None, replace: bool
+    data: Sequence[str], text_key: str, config: Config, source: StoredModel | None, resuming: bool
 ) -> None:
+    """The chief prepares it, and the others check theirs against the result."""
     tokenizer = (source.tokenizer if source else None) or config.tokenizer
-    folder, fraction = text_folder(config.model_path), config.eval_fraction
-    prepare_once(data, folder, tokenizer, fraction, text_key=text_key, replace=replace)
+
+    def prepare(replace: bool) -> None:
+        folder, fraction = text_folder(config.model_path), config.eval_fraction
+        prepare_once(data, folder, tokenizer, fraction, text_key=text_key, replace=replace)
+
+    peers.from_chief("the text", lambda: prepare(replace=not resuming))
+    differs = False
+    if not peers.is_chief():
+        try:
+            prepare(replace=False)
+        except InputError:
+            differs = True
+    if peers.anyone(differs):
+        raise InputError("the processes differ in their data. Give all the same --data files.")
 
 
 def _absolute(name: str | None) -> str | None:

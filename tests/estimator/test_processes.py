@@ -114,7 +114,9 @@ def mishaps(folder, keys):
         "clocks": clocks | {"eval_steps": 1, "eval_every_secs": 0.02},
     }
     for name, changes in cases.items():
-        record(folder, name, lambda n=name, c=changes: dataclasses.asdict(train(folder, n, **keys | c)))
+        record(
+            folder, name, lambda n=name, c=changes: dataclasses.asdict(train(folder, n, **keys | c))
+        )
 
 
 @pytest.fixture(scope="module")
@@ -144,7 +146,12 @@ def after(folder):
 
 
 def assert_same_run(run, expected):
-    for split, name in (("train", "loss"), ("train", "grad_norm"), ("train", "weight_norm"), ("eval", "loss")):
+    for split, name in (
+        ("train", "loss"),
+        ("train", "grad_norm"),
+        ("train", "weight_norm"),
+        ("eval", "loss"),
+    ):
         found, wanted = ({x["step"]: x[name] for x in logged(r, split)} for r in (run, expected))
         assert found == pytest.approx(wanted, abs=1e-4), (split, name)
     assert [line["step"] for line in logged(run, "train")] == list(range(1, 21))
@@ -164,7 +171,11 @@ def test_each_slice_is_saved_once_and_every_process_takes_a_share(after):
     folder = after("four")
     [whole] = (folder / "one/checkpoints/step-20").glob("*.bin")
     for name in JOBS["four"]:
-        parts = [x.stat().st_size for x in (folder / "four" / name).glob("*/step-20/arrays-*") if "best" not in x.parts]
+        parts = [
+            x.stat().st_size
+            for x in (folder / "four" / name).glob("*/step-20/arrays-*")
+            if "best" not in x.parts
+        ]
         assert len(parts) == 4 and all(parts) and sum(parts) == whole.stat().st_size
 
 
