@@ -26,6 +26,8 @@ from gptmesh.model.initial import InitialWeights
 from gptmesh.model.weights import Weights, weight_specs
 
 Step = int | str  # A number, "latest" or "best".
+# Keys that can say one thing in several ways.
+_MEANINGS = {"attention_types": "layer_attention", "n_inner": "mlp_width", "n_kv_head": "kv_heads"}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -109,11 +111,12 @@ def require_same_shape(
     keys: Sequence[str] = (*SHAPE_KEYS, *ADAPTER_KEYS),
 ) -> None:
     def value(of: Config, key: str) -> Any:
-        return of.layer_attention if key == "attention_types" else getattr(of, key)
+        return getattr(of, _MEANINGS.get(key, key))
 
+    has_positions = config.n_ctx < trained.n_ctx or config.rotary_emb
     for key in keys:
-        shorter = key == "n_ctx" and may_shorten and config.n_ctx < trained.n_ctx
-        if value(config, key) != value(trained, key) and not shorter:
+        is_free = key == "n_ctx" and may_shorten and has_positions
+        if value(config, key) != value(trained, key) and not is_free:
             ours, theirs = (of.to_dict()[key] for of in (config, trained))
             raise InputError(
                 f'{config.source}: "{key}" is {ours}, but {where} holds a model with {theirs}. '

@@ -26,6 +26,7 @@ class Server:
         self.cluster, self.mesh_size = cluster, mesh_size
         self._settings = session_settings(mesh_size // cluster.size)
         self._settings.device_filters.append(f"/job:worker/replica:0/task:{cluster.index}")
+        self._settings.use_per_session_threads = False  # The server has the threads.
         self._settings.isolate_session_state = True
         self._settings.experimental.collective_group_leader = "/job:worker/replica:0/task:0"
         self._settings.experimental.recv_buf_max_chunk = -1  # Not in pieces of 4 KiB.
