@@ -1,6 +1,7 @@
 """Keeping two processes from writing one folder."""
 
 import contextlib
+import itertools
 import json
 import os
 import sys
@@ -24,16 +25,32 @@ class FolderInUse(InputError):
 def locked(folder: str, wait: bool = False) -> Iterator[None]:
     storage.make_dirs(folder)
     with contextlib.ExitStack() as held:
-        while True:
+        for attempt in itertools.count():
             try:
                 if not held.enter_context(_system_lock(folder)):
                     held.enter_context(_lease(folder))
                 break
             except FolderInUse:
-                if not wait:
+                if attempt and not wait:  # `is_locked` may have had it for an instant.
                     raise
                 time.sleep(0.2)
         yield
+
+
+def is_locked(folder: str) -> bool:
+    try:
+        with _system_lock(folder) as supported:
+            return not supported and _seconds_leased(folder) > 0
+    except FolderInUse:
+        return True
+
+
+def _seconds_leased(folder: str, unless_to: str | None = None) -> float:
+    with contextlib.suppress(FileNotFoundError, ValueError, KeyError):
+        lease = json.loads(storage.read_bytes(storage.join(folder, LEASE_FILE)))
+        if lease["holder"] != unless_to:
+            return float(lease["until"] - time.time())
+    return 0.0
 
 
 @contextlib.contextmanager
@@ -66,13 +83,11 @@ def _lease(folder: str) -> Iterator[None]:
     path, holder, released = storage.join(folder, LEASE_FILE), uuid.uuid4().hex, threading.Event()
 
     def refuse_other_holder() -> None:
-        with contextlib.suppress(FileNotFoundError, ValueError, KeyError):
-            lease = json.loads(storage.read_bytes(path))
-            if lease["holder"] != holder and (left := lease["until"] - time.time()) > 0:
-                raise FolderInUse(
-                    f"{folder}: another process is writing here. Stop it, or change "
-                    f'"model_path". If it was killed, try again in {left:.0f} s.'
-                )
+        if (left := _seconds_leased(folder, unless_to=holder)) > 0:
+            raise FolderInUse(
+                f"{folder}: another process is writing here. Stop it, or change "
+                f'"model_path". If it was killed, try again in {left:.0f} s.'
+            )
 
     def renew() -> None:
         storage.write_json(path, {"holder": holder, "until": time.time() + LEASE_SECONDS})

@@ -6,7 +6,7 @@ import time
 from collections.abc import Iterator, Sequence
 
 from gptmesh import storage
-from gptmesh.config import Config, load_config, read_config_values, shipped_configs
+from gptmesh.config import Config, is_run_folder, load_config, read_config_values, shipped_configs
 from gptmesh.data import Tokenizer
 from gptmesh.errors import RunError
 from gptmesh.estimator.best import BestKeeper
@@ -14,7 +14,7 @@ from gptmesh.estimator.checkpoint import Checkpoint, DamagedCheckpoint, Snapshot
 from gptmesh.estimator.checkpoints import Checkpoints
 from gptmesh.estimator.journal import METRICS, Journal, read_lines
 from gptmesh.estimator.language_model import LanguageModel
-from gptmesh.estimator.lock import locked
+from gptmesh.estimator.lock import is_locked, locked
 from gptmesh.estimator.mesh_choice import check_machine
 from gptmesh.estimator.sources import initial_snapshot, run_config
 from gptmesh.estimator.validation import Validation
@@ -22,6 +22,7 @@ from gptmesh.estimator.validation import Validation
 logger = logging.getLogger(__name__)
 
 POLL_SECONDS = 1.0
+RESTART_SECONDS = 600.0  # How long a run may be without its trainer.
 _PLAN_KEYS = ("train_steps", "early_stopping_patience")
 
 
@@ -37,6 +38,7 @@ def watch(model: str, overrides: Sequence[str], initial: bool) -> Iterator[dict[
         evaluator = stack.enter_context(contextlib.closing(_Evaluator(config, journal)))
         if initial and 0 not in seen and not checkpoints.is_finished(0):
             yield evaluator.score(initial_snapshot(config))
+        trainer = _Trainer(config.model_path)
         while True:
             steps = checkpoints.steps()
             for step in [step for step in steps if step not in seen]:
@@ -50,7 +52,7 @@ def watch(model: str, overrides: Sequence[str], initial: bool) -> Iterator[dict[
                     )
             if steps and _is_last(checkpoints, steps[-1], config.model_path):
                 return
-            time.sleep(POLL_SECONDS)
+            trainer.wait()
 
 
 def _wait_for_first_checkpoint(model: str, overrides: Sequence[str]) -> Checkpoints:
@@ -62,9 +64,29 @@ def _wait_for_first_checkpoint(model: str, overrides: Sequence[str]) -> Checkpoi
     checkpoints = Checkpoints(folder)
     if not checkpoints.steps():
         logger.info("Waiting for a checkpoint in %s.", checkpoints.folder)
+    trainer = _Trainer(folder)
     while not checkpoints.steps():
-        time.sleep(POLL_SECONDS)
+        trainer.wait()
     return checkpoints
+
+
+class _Trainer:
+    """It counts as alive while it holds the lock, or, since not all machines see that, logs."""
+
+    def __init__(self, folder: str) -> None:
+        self._folder, self._log_size, self._seen_at = folder, 0, time.monotonic()
+
+    def wait(self) -> None:
+        folder, log = self._folder, storage.join(self._folder, METRICS)
+        size = storage.size(log) if storage.exists(log) else 0
+        if size != self._log_size or not is_run_folder(folder) or is_locked(folder):
+            self._log_size, self._seen_at = size, time.monotonic()
+        elif time.monotonic() - self._seen_at > RESTART_SECONDS:
+            raise RunError(
+                f"{folder}: has had no trainer for {RESTART_SECONDS:.0f} s, and is unfinished. "
+                "Resume the run, and watch it again."
+            )
+        time.sleep(POLL_SECONDS)
 
 
 def _is_last(checkpoints: Checkpoints, step: int, model_path: str) -> bool:

@@ -1,12 +1,16 @@
 import shutil
+from concurrent.futures import ThreadPoolExecutor, wait
 
 import pytest
 
 import gptmesh
+from gptmesh.config import write_run_config
+from gptmesh.estimator import watch as watching
 from gptmesh.estimator.checkpoint import remove_checkpoint
 from gptmesh.estimator.checkpoints import Checkpoints
+from gptmesh.estimator.lock import locked
 from gptmesh.estimator.watch import watch
-from tests.helpers import logged, write_run_inputs
+from tests.helpers import logged, small_config, write_run_inputs
 
 pytestmark = pytest.mark.usefixtures("uncompiled")
 
@@ -26,3 +30,15 @@ def test_the_evaluator_survives_pruning_and_a_restart_on_its_own_mesh(tmp_path):
     assert found.pop(0) == pytest.approx(5.55, abs=0.1)  # About log 257.
     assert found == pytest.approx(expected, abs=1e-5)
     assert Checkpoints(str(run), "best").steps() == [min(expected, key=expected.get)]
+
+
+def test_the_evaluator_gives_up_on_a_run_only_once_it_has_no_trainer(tmp_path, monkeypatch):
+    monkeypatch.setattr(watching, "RESTART_SECONDS", 0.05)
+    monkeypatch.setattr(watching, "POLL_SECONDS", 0.01)
+    write_run_config(str(tmp_path), small_config())
+    with ThreadPoolExecutor(1) as pool:
+        with locked(str(tmp_path)):
+            waiting = pool.submit(list, watch(str(tmp_path), [], initial=False))
+            assert wait([waiting], timeout=0.5).not_done
+        with pytest.raises(gptmesh.RunError, match="has had no trainer"):
+            waiting.result(60)
