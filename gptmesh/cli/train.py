@@ -24,6 +24,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         planned.add_argument(
             flag, action="store_const", dest="auto", const=auto, help=f"let `plan` choose {text}"
         )
+    parser.add_argument(
+        "--tpu", metavar="NAME", help="train on this TPU: its name, its grpc:// address or local"
+    )
     arguments.add_gpu_ids(parser)
 
 
@@ -33,11 +36,18 @@ def run(args: argparse.Namespace) -> int:
 
     given = read_config_values(args.model, args.overrides)
     from gptmesh.estimator.trainer import train
+    from gptmesh.mesh.tpu import connected
     from gptmesh.report import summarize
 
-    result = train(
-        given, args.data, new=args.new, profile=args.profile, text_key=args.text_key, auto=args.auto
-    )
+    with connected(args.tpu):
+        result = train(
+            given,
+            args.data,
+            new=args.new,
+            profile=args.profile,
+            text_key=args.text_key,
+            auto=args.auto,
+        )
     if result.steps_taken:
         terminal.write(summarize(result.model_path))
     if result.stop_reason:

@@ -66,7 +66,7 @@ def write_checkpoint(
         remove_checkpoint(folder)
     try:
         storage.make_dirs(folder)
-        arrays = _write_arrays(folder, f"arrays-{writers.index}.bin", pieces)
+        arrays = _write_arrays(folder, writers.index, pieces)
         if not writers.is_chief:
             storage.write_bytes(_index_path(folder, writers.index), json.dumps(arrays).encode())
             return
@@ -100,17 +100,17 @@ def remove_checkpoint(folder: str) -> None:
     storage.remove(folder)
 
 
-def _write_arrays(folder: str, file_name: str, pieces: Iterable[Piece]) -> _Index:
+def _write_arrays(folder: str, writer: int, pieces: Iterable[Piece]) -> _Index:
     arrays: _Index = {}
     offset = 0
-    with storage.open_binary(storage.join(folder, file_name), "wb") as file:
+    with storage.open_binary(storage.join(folder, _arrays_file(writer)), "wb") as file:
         for name, region, value in _in_bands(pieces):
             if not np.isfinite(value).all():
                 raise RunError(f'"{name}" is not finite, so it was not saved. Lower "lr".')
             content = np.ravel(value.astype(_FLOAT, copy=False)).data
             file.write(content)
             bounds, crc32 = [[part.start, part.stop] for part in region], zlib.crc32(content)
-            piece = {"bounds": bounds, "file": file_name, "offset": offset, "crc32": crc32}
+            piece = {"bounds": bounds, "writer": writer, "offset": offset, "crc32": crc32}
             arrays.setdefault(name, []).append(piece)
             offset += content.nbytes
         storage.sync(file)
@@ -126,6 +126,10 @@ def _in_bands(pieces: Iterable[Piece]) -> Iterator[Piece]:
         for top in range(rows.start, rows.stop, height):
             band = (slice(top, min(top + height, rows.stop)), *region[1:])
             yield name, band, value[within(band, region)]
+
+
+def _arrays_file(writer: int) -> str:
+    return f"arrays-{writer:d}.bin"
 
 
 def _index_path(folder: str, writer: int) -> str:
@@ -196,7 +200,7 @@ class Checkpoint:
     def _read_piece(self, piece: Mapping[str, Any]) -> np.ndarray:
         shape = [stop - start for start, stop in piece["bounds"]]
         size = math.prod(shape) * _FLOAT.itemsize
-        content = self._read(piece["file"], piece["offset"], size, piece["crc32"])
+        content = self._read(_arrays_file(piece["writer"]), piece["offset"], size, piece["crc32"])
         return np.frombuffer(content, _FLOAT).reshape(shape)
 
     def _read(self, name: str, offset: int, size: int, crc32: int) -> bytes:
@@ -220,9 +224,11 @@ class Checkpoint:
         path = storage.join(self.folder, MANIFEST)
         try:
             manifest = dict(json.loads(storage.read_bytes(path)))
-            version, crc32 = int(manifest.pop("format_version")), manifest.pop("crc32")
+            version, crc32 = manifest.pop("format_version"), manifest.pop("crc32")
         except (FileNotFoundError, ValueError, KeyError, TypeError, RecursionError):
             raise DamagedCheckpoint(f"{path}: is missing, cut short or corrupt.") from None
+        if type(version) is not int or version < 1:
+            raise DamagedCheckpoint(f"{path}: is corrupt.")
         if version > FORMAT_VERSION:
             raise InputError(
                 f"{path}: has format version {version}, and this gptmesh reads up to "

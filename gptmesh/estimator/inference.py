@@ -12,6 +12,7 @@ from gptmesh.model.binding import BoundModel
 from gptmesh.runtime import tf
 from gptmesh.sampling.loop import generate
 from gptmesh.sampling.options import OPTION_TYPES, SamplingOptions
+from gptmesh.sampling.vocabulary import count_sampled_ids
 
 
 def evaluation(
@@ -55,7 +56,6 @@ def prediction(
         features["lengths"],
         options,
         row_numbers=features.get("row_numbers", tf.range(sizes(features["tokens"])[0])),
-        # A model may have more ids than its tokenizer, and those stand for no text.
-        n_ids=min(tokenizer.n_vocab, model.n_vocab) if tokenizer else model.n_vocab,
+        n_ids=count_sampled_ids(model.config, tokenizer),
         listener=tell_listener if listener else None,
     )

@@ -115,6 +115,7 @@ class LanguageModel:
         self, prompts: Sequence[Sequence[int]], options: SamplingOptions, first_number: int = 0
     ) -> list[list[int]]:
         """One batch, from ids to new ids. A prompt's number decides its random draws."""
+        self.require_causal("generate text")
         tokens = np.zeros((len(prompts), max(1, *map(len, prompts))), np.int64)
         for row, prompt in zip(tokens, prompts, strict=True):
             row[: len(prompt)] = prompt
@@ -128,11 +129,19 @@ class LanguageModel:
             row[:n].tolist() for row, n in zip(result["tokens"], result["lengths"], strict=True)
         ]
 
+    def require_causal(self, purpose: str) -> None:
+        if self.config.mlm_training:
+            raise InputError(
+                f'{self.config.source}: a model with "mlm_training" sees the tokens ahead, so it '
+                f"cannot {purpose}. Use a model trained without it."
+            )
+
     def close(self) -> None:
         """Frees the weights."""
         self.estimator.close()
 
     def _score_batch(self, tokens: np.ndarray, labels: np.ndarray) -> dict[str, np.ndarray]:
+        self.require_causal("score text other than its validation sets")
         self._checked(np.maximum(labels, 0))
         return self.estimator.run(ModeKeys.EVAL, {"tokens": self._checked(tokens)}, labels)
 

@@ -11,6 +11,7 @@ from gptmesh.estimator.hooks.saver import SaverHook
 from gptmesh.estimator.hooks.state import TrainState
 from gptmesh.estimator.inference import evaluation, prediction
 from gptmesh.estimator.spec import EstimatorSpec, ModeKeys, make_spec
+from gptmesh.estimator.tpu import on_tpu
 from gptmesh.estimator.train_step import train_step
 from gptmesh.mesh.placement import PlacementMesh
 from gptmesh.mesh.session import make_mesh
@@ -39,10 +40,14 @@ def model_fn(
     """
     config: Config = params["config"]
     store = VariableStore.of_default_graph()
-    model = _bind_weights(config, store, _make_mesh(config, mode))
+    tpu = on_tpu(config, store)
+    model = tpu.model_on_host() if tpu else _bind_weights(config, store, _make_mesh(config, mode))
     restore = RestoreHook(store, params, training=mode == ModeKeys.TRAIN)
     if mode == ModeKeys.TRAIN:
-        train_op, figures = train_step(model, store, features["tokens"], labels)
+        if tpu:
+            train_op, figures = tpu.train_step(_bind_weights, features["tokens"], labels)
+        else:
+            train_op, figures = train_step(model, store, features["tokens"], labels)
         TrainState.create(config, figures, store)
         hooks = [restore, AgreementHook(), ReplicaHook(), SaverHook(store, params)]
         return make_spec(mode, loss=figures["loss"], train_op=train_op, training_hooks=hooks)

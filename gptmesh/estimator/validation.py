@@ -49,6 +49,7 @@ class Validation:
         self._most_batches = limit or config.eval_steps or None
         self._passages = []
         if "lambada" in config.eval_tasks:
+            model.require_causal("be scored on LAMBADA")
             self._passages = read_lambada(str(config.lambada_path), model.tokenizer, limit)
 
     @classmethod

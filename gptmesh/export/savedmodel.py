@@ -12,6 +12,7 @@ from gptmesh.model.weights import Weights, weight_specs, whole
 from gptmesh.runtime import quietly, tf
 from gptmesh.sampling.loop import generate
 from gptmesh.sampling.options import OPTION_TYPES, SamplingOptions
+from gptmesh.sampling.vocabulary import count_sampled_ids
 
 FORMAT_VERSION = 1
 _GRAPH_FILE = "saved_model.pb"
@@ -23,13 +24,13 @@ def export_savedmodel(
 ) -> None:
     # Whoever loads it may have no XLA, and no fast 16-bit products.
     config = config.replace(precision="float32", recompute_grad=False)
-    n_ids = min(tokenizer.n_vocab, config.n_vocab or 0) if tokenizer else config.n_vocab
     with storage.filling(output), tempfile.TemporaryDirectory() as draft:
         with quietly(), inline_kernels():
-            module = _Sampler(config, weights, n_ids or 0)
-            tf.saved_model.save(
-                module, draft, {"logits": module.logits, "generate": module.generate}
-            )
+            module = _Sampler(config, weights, count_sampled_ids(config, tokenizer))
+            signatures = {"logits": module.logits}
+            if not config.mlm_training:
+                signatures["generate"] = module.generate
+            tf.saved_model.save(module, draft, signatures)
         if tokenizer:
             tokenizer.save(storage.join(output, "tokenizer.json"))
         description = {key: getattr(config, key) for key in ("n_ctx", "n_vocab", "eos_id")}
@@ -53,7 +54,10 @@ class _Sampler(tf.Module):
         options = [tf.TensorSpec([], dtype, name) for name, dtype in OPTION_TYPES.items()]
         lengths = tf.TensorSpec(None, tf.int32, "lengths")
         self.logits = tf.function(self._logits, [tokens], autograph=False)
-        self.generate = tf.function(self._generate, [tokens, lengths, *options], autograph=False)
+        if not config.mlm_training:
+            self.generate = tf.function(
+                self._generate, [tokens, lengths, *options], autograph=False
+            )
 
     def _bound(self) -> BoundModel:
         return BoundModel.on_one_device(self._config, self.weights)

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 from gptmesh.config import Config
 from gptmesh.errors import InputError
-from gptmesh.mesh import peers
+from gptmesh.mesh import peers, tpu
 from gptmesh.mesh.distributed import DistributedMesh
 from gptmesh.mesh.gpus import count_gpus
 from gptmesh.mesh.placement import PlacementMesh
@@ -28,6 +28,8 @@ def session_config(config: Config) -> tf.compat.v1.ConfigProto:
 
 
 def open_session(graph: tf.Graph, config: Config) -> tf.compat.v1.Session:
+    if on_tpu := tpu.current():
+        return on_tpu.open_session(graph)
     if server := peers.server():
         if config.n_devices != server.mesh_size:
             raise InputError(

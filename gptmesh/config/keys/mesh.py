@@ -3,6 +3,7 @@
 # ruff: noqa: RUF009  (`key` returns a `dataclasses.field`, not a shared default.)
 
 import dataclasses
+import functools
 import math
 from typing import Literal
 
@@ -27,11 +28,11 @@ class MeshKeys(KeyGroup):
     iterations: Size = key(100, "No effect: each step is one call, on a TPU too.")
     num_cores: Size | None = key(None, "No effect: `mesh_shape` gives the number of devices.")
 
-    @property
+    @functools.cached_property
     def mesh_axes(self) -> dict[str, int]:
         return parse_mesh_shape(self.mesh_shape, self.source)
 
-    @property
+    @functools.cached_property
     def layout_rules(self) -> dict[str, str]:
         """The mesh axis of each dimension that the layout names."""
         return parse_layout(self.layout, self.source)

@@ -3,14 +3,11 @@
 from collections.abc import Mapping
 from typing import Any
 
-import numpy as np
-
 from gptmesh.errors import InputError
 from gptmesh.estimator.hooks.state import TrainState
 from gptmesh.estimator.sources import check_shapes, starting_point
-from gptmesh.mesh.regions import Region
 from gptmesh.mesh.variables import VariableStore
-from gptmesh.optim.guard import INITIAL_STATE
+from gptmesh.optim.resuming import starting_values
 from gptmesh.runtime import tf
 
 
@@ -32,12 +29,7 @@ class RestoreHook(tf.compat.v1.train.SessionRunHook):
         if start is None:
             raise InputError(f"{config.model_path}: has no checkpoint yet. Train first.")
         check_shapes(config, start.weights)
-
-        def read(name: str, region: Region) -> np.ndarray:
-            if name in start.weights.shapes:
-                return start.weights.read(name, region)
-            return np.float32(INITIAL_STATE.get(name, 0.0))  # type: ignore[return-value]
-
+        read = starting_values(config, start.weights, start.step, self._training)
         self._store.load(session, missing, read)
         if self._training:
             self._global_step.load(start.step, session)

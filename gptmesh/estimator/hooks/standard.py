@@ -38,7 +38,8 @@ def standard_hooks(
         hooks.append(EvaluationHook(every, validation, journal, BestKeeper(config, run.tokenizer)))
     if config.early_stopping_patience:
         hooks.append(EarlyStoppingHook())
-    if run.tokenizer and (config.predict_steps or config.sample_every or config.sample_every_secs):
+    samples = config.predict_steps or config.sample_every or config.sample_every_secs
+    if samples and run.tokenizer and not config.mlm_training:
         every = own_period_or_checkpoints(config.sample_every, config.sample_every_secs)
         hooks.append(SampleHook(every, model, journal))
     return hooks
