@@ -5,6 +5,7 @@ import functools
 from gptmesh.mesh.dimensions import indices
 from gptmesh.mesh.microbatches import sum_over_microbatches
 from gptmesh.mesh.pending import settle
+from gptmesh.mesh.program import slices_of
 from gptmesh.mesh.random import make_key
 from gptmesh.mesh.shim import mtf, tf
 from gptmesh.mesh.variables import VariableStore
@@ -12,6 +13,8 @@ from gptmesh.model.binding import BoundModel
 from gptmesh.model.cost import count_microbatches
 from gptmesh.model.objective import forward_and_backward
 from gptmesh.model.weights import weight_specs
+from gptmesh.optim.combination import combine
+from gptmesh.optim.memory import host_device
 from gptmesh.optim.optimizer import Optimizer
 
 
@@ -53,8 +56,12 @@ def loss_and_gradients(
         forward_and_backward, model, names, key, program.take(loss_scale), weight
     )
     inputs = [*batch, indices(program.mesh, dims[0])]
-    total, *gradients = sum_over_microbatches(microbatch, inputs, count_microbatches(config))
+    host = host_device(config, bound.mesh)
+    total, *sums = sum_over_microbatches(microbatch, inputs, count_microbatches(config), host)
     lowering = program.lower()
-    results = zip(["loss", *names], [total, *gradients], strict=True)
-    slices = settle(bound.mesh, {name: lowering.tensors[x] for name, x in results})
+    gradients = {name: lowering.tensors[x] for name, x in zip(names, sums, strict=True)}
+    if config.gradient_combination != "mean":
+        own_labels = slices_of(lowering, batch[2])
+        gradients = combine(config, bound.mesh, gradients, own_labels, n_scored, loss_scale)
+    slices = settle(bound.mesh, {"loss": lowering.tensors[total]} | gradients)
     return slices.pop("loss")[0] / n_scored, slices

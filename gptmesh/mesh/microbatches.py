@@ -1,8 +1,10 @@
 """Running a batch as several smaller ones in turn, and adding up their results."""
 
 from collections.abc import Callable, Sequence
+from typing import Any
 
 from gptmesh.mesh.fused import Fused, Output
+from gptmesh.mesh.pending import partial_sum, pending_parts
 from gptmesh.mesh.shim import mtf, tf
 
 
@@ -11,12 +13,65 @@ def _microbatch(x: tf.Tensor, index: tf.Tensor, *, count: int) -> tf.Tensor:
     return tf.gather(tf.reshape(x, [count, -1, *x.shape[1:]]), index)
 
 
+class _Loop(mtf.WhileLoopOperation):
+    """Sums `body(index)`. Mesh TensorFlow's own lowering adds every slice on the first device."""
+
+    def __init__(
+        self,
+        mesh: mtf.Mesh,
+        body: Callable[[mtf.Tensor], list[mtf.Tensor]],
+        count: int,
+        host: str | None,
+    ) -> None:
+        super().__init__(
+            lambda index: index,  # `lower` does the counting.
+            lambda index: [index, *body(index)],
+            [mtf.constant(mesh, 0, dtype=tf.int32)],
+            has_accumulators=True,
+        )
+        self._count, self._host = count, host
+        self._terms, self._outputs = self._body_outputs[1:], self._outputs[1:]
+
+    def lower(self, lowering: mtf.Lowering) -> None:
+        mesh = lowering.mesh_impl(self)
+        devices = [self._host or device for device in mesh.devices]
+
+        def step(index: tf.Tensor, totals: list[list[tf.Tensor]]) -> tuple[tf.Tensor, Any]:
+            lowering.tensors[self._body_inputs[0]] = mesh.LaidOutTensor([index] * len(devices))
+            for operation in self._body_ops:
+                with tf.name_scope(operation.name):
+                    operation.lower(lowering)
+            totals = [
+                mtf.parallel(devices, tf.add, total, pending_parts(lowering.tensors[term])[0])
+                for total, term in zip(totals, self._terms, strict=True)
+            ]
+            return index + 1, totals
+
+        zeros = [
+            mtf.parallel(devices, lambda x=x: tf.zeros(mesh.slice_shape(x.shape), x.dtype))
+            for x in self._terms
+        ]
+        _, totals = tf.while_loop(
+            lambda index, _: index < self._count,
+            step,
+            (0, zeros),
+            parallel_iterations=1,  # Overlapping iterations would use the memory that this saves.
+        )
+        for output, term, total in zip(self.outputs, self._terms, totals, strict=True):
+            _, axes = pending_parts(lowering.tensors[term])
+            lowering.set_tensor_lowering(output, partial_sum(mesh, list(total), axes))
+
+
 def sum_over_microbatches(
-    function: Callable[..., list[mtf.Tensor]], inputs: Sequence[mtf.Tensor], count: int
+    function: Callable[..., list[mtf.Tensor]],
+    inputs: Sequence[mtf.Tensor],
+    count: int,
+    host: str | None = None,
 ) -> list[mtf.Tensor]:
     """Sums `function(*inputs)` over `count` parts of the inputs' first dimension.
 
-    Sums across devices stay pending through the loop, and are made once at its end.
+    Sums across devices stay pending through the loop, and are made once at its end. Each device
+    keeps its own running totals, unless `host` is to keep them.
     """
     if count == 1:
         return function(*inputs)
@@ -28,13 +83,6 @@ def sum_over_microbatches(
             Fused(_microbatch, [x, index], [Output([part, *x.shape[1:]], x.dtype)], count=count)
             for x in inputs
         ]
-        return [index + 1, *function(*(op.outputs[0] for op in parts))]
+        return function(*(op.outputs[0] for op in parts))
 
-    _, *totals = mtf.while_loop(
-        lambda index: mtf.less(index, count),
-        body,
-        [mtf.constant(inputs[0].mesh, 0, dtype=tf.int32)],
-        has_accumulators=True,
-        parallel_iterations=1,  # Overlapping iterations would use the memory that this saves.
-    )
-    return totals
+    return list(_Loop(inputs[0].mesh, body, count, host).outputs)

@@ -17,7 +17,7 @@ def squared_norms(
     halves, shares, owners = [], [], []
     for index, (variable, parts) in enumerate(tensors.items()):
         for held, part in zip(variable.slices, parts, strict=True):
-            with tf.device(part.device):
+            with tf.device(held.device):
                 halves.append(tf.nn.l2_loss(part))
             shares.append(2 / held.copies)
             owners.append(index)

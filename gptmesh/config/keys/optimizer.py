@@ -50,6 +50,18 @@ class OptimizerKeys(KeyGroup):
     )
     lr_final_share: Share = key(0.1, "The share of the peak rate that is left when decay ends.")
 
+    gradient_combination: Literal["mean", "weighted", "adasum"] = key(
+        "mean",
+        "How the replicas' gradients become one. All but `mean` depend on the number of replicas.",
+        "Combining gradients",
+    )
+    replica_weights: tuple[NonNegative, ...] | None = key(
+        None, "With `weighted`, each replica's part in the average; equal if null."
+    )
+    replica_clipping: NonNegative | None = key(
+        None, "With `weighted` or `adasum`, the largest norm of one replica's gradient."
+    )
+
     split_slots: bool = key(
         False, "Split the optimizer's slots over the batch's mesh axis.", "Optimizer memory"
     )
@@ -62,4 +74,22 @@ class OptimizerKeys(KeyGroup):
         return self.split_weights or self.offload
 
     def _check_optimizer(self) -> None:
-        pass
+        combination = self.gradient_combination
+        if self.replica_weights is not None:
+            if combination != "weighted":
+                self._refuse(
+                    '"replica_weights" needs "gradient_combination": "weighted". Set that.'
+                )
+            if not any(self.replica_weights):
+                self._refuse('"replica_weights" has no number above 0. Give one for each replica.')
+        if self.replica_clipping and combination == "mean":
+            self._refuse(
+                '"replica_clipping" needs "gradient_combination": "weighted" or "adasum". Set one, '
+                'or clip the mean with "gradient_clipping".'
+            )
+        if combination != "mean" and self.fetches_weights:
+            name = "offload" if self.offload else "split_weights"
+            self._refuse(
+                f'"{name}" sums the replicas\' gradients a layer at a time, but '
+                f'"gradient_combination": "{combination}" needs them apart. Drop one of the two.'
+            )
