@@ -75,6 +75,7 @@ def _available(asked_for: int) -> tuple[Hardware, int | None]:
 
 def _planned(config: Config, auto: Auto, available: Hardware, devices: int | None) -> Config:
     if auto == "layout" and config.mesh_shape is not None:
-        return search.rank(Planner(config, available), layouts.on_own_mesh(config))[0].config
-    ranked = search.best_layouts(config, available, devices)
+        ranked = search.rank(Planner(config, available), layouts.on_own_mesh(config))
+    else:
+        ranked = search.best_layouts(config, available, devices)
     return search.require_one(ranked, config, devices).config

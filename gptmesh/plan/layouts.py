@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import math
 from collections.abc import Iterator, Mapping
 
 from gptmesh.config import Config
@@ -64,5 +65,15 @@ def _laid_out(
             return
         split += ["vocab"] if "vocab" in _USES[use] else []  # It is padded to fit.
         rules += [f"{name}:{axis}" for name in split]
-    with contextlib.suppress(InputError):
-        yield config.replace(mesh_shape=mesh_shape, layout=",".join(rules) or None)
+    replicas = math.prod(axes[axis] for axis, use in uses.items() if use == "data")
+    if required_replicas(config) in (None, replicas):
+        with contextlib.suppress(InputError):
+            yield config.replace(mesh_shape=mesh_shape, layout=",".join(rules) or None)
+
+
+def required_replicas(config: Config) -> int | None:
+    """Their number, if the result depends on it and the config has settled it."""
+    if config.replica_weights:
+        return len(config.replica_weights)
+    depends = config.gradient_combination != "mean" and config.mesh_shape is not None
+    return config.shards("batch") if depends else None

@@ -7,9 +7,9 @@ from typing import Any
 from gptmesh.config import Config
 from gptmesh.errors import InputError
 from gptmesh.model.cost import count_microbatches, divisors
-from gptmesh.plan import layouts
 from gptmesh.plan.estimate import Estimate, Planner
 from gptmesh.plan.hardware import Hardware
+from gptmesh.plan.layouts import on_any_mesh, required_replicas
 
 # The keys that a plan may change. None of them changes the result.
 PLANNED_KEYS = (
@@ -72,22 +72,27 @@ def _largest_microbatch(planner: Planner, config: Config) -> Estimate:
 
 def best_layouts(config: Config, hardware: Hardware, devices: int | None) -> list[Estimate]:
     """Over every mesh of that many devices or, in one process, of any that shares out its cores."""
-    counts = [devices] if devices else divisors(hardware.shared_cores or 1)[::-1]
-    configs = (found for count in counts for found in layouts.on_any_mesh(config, count))
+    counts = _device_counts(config, hardware, devices)
+    configs = (found for count in counts for found in on_any_mesh(config, count))
     return rank(Planner(config, hardware), configs)
 
 
 def with_default_mesh(config: Config, hardware: Hardware, devices: int | None) -> Config:
     """What a config with no mesh trains on: a split of the batch, if that will do."""
     planner = Planner(config, hardware)
-    for count in [devices] if devices else divisors(hardware.shared_cores or 1)[::-1]:
-        if config.train_batch_size % count == 0:
+    for count in _device_counts(config, hardware, devices):
+        if config.train_batch_size % count == 0 and required_replicas(config) in (None, count):
             replicas = config.replace(mesh_shape=f"all:{count}", layout="batch:all")
             if devices or count == 1 or _replicas_pay(planner, replicas):
                 chosen = _largest_microbatch(planner, replicas)
                 if count == 1 or chosen.fits_with_headroom:
                     return chosen.config
     return require_one(best_layouts(config, hardware, devices), config, devices).config
+
+
+def _device_counts(config: Config, hardware: Hardware, devices: int | None) -> list[int]:
+    fixed = devices or required_replicas(config)
+    return [fixed] if fixed else divisors(hardware.shared_cores or 1)[::-1]
 
 
 def _replicas_pay(planner: Planner, config: Config) -> bool:
@@ -101,12 +106,17 @@ def _replicas_pay(planner: Planner, config: Config) -> bool:
 
 
 def require_one(ranked: list[Estimate], config: Config, devices: int | None) -> Estimate:
-    if not ranked:
+    if ranked:
+        return ranked[0]
+    if replicas := required_replicas(config):
         raise InputError(
-            f"{config.source}: no layout can use {devices} devices, since that number divides "
-            f'neither the batch nor the model. Make "train_batch_size" a multiple of {devices}.'
+            f'{config.source}: "gradient_combination" depends on there being {replicas} replicas, '
+            "and no layout of these devices has as many. Set mesh_shape and layout yourself."
         )
-    return ranked[0]
+    raise InputError(
+        f"{config.source}: no layout can use {devices} devices, since that number divides neither "
+        f'the batch nor the model. Make "train_batch_size" a multiple of {devices}.'
+    )
 
 
 def changes(before: Config, after: Config) -> dict[str, Any]:

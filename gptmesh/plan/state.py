@@ -75,6 +75,9 @@ def _of_weight(on: Slices, spec: WeightSpec, shared_memory: bool) -> State:
     else:
         per_step += summed + all_gather(used, sharers)
         updating = FLOAT * used * (sharers > 1)
+    if config.gradient_combination == "adasum":  # Each replica sees all the others' gradients.
+        per_step += all_gather(used * on.shards("batch"), on.shards("batch"))
+        updating = FLOAT * used * on.shards("batch")
     if slots.rule_for(config, spec) == "muon":
         work, updating = _muon(on, spec, updated, shared_memory)
         per_step += work

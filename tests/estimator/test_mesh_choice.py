@@ -101,3 +101,21 @@ def test_a_chosen_mesh_has_all_the_devices_of_all_processes(
     config = fit_for_training(gpt2(train_batch_size=batch))
     assert (config.shards("batch"), config.shards("heads")) == shards
     assert config.n_devices == 4 * max(1, gpus)
+
+
+def test_a_choice_keeps_the_replicas_that_the_result_depends_on(computer):
+    computer(4, 64)
+    adasum = gpt2(gradient_combination="adasum", **on_mesh("x:2,y:2 batch:x"))
+    assert fit_for_training(adasum, "mesh").shards("batch") == 2
+    weighted = gpt2(gradient_combination="weighted", replica_weights=[1, 3])
+    assert fit_for_training(weighted).mesh_shape == "all:2"
+
+
+def test_a_gpu_that_is_too_small_is_noticed(monkeypatch, tmp_path, caplog):
+    tool = tmp_path / "nvidia-smi"
+    tool.write_text("#!/bin/sh\necho 81920\necho 3072\n")
+    tool.chmod(0o755)
+    monkeypatch.setenv("PATH", str(tmp_path))
+    monkeypatch.setattr(mesh_choice, "count_gpus", lambda: 2)
+    fit_for_training(gpt2(**on_mesh("x:2 batch:x")))
+    assert "there is 3 GiB" in caplog.text
