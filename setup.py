@@ -30,7 +30,7 @@ setup(
         "numpy>=1.26",
         "ml_dtypes",
         "tokenizers>=0.20,<1",  # 1.0 has another API, and no trainers.
-        "safetensors>=0.4",
+        "safetensors>=0.4.1",
         "huggingface_hub>=0.26",
         "pydantic>=2.7",
         "json5",

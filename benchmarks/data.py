@@ -1,20 +1,22 @@
 """Measures `prepare` against the tokenizer alone, its peak memory, and the time to seek a batch.
 
-    python benchmarks/data.py TEXT [--tokenizer gpt2] [--megabytes 100 1000]
+    python -m benchmarks.data TEXT [--tokenizer gpt2] [--megabytes 100 1000]
 
-TEXT is repeated to each size, as one file, in a temporary folder.
+TEXT is repeated to each size, in a temporary folder.
 """
 
 import argparse
-import multiprocessing
+import json
 import statistics
 import tempfile
 import time
-from concurrent.futures import ProcessPoolExecutor
+from collections.abc import Callable
 from pathlib import Path
 
 import tokenizers
 
+from benchmarks.isolation import cost_of
+from gptmesh import storage
 from gptmesh.config import Config
 from gptmesh.data import load_tokenizer, open_corpus, prepare, read_text
 
@@ -33,51 +35,61 @@ def write_repeated(text: str, megabytes: float, path: Path) -> Path:
     return path
 
 
+def median_seconds(jobs: dict[str, Callable[[], object]], rounds: int) -> dict[str, list[float]]:
+    """Each job's CPU and wall time. They take turns, so that a slow spell falls on all."""
+    times: dict[str, list[tuple[float, float]]] = {name: [] for name in jobs}
+    for _ in range(rounds):
+        for name, job in jobs.items():
+            cpu, wall = time.process_time(), time.perf_counter()
+            job()
+            times[name].append((time.process_time() - cpu, time.perf_counter() - wall))
+    return {
+        name: [statistics.median(clock) for clock in zip(*pairs, strict=True)]
+        for name, pairs in times.items()
+    }
+
+
 def compare_speed(path: Path, spec: str) -> None:
     """The library gets its text in memory, ready cut, and its ids are not even read."""
     tokenizer, text = load_tokenizer(spec), read_text(str(path))
     library = tokenizers.Tokenizer.from_str(tokenizer.to_json())
     texts = [text[i : i + DOCUMENT_CHARACTERS] for i in range(0, len(text), DOCUMENT_CHARACTERS)]
-    library_times, our_times = [], []
-    for number in range(ROUNDS):
-        start = time.perf_counter()
+    lines, output = path.with_suffix(".jsonl"), str(path.with_suffix(""))
+    lines.write_text("".join(json.dumps({"text": document}) + "\n" for document in texts))
+
+    def encode() -> None:
         for i in range(0, len(texts), DOCUMENTS_PER_BATCH):
-            library.encode_batch(texts[i : i + DOCUMENTS_PER_BATCH], add_special_tokens=False)
-        middle = time.perf_counter()
-        prepare(path, path.with_suffix(f".{number}"), tokenizer)
-        library_times.append(middle - start)
-        our_times.append(time.perf_counter() - middle)
-    megabytes = path.stat().st_size / 1e6
-    theirs, ours = (megabytes / statistics.median(times) for times in (library_times, our_times))
-    print(f"encode_batch {theirs:.2f} MB/s, prepare {ours:.2f} MB/s: ratio {ours / theirs:.2f}")
+            library.encode_batch_fast(texts[i : i + DOCUMENTS_PER_BATCH], add_special_tokens=False)
 
+    def prepare_from(source: Path) -> None:
+        prepare(source, output, tokenizer)
+        storage.remove(output)
 
-def prepare_and_report_memory(path: Path, output: Path, spec: str) -> None:
-    """Runs in a process of its own, so that the peak is this job's. Needs Linux."""
-    start = time.perf_counter()
-    prepare(path, output, spec)
-    seconds = time.perf_counter() - start
-    # Unlike getrusage, this does not inherit the peak of the parent process.
-    peak_kib = int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0])
-    print(
-        f"{path.stat().st_size / 1e6:,.0f} MB of text: {seconds:.1f} s, "
-        f"peak memory {peak_kib / 1024:,.0f} MiB",
-        flush=True,
-    )
+    jobs: dict[str, Callable[[], object]] = {
+        "encode_batch_fast": encode,
+        "prepare, one text file": lambda: prepare_from(path),
+        "prepare, JSON Lines": lambda: prepare_from(lines),
+    }
+    times, megabytes = median_seconds(jobs, ROUNDS), path.stat().st_size / 1e6
+    their_cpu, their_wall = times["encode_batch_fast"]
+    for name, (cpu, wall) in times.items():
+        print(
+            f"{name}: {megabytes / cpu:.2f} MB per CPU second ({their_cpu / cpu:.0%}), "
+            f"{megabytes / wall:.2f} MB/s ({their_wall / wall:.0%})"
+        )
 
 
 def compare_seeks(prepared: Path, cache: Path) -> None:
     config = Config.from_dict({"n_ctx": 64, "train_batch_size": 12, "datasets": [str(prepared)]})
-    start = time.perf_counter()
-    open_corpus(config, str(cache))
-    print(f"first opening, which builds the index: {time.perf_counter() - start:.2f} s")
-    for step in (10, 1_000_000):
-        times = []
-        for _ in range(5 * ROUNDS):
-            start = time.perf_counter()
-            open_corpus(config, str(cache)).train_batch(step)
-            times.append(time.perf_counter() - start)
-        print(f"open and read step {step:,}: {statistics.median(times) * 1000:.1f} ms")
+    print(f"first opening, which builds the index: {cost_of(open_corpus, config, str(cache))}")
+    corpus, steps = open_corpus(config, str(cache)), iter(range(10**9))
+    jobs: dict[str, Callable[[], object]] = {
+        "open and read step 10": lambda: open_corpus(config, str(cache)).train_batch(10),
+        "open and read step 1,000,000": lambda: open_corpus(config, str(cache)).train_batch(10**6),
+        "read a further step": lambda: corpus.train_batch(next(steps)),
+    }
+    for name, (cpu, _) in median_seconds(jobs, 5 * ROUNDS).items():
+        print(f"{name}: {cpu * 1000:.1f} ms of CPU")
 
 
 def main() -> None:
@@ -85,9 +97,10 @@ def main() -> None:
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     parser.add_argument("text", metavar="TEXT")
-    parser.add_argument("--tokenizer", default="gpt2")
-    parser.add_argument("--megabytes", type=float, nargs="+", default=[100, 1000])
+    parser.add_argument("--tokenizer", default="gpt2", help="for speed")
     parser.add_argument("--speed-megabytes", type=float, default=20)
+    parser.add_argument("--memory-tokenizer", default="bytes", help="for memory and seeking")
+    parser.add_argument("--megabytes", type=float, nargs="+", default=[100, 1000])
     args = parser.parse_args()
     text = read_text(args.text)
     with tempfile.TemporaryDirectory() as scratch:
@@ -97,8 +110,8 @@ def main() -> None:
         for number, megabytes in enumerate(args.megabytes):
             path = write_repeated(text, megabytes, folder / "memory.txt")
             output = folder / f"prepared-{number}"
-            with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
-                process.submit(prepare_and_report_memory, path, output, args.tokenizer).result()
+            cost = cost_of(prepare, path, output, args.memory_tokenizer)
+            print(f"prepare {megabytes:,.0f} MB: {cost}", flush=True)
         compare_seeks(output, folder / "index")
 
 

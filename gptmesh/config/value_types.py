@@ -1,23 +1,24 @@
 """The kinds of value that a key can hold, as pydantic annotations."""
 
-import contextlib
 import dataclasses
+import os
 from collections.abc import Callable
 from typing import Annotated, Any, Literal, get_args
 
 from pydantic import AfterValidator, BeforeValidator, Field, GetJsonSchemaHandler, WithJsonSchema
 
 INT32_MAX = 2**31 - 1
+_LONGEST_PATH = 4096
 _OFF_VALUES: tuple[object, ...] = (None, False, "false", "0", "", [], (), {})
 
 
 def _number(value: Any) -> Any:
     if isinstance(value, bool):
         raise ValueError("it should be a number")
-    if isinstance(value, str):  # pydantic reads "1000" as an integer, but not "1e3".
-        with contextlib.suppress(ValueError):
-            return float(value)
-    return value
+    try:  # pydantic refuses "1e3" as an integer, and takes "0._1" for a number.
+        return float(value) if isinstance(value, str) else value
+    except ValueError:
+        raise ValueError("it should be a number") from None
 
 
 def _listed(value: Any) -> Any:
@@ -30,6 +31,11 @@ def _listed(value: Any) -> Any:
 def _nameable(text: str) -> str:
     if "\0" in text:
         raise ValueError("it should hold no null character")
+    try:
+        if len(os.fsencode(text)) > _LONGEST_PATH:
+            raise ValueError("it is too long for a path")
+    except UnicodeEncodeError as error:
+        raise ValueError(f"no file's name can hold {text[error.start]!a}") from None
     return text
 
 

@@ -4,8 +4,6 @@ from collections.abc import Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import NamedTuple
 
-import numpy as np
-
 from gptmesh.data.documents import Document
 from gptmesh.data.example import Tokens
 from gptmesh.data.pieces import Piece, cut_for_tokenizer
@@ -69,7 +67,7 @@ def _batches(jobs: Iterable[_Job]) -> Iterator[list[_Job]]:
 
 def _encode(batch: list[_Job], tokenizer: Tokenizer) -> list[Encoded]:
     try:
-        id_lists = tokenizer.encode_batch([job.piece.text for job in batch])
+        arrays = tokenizer.encode_to_arrays([job.piece.text for job in batch])
     except InputError:
         for job in batch:  # Once more, one by one, to name the document at fault.
             try:
@@ -78,7 +76,7 @@ def _encode(batch: list[_Job], tokenizer: Tokenizer) -> list[Encoded]:
                 raise InputError(f"{job.origin}: {error}") from None
         raise
     encoded = []
-    for job, ids in zip(batch, id_lists, strict=True):
-        tokens = np.fromiter(ids, np.int32, len(ids))[job.piece.n_repeated :]
+    for job, ids in zip(batch, arrays, strict=True):
+        tokens = ids[job.piece.n_repeated :]
         encoded.append(Encoded(job.part, job.starts_document, ~tokens if job.is_prompt else tokens))
     return encoded

@@ -40,12 +40,14 @@ def encode_example(tokens: Tokens) -> bytes:
 def decode_example(data: bytes) -> Tokens:
     entries = (entry for (_, features) in _fields(data, 1) for _, entry in _fields(features, 1))
     features = dict(map(_named_feature, entries))
-    ids = _int64_list(features, "text")
+    if (ids := features.get("text")) is None:
+        raise MalformedExample('has no int64 list named "text"')
     if len(ids) and not 0 <= ids.min() <= ids.max() <= _MAX_ID:
         raise MalformedExample(f"holds the id {ids.min() if ids.min() < 0 else ids.max()}")
     tokens = ids.astype(np.int32)
     if "unscored" in features:
-        edges = _int64_list(features, "unscored")
+        if (edges := features["unscored"]) is None:
+            raise MalformedExample('has an "unscored" that is no int64 list')
         if len(edges) % 2 or (np.diff(edges, prepend=0, append=len(tokens)) < 0).any():
             raise MalformedExample('has "unscored" runs that do not fit its text')
         for start, end in edges.reshape(-1, 2):
@@ -87,12 +89,12 @@ def _fields(message: bytes, n_fields: int, numbers: bool = False) -> Iterator[tu
         yield number, message[start:position]
 
 
-def _named_feature(entry: bytes) -> tuple[str, bytes]:
+def _named_feature(entry: bytes) -> tuple[str, NDArray[np.int64] | None]:
     fields = sorted(_fields(entry, 2))
     if [number for number, _ in fields] != [1, 2]:
         raise MalformedExample
     try:
-        return fields[0][1].decode(), fields[1][1]
+        return fields[0][1].decode(), _int64_list(fields[1][1])
     except UnicodeDecodeError:
         raise MalformedExample from None
 
@@ -106,10 +108,14 @@ def _read_varint(message: bytes, position: int) -> tuple[int, int]:
     raise MalformedExample
 
 
-def _int64_list(features: dict[str, bytes], name: str) -> NDArray[np.int64]:
-    lists = list(_fields(features.get(name, b""), _INT64_LIST))
-    if {kind for kind, _ in lists} != {_INT64_LIST}:
-        raise MalformedExample(f'has no int64 list named "{name}"')
+def _int64_list(feature: bytes) -> NDArray[np.int64] | None:
+    """None for a feature of another kind."""
+    lists = list(_fields(feature, _INT64_LIST))
+    kinds = {kind for kind, _ in lists}
+    if len(kinds) > 1:
+        raise MalformedExample
+    if _INT64_LIST not in kinds:
+        return None
     packed = (content for _, part in lists for _, content in _fields(part, 1, numbers=True))
     return _decode_varints(b"".join(packed))
 

@@ -78,6 +78,9 @@ class Tokenizer:
             raise
         return [encoding.ids for encoding in encodings]
 
+    def encode_to_arrays(self, texts: Sequence[str]) -> list[NDArray[np.int32]]:
+        return [np.fromiter(ids, np.int32, len(ids)) for ids in self.encode_batch(texts)]
+
     def _refuse_unknown_character(self, texts: Sequence[str]) -> None:
         for character in dict.fromkeys("".join(texts)):
             try:

@@ -1,15 +1,23 @@
 """The tokenizers that are made here: bytes, characters and byte-level BPE."""
 
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
+import numpy as np
 import tokenizers
 from tokenizers import decoders, models, pre_tokenizers, trainers
 
 from gptmesh.data.documents import Inputs, documents_in, find_text_files
+from gptmesh.data.example import Tokens
 from gptmesh.data.pieces import cut_between_words
 from gptmesh.data.tokenizer import END_OF_TEXT, MAX_VOCAB_SIZE, Tokenizer
 from gptmesh.errors import InputError
+
+
+class _Bytes(Tokenizer):
+    def encode_to_arrays(self, texts: Sequence[str]) -> list[Tokens]:
+        """The library gives the same ids, far more slowly."""
+        return [np.frombuffer(text.encode(), np.uint8).astype(np.int32) for text in texts]
 
 
 def bytes_tokenizer(eos_id: int | None = None) -> Tokenizer:
@@ -20,7 +28,7 @@ def bytes_tokenizer(eos_id: int | None = None) -> Tokenizer:
     spellings = [chr(byte) if chr(byte) in alphabet else next(stand_ins) for byte in range(256)]
     inner = byte_level(_without_merges(spellings), split_words=False)
     inner.add_special_tokens([END_OF_TEXT])
-    return Tokenizer(inner, eos_id)
+    return _Bytes(inner, eos_id)
 
 
 def chars_tokenizer(texts: Iterable[str]) -> Tokenizer:

@@ -34,6 +34,7 @@ def test_byte_ids_are_the_bytes():
     tokenizer = load_tokenizer("bytes")
     text = "".join(map(chr, range(0x900))) + "🙂"
     assert tokenizer.encode(text) == list(text.encode())
+    assert tokenizer.encode_to_arrays([text])[0].tolist() == list(text.encode())
     assert (tokenizer.n_vocab, tokenizer.eos_id) == (257, 256)
 
 

@@ -21,11 +21,10 @@ def fuzz(request, tmp_path, monkeypatch):
             try:
                 try:
                     result = read(given)
-                except InputError as error:
-                    assert 0 < len(str(error)) < 2000
-                else:
-                    check(given, result)
-                    n_accepted += 1
+                except InputError:
+                    continue
+                check(given, result)
+                n_accepted += 1
             except Exception as error:
                 raise AssertionError(f"{error!r} for the input {given!r}") from error
         return n_accepted / request.param

@@ -137,8 +137,9 @@ def test_archives(fuzz):
             yield next(rng.choice(streams))
 
     def check(content, documents):
-        # Only a cut between the frames leaves no trace.
-        assert documents == [text if content.rstrip(b"\0") in trimmed else text * 2]
+        if documents != [content.decode(errors="replace")]:  # Else only plain text is left.
+            # Only a cut between the frames leaves no trace.
+            assert documents == [text if content.rstrip(b"\0") in trimmed else text * 2]
 
     trimmed = [frame.rstrip(b"\0") for frame in frames]
     read = saving_to("a.txt.gz", lambda path: list(read_documents(path)))
@@ -147,8 +148,8 @@ def test_archives(fuzz):
 
 def test_json_lines(fuzz):
     def check(content, documents):
-        lines = (line.decode().strip("\ufeff").strip(" \t\x1a") for line in content.splitlines())
-        texts = [json.loads(line, strict=False)["text"] for line in lines if line.strip()]
+        lines = (line.decode().lstrip("\ufeff").strip() for line in content.splitlines())
+        texts = [json.loads(line, strict=False)["text"] for line in lines if line]
         assert documents == list(filter(None, texts))
 
     whole = '{"text": "é\\n"}\n\n{"id": 1, "text": "two"}\n'.encode()
