@@ -51,7 +51,7 @@ def _from_model_files(locate: _Locate, eos_id: int | None) -> Tokenizer:
         text = _gpt2_style_json(vocab, merges)
     else:
         raise InputError(
-            "holds neither tokenizer.json nor vocab.json with merges.txt. Name a model that does."
+            "has neither tokenizer.json nor vocab.json with merges.txt. Check the name."
         )
     if eos_id is None and (settings := locate("tokenizer_config.json")):
         eos_id = _declared_eos_id(settings, text)
@@ -97,12 +97,18 @@ def _on_hub(model: str, name: str) -> str | None:
     try:
         cached = huggingface_hub.try_to_load_from_cache(model, name)
         return cached if isinstance(cached, str) else huggingface_hub.hf_hub_download(model, name)
+    except errors.GatedRepoError:  # A kind of `RepositoryNotFoundError`, so it comes first.
+        raise InputError(
+            "is a gated model. Accept its terms on its Hugging Face page, then run `hf auth login`."
+        ) from None
     except (errors.RepositoryNotFoundError, errors.HFValidationError):
         raise InputError(
             "is neither a file here nor a public model on the Hugging Face hub. Check the name."
         ) from None
     except Exception as error:  # Which classes come depends on the hub library's HTTP client.
-        unreachable = isinstance(error, errors.LocalEntryNotFoundError)
+        # The library reports a mirror's bare 404 as a lost connection.
+        status = getattr(getattr(error.__cause__, "response", None), "status_code", None)
+        unreachable = isinstance(error, errors.LocalEntryNotFoundError) and status != 404
         absent = isinstance(error, errors.EntryNotFoundError) and not unreachable
         if absent or name == "tokenizer_config.json":
             return None

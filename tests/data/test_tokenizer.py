@@ -2,7 +2,9 @@ import json
 import os
 import subprocess
 import sys
+from types import SimpleNamespace
 
+import huggingface_hub
 import pytest
 import tokenizers
 from tokenizers import decoders, models, normalizers, pre_tokenizers
@@ -187,6 +189,20 @@ def test_a_bad_tokenizer_is_named(write, tmp_path):
         with pytest.raises(InputError, match=cause) as error:
             load_tokenizer(spec, eos_id)
         assert str(error.value).count(spec) == 1
+
+
+def test_a_mirror_that_lacks_one_file_is_asked_for_the_others(write, monkeypatch):
+    files = {"vocab.json": '{"a": 0, "aa": 1, "<|endoftext|>": 2}', "merges.txt": "a a"}
+
+    def download(model, name):
+        if name in files:
+            return write(name, files[name])
+        cause = OSError()
+        cause.response = SimpleNamespace(status_code=404)
+        raise huggingface_hub.errors.LocalEntryNotFoundError(name) from cause
+
+    monkeypatch.setattr(huggingface_hub, "hf_hub_download", download)
+    assert load_tokenizer("mock/model").encode("aaa") == [1, 0]
 
 
 def test_no_network_is_one_clear_error(tmp_path):

@@ -149,6 +149,7 @@ def test_archives(fuzz):
 def test_json_lines(fuzz):
     def check(content, documents):
         lines = (line.decode().lstrip("\ufeff").strip() for line in content.splitlines())
+        lines = (line.rstrip("\x1a") for line in lines)
         texts = [json.loads(line, strict=False)["text"] for line in lines if line]
         assert documents == list(filter(None, texts))
 
