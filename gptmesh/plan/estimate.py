@@ -52,7 +52,7 @@ class Estimate:
     @property
     def traffic_seconds(self) -> float:
         hardware = self.hardware
-        return self.work.sent / hardware.bandwidth + self.work.exchanges * hardware.latency
+        return self.work.sent / hardware.bandwidth + self.work.hops * hardware.latency
 
     @property
     def seconds(self) -> float:

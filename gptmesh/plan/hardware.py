@@ -27,7 +27,7 @@ class Hardware:
     flops: float  # Sustained in float32 products.
     memory_bandwidth: float
     bandwidth: float  # Bytes that it sends a second.
-    latency: float  # Seconds that an exchange takes besides.
+    latency: float  # Seconds that each message takes besides.
     runtime: int  # Memory in use whatever the model.
     half_precision_speedup: float = 1.0
     shared_cores: int | None = None
@@ -46,7 +46,7 @@ def this_machine() -> Hardware:
         flops=cores * _CORE_FLOPS,
         memory_bandwidth=cores * _CORE_MEMORY_BANDWIDTH,
         bandwidth=_CORE_MEMORY_BANDWIDTH / 2,
-        latency=1e-4,
+        latency=5e-5,
         runtime=_CPU_RUNTIME,
         shared_cores=cores,
     )
@@ -61,13 +61,13 @@ def cpu_cluster(memory: int | None = None, devices_per_process: int = 1) -> Hard
         flops=process.flops / devices_per_process,
         memory_bandwidth=process.memory_bandwidth / devices_per_process,
         bandwidth=1.25e9 / devices_per_process,
-        latency=1e-3,
+        latency=5e-4,
         runtime=process.runtime // devices_per_process,
     )
 
 
 def gpu() -> Hardware:
-    return Hardware("gpu", 80 * GIB, 75e12, 1.5e12, 25e9, 3e-5, 2 * GIB, half_precision_speedup=2)
+    return Hardware("gpu", 80 * GIB, 75e12, 1.5e12, 25e9, 1e-5, 2 * GIB, half_precision_speedup=2)
 
 
 def own_gpus() -> Hardware:
@@ -81,7 +81,7 @@ def own_gpus() -> Hardware:
 
 def tpu() -> Hardware:
     """One core. It multiplies float32 matrices in bfloat16, so as fast."""
-    return Hardware("tpu", 16 * GIB, 30e12, 450e9, 35e9, 1e-5, GIB)
+    return Hardware("tpu", 16 * GIB, 30e12, 450e9, 35e9, 2e-6, GIB)
 
 
 def most_logical_devices() -> int:

@@ -67,13 +67,12 @@ def _of_weight(on: Slices, spec: WeightSpec, shared_memory: bool) -> State:
 
     slot_bytes = sum(map(held, slots.slot_dims(config, spec).values()))
     per_step, updating = Work(streamed=4 * held(updated) + 2 * slot_bytes), 0.0
-    # Gradients travel together, so each costs its bytes but no exchange of its own.
-    summed = Work(sent=all_reduce(used, on.shards("batch", "sequence")).sent)
+    summed = all_reduce(used, on.shards("batch", "sequence"))
     if fetched:
         per_microbatch += summed + Work(sent=FLOAT * on.elements(stored) * config.offload)
         visiting += FLOAT * used
-    else:
-        per_step += summed + all_gather(used, sharers)
+    else:  # Gradients then travel together, and cost their bytes alone.
+        per_step += Work(sent=summed.sent) + all_gather(used, sharers)
         updating = FLOAT * used * (sharers > 1)
     if config.gradient_combination == "adasum":  # Each replica sees all the others' gradients.
         per_step += all_gather(used * on.shards("batch"), on.shards("batch"))

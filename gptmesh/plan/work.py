@@ -16,20 +16,18 @@ class Work:
     flops: float = 0  # In matrix products.
     streamed: float = 0  # Bytes read and written outside them.
     sent: float = 0  # Bytes.
-    exchanges: float = 0
+    hops: float = 0  # Messages that it waits for, one after another.
 
     def __add__(self, other: "Work") -> "Work":
         return Work(
             self.flops + other.flops,
             self.streamed + other.streamed,
             self.sent + other.sent,
-            self.exchanges + other.exchanges,
+            self.hops + other.hops,
         )
 
     def __mul__(self, times: float) -> "Work":
-        return Work(
-            self.flops * times, self.streamed * times, self.sent * times, self.exchanges * times
-        )
+        return Work(self.flops * times, self.streamed * times, self.sent * times, self.hops * times)
 
 
 def total(works: Iterable[Work]) -> Work:
@@ -38,11 +36,11 @@ def total(works: Iterable[Work]) -> Work:
 
 def all_gather(elements: float, devices: int) -> Work:
     """Of a tensor with that many in all, around a ring. Everything travels as float32."""
-    return Work(sent=FLOAT * elements * (devices - 1) / devices, exchanges=devices > 1)
+    return Work(sent=FLOAT * elements * (devices - 1) / devices, hops=devices - 1)
 
 
 def all_reduce(elements: float, devices: int) -> Work:
-    return all_gather(2 * elements, devices)
+    return all_gather(elements, devices) * 2
 
 
 class Slices:
