@@ -4,6 +4,7 @@ own, with only a loopback, on a machine that allows one."""
 import functools
 import subprocess
 import sys
+from pathlib import Path
 
 from tests.helpers import command
 
@@ -28,13 +29,14 @@ def _prefix():
     return _PRIVATE
 
 
-def privately(arguments):
-    return [*_prefix(), *map(str, arguments)]
-
-
 def run_privately(arguments, **options):
     return subprocess.run(
-        privately(arguments), capture_output=True, text=True, timeout=PATIENCE, **options
+        [*_prefix(), *map(str, arguments)],
+        capture_output=True,
+        text=True,
+        timeout=PATIENCE,
+        cwd=Path(__file__).parent.parent,
+        **options,
     )
 
 
@@ -42,14 +44,18 @@ def launch(count, *arguments, **options):
     return run_privately(command("launch", "--processes", count, *arguments), **options)
 
 
-def run_in_job(count, function, *arguments):
-    """Calls a module's function in each process of a job. It gets its arguments as text."""
+def calling(function, *arguments):
+    """The command that calls a test module's function. It gets its arguments as text."""
     path, name = function.__code__.co_filename, function.__name__
     call = f"import runpy, sys; runpy.run_path({path!r})[{name!r}](*sys.argv[1:])"
+    return [sys.executable, "-c", call, *arguments]
+
+
+def run_in_job(count, function, *arguments):
     start = (
         "import logging, sys; from gptmesh.estimator.launcher import launch; "
         f"logging.basicConfig(level='INFO'); sys.exit(launch(sys.argv[1:], {count}))"
     )
-    result = run_privately([sys.executable, "-c", start, sys.executable, "-c", call, *arguments])
+    result = run_privately([sys.executable, "-c", start, *calling(function, *arguments)])
     assert result.returncode == 0, result.stderr
     return result

@@ -57,5 +57,6 @@ def prediction(
         options,
         row_numbers=features.get("row_numbers", tf.range(sizes(features["tokens"])[0])),
         n_ids=count_sampled_ids(model.config, tokenizer),
+        many_rows="many_rows" in features,
         listener=tell_listener if listener else None,
     )

@@ -18,6 +18,8 @@ from gptmesh.estimator.spec import ModeKeys
 from gptmesh.eval.documents import score_documents
 from gptmesh.eval.lambada import read_lambada, score_lambada
 from gptmesh.eval.scoring import Scorer
+from gptmesh.mesh import peers
+from gptmesh.sampling.loop import worth_a_second_copy
 from gptmesh.sampling.options import OPTION_TYPES, SamplingOptions
 from gptmesh.sampling.text import Continuation
 
@@ -124,6 +126,8 @@ class LanguageModel:
             "lengths": np.array([len(prompt) for prompt in prompts], np.int32),
             "row_numbers": first_number + np.arange(len(prompts), dtype=np.int32),
         } | {name: np.array(getattr(options, name), dtype) for name, dtype in OPTION_TYPES.items()}
+        if not peers.anyone(not worth_a_second_copy(self.config, len(prompts), options.max_tokens)):
+            features["many_rows"] = np.array(True)
         result = self.estimator.run(ModeKeys.PREDICT, features)
         return [
             row[:n].tolist() for row, n in zip(result["tokens"], result["lengths"], strict=True)

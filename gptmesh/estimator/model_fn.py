@@ -32,6 +32,7 @@ def model_fn(
     Args:
         features: `tokens`, int32 [batch, sequence]. To sample, PREDICT also needs `lengths`
             [batch], and takes the sampling options as scalars; without, it gives logits.
+            With `many_rows` present, it samples from a transposed copy of the kernels.
             In a job of several processes, TRAIN takes only this one's rows.
         labels: For TRAIN and EVAL, each token's successor, or -1 where none is scored.
         params: `config`, with `n_vocab` set. Optionally `tokenizer`, which is saved in checkpoints

@@ -25,7 +25,7 @@ def _for_cpus(n_devices: int) -> tf.compat.v1.ConfigProto:
     """Shares the cores out among the devices, each of which runs one operation at a time."""
     cores = usable_cores()
     return tf.compat.v1.ConfigProto(
-        device_count={"CPU": n_devices, "GPU": 0},
+        device_count={"CPU": n_devices + 1, "GPU": 0},  # The last is the host, for "offload".
         intra_op_parallelism_threads=max(1, cores // n_devices),
         inter_op_parallelism_threads=min(cores, n_devices),
     )

@@ -85,10 +85,10 @@ class InLastProcess(gptmesh.Hook):
 
 
 def nudge_one_weight(state):
-    variable = state._store.variables["ln_f/g"].slices[0].variable
-    value = state.session.run(variable)
+    [part] = state._store.variables["ln_f/g"].slices
+    value = state.session.run(part.variable)
     value[3] = np.nextafter(value[3], np.float32(2))
-    variable.load(value, state.session)
+    state.session.run(part.variable.initializer, {part.value_to_load: value})
 
 
 def each_process(folder, job):

@@ -1,0 +1,129 @@
+"""Jobs started from the command line, and killed."""
+
+import json
+import os
+import signal
+import subprocess
+import time
+from pathlib import Path
+
+import psutil
+import pytest
+
+from gptmesh.estimator.checkpoints import Checkpoints
+from gptmesh.estimator.launcher import local_clusters
+from tests.helpers import (
+    DROPOUT,
+    assert_same_bits,
+    command,
+    logged,
+    stored_arrays,
+    write_run_inputs,
+)
+from tests.processes import PATIENCE, calling, launch, run_privately
+
+pytestmark = pytest.mark.slow
+
+KEYS = DROPOUT | {"train_steps": 200, "steps_per_checkpoint": 10, "eval_steps": 0}
+KEYS |= {"mesh_shape": None, "log_every": 5}
+
+
+@pytest.fixture(scope="module")
+def unbroken(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("unbroken")
+    config, text = write_run_inputs(folder, **KEYS)
+    result = launch(2, "train", config, "--data", text)
+    assert result.returncode == 0, result.stderr
+    assert result.stderr.count('Mesh: "all:2", layout "batch:all", over 2 processes') == 1
+    assert result.stdout.count("is at step 200") == 1
+    return folder / "run"
+
+
+def wait_for_a_new_save(folder, process):
+    checkpoints, deadline = Checkpoints(f"{folder}/run"), time.monotonic() + PATIENCE
+    before = max(checkpoints.steps(), default=0)
+    while max(checkpoints.begun_steps(), default=0) <= before + 10:
+        assert process.poll() is None and time.monotonic() < deadline
+        time.sleep(0.005)
+
+
+def seconds_to_end(folder, train, victim, number):
+    """Starts two processes with no launcher, and signals one."""
+    processes = [
+        subprocess.Popen(
+            command(*train),
+            env=os.environ | {"TF_CONFIG": cluster.to_tf_config()},
+            stderr=subprocess.PIPE,
+            text=True,
+        )
+        for cluster in local_clusters(2)
+    ]
+    try:
+        wait_for_a_new_save(folder, processes[0])
+        processes[victim].send_signal(number)
+        start, survivor = time.monotonic(), processes[1 - victim]
+        errors = survivor.communicate(timeout=PATIENCE)[1]
+        assert survivor.returncode == 1 and "has stopped" in errors, errors
+        assert "Traceback" not in errors, errors
+        return time.monotonic() - start
+    finally:
+        for process in processes:
+            process.kill()
+            process.wait()
+
+
+def break_in_three_ways(folder):
+    train = ("train", Path(folder, "model.json"), "--data", Path(folder, "text.txt"))
+    seconds = {
+        "chief killed": seconds_to_end(folder, train, 0, signal.SIGKILL),
+        "worker frozen": seconds_to_end(folder, train, 1, signal.SIGSTOP),
+    }
+    launcher = psutil.Popen(command("launch", "--processes", 2, "--restarts", 1, *train))
+    try:
+        wait_for_a_new_save(folder, launcher)
+        processes = launcher.children()
+        [worker] = [x for x in processes if json.loads(x.environ()["TF_CONFIG"])["task"]["index"]]
+        worker.kill()
+        start = time.monotonic()
+        psutil.wait_procs(processes, PATIENCE)
+        seconds["worker killed under launch"] = time.monotonic() - start
+        assert launcher.wait(PATIENCE) == 0
+    finally:
+        if launcher.poll() is None:
+            launcher.kill()
+    Path(folder, "seconds.json").write_text(json.dumps(seconds))
+
+
+def test_any_death_ends_the_job_and_it_goes_on_to_the_same_bits(unbroken, tmp_path):
+    write_run_inputs(tmp_path, **KEYS)
+    result = run_privately(calling(break_in_three_ways, tmp_path))
+    assert result.returncode == 0, result.stderr
+    assert "Starting again (1 of 1)" in result.stderr
+    seconds = json.loads((tmp_path / "seconds.json").read_text())
+    print(seconds)
+    assert max(seconds.values()) < 60
+    assert_same_bits(stored_arrays(tmp_path / "run"), stored_arrays(unbroken))
+    found, expected = (
+        [(x["step"], x["loss"]) for x in logged(run, "train")]
+        for run in (tmp_path / "run", unbroken)
+    )
+    assert found == expected
+
+
+def test_only_the_chief_prints_scores_and_samples(unbroken, cli, uncompiled):
+    scores = launch(2, "eval", unbroken, "--json")
+    assert (scores.returncode, scores.stderr) == (0, "")
+    alone = json.loads(cli("eval", unbroken, "--json")[1])
+    assert json.loads(scores.stdout) == pytest.approx(alone, abs=1e-4)
+    options = ("--max-tokens", 30, "--stop", "log")
+    mesh = ("--set", "mesh_shape=x:2", "--set", "layout=heads:x,vocab:x")
+    text = launch(2, "predict", unbroken, *options, *mesh, input="The")
+    assert (text.returncode, text.stderr) == (0, "")
+    assert text.stdout == cli("predict", unbroken, *options, "--prompt", "The")[1]
+
+
+def test_bad_input_is_told_once(unbroken):
+    result = launch(2, "train", unbroken, "--set", "mesh_shape=x:3", "--set", "layout=null")
+    assert result.returncode == 2
+    [line] = result.stderr.splitlines()
+    assert 'mesh_shape "x:3" cannot be cut into 2 equal blocks' in line

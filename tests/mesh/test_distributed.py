@@ -1,0 +1,76 @@
+"""What one process of a job lowers. Nothing here runs, so it needs neither peers nor GPUs."""
+
+import collections
+
+import pytest
+
+from benchmarks.graph_size import count_nodes, training_graph
+from gptmesh.errors import InputError
+from gptmesh.mesh import distributed, session, session_settings
+from gptmesh.runtime import tf
+from tests.helpers import on_mesh, small_config
+
+pytestmark = pytest.mark.usefixtures("uncompiled")
+
+ONE_LAYER = {"n_layer": 1, "attention_types": [[["global"], 1]]}
+
+
+def collectives(graph):
+    return [op for op in graph.get_operations() if op.type.startswith("Collective")]
+
+
+def elements(op):
+    return op.inputs[0].shape.num_elements()
+
+
+def ancestors(op):
+    found, waiting = set(), [op]
+    while waiting:
+        op = waiting.pop()
+        new = {*(x.op for x in op.inputs), *op.control_inputs} - found
+        found |= new
+        waiting += new
+    return found
+
+
+def test_the_graph_does_not_grow_with_the_mesh():
+    def nodes(side):
+        mesh = on_mesh(f"x:{side},y:{side} batch:x,embd:y,memory_length:y")
+        keys = {"train_batch_size": 32, "tokens_per_mb_per_replica": 16}
+        return count_nodes(training_graph(small_config(**ONE_LAYER | mesh | keys), side**2))
+
+    assert nodes(16) <= nodes(2)
+
+
+def test_gradients_travel_in_a_few_flat_buffers(monkeypatch):
+    monkeypatch.setattr(distributed, "BUFFER_ELEMENTS", 8000)
+    graph = training_graph(small_config(**ONE_LAYER, **on_mesh("x:2 batch:x")), 2)
+    large = [elements(op) for op in collectives(graph) if elements(op) > 100]
+    assert len(collectives(graph)) <= 7 and max(large) <= 8000 and sum(large) > 14000
+
+
+def test_gpus_hold_the_slices_and_processes_speak_nccl_in_one_order(monkeypatch):
+    monkeypatch.setattr(session, "count_gpus", lambda: 2)
+    config = small_config(**ONE_LAYER, **on_mesh("x:2,y:2 batch:x,heads:y"))
+    graph = training_graph(config, 2, index=1)
+    by_type = collections.defaultdict(set)
+    for op in graph.get_operations():
+        by_type[op.type].add(op.device)
+    both = {"/device:GPU:0", "/device:GPU:1"}
+    assert (
+        by_type["MatMul"] == by_type["CollectiveReduceV2"] == by_type["VarHandleOp"] - {""} == both
+    )
+    *of_step, _weight_norms = collectives(graph)
+    assert {op.get_attr("communication_hint") for op in of_step} == {b"nccl"}
+    assert all(a in ancestors(b) for a, b in zip(of_step, of_step[1:], strict=False))
+    groups = {(op.device, *(int(tf.get_static_value(x)) for x in op.inputs[1:3])) for op in of_step}
+    assert len(groups) == len({key for *_, key in groups}) == 2
+    assert {size for _, size, _ in groups} == {2}
+
+
+def test_a_session_has_as_many_gpus_as_its_mesh_or_is_refused(monkeypatch):
+    monkeypatch.setattr(session_settings, "count_gpus", lambda: 2)
+    monkeypatch.setattr(tf.config.experimental, "enable_op_determinism", lambda: None)
+    assert session_settings.session_settings(2).device_count["GPU"] == 2
+    with pytest.raises(InputError, match="needs 4 devices in this process, which sees 2 GPUs"):
+        session_settings.session_settings(4)
