@@ -16,8 +16,7 @@ from gptmesh.estimator.train_step import train_step
 from gptmesh.mesh.placement import PlacementMesh
 from gptmesh.mesh.session import make_mesh
 from gptmesh.mesh.variables import VariableStore
-from gptmesh.model.binding import BoundModel
-from gptmesh.model.weights import weight_specs
+from gptmesh.optim.memory import bind_weights
 from gptmesh.runtime import tf
 
 
@@ -42,11 +41,11 @@ def model_fn(
     config: Config = params["config"]
     store = VariableStore.of_default_graph()
     tpu = on_tpu(config, store)
-    model = tpu.model_on_host() if tpu else _bind_weights(config, store, _make_mesh(config, mode))
+    model = tpu.model_on_host() if tpu else bind_weights(config, store, _make_mesh(config, mode))
     restore = RestoreHook(store, params, training=mode == ModeKeys.TRAIN)
     if mode == ModeKeys.TRAIN:
         if tpu:
-            train_op, figures = tpu.train_step(_bind_weights, features["tokens"], labels)
+            train_op, figures = tpu.train_step(bind_weights, features["tokens"], labels)
         else:
             train_op, figures = train_step(model, store, features["tokens"], labels)
         TrainState.create(config, figures, store)
@@ -65,10 +64,3 @@ def _make_mesh(config: Config, mode: str) -> PlacementMesh:
         # Sequences then come in any length. No weight has these dimensions, so none moves.
         rules = {dim: rules[dim] for dim in rules.keys() - {"sequence", "memory_length"}}
     return make_mesh(config, rules)
-
-
-def _bind_weights(config: Config, store: VariableStore, mesh: PlacementMesh) -> BoundModel:
-    specs = weight_specs(config).items()
-    return BoundModel(
-        config, mesh, {name: store.get(name, s.dims, mesh).read() for name, s in specs}
-    )

@@ -63,6 +63,8 @@ def test_predict_takes_prompts_from_anywhere_and_prints_them_in_order(
     assert cli(*arguments, "--prompt", "cat", *files)[1] == "\n".join(texts)
     monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(b"cat\n")))
     assert cli(*arguments)[1] == texts[0]
+    bare = cli(*arguments, "--prompt", "cat", "--set", "remove_partial_sequences=true")[1]
+    assert bare == f"{lines[0]['text']}\n"
 
 
 def test_control_characters_do_not_reach_a_terminal(monkeypatch, capsys):

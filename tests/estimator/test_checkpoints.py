@@ -1,4 +1,5 @@
 import json
+from concurrent.futures import ThreadPoolExecutor, wait
 
 import numpy as np
 import pytest
@@ -10,6 +11,7 @@ from gptmesh.estimator import lock
 from gptmesh.estimator.best import BestKeeper
 from gptmesh.estimator.checkpoint import write_checkpoint
 from gptmesh.estimator.checkpoints import Checkpoints
+from gptmesh.mesh.cluster import Cluster
 from tests.helpers import small_config
 
 VALUES = np.arange(12, dtype=np.float32).reshape(3, 4)
@@ -36,6 +38,34 @@ def test_any_region_reads_back_whatever_the_slices_were(folder):
     save(Checkpoints(folder), 1)
     region = (slice(1, 3), slice(1, 3))
     np.testing.assert_array_equal(Checkpoints(folder).latest().read("w", region), VALUES[region])
+
+
+def test_the_chief_commits_only_once_every_writer_is_done(tmp_path, monkeypatch):
+    monkeypatch.setattr(checkpoint_module, "_BAND_ELEMENTS", 4)
+    checkpoints, addresses = Checkpoints(str(tmp_path)), ("a.invalid:1", "b.invalid:1")
+
+    def write(index):
+        half = (slice(0, 3), slice(2 * index, 2 * index + 2))
+        keys = {"config": small_config(), "tokenizer": None, "memory": {}}
+        writers = Cluster(addresses, index)
+        write_checkpoint(
+            checkpoints.path(1), [("w", half, VALUES[half])], step=1, writers=writers, **keys
+        )
+
+    with ThreadPoolExecutor(1) as pool:
+        chief = pool.submit(write, 0)
+        early = wait([chief], timeout=0.2).done or checkpoints.steps()
+        write(1)
+        chief.result()
+    assert not early
+    np.testing.assert_array_equal(checkpoints.latest().read("w"), VALUES)
+    # A reader needs only the bands that its region touches.
+    (tmp_path / "checkpoints/step-1/arrays-1.bin").write_bytes(VALUES[:2, 2:].tobytes())
+    damaged = checkpoint_module.Checkpoint(checkpoints.path(1))
+    np.testing.assert_array_equal(damaged.read("w", (slice(0, 2), slice(0, 4))), VALUES[:2])
+    damaged.verify(Cluster(addresses, 0))
+    with pytest.raises(InputError, match=r"arrays-1\.bin: is cut short"):
+        damaged.verify(Cluster(addresses, 1))
 
 
 def test_step_10_is_newer_than_step_9(folder):

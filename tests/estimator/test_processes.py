@@ -41,6 +41,7 @@ JOBS = {
         "heads": on_mesh("x:2 heads:x,vocab:x,intermediate_expanded:x") | MICROBATCHES,
         "embd": on_mesh("x:2 embd:x,memory_length:x") | {"recompute_grad": True},
         "sequence": on_mesh("x:2 sequence:x"),
+        "split weights": on_mesh("x:2 batch:x") | {"split_weights": True} | MICROBATCHES,
     },
     "four": {
         "batch": on_mesh("x:4 batch:x"),
@@ -48,7 +49,7 @@ JOBS = {
         "2x2": on_mesh("x:2,y:2 batch:x,heads:y,vocab:y") | MICROBATCHES,
     },
     "two of two devices": {
-        "2x2": on_mesh("x:2,y:2 batch:y,embd:x"),
+        "2x2": on_mesh("x:2,y:2 batch:y,embd:x") | {"split_slots": True},
         "vocab": on_mesh("x:4 vocab:x,features_per_head:x"),
     },
 }

@@ -1,6 +1,7 @@
 """What one process of a job lowers. Nothing here runs, so it needs neither peers nor GPUs."""
 
 import collections
+import itertools
 
 import pytest
 
@@ -62,7 +63,7 @@ def test_gpus_hold_the_slices_and_processes_speak_nccl_in_one_order(monkeypatch)
     )
     *of_step, _weight_norms = collectives(graph)
     assert {op.get_attr("communication_hint") for op in of_step} == {b"nccl"}
-    assert all(a in ancestors(b) for a, b in zip(of_step, of_step[1:], strict=False))
+    assert all(a in ancestors(b) for a, b in itertools.pairwise(of_step))
     groups = {(op.device, *(int(tf.get_static_value(x)) for x in op.inputs[1:3])) for op in of_step}
     assert len(groups) == len({key for *_, key in groups}) == 2
     assert {size for _, size, _ in groups} == {2}
