@@ -1,5 +1,6 @@
 """Bringing a weight to where it is used, no sooner than it is needed, and its gradient back."""
 
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from gptmesh.mesh.fused import Dims
@@ -17,23 +18,50 @@ class Storage(NamedTuple):
     host: str | None
 
 
+class Fetcher:
+    """A fetch also waits for the gradients before it to leave, so that none can be put off."""
+
+    def __init__(self) -> None:
+        self._leaving: list[mtf.Tensor] = []
+
+    def fetch(
+        self, stored: mtf.Tensor, after: mtf.Tensor, dims: Dims, storage: Storage
+    ) -> mtf.Tensor:
+        """The weight over `dims` on the mesh's devices, once `after` exists."""
+        if storage == Storage(None, None):
+            return stored
+        waits = [after, *(x for x in self._leaving if x.graph is stored.graph)]
+        self._leaving.clear()
+        return _Fetch(stored, waits, dims, storage, self._leaving.append).outputs[0]
+
+
 class _Fetch(mtf.Operation):
-    def __init__(self, stored: mtf.Tensor, after: mtf.Tensor, dims: Dims, storage: Storage) -> None:
-        super().__init__([stored, after], name="fetch")
-        self._storage = storage
+    def __init__(
+        self,
+        stored: mtf.Tensor,
+        waits: Sequence[mtf.Tensor],
+        dims: Dims,
+        storage: Storage,
+        on_return: Callable[[mtf.Tensor], None],
+    ) -> None:
+        super().__init__([stored, *waits], name="fetch")
+        self._storage, self._on_return = storage, on_return
         self._outputs = [mtf.Tensor(self, mtf.Shape(dims), stored.dtype)]
 
     def gradient(self, grad_ys: list[mtf.Tensor]) -> list[mtf.Tensor | None]:
-        return [_Return(grad_ys[0], self.inputs[0].shape, self._storage).outputs[0], None]
+        stored, *waits = self.inputs
+        [gradient] = _Return(grad_ys[0], stored.shape, self._storage).outputs
+        self._on_return(gradient)
+        return [gradient, *(None for _ in waits)]
 
     def lower(self, lowering: mtf.Lowering) -> None:
         mesh, [result], (axis, host) = lowering.mesh_impl(self), self.outputs, self._storage
-        stored, after = (pending_parts(lowering.tensors[x])[0] for x in self.inputs)
+        stored, *waits = (pending_parts(lowering.tensors[x])[0] for x in self.inputs)
 
         def bring(index: int) -> tf.Tensor:
             # A tensor is sent as soon as it exists, so the waiting is done where it is kept.
             with tf.device(host or mesh.devices[index]):
-                released = once_made(stored[index], [after[index]], "released")
+                released = once_made(stored[index], [x[index] for x in waits], "released")
             return tf.identity(released, "arrived") if host else released
 
         slices = mesh.on_each_device(bring)
@@ -91,10 +119,3 @@ class _Return(mtf.Operation):
             with tf.device(host):
                 result = mesh.LaidOutTensor([tf.identity(x) for x in slices])
         lowering.set_tensor_lowering(self.outputs[0], result)
-
-
-def fetch(stored: mtf.Tensor, after: mtf.Tensor, dims: Dims, storage: Storage) -> mtf.Tensor:
-    """The weight over `dims` on the mesh's devices, once `after` exists."""
-    if storage == Storage(None, None):
-        return stored
-    return _Fetch(stored, after, dims, storage).outputs[0]

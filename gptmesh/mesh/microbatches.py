@@ -59,7 +59,9 @@ class _Loop(mtf.WhileLoopOperation):
         )
         for output, term, total in zip(self.outputs, self._terms, totals, strict=True):
             _, axes = pending_parts(lowering.tensors[term])
-            lowering.set_tensor_lowering(output, partial_sum(mesh, list(total), axes))
+            # TensorFlow passes each result through an identity, which it puts on the first device.
+            slices = [x.op.inputs[0] if x.op.type == "Identity" else x for x in total]
+            lowering.set_tensor_lowering(output, partial_sum(mesh, slices, axes))
 
 
 def sum_over_microbatches(

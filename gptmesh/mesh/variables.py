@@ -119,7 +119,9 @@ class Variable(Split):
         values = []
         for part in self.slices:
             with tf.device(part.device):
-                values.append(part.variable.value())
+                # Unlike `value()`, this names its device, so a loop carries it there too.
+                handle = part.variable.handle
+                values.append(tf.raw_ops.ReadVariableOp(resource=handle, dtype=tf.float32))
         return self.spread(values)
 
 

@@ -1,7 +1,7 @@
 """Where the weights are kept: on the devices that use them, shared out, or on the host."""
 
 from gptmesh.config import Config
-from gptmesh.mesh.fetching import Storage, fetch
+from gptmesh.mesh.fetching import Fetcher, Storage
 from gptmesh.mesh.placement import PlacementMesh
 from gptmesh.mesh.shim import mtf
 from gptmesh.mesh.variables import VariableStore, padded
@@ -26,10 +26,11 @@ def bind_weights(config: Config, store: VariableStore, mesh: PlacementMesh) -> B
     }
     if not config.fetches_weights:
         return BoundModel(config, mesh, slices)
+    fetcher = Fetcher()
 
     def fetch_weight(name: str, stored: mtf.Tensor, after: mtf.Tensor) -> mtf.Tensor:
         storage = Storage(replica_axis(config, specs[name]), store.host)
-        return fetch(stored, after, padded(specs[name].dims, mesh), storage)
+        return fetcher.fetch(stored, after, padded(specs[name].dims, mesh), storage)
 
     stored_dims = {name: store.variables[name].dims for name in specs}
     return BoundModel(config, mesh, slices, fetch=fetch_weight, stored_dims=stored_dims)
