@@ -10,7 +10,7 @@ from gptmesh.mesh import fetching
 from gptmesh.mesh.kernel import inline_kernels
 from gptmesh.mesh.session import session_config
 from gptmesh.mesh.variables import VariableStore
-from gptmesh.model.weights import count_parameters
+from gptmesh.model.weights import count_parameters, weight_specs
 from gptmesh.runtime import tf
 from tests.helpers import language_model, on_mesh, random_weights, small_config, train_steps
 from tests.optim.runs import assert_same_run, config_for, on_one_device
@@ -64,8 +64,9 @@ def test_each_replica_holds_its_share(key, split_copies):
     config = small_config(n_layer=1, attention_types=None, **on_mesh("x:4 batch:x"), **{key: True})
     _, store, _ = training_graph(config)
     held = sum(np.prod(variable.slice_shape) for variable in store.variables.values())
-    expected = (3 - split_copies + split_copies / 4) * count_parameters(config)
-    assert expected <= held < 1.1 * expected  # Gains and biases stay whole.
+    in_matrices = sum(np.prod(spec.shape) for spec in weight_specs(config).values() if spec.decays)
+    counters = sum(name.startswith("guard/") for name in store.variables)
+    assert held - counters == 3 * count_parameters(config) - split_copies * in_matrices * 3 / 4
 
 
 def sources(operation):
