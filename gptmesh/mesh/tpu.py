@@ -40,6 +40,11 @@ class Tpu:
                 f'{config.source}: "offload" cannot work on a TPU, whose step is one program on '
                 'the cores. Use "split_weights".'
             )
+        if config.moe_layers:
+            raise InputError(
+                f'{config.source}: "moe_layers" cannot work on a TPU, since the number of tokens '
+                "that an expert gets varies, and its programs have fixed shapes. Drop the key."
+            )
         if config.precision == "float16":
             raise InputError(f'{config.source}: a TPU has no "float16". Use "bfloat16".')
 
