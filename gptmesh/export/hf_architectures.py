@@ -110,6 +110,7 @@ QWEN3 = Architecture(
 ARCHITECTURES = {known.model_type: known for known in (GPT2, GPT_NEO, LLAMA, QWEN3)}
 
 # Each of ours, with their names for it. The first is the one that we write.
+# Their `leaky_relu` is left out, since it has another slope.
 ACTIVATIONS = {
     "gelu": ("gelu_new", "gelu_pytorch_tanh", "gelu_python_tanh", "gelu_fast", "gelu_accurate"),
     "gelu_exact": ("gelu", "gelu_python"),
@@ -117,7 +118,6 @@ ACTIVATIONS = {
     "relu": ("relu",),
     "relu6": ("relu6",),
     "squared_relu": ("relu2",),
-    "leaky_relu": ("leaky_relu",),
     "silu": ("silu", "swish"),
     "swish": ("swish",),
     "hard_swish": ("hardswish",),

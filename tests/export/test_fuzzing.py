@@ -36,7 +36,7 @@ def damaged(content, rng):
     if rng.random() < 0.3:
         return content[: rng.randrange(len(content))]
     for _ in range(rng.randint(1, 3)):
-        at = rng.randrange(len(content))
+        at = rng.randrange(len(content) or 1)
         new = rng.choice([b"", rng.randbytes(1), bytes([rng.choice(b'0123456789"{}[],:/\\.')])])
         content = content[:at] + new + content[at + rng.choice([0, 1, 1, 1]) :]
     return content

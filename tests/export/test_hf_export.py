@@ -1,5 +1,6 @@
 import errno
 import json
+import tracemalloc
 
 import numpy as np
 import pytest
@@ -10,10 +11,13 @@ from gptmesh import storage
 from gptmesh.config import SHAPE_KEYS, Config
 from gptmesh.data import Tokenizer, load_tokenizer
 from gptmesh.data.tokenizer_builders import chars_tokenizer
+from gptmesh.export import hf_choice
 from gptmesh.export.hf_export import export_hf
 from gptmesh.export.hf_import import open_hf_model
 from gptmesh.export.lazy_weights import LazyWeights
+from gptmesh.model.weights import weight_shapes
 from tests.export.tiny_models import (
+    LLAMA,
     LOCAL,
     as_weights,
     our_logits,
@@ -29,7 +33,9 @@ MODELS = [
     ("gpt2", {}),
     ("gpt2", NO_BIAS | {"activation_function": "gelu_exact"}),
     ("gpt2", {"scale_attention": False, "no_weight_tie": True, "n_vocab": 300}),
+    ("gpt2", {"n_inner": 40, "norm_epsilon": 0.1, "no_bias": True}),
     ("gpt_neo", LOCAL | NO_BIAS),
+    ("gpt_neo", LOCAL | {"n_inner": 40, "norm_epsilon": 0.1, "no_bias": True}),
     ("gpt_neo", LOCAL | NO_BIAS | {"no_weight_tie": True, "activation_function": "silu"}),
     ("gpt_neo", LOCAL | NO_BIAS | {"scale_attention": False, "activation_function": "relu"}),
 ]
@@ -55,6 +61,7 @@ def load(folder):
         *MODELS,
         ("gpt_neo", NO_BIAS | {"scale_attention": False}),
         ("gpt2", LOCAL | {"local_attention_radius": 12}),
+        ("gpt2", {"share_parameters": True, "n_kv_head": 2}),
     ],
 )
 def test_transformers_gives_the_same_logits(architecture, changes, tmp_path):
@@ -101,6 +108,62 @@ def test_key_and_value_biases_alone_export_with_local_attention(tmp_path):
     np.testing.assert_allclose(their_logits(load(tmp_path)), our_logits(config, weights), atol=1e-5)
 
 
+ANOTHER_VALUE = {
+    "n_kv_head": 1,
+    "attention_types": [[["global", "linear"], 1]],
+    "num_mem_kv": 2,
+    "axial_pos_emb": [3, 4],
+    "activation_function": "snake",
+    "moe_layers": [1],
+    "logit_soft_cap": 5.0,
+}
+SWITCHES = ("qk_norm", "mlp_glu", "rms_norm", "scalenorm", "rezero", "macaron", "reversible")
+BEHAVIOURS = ("mlm_training", "mask_documents", "entmax_sampling")
+
+
+@pytest.mark.parametrize("key", [*ANOTHER_VALUE, *SWITCHES, *BEHAVIOURS])
+def test_an_option_that_gpt2_cannot_hold_is_refused_by_name(key, tmp_path):
+    config = tiny_config(**{key: ANOTHER_VALUE.get(key, True)})
+    assert f'"{key}"' in refusal(export, config, tmp_path / "out")
+    assert not (tmp_path / "out").exists()
+
+
+@pytest.mark.parametrize(
+    ("changes", "words"),
+    [
+        ({"rms_norm": False, "mlp_glu": False}, '"mlp_glu": false, "rms_norm": false'),
+        (LOCAL, 'llama, cannot hold "attention_types"'),
+        ({"logit_soft_cap": 30}, '"logit_soft_cap": 30'),
+        ({"qk_norm": True, "no_bias": False}, 'qwen3, cannot hold "no_bias": false'),
+    ],
+)
+def test_an_option_that_llama_cannot_hold_is_refused_by_name(changes, words, tmp_path):
+    assert words in refusal(export, tiny_config(**LLAMA | changes), tmp_path)
+
+
+def test_a_shape_key_that_the_exporter_has_never_heard_of_is_refused(tmp_path, monkeypatch):
+    monkeypatch.setattr(hf_choice, "SHAPE_KEYS", (*SHAPE_KEYS, "seed"))
+    assert '"seed": 1' in refusal(export, tiny_config(seed=1), tmp_path)
+
+
+def test_a_shortened_context_exports_its_first_positions(tmp_path):
+    arrays = random_arrays(tiny_config(n_ctx=20))
+    weights = export(tiny_config(), tmp_path, arrays)
+    expected = our_logits(tiny_config(n_ctx=20), weights)
+    np.testing.assert_allclose(their_logits(load(tmp_path)), expected, atol=1e-5)
+
+
+def test_an_export_does_not_gather_a_shards_tensors(tmp_path):
+    config = tiny_config(n_layer=8, n_embd=256)
+    shapes = weight_shapes(config)
+    weights = LazyWeights(shapes, lambda name: np.ones(shapes[name], np.float32))
+    tracemalloc.start()
+    export_hf(config, weights, BYTES, str(tmp_path))
+    _, peak = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert peak < (tmp_path / "model.safetensors").stat().st_size / 6
+
+
 def test_a_large_model_is_written_in_shards(tmp_path):
     config = tiny_config()
     weights = export(config, tmp_path, shard_bytes=40_000)
@@ -122,7 +185,11 @@ def with_a_template():
     return Tokenizer(inner)
 
 
-@pytest.mark.parametrize("changes", [{}, LOCAL | NO_BIAS], ids=["gpt2", "gpt_neo"])
+@pytest.mark.parametrize(
+    "changes",
+    [{}, LOCAL | NO_BIAS, LLAMA, LLAMA | {"qk_norm": True}],
+    ids=["gpt2", "gpt_neo", "llama", "qwen3"],
+)
 @pytest.mark.parametrize(
     "tokenizer", [BYTES, chars_tokenizer([TEXT]), with_a_template()], ids=["bytes", "chars", "bos"]
 )

@@ -54,7 +54,9 @@ def edit_tensors(folder, edit):
         ("gpt2", {"scale_attn_weights": False, "activation_function": "gelu"}),
         ("gpt2", {"tie_word_embeddings": False, "activation_function": "relu"}),
         ("gpt2", {"n_inner": 128, "activation_function": "gelu_pytorch_tanh"}),
+        ("gpt2", {"n_inner": 40, "layer_norm_epsilon": 0.1}),
         ("gpt_neo", {}),
+        ("gpt_neo", {"intermediate_size": 40, "layer_norm_epsilon": 0.1}),
         ("gpt_neo", {"tie_word_embeddings": False, "activation_function": "swish"}),
     ],
 )
@@ -108,10 +110,12 @@ def test_an_end_of_text_id_outside_the_vocabulary_yields_to_the_tokenizer(folder
 @pytest.mark.parametrize(
     ("key", "value"),
     [
-        ("model_type", "llama"),
-        ("layer_norm_epsilon", 1e-6),
-        ("n_inner", 64),
-        ("activation_function", "quick_gelu"),
+        ("model_type", "mamba"),
+        ("model_type", ["gpt2"]),
+        ("activation_function", "prelu"),
+        ("is_causal", False),
+        ("tie_word_embeddings", "false"),
+        ("n_embd", 0),
         ("scale_attn_by_inverse_layer_idx", True),
         ("add_cross_attention", True),
         ("auto_map", {"AutoModelForCausalLM": "custom.Model"}),
@@ -142,11 +146,33 @@ def test_files_that_do_not_belong_together_are_refused(folder, changes, words):
     [
         ("lm_head.weight", np.ones((257, 32), np.float32), "differs from the token embedding"),
         ("transformer.wpe.weight", np.ones((12, 32), np.int8), "stored as I8"),
+        ("lm_head.weight", np.ones((257, 32), np.int8), "stored as I8"),
+        ("wpe.weight", np.ones((12, 32), np.float32), "has no use for"),
     ],
 )
 def test_a_tensor_that_we_would_misread_is_refused(folder, name, tensor, words):
     edit_tensors(folder, lambda tensors: tensors | {name: tensor})
     assert words in refusal(open_hf_model, str(folder))
+
+
+def test_values_that_are_not_finite_are_named_with_their_file(folder):
+    damaged = {"transformer.wpe.weight": np.full((12, 32), np.nan, np.float32)}
+    edit_tensors(folder, lambda tensors: tensors | damaged)
+    message = refusal(imported_logits, folder)
+    assert message.startswith(f"{folder / 'model.safetensors'}: ") and "wpe.weight" in message
+
+
+def test_a_tensor_in_two_shards_is_refused(sharded):
+    first, second, *_ = sorted(sharded.glob("*.safetensors"))
+    both = safetensors.numpy.load(first.read_bytes()) | safetensors.numpy.load(second.read_bytes())
+    safetensors.numpy.save_file(both, second)
+    assert f"and so does {first}" in refusal(open_hf_model, str(sharded))
+
+
+def test_gpt_neos_two_lists_of_layers_must_agree(tmp_path):
+    save_their_model(their_model("gpt_neo"), tmp_path)
+    edit_json(tmp_path / "config.json", attention_layers=["global", "global"])
+    assert '"attention_layers" is' in refusal(open_hf_model, str(tmp_path))
 
 
 @pytest.mark.parametrize("kept", [0, 100, -1])
@@ -183,14 +209,13 @@ def test_converting_loads_no_deep_learning_framework(tmp_path):
     source = save_their_model(their_model("gpt2").bfloat16(), tmp_path / "source")
     script = """
 import sys
-from gptmesh.config import Config
-from gptmesh.export.hf_export import export_hf
-from gptmesh.export.hf_import import open_hf_model
-model = open_hf_model(sys.argv[1])
-export_hf(Config.from_dict(model.values), model.weights, model.tokenizer, sys.argv[2])
+from gptmesh.cli.main import main
+source, run, copy = sys.argv[1:]
+assert main(["import", source, "--output", run]) == 0
+assert main(["export", run, "--format", "hf", "--output", copy]) == 0
 assert not {"torch", "transformers", "tensorflow"} & set(sys.modules)
 """
-    command = [sys.executable, "-c", script, source, str(tmp_path / "copy")]
+    command = [sys.executable, "-c", script, source, tmp_path / "run", tmp_path / "copy"]
     subprocess.run(command, check=True, cwd=Path(__file__).parents[2])
     np.testing.assert_array_equal(imported_logits(tmp_path / "copy"), imported_logits(source))
 

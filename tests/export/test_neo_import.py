@@ -77,6 +77,17 @@ def test_a_checkpoint_gives_transformers_logits(dtype, tmp_path):
     )
 
 
+def test_axial_positions_give_the_logits_of_the_table_that_gpt_neo_makes_of_them(tmp_path):
+    model, random = their_model("gpt_neo"), np.random.default_rng(0)
+    rows, columns = (random.normal(0, 0.3, (size, 32)).astype(np.float32) for size in (3, 4))
+    model.transformer.wpe.weight.data.numpy()[...] = ((rows[:, None] + columns) / 2).reshape(12, 32)
+    variables = neo_variables(model) | {"gpt2/axial_wpe_1": rows, "gpt2/axial_wpe_2": columns}
+    del variables["gpt2/wpe"]
+    config = CONFIG.replace(axial_pos_emb=[3, 4])
+    weights = open_neo_checkpoint(save(tmp_path, variables), config).weights
+    np.testing.assert_allclose(our_logits(config, weights), their_logits(model), atol=1e-5)
+
+
 def test_slots_are_laid_out_like_their_weights(variables, tmp_path):
     factors = {"": 1, "/adam_m": 2, "/adam_v": 4}
     stored = {
@@ -108,8 +119,13 @@ def test_a_config_without_a_vocabulary_takes_the_checkpoints(variables, tmp_path
         ({"n_embd": 64}, '"gpt2/wte" has the shape [257, 32], but config needs [257, 64]'),
         ({"n_layer": 3, "attention_types": None}, 'lacks "gpt2/h2/norm_1/g"'),
         ({"n_layer": 1, "attention_types": None}, 'holds "gpt2/h1/'),
-        ({"scale_attention": True}, '"scale_attention" on'),
-        ({"qkv_bias": True}, '"qkv_bias" on'),
+        ({"n_inner": 40}, 'c_fc/kernel" has the shape [32, 128], but config needs [32, 40]'),
+        ({"scale_attention": True}, '"scale_attention" is true'),
+        ({"qkv_bias": True}, '"qkv_bias" is true'),
+        ({"logit_soft_cap": 30}, '"logit_soft_cap" is 30'),
+        ({"scalenorm": True}, '"scalenorm" is true'),
+        ({"attention_types": [[["global", "linear"], 1]]}, 'holds "linear"'),
+        ({"attention_types": [[["global", "none"], 1]]}, 'holds "none"'),
     ],
 )
 def test_the_config_of_another_model_is_refused(changes, words, variables, tmp_path):
@@ -157,3 +173,19 @@ def test_an_imported_checkpoint_opens_on_any_mesh_and_resumes_if_asked(
     np.testing.assert_allclose(logits, their_logits(model), atol=1e-4)
     assert ("wte/adam_v" in stored_arrays(run)) == resume
     assert gptmesh.train(run, text).steps_taken == (2 if resume else 9)
+
+
+def test_gpt_neos_command_line_goes_on_from_its_checkpoint_and_leaves_it_alone(
+    variables, tmp_path, cli, uncompiled
+):
+    slots = {f"{k}/adam_{slot}": v * v for k, v in variables.items() for slot in "mv"}
+    save(tmp_path / "run", variables | slots)
+    theirs = {path: path.read_bytes() for path in (tmp_path / "run").iterdir()}
+    keys = {"n_layer": 2, "n_head": 2, "n_embd": 32, "n_ctx": 12, "train_steps": 9, **LOCAL}
+    config, text = write_run_inputs(tmp_path, **keys, datasets=[str(tmp_path / "data")])
+    assert cli("prepare", text, "--output", tmp_path / "data", "--tokenizer", "bytes")[0] == 0
+    status, _, errors = cli("--model", config)
+    assert status == 0 and "Importing" in errors and "at step 7" in errors
+    status, output, errors = cli("--model", config, "--predict")
+    assert status == 0 and output and "Importing" not in errors
+    assert {path: path.read_bytes() for path in theirs} == theirs

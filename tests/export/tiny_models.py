@@ -15,6 +15,16 @@ from tests.reference_model import reference_logits
 
 TOKENS = np.random.default_rng(0).integers(0, 257, (2, 12))
 LOCAL = {"attention_types": [[["global", "local"], 1]], "local_attention_radius": 4}
+LLAMA = {
+    "rotary_emb": True,
+    "rms_norm": True,
+    "mlp_glu": True,
+    "no_bias": True,
+    "activation_function": "silu",
+    "n_head": 4,
+    "n_kv_head": 2,
+    "n_inner": 40,
+}
 
 
 def tiny_config(**changes):
@@ -54,6 +64,9 @@ def their_model(architecture, **settings):
     }
     if architecture == "gpt_neo":
         shape |= {"attention_types": LOCAL["attention_types"], "window_size": 4, "num_layers": 2}
+    if architecture in ("llama", "qwen3"):
+        shape |= {"num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 8}
+        shape |= {"intermediate_size": 40}
     config = transformers.AutoConfig.for_model(architecture, **shape | settings)
     model = transformers.AutoModelForCausalLM.from_config(config)
     generator = torch.Generator().manual_seed(2)
