@@ -17,6 +17,8 @@ from gptmesh.mesh.shim import mtf, tf
 
 # Finite, so that a query that sees none of this device's keys gives no NaN.
 HIDDEN = -1e30
+# In inference the context is only a bound, and a released model's may be a million.
+_LONGEST_UNROLLED = 2048
 
 
 class Attended(NamedTuple):
@@ -82,20 +84,55 @@ def for_each_query_head(x: tf.Tensor, q: tf.Tensor, axis: int = 1) -> tf.Tensor:
     return tf.reshape(repeated, [*shape[:axis], n_heads, *shape[axis + 1 :]])
 
 
+def _attend_block(
+    q: tf.Tensor,
+    k: tf.Tensor,
+    v: tf.Tensor,
+    marks: Sequence[tf.Tensor],
+    plan: _Plan,
+    queries: slice = slice(None),
+    keys: slice = slice(None),
+) -> tuple[tf.Tensor, tf.Tensor]:
+    scores = plan.scores(q, k, marks, queries, keys)
+    top = tf.stop_gradient(tf.reduce_max(scores, -1, keepdims=True))
+    weights = tf.exp(scores - top)
+    total = tf.reduce_sum(weights, -1, keepdims=True)
+    kept = tf.cast(weights * plan.kept(marks, queries, keys), v.dtype)
+    output = tf.cast(to_float32(tf.matmul(kept, v[:, :, keys])) / total, v.dtype)
+    return output, (top + tf.math.log(total))[..., 0]
+
+
+def _attend_in_a_loop(
+    q: tf.Tensor, k: tf.Tensor, v: tf.Tensor, marks: Sequence[tf.Tensor], plan: _Plan
+) -> tuple[tf.Tensor, tf.Tensor]:
+    """Each block takes all the keys, but the graph does not grow with the context."""
+    batch, heads, length, features = sizes(q)
+    size = tf.minimum(length, plan.block_size)
+    blocks = tf.reshape(tf.minimum(tf.range(length + -length % size), length - 1), [-1, size])
+
+    def attend(queries: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+        own = list(marks)
+        for index in (0, 2) if plan.by_document else (0,):
+            own[index] = tf.gather(marks[index], queries, axis=-1)
+        return _attend_block(tf.gather(q, queries, axis=2), k, v, own, plan)
+
+    outputs, log_totals = tf.map_fn(
+        attend, blocks, fn_output_signature=(v.dtype, tf.float32), parallel_iterations=1
+    )
+    outputs = tf.reshape(tf.transpose(outputs, (1, 0, 3, 2, 4)), [batch, -1, heads, features])
+    log_totals = tf.reshape(tf.transpose(log_totals, (1, 2, 0, 3)), [batch, heads, -1])
+    return outputs[:, :length], log_totals[:, :, :length]
+
+
 @kernel
 def _attend(
     q: tf.Tensor, k: tf.Tensor, v: tf.Tensor, *marks: tf.Tensor, plan: _Plan
 ) -> tuple[tf.Tensor, tf.Tensor]:
     k, v = for_each_query_head(k, q), for_each_query_head(v, q)
-    outputs, log_totals = [], []
-    for queries, keys in plan.blocks(q, k):
-        scores = plan.scores(q, k, marks, queries, keys)
-        top = tf.stop_gradient(tf.reduce_max(scores, -1, keepdims=True))
-        weights = tf.exp(scores - top)
-        total = tf.reduce_sum(weights, -1, keepdims=True)
-        kept = tf.cast(weights * plan.kept(marks, queries, keys), v.dtype)
-        outputs.append(tf.cast(to_float32(tf.matmul(kept, v[:, :, keys])) / total, v.dtype))
-        log_totals.append((top + tf.math.log(total))[..., 0])
+    if q.shape[2] is None and plan.memory.size > _LONGEST_UNROLLED:
+        return _attend_in_a_loop(q, k, v, marks, plan)
+    blocks = [_attend_block(q, k, v, marks, plan, *block) for block in plan.blocks(q, k)]
+    outputs, log_totals = zip(*blocks, strict=True)
     return tf.transpose(tf.concat(outputs, 2), SWAP_HEADS_AND_SEQUENCE), tf.concat(log_totals, 2)
 
 
