@@ -1,0 +1,73 @@
+"""How costs grow with the context, the depth and the cache: `python -m benchmarks.growth`."""
+
+import argparse
+import itertools
+import statistics
+import time
+
+import gptmesh
+from benchmarks.contender import DECODE_MODEL, Shape
+from benchmarks.stepper import Stepper
+from gptmesh.runtime import tf
+
+
+def _working_mib(model: Stepper) -> float:
+    """The most that a step holds beyond the weights and slots, by TensorFlow's allocator."""
+    tf.config.experimental.reset_memory_stats("CPU:0")
+    before = tf.config.experimental.get_memory_info("CPU:0")["current"]
+    model.step()
+    return float(tf.config.experimental.get_memory_info("CPU:0")["peak"] - before) / 2**20
+
+
+def context() -> None:
+    for kind in ("global", "local"):
+        shapes = [Shape("", 2, 4, 256, n_ctx, 256, batch=1) for n_ctx in (2048, 4096)]
+        short, long = (Stepper(shape, attention_types=[[[kind], 2]]) for shape in shapes)
+        slower = statistics.median(long.step() / short.step() for _ in range(5))
+        memory = " to ".join(f"{_working_mib(model):.1f}" for model in (short, long))
+        print(f"Context 2,048 to 4,096, {kind}: {memory} MiB, {slower:.2f} times the time")
+
+
+def reversible() -> None:
+    for on in (False, True):
+        shapes = [Shape("", n_layer, 2, 64, 64, 256, batch=128) for n_layer in (6, 24)]
+        memory = " to ".join(f"{_working_mib(Stepper(s, reversible=on)):.1f}" for s in shapes)
+        print(f"6 to 24 {'reversible' if on else 'ordinary'} layers: {memory} MiB")
+
+
+def building() -> None:
+    for n_layer in (2, 6, 12, 24, 48):  # The first pays for tracing the kernels.
+        with tf.Graph().as_default() as graph:
+            config = gptmesh.Config(n_layer=n_layer, n_vocab=256)
+            tokens = tf.zeros([config.train_batch_size, config.n_ctx], tf.int32)
+            start = time.process_time()
+            gptmesh.model_fn({"tokens": tokens}, tokens, "train", {"config": config})
+            seconds, size = time.process_time() - start, len(graph.get_operations())
+        print(f"Building {n_layer} layers: {seconds:.1f} processor seconds, {size:,} operations")
+
+
+def cache() -> None:
+    model = gptmesh.load(DECODE_MODEL, eos_id=None)
+    config = model.config
+    for length in (32, 992):
+        times: list[float] = []
+        for _ in range(2):  # The first compiles.
+            times.clear()
+            model.generate(
+                " a" * length,
+                max_tokens=32,
+                on_text=lambda *_, times=times: times.append(time.perf_counter()),
+            )
+        ms = 1e3 * statistics.median(b - a for a, b in itertools.pairwise(times))
+        windows = {"global": length + 32, "local": min(length + 32, config.local_attention_radius)}
+        size = sum(windows[kind] for kind in config.layer_attention) * 2 * config.n_embd * 4
+        print(f"A token after {length}: {ms:.1f} ms, with {size / 1e6:.0f} MB of cache")
+
+
+PARTS = {part.__name__: part for part in (context, reversible, building, cache)}
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--parts", nargs="+", choices=PARTS, default=PARTS)
+    for name in parser.parse_args().parts:
+        PARTS[name]()
