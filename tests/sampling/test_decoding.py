@@ -35,8 +35,9 @@ def greedy_by_the_documented_rule(prompt, n_tokens):
     return new
 
 
-def test_cached_logits_equal_the_full_pass_past_the_local_window():
-    config = small_config(n_ctx=20)
+def test_cached_logits_equal_the_full_pass_for_every_layer_type_past_the_local_window():
+    kinds = ["global", "local", "linear", "none"]
+    config = small_config(n_ctx=20, n_layer=4, attention_types=[[kinds, 1]])
     arrays = random_weights(config)
     tokens, lengths = np.random.default_rng(0).integers(0, 37, (2, 17), np.int32), np.int32([5, 2])
 
