@@ -29,9 +29,13 @@ def _prefix():
     return _PRIVATE
 
 
+def in_private_network(arguments):
+    return [*_prefix(), *map(str, arguments)]
+
+
 def run_privately(arguments, **options):
     return subprocess.run(
-        [*_prefix(), *map(str, arguments)],
+        in_private_network(arguments),
         capture_output=True,
         text=True,
         timeout=PATIENCE,

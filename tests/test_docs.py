@@ -1,0 +1,123 @@
+"""The manual's links lead somewhere, and its commands and programs run."""
+
+import json
+import os
+import re
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import zstandard
+
+from gptmesh.data import load_tokenizer
+from tests.helpers import TEXT, TEXT_RUN, run_command
+from tests.processes import in_private_network
+
+ROOT = Path(__file__).parent.parent
+PAGES = {path.stem: path for path in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]}
+NOT_RUN = (
+    *("pip install", "tests/run"),  # `.ci/run` does these itself.
+    "python -m benchmarks",  # These take an hour, on an idle machine.
+    "gptmesh.harness",  # It fetches a task's data; test_real_models.py gives it local tasks.
+    "--tpu ",
+)
+# Stands in for the command, and makes each job short.
+SHORTENED = """\
+set -euo pipefail
+gptmesh() {
+  local short=()
+  case " $* " in
+    *" --watch "* | *" --check_dataset "* | *" --predict "*) ;;
+    *" eval "*) short=(--limit 1) ;;
+    *" predict "*) short=(--max-tokens 3) ;;
+    *" train "* | " --model "*)
+      short=(--set train_steps=2 --set eval_steps=1 --set n_ctx=32 --set train_batch_size=2) ;;
+  esac
+  python -m gptmesh "$@" "${short[@]}"
+}
+"""
+
+
+def blocks(page, language):
+    return re.findall(rf"^```{language}\n(.*?)^```", PAGES[page].read_text("utf-8"), re.M | re.S)
+
+
+def commands(page):
+    lines = "".join(blocks(page, "sh")).replace("\\\n", "").splitlines()
+    return [line for line in lines if not any(words in line for words in NOT_RUN)]
+
+
+def anchors(path):
+    headings = re.findall(r"^#+ (.+)", path.read_text("utf-8"), re.M)
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+@pytest.mark.parametrize("page", PAGES)
+def test_links_lead_somewhere(page):
+    for link in re.findall(r"\]\((?!https?:)([^)]+)\)", PAGES[page].read_text("utf-8")):
+        name, _, anchor = link.partition("#")
+        target = PAGES[page].parent / name if name else PAGES[page]
+        assert target.exists() and (not anchor or anchor in anchors(target)), link
+
+
+def test_the_readme_lists_every_page():
+    listed = re.findall(r"\(docs/([\w-]+)\.md\) \|", PAGES["README"].read_text("utf-8"))
+    assert {"README", *listed} == set(PAGES)
+
+
+@pytest.fixture(scope="module")
+def readers_files(tmp_path_factory):
+    """What the manual takes its reader to have."""
+    folder = tmp_path_factory.mktemp("reader")
+    for name in ("my.txt", "books/one.txt", "text/one.txt"):
+        (folder / name).parent.mkdir(exist_ok=True)
+        (folder / name).write_text("Once upon a time, ROMEO: " + TEXT * 40, "utf-8")
+    (folder / "prompt.txt").write_text("The cat")
+    (folder / "web").mkdir()
+    lines = (json.dumps({"text": TEXT}) + "\n") * 3
+    (folder / "web/pages.jsonl.zst").write_bytes(zstandard.compress(lines.encode()))
+    (folder / "configs").mkdir()
+    own = {"datasets": [["mine", None, None, None]], "model_path": "runs/my_config"}
+    (folder / "configs/my_config.json").write_text(json.dumps(TEXT_RUN | own))
+    shutil.copytree(ROOT / "data_scripts", folder / "data_scripts")
+    write_gpt_neo_checkpoint(folder)
+    return folder
+
+
+def write_gpt_neo_checkpoint(folder):
+    from tests.export.test_neo_import import CONFIG, neo_variables, save
+    from tests.export.tiny_models import their_model
+
+    variables = neo_variables(their_model("gpt_neo"))
+    slots = {name + end: abs(x) for name, x in variables.items() for end in ("/adam_m", "/adam_v")}
+    (folder / "neo-checkpoints").mkdir()
+    save(folder / "neo-checkpoints", variables | slots)
+    (folder / "abc.txt").write_text("abc")
+    load_tokenizer("chars", [str(folder / "abc.txt")]).save(str(folder / "abc.json"))
+    (folder / "neo.json").write_text(json.dumps(CONFIG.to_dict() | {"tokenizer": "abc.json"}))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("page", [name for name in PAGES if commands(name) + blocks(name, "python")])
+def test_a_pages_commands_and_programs_run(page, readers_files, test_data, tmp_path):
+    folder = shutil.copytree(readers_files, tmp_path / "project")
+    (folder / "data").mkdir()
+    for name in ("tinyshakespeare.txt", "lambada_test.jsonl"):  # So `download.py` fetches nothing.
+        shutil.copy(test_data / name, folder / "data")
+    script, program = "\n".join(commands(page)), "\n".join(blocks(page, "python"))
+    environment = os.environ | {
+        "PATH": os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]]),
+        "PYTHONPATH": str(ROOT),
+    }
+    options = {"cwd": folder, "env": environment, "stdin": subprocess.DEVNULL}
+    if "runs/quickstart" in script + program:
+        run_command("quickstart", "--set=train_steps=2", "--set=eval_steps=1", check=True, **options)
+    shell = ["bash", "-c", SHORTENED + script]
+    for arguments in (
+        in_private_network(shell) if "gptmesh launch" in script else shell,
+        [sys.executable, "-c", program],
+    ):
+        result = subprocess.run(arguments, capture_output=True, text=True, **options)
+        assert result.returncode == 0, result.stderr
