@@ -10,8 +10,8 @@ from unittest import mock
 
 import gptmesh
 from gptmesh.config import Config
-from gptmesh.mesh import peers
-from gptmesh.mesh.cluster import Cluster
+from gptmesh.mesh.processes import peers
+from gptmesh.mesh.processes.cluster import Cluster
 from gptmesh.runtime import tf
 
 

@@ -17,7 +17,7 @@ from typing import Any
 
 import gptmesh
 from gptmesh.estimator.launcher import launch
-from gptmesh.mesh.cluster import find_cluster
+from gptmesh.mesh.processes.cluster import find_cluster
 from gptmesh.model.weights import count_parameters
 
 KEYS = {

@@ -13,7 +13,7 @@ from pathlib import Path
 
 from benchmarks.contender import SHAPES
 from benchmarks.ours import workload
-from gptmesh.estimator.journal import METRICS, read_lines
+from gptmesh.estimator.run_files.journal import METRICS, read_lines
 from gptmesh.mesh.machine import cpus_by_core
 
 

@@ -14,8 +14,8 @@ from benchmarks.isolation import cost_of
 from gptmesh.config import Config
 from gptmesh.data import open_corpus, prepare
 from gptmesh.data.records import encode_record
-from gptmesh.estimator.checkpoint import write_checkpoint
-from gptmesh.estimator.checkpoints import Checkpoints
+from gptmesh.estimator.run_files.checkpoint import write_checkpoint
+from gptmesh.estimator.run_files.checkpoints import Checkpoints
 
 DOCUMENT = "Some words, and then some more words.\n" * 26  # About 1 kB.
 

@@ -9,7 +9,7 @@ import numpy as np
 
 import gptmesh
 from benchmarks.contender import Shape
-from gptmesh.estimator.checkpoint import Snapshot
+from gptmesh.estimator.run_files.checkpoint import Snapshot
 from gptmesh.model.initial import InitialWeights
 
 

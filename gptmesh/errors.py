@@ -11,3 +11,11 @@ class InputError(GptMeshError):
 
 class RunError(GptMeshError):
     """A run that failed on good input, by divergence or a full disk, say. Exits with 1."""
+
+
+def require_known_version(path: str, version: int, newest: int) -> None:
+    if version > newest:
+        raise InputError(
+            f"{path}: has format version {version}, and this gptmesh reads up to {newest}. "
+            "Upgrade gptmesh."
+        )

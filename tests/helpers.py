@@ -12,8 +12,8 @@ import numpy as np
 import gptmesh
 from gptmesh.config import Config
 from gptmesh.data import load_tokenizer
-from gptmesh.estimator.checkpoint import Snapshot
-from gptmesh.estimator.checkpoints import Checkpoints
+from gptmesh.estimator.run_files.checkpoint import Snapshot
+from gptmesh.estimator.run_files.checkpoints import Checkpoints
 from gptmesh.export.lazy_weights import LazyWeights
 from gptmesh.model.weights import weight_specs
 

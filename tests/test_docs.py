@@ -11,7 +11,6 @@ from pathlib import Path
 import pytest
 import zstandard
 
-from gptmesh.data import load_tokenizer
 from tests.helpers import TEXT, TEXT_RUN, run_command
 from tests.processes import in_private_network
 
@@ -94,13 +93,13 @@ def write_gpt_neo_checkpoint(folder):
     slots = {name + end: abs(x) for name, x in variables.items() for end in ("/adam_m", "/adam_v")}
     (folder / "neo-checkpoints").mkdir()
     save(folder / "neo-checkpoints", variables | slots)
-    (folder / "abc.txt").write_text("abc")
-    load_tokenizer("chars", [str(folder / "abc.txt")]).save(str(folder / "abc.json"))
-    (folder / "neo.json").write_text(json.dumps(CONFIG.to_dict() | {"tokenizer": "abc.json"}))
+    (folder / "neo.json").write_text(json.dumps(CONFIG.to_dict() | {"tokenizer": "bytes"}))
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("page", [name for name in PAGES if commands(name) + blocks(name, "python")])
+@pytest.mark.parametrize(
+    "page", [name for name in PAGES if commands(name) + blocks(name, "python")]
+)
 def test_a_pages_commands_and_programs_run(page, readers_files, test_data, tmp_path):
     folder = shutil.copytree(readers_files, tmp_path / "project")
     (folder / "data").mkdir()
@@ -113,7 +112,9 @@ def test_a_pages_commands_and_programs_run(page, readers_files, test_data, tmp_p
     }
     options = {"cwd": folder, "env": environment, "stdin": subprocess.DEVNULL}
     if "runs/quickstart" in script + program:
-        run_command("quickstart", "--set=train_steps=2", "--set=eval_steps=1", check=True, **options)
+        run_command(
+            "quickstart", "--set=train_steps=2", "--set=eval_steps=1", check=True, **options
+        )
     shell = ["bash", "-c", SHORTENED + script]
     for arguments in (
         in_private_network(shell) if "gptmesh launch" in script else shell,

@@ -39,8 +39,8 @@ def run(args: argparse.Namespace) -> None:
         )
     if args.initial and not args.watch:
         raise InputError("--initial goes with --watch. Add it.")
-    from gptmesh.mesh import peers
-    from gptmesh.mesh.cluster import find_cluster
+    from gptmesh.mesh.processes import peers
+    from gptmesh.mesh.processes.cluster import find_cluster
 
     if args.watch:
         if find_cluster().size > 1:
@@ -60,7 +60,7 @@ def run(args: argparse.Namespace) -> None:
 
 
 def show(metrics: Mapping[str, float], as_json: bool = False) -> None:
-    from gptmesh.estimator.journal import to_json_line
+    from gptmesh.estimator.run_files.journal import to_json_line
 
     if as_json:
         terminal.write(to_json_line(metrics) + "\n")

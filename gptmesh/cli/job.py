@@ -16,8 +16,8 @@ _SECONDS_FOR_THE_CHIEF = 5
 def in_job(command: Command) -> Command:
     @functools.wraps(command)
     def run(args: argparse.Namespace) -> int | None:
-        from gptmesh.mesh.cluster import find_cluster
         from gptmesh.mesh.gpus import choose_gpus
+        from gptmesh.mesh.processes.cluster import find_cluster
 
         choose_gpus(args.gpu_ids)
         if find_cluster().is_chief:

@@ -54,8 +54,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> None:
     options = SamplingOptions(**{name: getattr(args, name) for name in OPTION_TYPES})
     from gptmesh.estimator.job import open_together
-    from gptmesh.mesh import peers
-    from gptmesh.mesh.cluster import find_cluster
+    from gptmesh.mesh.processes import peers
+    from gptmesh.mesh.processes.cluster import find_cluster
 
     chiefs_prompts = _read_prompts(args) if find_cluster().is_chief else []
     stored = open_together(args.model, args.overrides, args.step)

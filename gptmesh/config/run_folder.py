@@ -8,7 +8,7 @@ from gptmesh import storage
 from gptmesh.config.messages import show
 from gptmesh.config.schema import Config
 from gptmesh.config.syntax import read_json_object
-from gptmesh.errors import InputError
+from gptmesh.errors import InputError, require_known_version
 
 FORMAT_VERSION = 1
 
@@ -42,11 +42,7 @@ def unpack_run_config(stored: Mapping[str, Any], path: str) -> tuple[dict[str, A
     version, config_dir = values.pop("format_version"), values.pop("config_dir", None)
     if type(version) is not int or version < 1:
         raise InputError(f'{path}: "format_version" is {show(version)}. Restore the file.')
-    if version > FORMAT_VERSION:
-        raise InputError(
-            f"{path}: has format version {show(version)}, and this gptmesh reads up to "
-            f"{FORMAT_VERSION}. Upgrade gptmesh."
-        )
+    require_known_version(path, version, FORMAT_VERSION)
     if not isinstance(config_dir, str | None):
         raise InputError(f'{path}: "config_dir" is {show(config_dir)}. Set it to a folder.')
     return values, config_dir

@@ -10,10 +10,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from gptmesh.errors import RunError
-from gptmesh.estimator.checkpoint import Piece, Snapshot
 from gptmesh.estimator.hooks.state import TrainState
+from gptmesh.estimator.run_files.checkpoint import Piece, Snapshot
 from gptmesh.estimator.spec import EstimatorSpec, ModeKeys
-from gptmesh.mesh import peers
+from gptmesh.mesh.processes import peers
 from gptmesh.mesh.session import open_session
 from gptmesh.mesh.variables import VariableStore
 from gptmesh.runtime import tf

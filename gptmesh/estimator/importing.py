@@ -10,8 +10,8 @@ from gptmesh.config.gpt_neo import NEO_DEFAULTS
 from gptmesh.data import Tokenizer, load_tokenizer
 from gptmesh.data.datasets import find_dataset
 from gptmesh.errors import InputError
-from gptmesh.estimator.checkpoint import TOKENIZER, Snapshot, write_checkpoint
-from gptmesh.estimator.checkpoints import Checkpoints
+from gptmesh.estimator.run_files.checkpoint import TOKENIZER, Snapshot, write_checkpoint
+from gptmesh.estimator.run_files.checkpoints import Checkpoints
 from gptmesh.estimator.sources import StoredModel, open_model
 from gptmesh.model.weights import weight_specs, whole
 

@@ -15,8 +15,8 @@ from gptmesh.config import (
 from gptmesh.config.layout import parse_mesh_shape
 from gptmesh.estimator.mesh_choice import Auto
 from gptmesh.estimator.sources import Step, StoredModel, is_ours, open_model
-from gptmesh.mesh import peers
-from gptmesh.mesh.cluster import find_cluster
+from gptmesh.mesh.processes import peers
+from gptmesh.mesh.processes.cluster import find_cluster
 
 
 def join_to_train(given: ConfigValues, auto: Auto | None) -> ConfigValues:

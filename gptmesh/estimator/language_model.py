@@ -9,16 +9,16 @@ import numpy as np
 from gptmesh.config import Config
 from gptmesh.data import Tokenizer
 from gptmesh.errors import InputError
-from gptmesh.estimator.checkpoint import Snapshot
 from gptmesh.estimator.estimator import Estimator
 from gptmesh.estimator.mesh_choice import check_machine
 from gptmesh.estimator.model_fn import model_fn
+from gptmesh.estimator.run_files.checkpoint import Snapshot
 from gptmesh.estimator.sources import StoredModel
 from gptmesh.estimator.spec import ModeKeys
 from gptmesh.eval.documents import score_documents
 from gptmesh.eval.lambada import read_lambada, score_lambada
 from gptmesh.eval.scoring import Scorer
-from gptmesh.mesh import peers
+from gptmesh.mesh.processes import peers
 from gptmesh.sampling.loop import worth_a_second_copy
 from gptmesh.sampling.options import OPTION_TYPES, SamplingOptions
 from gptmesh.sampling.text import Continuation

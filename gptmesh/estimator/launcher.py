@@ -16,8 +16,8 @@ from typing import IO, TypeVar
 
 from gptmesh.errors import InputError
 from gptmesh.mesh import gpus
-from gptmesh.mesh.cluster import Cluster
 from gptmesh.mesh.machine import cpus_by_core
+from gptmesh.mesh.processes.cluster import Cluster
 
 logger = logging.getLogger(__name__)
 

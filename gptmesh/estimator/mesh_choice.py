@@ -7,8 +7,8 @@ from typing import Literal
 from gptmesh.config import Config
 from gptmesh.errors import InputError
 from gptmesh.mesh import machine, tpu
-from gptmesh.mesh.cluster import find_cluster
 from gptmesh.mesh.gpus import count_gpus
+from gptmesh.mesh.processes.cluster import find_cluster
 from gptmesh.plan import hardware, layouts, search, units
 from gptmesh.plan.advice import flags, how_to_fit
 from gptmesh.plan.estimate import Planner

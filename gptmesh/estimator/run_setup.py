@@ -18,18 +18,18 @@ from gptmesh.config import (
 )
 from gptmesh.data import Corpus, Tokenizer, prepare_once
 from gptmesh.errors import InputError
-from gptmesh.estimator.checkpoint import TOKENIZER, Checkpoint, Snapshot
-from gptmesh.estimator.checkpoints import Checkpoints
 from gptmesh.estimator.job import described, has_devices_for
 from gptmesh.estimator.mesh_choice import Auto, check_machine, fit_for_training
-from gptmesh.estimator.run_folder import open_run_corpus, text_folder
+from gptmesh.estimator.run_files.checkpoint import TOKENIZER, Checkpoint, Snapshot
+from gptmesh.estimator.run_files.checkpoints import Checkpoints
+from gptmesh.estimator.run_files.folder import open_run_corpus, text_folder
 from gptmesh.estimator.sources import (
     StoredModel,
     initial_snapshot,
     open_model,
     require_same_shape,
 )
-from gptmesh.mesh import peers
+from gptmesh.mesh.processes import peers
 from gptmesh.plan.search import PLANNED_KEYS
 
 logger = logging.getLogger(__name__)

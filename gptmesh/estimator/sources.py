@@ -18,8 +18,8 @@ from gptmesh.config import (
 )
 from gptmesh.data import Tokenizer
 from gptmesh.errors import InputError
-from gptmesh.estimator.checkpoint import Checkpoint, Snapshot
-from gptmesh.estimator.checkpoints import Checkpoints
+from gptmesh.estimator.run_files.checkpoint import Checkpoint, Snapshot
+from gptmesh.estimator.run_files.checkpoints import Checkpoints
 from gptmesh.export.formats import export
 from gptmesh.model.adapters import merge_adapters
 from gptmesh.model.initial import InitialWeights

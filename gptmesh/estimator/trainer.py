@@ -10,13 +10,13 @@ from typing import TYPE_CHECKING, Any
 from gptmesh.config import Config, ConfigValues
 from gptmesh.data import Corpus
 from gptmesh.errors import InputError
-from gptmesh.estimator.checkpoints import Checkpoints
 from gptmesh.estimator.job import join_to_train
 from gptmesh.estimator.mesh_choice import Auto
-from gptmesh.estimator.run_folder import claimed
+from gptmesh.estimator.run_files.checkpoints import Checkpoints
+from gptmesh.estimator.run_files.folder import claimed
 from gptmesh.estimator.run_setup import Run, set_up
 from gptmesh.export.formats import check_exportable
-from gptmesh.mesh import peers
+from gptmesh.mesh.processes import peers
 from gptmesh.model.weights import count_parameters
 
 if TYPE_CHECKING:
@@ -76,8 +76,8 @@ def _train(run: Run, extra_hooks: Sequence["Hook"], profile: bool) -> TrainResul
     from gptmesh.estimator.hooks.interruption import InterruptionHook
     from gptmesh.estimator.hooks.profile import ProfileHook
     from gptmesh.estimator.hooks.standard import standard_hooks
-    from gptmesh.estimator.journal import Journal, NoJournal
     from gptmesh.estimator.language_model import LanguageModel
+    from gptmesh.estimator.run_files.journal import Journal, NoJournal
     from gptmesh.estimator.validation import Validation
     from gptmesh.mesh.session import make_mesh
 

@@ -9,9 +9,9 @@ from typing import Any
 
 from gptmesh.data import Corpus, read_documents
 from gptmesh.errors import InputError
-from gptmesh.estimator.best import chosen_metric
 from gptmesh.estimator.language_model import LanguageModel
-from gptmesh.estimator.run_folder import has_datasets, open_run_corpus
+from gptmesh.estimator.run_files.best import chosen_metric
+from gptmesh.estimator.run_files.folder import has_datasets, open_run_corpus
 from gptmesh.estimator.sources import StoredModel
 from gptmesh.eval.lambada import LAMBADA_METRICS, read_lambada, score_lambada
 from gptmesh.eval.metrics import Totals

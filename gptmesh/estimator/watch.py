@@ -9,13 +9,13 @@ from gptmesh import storage
 from gptmesh.config import Config, is_run_folder, load_config, read_config_values, shipped_configs
 from gptmesh.data import Tokenizer
 from gptmesh.errors import RunError
-from gptmesh.estimator.best import BestKeeper
-from gptmesh.estimator.checkpoint import Checkpoint, DamagedCheckpoint, Snapshot
-from gptmesh.estimator.checkpoints import Checkpoints
-from gptmesh.estimator.journal import METRICS, Journal, read_lines
 from gptmesh.estimator.language_model import LanguageModel
-from gptmesh.estimator.lock import is_locked, locked
 from gptmesh.estimator.mesh_choice import check_machine
+from gptmesh.estimator.run_files.best import BestKeeper
+from gptmesh.estimator.run_files.checkpoint import Checkpoint, DamagedCheckpoint, Snapshot
+from gptmesh.estimator.run_files.checkpoints import Checkpoints
+from gptmesh.estimator.run_files.journal import METRICS, Journal, read_lines
+from gptmesh.estimator.run_files.lock import is_locked, locked
 from gptmesh.estimator.sources import initial_snapshot, run_config
 from gptmesh.estimator.validation import Validation
 

@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from gptmesh.mesh.cluster import Cluster
-from gptmesh.mesh.collectives import Group, Order
 from gptmesh.mesh.placement import PlacementMesh
+from gptmesh.mesh.processes.cluster import Cluster
+from gptmesh.mesh.processes.collectives import Group, Order
 from gptmesh.mesh.shim import mtf, tf
 
 BUFFER_ELEMENTS = 2**23  # Of float32. A larger tensor travels alone.

@@ -12,7 +12,7 @@ from pathlib import Path
 
 import psutil
 
-from gptmesh.mesh.cluster import find_cluster
+from gptmesh.mesh.processes.cluster import find_cluster
 
 CGROUP_ROOT = Path("/sys/fs/cgroup")
 OWN_CGROUPS = Path("/proc/self/cgroup")

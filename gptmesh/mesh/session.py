@@ -4,10 +4,11 @@ from collections.abc import Mapping
 
 from gptmesh.config import Config
 from gptmesh.errors import InputError
-from gptmesh.mesh import peers, tpu
+from gptmesh.mesh import tpu
 from gptmesh.mesh.distributed import DistributedMesh
 from gptmesh.mesh.gpus import count_gpus
 from gptmesh.mesh.placement import PlacementMesh
+from gptmesh.mesh.processes import peers
 from gptmesh.mesh.session_settings import session_settings
 from gptmesh.runtime import quietly, tf
 

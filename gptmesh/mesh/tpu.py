@@ -7,7 +7,7 @@ from typing import Any
 
 from gptmesh.config import Config
 from gptmesh.errors import InputError
-from gptmesh.mesh.cluster import find_cluster
+from gptmesh.mesh.processes.cluster import find_cluster
 
 _tpu: "Tpu | None" = None
 

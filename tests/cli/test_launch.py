@@ -10,8 +10,8 @@ from pathlib import Path
 import psutil
 import pytest
 
-from gptmesh.estimator.checkpoints import Checkpoints
 from gptmesh.estimator.launcher import local_clusters
+from gptmesh.estimator.run_files.checkpoints import Checkpoints
 from tests.helpers import (
     DROPOUT,
     assert_same_bits,

@@ -6,12 +6,12 @@ import pytest
 
 from gptmesh import storage
 from gptmesh.errors import InputError, RunError
-from gptmesh.estimator import checkpoint as checkpoint_module
-from gptmesh.estimator import lock
-from gptmesh.estimator.best import BestKeeper
-from gptmesh.estimator.checkpoint import write_checkpoint
-from gptmesh.estimator.checkpoints import Checkpoints
-from gptmesh.mesh.cluster import Cluster
+from gptmesh.estimator.run_files import checkpoint as checkpoint_module
+from gptmesh.estimator.run_files import lock
+from gptmesh.estimator.run_files.best import BestKeeper
+from gptmesh.estimator.run_files.checkpoint import write_checkpoint
+from gptmesh.estimator.run_files.checkpoints import Checkpoints
+from gptmesh.mesh.processes.cluster import Cluster
 from tests.helpers import small_config
 
 VALUES = np.arange(12, dtype=np.float32).reshape(3, 4)

@@ -7,7 +7,7 @@ from xml.etree import ElementTree
 import pytest
 
 from gptmesh import storage
-from gptmesh.estimator.events import EventWriter
+from gptmesh.estimator.run_files.events import EventWriter
 from gptmesh.runtime import tf
 
 loader = pytest.importorskip("tensorboard.backend.event_processing.plugin_event_accumulator")
@@ -87,7 +87,7 @@ def test_writing_needs_neither_tensorboard_nor_eager_execution(tmp_path):
     script = """
 import sys
 sys.modules["tensorboard"] = None
-from gptmesh.estimator.events import EventWriter
+from gptmesh.estimator.run_files.events import EventWriter
 from gptmesh.runtime import tf
 writer = EventWriter(sys.argv[1], 0)
 writer.scalars(1, {"loss": 2.0})

@@ -10,10 +10,10 @@ import gptmesh
 from gptmesh import storage
 from gptmesh.data import prepare
 from gptmesh.estimator import validation
-from gptmesh.estimator.checkpoints import Checkpoints
 from gptmesh.estimator.hooks import base
 from gptmesh.estimator.hooks.evaluation import EvaluationHook
 from gptmesh.estimator.hooks.log import LogHook
+from gptmesh.estimator.run_files.checkpoints import Checkpoints
 from tests.helpers import TEXT, StopAt, logged, stored_arrays, write_run_inputs
 
 pytestmark = pytest.mark.usefixtures("uncompiled")

@@ -8,7 +8,7 @@ import time
 
 import pytest
 
-from gptmesh.estimator.checkpoints import Checkpoints
+from gptmesh.estimator.run_files.checkpoints import Checkpoints
 from tests.helpers import (
     DROPOUT,
     assert_same_bits,

@@ -8,7 +8,7 @@ from gptmesh.errors import InputError
 from gptmesh.estimator import mesh_choice
 from gptmesh.estimator.mesh_choice import fit_for_training
 from gptmesh.mesh import machine
-from gptmesh.mesh.cluster import Cluster
+from gptmesh.mesh.processes.cluster import Cluster
 from gptmesh.model.cost import count_microbatches
 from tests.helpers import on_mesh, small_config
 

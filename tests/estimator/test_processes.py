@@ -11,9 +11,9 @@ import numpy as np
 import pytest
 
 import gptmesh
-from gptmesh.estimator.checkpoints import Checkpoints
-from gptmesh.mesh.cluster import find_cluster
+from gptmesh.estimator.run_files.checkpoints import Checkpoints
 from gptmesh.mesh.kernel import inline_kernels
+from gptmesh.mesh.processes.cluster import find_cluster
 from tests.helpers import (
     DROPOUT,
     StopAt,

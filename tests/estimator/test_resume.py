@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import gptmesh
-from gptmesh.estimator.checkpoints import Checkpoints
+from gptmesh.estimator.run_files.checkpoints import Checkpoints
 from tests.helpers import (
     DROPOUT,
     StopAt,
@@ -40,10 +40,11 @@ def test_a_moved_run_resumes_bit_for_bit_past_a_damaged_checkpoint(runs, tmp_pat
     run = shutil.copytree(runs[0], tmp_path / "moved")
     arrays = run / "checkpoints/step-8/arrays-0.bin"
     arrays.write_bytes(arrays.read_bytes()[:-1])
-    with (run / "metrics.jsonl").open("a") as log:
-        log.write('{"step": 9, "spl')
+    log = run / "metrics.jsonl"
+    log.write_text("garbled\n" + log.read_text() + '{"step": 9, "spl')
     assert gptmesh.train(run).steps_taken == 4
     assert "cut short. Using step 4 instead" in caplog.text
+    assert caplog.text.count("is damaged, and is left out") == caplog.text.count("line 1:") == 1
     assert_same_bits(stored_arrays(run), stored_arrays(runs[0]))
     assert losses(run) == losses(runs[0])
 

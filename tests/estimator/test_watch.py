@@ -6,9 +6,9 @@ import pytest
 import gptmesh
 from gptmesh.config import write_run_config
 from gptmesh.estimator import watch as watching
-from gptmesh.estimator.checkpoint import remove_checkpoint
-from gptmesh.estimator.checkpoints import Checkpoints
-from gptmesh.estimator.lock import locked
+from gptmesh.estimator.run_files.checkpoint import remove_checkpoint
+from gptmesh.estimator.run_files.checkpoints import Checkpoints
+from gptmesh.estimator.run_files.lock import locked
 from gptmesh.estimator.watch import watch
 from tests.helpers import logged, small_config, write_run_inputs
 

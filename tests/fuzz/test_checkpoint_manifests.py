@@ -5,7 +5,7 @@ import numpy as np
 
 from gptmesh.config import Config
 from gptmesh.data import load_tokenizer
-from gptmesh.estimator.checkpoint import MANIFEST, Checkpoint, write_checkpoint
+from gptmesh.estimator.run_files.checkpoint import MANIFEST, Checkpoint, write_checkpoint
 from tests.fuzz.inputs import broken_json
 
 

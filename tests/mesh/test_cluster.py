@@ -9,8 +9,8 @@ import pytest
 
 from gptmesh.errors import InputError
 from gptmesh.mesh import gpus, machine
-from gptmesh.mesh.cluster import ALONE, Cluster, find_cluster
-from gptmesh.mesh.peers import can_share
+from gptmesh.mesh.processes.cluster import ALONE, Cluster, find_cluster
+from gptmesh.mesh.processes.peers import can_share
 
 JOBS = {"worker": ["b.invalid:1", "b.invalid:2"], "chief": ["a.invalid:1"]}
 SLURM = {

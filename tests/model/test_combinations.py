@@ -9,7 +9,7 @@ import torch
 
 import gptmesh
 from gptmesh.errors import InputError
-from gptmesh.estimator.checkpoints import Checkpoints
+from gptmesh.estimator.run_files.checkpoints import Checkpoints
 from gptmesh.mesh.placement import cpu_mesh
 from gptmesh.mesh.shim import mtf, tf
 from gptmesh.model.binding import BoundModel

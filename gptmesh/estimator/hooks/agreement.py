@@ -2,7 +2,7 @@
 
 from gptmesh.estimator.hooks.base import Hook
 from gptmesh.estimator.hooks.state import TrainState
-from gptmesh.mesh import peers
+from gptmesh.mesh.processes import peers
 
 
 class AgreementHook(Hook):

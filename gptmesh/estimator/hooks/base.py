@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from gptmesh.estimator.hooks.state import TrainState
-from gptmesh.mesh import peers
+from gptmesh.mesh.processes import peers
 from gptmesh.runtime import tf
 
 

@@ -3,9 +3,9 @@
 import logging
 
 from gptmesh.errors import RunError
-from gptmesh.estimator.checkpoints import Checkpoints
 from gptmesh.estimator.hooks.base import Hook
 from gptmesh.estimator.hooks.state import TrainState
+from gptmesh.estimator.run_files.checkpoints import Checkpoints
 
 logger = logging.getLogger(__name__)
 

@@ -4,9 +4,9 @@ from collections.abc import Mapping
 from typing import Any
 
 from gptmesh.config import Config
-from gptmesh.estimator.best import basis, chosen_metric, improves
 from gptmesh.estimator.hooks.base import Hook
 from gptmesh.estimator.hooks.state import TrainState
+from gptmesh.estimator.run_files.best import basis, chosen_metric, improves
 
 
 def out_of_patience(config: Config, memory: Mapping[str, Any]) -> str | None:

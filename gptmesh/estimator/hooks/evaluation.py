@@ -3,10 +3,10 @@
 import logging
 from collections.abc import Callable
 
-from gptmesh.estimator.best import BestKeeper
 from gptmesh.estimator.hooks.base import Every, PeriodicHook
 from gptmesh.estimator.hooks.state import TrainState
-from gptmesh.estimator.journal import Journal
+from gptmesh.estimator.run_files.best import BestKeeper
+from gptmesh.estimator.run_files.journal import Journal
 from gptmesh.eval.metrics import headline
 
 logger = logging.getLogger(__name__)

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from gptmesh.estimator.hooks.base import Every, PeriodicHook
 from gptmesh.estimator.hooks.state import TrainState
-from gptmesh.estimator.journal import Journal
+from gptmesh.estimator.run_files.journal import Journal
 from gptmesh.mesh.machine import memory_in_use
 from gptmesh.model.cost import flops_per_token
 

@@ -8,7 +8,7 @@ from tqdm import tqdm
 
 from gptmesh.estimator.hooks.base import Hook
 from gptmesh.estimator.hooks.state import TrainState
-from gptmesh.mesh import peers
+from gptmesh.mesh.processes import peers
 
 logger = logging.getLogger(__name__)
 

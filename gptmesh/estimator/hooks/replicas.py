@@ -7,7 +7,7 @@ import numpy as np
 from gptmesh.errors import RunError
 from gptmesh.estimator.hooks.base import Hook, paused
 from gptmesh.estimator.hooks.state import TrainState
-from gptmesh.mesh import peers
+from gptmesh.mesh.processes import peers
 
 
 class ReplicaHook(Hook):

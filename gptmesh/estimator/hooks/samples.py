@@ -4,8 +4,8 @@ import logging
 
 from gptmesh.estimator.hooks.base import Every, PeriodicHook
 from gptmesh.estimator.hooks.state import TrainState
-from gptmesh.estimator.journal import Journal
 from gptmesh.estimator.language_model import LanguageModel
+from gptmesh.estimator.run_files.journal import Journal
 
 logger = logging.getLogger(__name__)
 

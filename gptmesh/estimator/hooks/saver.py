@@ -6,11 +6,12 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
 from gptmesh.config import Config, is_run_folder, write_run_config
-from gptmesh.estimator.checkpoint import Piece, remove_checkpoint, write_checkpoint
-from gptmesh.estimator.checkpoints import Checkpoints
 from gptmesh.estimator.hooks.base import Every, Hook, paused
 from gptmesh.estimator.hooks.state import TrainState
-from gptmesh.mesh import machine, peers
+from gptmesh.estimator.run_files.checkpoint import Piece, remove_checkpoint, write_checkpoint
+from gptmesh.estimator.run_files.checkpoints import Checkpoints
+from gptmesh.mesh import machine
+from gptmesh.mesh.processes import peers
 from gptmesh.mesh.variables import VariableStore
 
 _MEMORY_SHARE = 0.7  # A copy must leave room for the next step's activations.

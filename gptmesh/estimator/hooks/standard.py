@@ -2,7 +2,6 @@
 
 import contextlib
 
-from gptmesh.estimator.best import BestKeeper
 from gptmesh.estimator.hooks.base import Every, Hook
 from gptmesh.estimator.hooks.divergence import DivergenceHook
 from gptmesh.estimator.hooks.early_stopping import EarlyStoppingHook
@@ -10,8 +9,9 @@ from gptmesh.estimator.hooks.evaluation import EvaluationHook
 from gptmesh.estimator.hooks.log import LogHook
 from gptmesh.estimator.hooks.progress import Progress
 from gptmesh.estimator.hooks.samples import SampleHook
-from gptmesh.estimator.journal import Journal
 from gptmesh.estimator.language_model import LanguageModel
+from gptmesh.estimator.run_files.best import BestKeeper
+from gptmesh.estimator.run_files.journal import Journal
 from gptmesh.estimator.run_setup import Run
 from gptmesh.estimator.validation import Validation
 

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from gptmesh.config import Config
-from gptmesh.estimator.checkpoint import Piece, Snapshot
+from gptmesh.estimator.run_files.checkpoint import Piece, Snapshot
 from gptmesh.mesh.session import make_mesh
 from gptmesh.mesh.variables import VariableStore
 from gptmesh.model.weights import weight_specs

@@ -9,17 +9,17 @@ from gptmesh import storage
 from gptmesh.config import Config
 from gptmesh.data import Tokenizer
 from gptmesh.errors import InputError
-from gptmesh.estimator.checkpoint import (
+from gptmesh.estimator.run_files.checkpoint import (
     Checkpoint,
     DamagedCheckpoint,
     Piece,
     remove_checkpoint,
     write_checkpoint,
 )
-from gptmesh.estimator.checkpoints import Checkpoints
-from gptmesh.estimator.lock import locked
+from gptmesh.estimator.run_files.checkpoints import Checkpoints
+from gptmesh.estimator.run_files.lock import locked
 from gptmesh.estimator.sources import StoredModel
-from gptmesh.mesh import peers
+from gptmesh.mesh.processes import peers
 
 logger = logging.getLogger(__name__)
 

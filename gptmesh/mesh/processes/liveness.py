@@ -8,7 +8,7 @@ import time
 import grpc
 
 from gptmesh.errors import RunError
-from gptmesh.mesh.cluster import Cluster
+from gptmesh.mesh.processes.cluster import Cluster
 
 JOIN_SECONDS = 300
 _POLL_SECONDS, _ANSWER_SECONDS, _MISSES = 1.0, 12.0, 3

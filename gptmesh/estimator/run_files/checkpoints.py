@@ -6,13 +6,13 @@ import re
 
 from gptmesh import storage
 from gptmesh.errors import InputError
-from gptmesh.estimator.checkpoint import (
+from gptmesh.estimator.run_files.checkpoint import (
     MANIFEST,
     Checkpoint,
     DamagedCheckpoint,
     remove_checkpoint,
 )
-from gptmesh.mesh import peers
+from gptmesh.mesh.processes import peers
 
 logger = logging.getLogger(__name__)
 

@@ -9,7 +9,7 @@ from gptmesh import storage
 from gptmesh.config import Config, is_run_folder
 from gptmesh.data import Corpus, open_corpus
 from gptmesh.errors import InputError
-from gptmesh.estimator.lock import locked
+from gptmesh.estimator.run_files.lock import locked
 
 logger = logging.getLogger(__name__)
 

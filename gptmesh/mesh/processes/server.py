@@ -5,8 +5,8 @@ import os
 import numpy as np
 
 from gptmesh.errors import RunError
-from gptmesh.mesh.cluster import Cluster
-from gptmesh.mesh.collectives import Group, Order
+from gptmesh.mesh.processes.cluster import Cluster
+from gptmesh.mesh.processes.collectives import Group, Order
 from gptmesh.mesh.session_settings import session_settings
 from gptmesh.runtime import quietly, tf
 

@@ -2,12 +2,15 @@
 
 import contextlib
 import json
+import logging
 import math
 from collections.abc import Mapping
 from typing import Any
 
 from gptmesh import storage
-from gptmesh.estimator.events import EventWriter
+from gptmesh.estimator.run_files.events import EventWriter
+
+logger = logging.getLogger(__name__)
 
 METRICS, SAMPLES = "metrics.jsonl", "samples.jsonl"
 
@@ -21,11 +24,14 @@ def to_json_line(values: Mapping[str, Any]) -> str:
 
 def read_lines(path: str) -> list[dict[str, Any]]:
     """The whole lines of a log, which a kill may have left with a torn one at its end."""
-    lines = []
-    for text in storage.read_bytes(path).splitlines() if storage.exists(path) else []:
-        with contextlib.suppress(ValueError):
+    lines, texts = [], storage.read_bytes(path).splitlines() if storage.exists(path) else []
+    for number, text in enumerate(texts, 1):
+        with contextlib.suppress(ValueError, RecursionError):
             if isinstance(line := json.loads(text), dict) and isinstance(line.get("step"), int):
                 lines.append(line)
+                continue
+        if text.strip() and number < len(texts):
+            logger.warning("%s, line %d: is damaged, and is left out.", path, number)
     return lines
 
 

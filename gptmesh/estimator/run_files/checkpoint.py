@@ -19,8 +19,8 @@ import numpy as np
 from gptmesh import storage
 from gptmesh.config import Config
 from gptmesh.data import Tokenizer
-from gptmesh.errors import InputError, RunError
-from gptmesh.mesh.cluster import ALONE, Cluster
+from gptmesh.errors import InputError, RunError, require_known_version
+from gptmesh.mesh.processes.cluster import ALONE, Cluster
 from gptmesh.mesh.regions import Region, overlap, within
 from gptmesh.model.weights import Shape, Weights, whole
 
@@ -229,11 +229,7 @@ class Checkpoint:
             raise DamagedCheckpoint(f"{path}: is missing, cut short or corrupt.") from None
         if type(version) is not int or version < 1:
             raise DamagedCheckpoint(f"{path}: is corrupt.")
-        if version > FORMAT_VERSION:
-            raise InputError(
-                f"{path}: has format version {version}, and this gptmesh reads up to "
-                f"{FORMAT_VERSION}. Upgrade gptmesh."
-            )
+        require_known_version(path, version, FORMAT_VERSION)
         if crc32 != _checksum(manifest):
             raise DamagedCheckpoint(f"{path}: is corrupt.")
         return manifest

@@ -10,12 +10,12 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from gptmesh.errors import InputError, RunError
-from gptmesh.mesh.cluster import ALONE, Cluster, find_cluster
 from gptmesh.mesh.gpus import count_gpus
+from gptmesh.mesh.processes.cluster import ALONE, Cluster, find_cluster
 
 if TYPE_CHECKING:
-    from gptmesh.mesh.liveness import Watchdog
-    from gptmesh.mesh.server import Server
+    from gptmesh.mesh.processes.liveness import Watchdog
+    from gptmesh.mesh.processes.server import Server
 
 T = TypeVar("T")
 
@@ -58,10 +58,10 @@ def join(axes: Mapping[str, int]) -> None:
             "process. Change one of the two, or add --set mesh_shape=null --set layout=null."
         )
     if _server is None:
-        from gptmesh.mesh.server import Server
+        from gptmesh.mesh.processes.server import Server
 
         # isort: split
-        from gptmesh.mesh.liveness import Watchdog
+        from gptmesh.mesh.processes.liveness import Watchdog
 
         size = math.prod(axes.values()) if axes else found.size * max(1, count_gpus())
         _server, _watchdog = Server(found, size), Watchdog(found)
@@ -77,8 +77,8 @@ def depending_on_others() -> Iterator[None]:
     if _watchdog is None or _watchdog.armed:
         yield
         return
-    from gptmesh.mesh.liveness import lost
-    from gptmesh.mesh.server import PEER_ERRORS
+    from gptmesh.mesh.processes.liveness import lost
+    from gptmesh.mesh.processes.server import PEER_ERRORS
 
     _watchdog.armed = True
     try:

@@ -1,0 +1,43 @@
+"""What a release stored opens in every later one.
+
+Each folder in `fixtures/` was written by the release that it is named for, and never changes. Its
+`expected.json` holds what that release made of it. A release with a new format adds a folder.
+"""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+
+import gptmesh
+from gptmesh.data import open_corpus
+from tests.helpers import logged
+
+pytestmark = pytest.mark.usefixtures("uncompiled")
+
+
+@pytest.fixture(params=sorted(Path(__file__).with_name("fixtures").iterdir()), ids=lambda p: p.name)
+def expected(request, tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(request.param, tmp_path / "stored"))
+    return json.loads(Path("expected.json").read_text("utf-8"))
+
+
+def test_a_stored_data_set_gives_the_same_text_and_batches(expected):
+    corpus = open_corpus(gptmesh.Config.from_dict(expected["batch_keys"]), None)
+    rows = corpus.train_batch(5).tokens.tolist()
+    assert [corpus.tokenizer.decode(row) for row in rows] == expected["batch_5"]
+
+
+def test_a_stored_run_is_evaluated_and_sampled(expected, cli):
+    status, output, _ = cli("eval", "run", "--step", "best", "--json")
+    assert status == 0 and json.loads(output) == pytest.approx(expected["evaluation"], rel=1e-4)
+    [sample] = gptmesh.load("run").generate("The c", max_tokens=12, temperature=0)
+    assert sample.text == expected["sample"]
+
+
+def test_a_stored_run_resumes_on_the_same_curve(expected):
+    first = len(logged(Path("run"), "train"))
+    assert gptmesh.train("run", train_steps=first + 4).steps_taken == 4
+    losses = [line["loss"] for line in logged(Path("run"), "train")]
+    assert losses[first:] == pytest.approx(expected["next_losses"], abs=1e-4)
