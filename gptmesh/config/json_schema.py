@@ -10,8 +10,9 @@ from gptmesh.config.schema import KEYS, to_json
 
 def json_schema() -> dict[str, Any]:
     """Describes each key alone. What keys ask of each other is checked when a config is read."""
+    types: dict[str, Any] = {key: field.type for key, field in KEYS.items()}
     schemas, shared = TypeAdapter.json_schemas(
-        [(key, "validation", TypeAdapter(field.type)) for key, field in KEYS.items()]
+        [(key, "validation", TypeAdapter(kind)) for key, kind in types.items()]
     )
     properties = {
         key: schemas[key, "validation"]

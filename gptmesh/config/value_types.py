@@ -55,7 +55,7 @@ Listed = _also_taking(_listed, {"type": ["string", "null"]})
 
 def off_means(value: Any) -> BeforeValidator:
     """GPT-Neo's configs turn an option off with any of null, false, 0 and an empty value."""
-    forms = {"enum": [None, False, 0, "", [], {}]}
+    forms: dict[str, Any] = {"enum": [None, False, 0, "", [], {}]}
     return _also_taking(lambda given: value if given in _OFF_VALUES else given, forms)
 
 

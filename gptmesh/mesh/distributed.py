@@ -90,7 +90,8 @@ class DistributedMesh(PlacementMesh):
 
     def _in_groups(self, x: Any, mesh_axes: list[int], function: Any) -> Any:
         """Calls `function(parts, devices, numbers)` for each group that has a device here."""
-        slices, results = x.to_laid_out_tensor().tensor_list, {}
+        slices = x.to_laid_out_tensor().tensor_list
+        results: dict[int, tf.Tensor] = {}
         for index in range(len(self.devices)):
             if index not in results:
                 peers = self._peers(index, mesh_axes)

@@ -16,6 +16,8 @@ def _microbatch(x: tf.Tensor, index: tf.Tensor, *, count: int) -> tf.Tensor:
 class _Loop(mtf.WhileLoopOperation):
     """Sums `body(index)`. Mesh TensorFlow's own lowering adds every slice on the first device."""
 
+    _outputs: list[mtf.Tensor]
+
     def __init__(
         self,
         mesh: mtf.Mesh,

@@ -13,7 +13,7 @@ from gptmesh.mesh.shim import mtf, tf
 # isort: split
 from tensorflow.compiler.tf2xla.ops import gen_xla_ops as xla
 
-_Simd = mtf.simd_mesh_impl.SimdMeshImpl
+_Simd: Any = mtf.simd_mesh_impl.SimdMeshImpl
 _REDUCTIONS = {"SUM": "Add", "MAX": "Max", "MIN": "Min"}
 
 

@@ -62,7 +62,7 @@ class Optimizer:
         share, clip = rate_share(config, step), clipping_factor(norm, config.gradient_clipping)
         uncounted = self._state["guard/skipped_steps"] + self._state[FIRST_UPDATE]
         n_updates = tf.cast(step, tf.float64) + 1 - tf.cast(uncounted, tf.float64)
-        steps = {}
+        steps: dict[str, Step] = {}
         for rule in dict.fromkeys(parameter.rule for parameter in self._parameters):
             own = _RULES[rule].numbers(config, share, n_updates)
             numbers = tf.stack([tf.cast(clip / scale, tf.float64), *own])

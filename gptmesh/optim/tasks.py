@@ -101,7 +101,8 @@ def _run_in_step(
     members: Mapping[tuple[int, int], Sequence[Any]],
 ) -> dict[tuple[int, int], list[Any]]:
     """Runs each slice's generator to its next sum, makes all those sums together, and goes on."""
-    running, results = {}, {}
+    running = {}
+    results: dict[tuple[int, int], list[Any]] = {}
     replies: dict[int, PerDevice] = {}
     while len(results) < len(members):
         requests = collections.defaultdict(list)
