@@ -44,7 +44,7 @@ setup(
     ],
     extras_require={
         "harness": HARNESS,
-        "benchmarks": [*PEERS, "jax"],
+        "benchmarks": [*PEERS, "jax", "matplotlib"],
         "test": [*TEST_TOOLS, "tensorboard", "accelerate", "jax", *PEERS, *HARNESS],
         "lint": ["ruff", "mypy", "import-linter"],
     },

@@ -1,16 +1,21 @@
-"""Measures what ten times the text, files or checkpoints cost in time and memory.
+"""Measures what ten times the text, files, prompts or checkpoints cost in time and memory.
 
 python -m benchmarks.scaling
 """
 
+import contextlib
+import functools
 import json
+import os
 import tempfile
 from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
 
+import gptmesh
 from benchmarks.isolation import cost_of
+from gptmesh.cli.main import main as run_command
 from gptmesh.config import Config
 from gptmesh.data import open_corpus, prepare
 from gptmesh.data.records import encode_record
@@ -45,6 +50,19 @@ def write_checkpoints(folder: Path, count: int) -> None:
         write_checkpoint(path, pieces, step=step, config=config, tokenizer=None, memory={})
 
 
+def write_prompts(folder: Path, count: int) -> None:
+    write_json_lines(folder, 20)
+    keys = {"n_layer": 1, "train_steps": 1, "eval_steps": 0, "model_path": str(folder / "run")}
+    cost_of(functools.partial(gptmesh.train, "quickstart", folder / "all.jsonl", **keys))
+    (folder / "prompts.jsonl").write_text((json.dumps({"prompt": "Some words"}) + "\n") * count)
+
+
+def sample(folder: Path) -> None:
+    flags = [f"--prompt-file={folder / 'prompts.jsonl'}", "--max-tokens=8"]
+    with open(os.devnull, "w") as nowhere, contextlib.redirect_stdout(nowhere):
+        assert run_command(["predict", str(folder / "run"), *flags]) == 0
+
+
 def prepare_text(folder: Path) -> None:
     prepare(folder, folder / "prepared", "bytes", 0.1)
 
@@ -71,6 +89,7 @@ CASES: list[tuple[str, int, Callable[[Path, int], None], list[Callable[[Path], N
     ("documents", 5000, write_json_lines, [prepare_text, open_and_read]),
     ("text files", 2000, write_text_files, [prepare_text]),
     ("record files", 1000, write_record_files, [open_and_read]),
+    ("prompts", 200, write_prompts, [sample]),
     ("checkpoints", 100, write_checkpoints, [resume_and_prune]),
 ]
 

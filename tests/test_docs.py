@@ -55,7 +55,8 @@ def anchors(path):
 
 @pytest.mark.parametrize("page", PAGES)
 def test_links_lead_somewhere(page):
-    for link in re.findall(r"\]\((?!https?:)([^)]+)\)", PAGES[page].read_text("utf-8")):
+    prose = re.sub(r"^```.*?^```", "", PAGES[page].read_text("utf-8"), flags=re.M | re.S)
+    for link in re.findall(r"\]\((?!https?:)([^)]+)\)", prose):
         name, _, anchor = link.partition("#")
         target = PAGES[page].parent / name if name else PAGES[page]
         assert target.exists() and (not anchor or anchor in anchors(target)), link

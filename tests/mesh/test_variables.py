@@ -40,13 +40,12 @@ def test_dimensions_that_meet_inside_an_operation_cannot_share_an_axis():
     with tf.Graph().as_default():
         program = Program(cpu_mesh({"x": 2}, {"batch": "x", "vocab": "x"}))
         rows = [("batch", 2), ("sequence", 3)]
-        ops.cross_entropy(
+        ops.training_loss(
             program.take(tf.zeros([2, 3, 4]), [*rows, ("embd", 4)]),
             program.take(tf.zeros([6, 4]), [("vocab", 6), ("embd", 4)]),
             program.take(tf.zeros([2, 3], tf.int32), rows),
             program.take(tf.ones([])),
-            n_vocab=6,
-            z_loss=0.0,
+            ops.CrossEntropy(ops.Head(6, None), 0.0),
         )
         with pytest.raises(InputError, match='"batch" and "vocab" over "x"'):
             program.lower()
