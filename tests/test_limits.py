@@ -48,6 +48,15 @@ def long_line():
     return [b'{"text": "', *[b"a" * 2**20] * 600]
 
 
+def repeated_rows():
+    import pyarrow.parquet
+
+    rows = pyarrow.DictionaryArray.from_arrays([0] * 1000, ["word " * 10**6])
+    file = pyarrow.BufferOutputStream()
+    pyarrow.parquet.write_table(pyarrow.table({"text": rows}), file, store_schema=False)
+    return [file.getvalue().to_pybytes()]
+
+
 def sparse_vocabulary():
     return [b'{"model": {"type": "BPE", "vocab": {"</s>": 4000000000}, "merges": []}}']
 
@@ -65,6 +74,7 @@ TRAIN = "train {}"
         ("a.txt.zst", bomb(zstandard.compress), PREPARE, "500 times its size"),
         ("a.jsonl.xz", bomb(lambda data: lzma.compress(data, preset=0)), PREPARE, "500 times"),
         ("a.jsonl.bz2", lambda: [bz2.compress(b" " * 2**24)] * 1024, PREPARE, "500 times"),
+        ("a.parquet", repeated_rows, PREPARE, "500 times"),
         ("a.jsonl", long_line, PREPARE, "line 1: reaches the limit"),
         ("a.json", long_line, "prepare text --tokenizer {} --output out", "read whole"),
         ("a.json", sparse_vocabulary, "prepare text --tokenizer {} --output out", "16,777,216"),

@@ -1,13 +1,11 @@
 """Tar archives of text files, the form in which OpenWebText comes."""
 
-import codecs
-import posixpath
 import tarfile
 from collections.abc import Iterator
 
 from gptmesh.config.messages import show
 from gptmesh.data import compression
-from gptmesh.data.text_files import MAX_HELD_CHARACTERS, OnProgress, open_input
+from gptmesh.data.text_files import MAX_HELD_CHARACTERS, OnProgress, detect_encoding, open_input
 from gptmesh.errors import InputError
 
 _MAGIC, _MAGIC_OFFSET = b"ustar", 257
@@ -28,7 +26,7 @@ def read_archive(path: str, on_progress: OnProgress | None = None) -> Iterator[t
             with tarfile.open(fileobj=content, mode="r|", bufsize=tarfile.BLOCKSIZE) as archive:
                 while member := archive.next():
                     archive.members.clear()  # type: ignore[attr-defined]  # Or it grows.
-                    if member.isfile() and not posixpath.basename(member.name).startswith("."):
+                    if member.isfile() and not _is_hidden(member.name):
                         origin = f"{path}, file {show(member.name)}"
                         if text := _read_member(archive, member, origin):
                             yield origin, text
@@ -46,6 +44,11 @@ def read_archive(path: str, on_progress: OnProgress | None = None) -> Iterator[t
             raise EOFError(error) from None  # `open_input` names the file.
 
 
+def _is_hidden(name: str) -> bool:
+    parts = set(name.split("/")) - {".", ".."}
+    return any(part.startswith(".") or part == "__MACOSX" for part in parts)
+
+
 def _read_member(archive: tarfile.TarFile, member: tarfile.TarInfo, origin: str) -> str:
     if member.size > MAX_HELD_CHARACTERS:
         raise InputError(
@@ -57,9 +60,8 @@ def _read_member(archive: tarfile.TarFile, member: tarfile.TarInfo, origin: str)
     content = file.read()
     if member.name.lower().endswith((".jsonl", ".ndjson", ".parquet", *compression.SUFFIXES)):
         raise InputError(f"{origin}: is not plain text. Unpack the archive.")
-    is_utf_16 = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     try:
-        text = content.decode("utf-16" if is_utf_16 else "utf-8-sig")
+        text = content.decode(detect_encoding(content[:1024], origin))
     except UnicodeDecodeError:
         raise InputError(f"{origin}: not valid UTF-8. Save it as UTF-8, or remove it.") from None
     return text.replace("\r\n", "\n").replace("\r", "\n")

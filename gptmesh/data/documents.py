@@ -165,11 +165,18 @@ def _parquet_rows(
 
     with open_input(path) as file:
         try:
-            table = pyarrow.parquet.ParquetFile(file, page_checksum_verification=True)
+            table = pyarrow.parquet.ParquetFile(
+                file, page_checksum_verification=True, pre_buffer=False, buffer_size=1 << 20
+            )
             names, n_unpacked, size = table.schema_arrow.names, 0, storage.size(path)
+            for group in map(table.metadata.row_group, range(table.num_row_groups)):
+                compression.require_plausible_expansion(group.total_byte_size, size, path)
             # With none of these, all are read, so that the message can list them.
             wanted = [name for name in names if name in (text_key, "prompt", "completion")]
-            for batch in table.iter_batches(batch_size=256, columns=wanted or names):
+            # Few rows at a time, since each may be a copy of one long value.
+            for batch in table.iter_batches(
+                batch_size=8, columns=wanted or names, use_threads=False
+            ):
                 n_unpacked += batch.nbytes
                 compression.require_plausible_expansion(n_unpacked, size, path)
                 if on_progress:

@@ -71,7 +71,10 @@ def write_neo_records(
 ) -> Counts:
     """Adds `NAME_<number>_<records>.tfrecords` to the folder. A failure adds nothing."""
     for name in storage.list_dir(folder):
-        if re.fullmatch(rf"{re.escape(options.name)}_\d.*\.tfrecords", name):
+        # Either name's pattern may match the other's files, as `wiki`'s does `wiki_2023`'s.
+        theirs = re.sub(r"_\d+_\d+\.tfrecords$", "", name)
+        ours_matches = re.fullmatch(rf"{re.escape(options.name)}_\d.*\.tfrecords", name)
+        if ours_matches or (theirs != name and re.match(rf"{re.escape(theirs)}_\d", options.name)):
             raise InputError(f"{folder}: already holds {name}. Choose another --name or folder.")
     for token in options.separator:
         if token >= tokenizer.n_vocab:

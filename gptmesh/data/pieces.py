@@ -31,6 +31,12 @@ class Piece(NamedTuple):
     n_repeated: int  # Its first tokens, which belong to the piece before it.
 
 
+def encode_in_pieces(text: str, tokenizer: Tokenizer) -> Iterator[int]:
+    """A text's tokens. Given the text whole, the library would take many times its memory."""
+    for piece in cut_for_tokenizer([text], tokenizer):
+        yield from tokenizer.encode(piece.text)[piece.n_repeated :]
+
+
 def cut_for_tokenizer(blocks: Iterable[str], tokenizer: Tokenizer) -> Iterator[Piece]:
     accepted: dict[str, int] = {}  # The text before the latest cut, and its number of tokens.
 

@@ -87,7 +87,7 @@ def open_input(path: str) -> Iterator[io.BufferedReader]:
 def _open_text(path: str) -> Iterator[tuple[io.TextIOWrapper, io.BufferedReader]]:
     with open_input(path) as raw:
         content = compression.decompressed(raw, path)
-        encoding = _encoding(content.peek(1024)[:1024], path)
+        encoding = detect_encoding(content.peek(1024)[:1024], path)
         # Bad bytes become lone surrogates, so that their line can be named.
         errors = "surrogateescape" if encoding == "utf-8-sig" else "surrogatepass"
         try:
@@ -99,7 +99,7 @@ def _open_text(path: str) -> Iterator[tuple[io.TextIOWrapper, io.BufferedReader]
             ) from None
 
 
-def _encoding(head: bytes, path: str) -> str:
+def detect_encoding(head: bytes, path: str) -> str:
     for mark, encoding in _ENCODING_BY_MARK.items():
         if head.startswith(mark):
             return encoding

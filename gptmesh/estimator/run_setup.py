@@ -16,7 +16,7 @@ from gptmesh.config import (
     load_config,
     write_run_config,
 )
-from gptmesh.data import Corpus, Tokenizer, prepare_once
+from gptmesh.data import Corpus, Tokenizer, load_tokenizer, prepare_once
 from gptmesh.errors import InputError
 from gptmesh.estimator.job import described, has_devices_for
 from gptmesh.estimator.mesh_choice import Auto, check_machine, fit_for_training
@@ -78,6 +78,8 @@ def set_up(
     resumed = checkpoint if checkpoint and checkpoint.step else None
     init_from = given.values.get("init_from", earlier.init_from if earlier else None)
     source = _source_of_weights(checkpoint, init_from)
+    if checkpoint and init_from:  # Its source may have moved since.
+        init_from = checkpoint.config.init_from
     config = _settle_config(given, source, init_from, resuming=resumed is not None)
     if config.mesh_shape is not None and auto != "mesh":
         check_machine(config)
@@ -93,6 +95,7 @@ def set_up(
     tokenizer = _settle_tokenizer(corpus, source)
     peers.require_same("the data", {"their data": corpus.fingerprint} | described(config))
     if resumed:
+        _require_same_tokenizer(config, resumed.config, tokenizer)
         _report_changes(config, corpus, resumed)
     start = resumed.snapshot() if resumed else initial_snapshot(config, source and source.merged())
     start = dataclasses.replace(start, memory={**start.memory, "data": corpus.fingerprint})
@@ -102,7 +105,7 @@ def set_up(
 def _source_of_weights(checkpoint: Checkpoint | None, init_from: str | None) -> StoredModel | None:
     if checkpoint is None:
         return open_model(init_from) if init_from else None
-    if init_from and checkpoint.config.init_from not in (init_from, _absolute(init_from)):
+    if init_from and checkpoint.config.init_from not in (init_from, os.path.abspath(init_from)):
         raise InputError(
             f'{checkpoint.folder}: did not start from "init_from" {init_from}. To fine-tune that '
             'model, add --new or choose another "model_path".'
@@ -179,6 +182,18 @@ def _settle_tokenizer(corpus: Corpus, source: StoredModel | None) -> Tokenizer |
             "model's tokenizer, or give the text itself with --data."
         )
     return own or of_data
+
+
+def _require_same_tokenizer(config: Config, before: Config, own: Tokenizer | None) -> None:
+    """The key counts only for raw text, and may give another name for the same tokenizer."""
+    spec = config.tokenizer
+    if config.datasets or config.init_from or own is None or spec == before.tokenizer:
+        return
+    if spec == "chars" or load_tokenizer(spec).fingerprint != own.fingerprint:
+        raise InputError(
+            f'{config.model_path}: was trained with "tokenizer" {before.tokenizer}, not {spec}. '
+            "Set that again, or start afresh with --new."
+        )
 
 
 def _report_changes(config: Config, corpus: Corpus, checkpoint: Checkpoint) -> None:

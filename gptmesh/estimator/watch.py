@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 
 from gptmesh import storage
 from gptmesh.config import Config, is_run_folder, load_config, read_config_values, shipped_configs
-from gptmesh.data import Tokenizer
+from gptmesh.data import load_tokenizer
 from gptmesh.errors import RunError
 from gptmesh.estimator.language_model import LanguageModel
 from gptmesh.estimator.mesh_choice import check_machine
@@ -103,9 +103,7 @@ class _Evaluator:
     def __init__(self, config: Config, journal: Journal) -> None:
         self._config, self._journal = config, journal
         path = storage.join(config.model_path, "tokenizer.json")
-        tokenizer = None
-        if storage.exists(path):
-            tokenizer = Tokenizer.from_json(storage.read_bytes(path).decode(), config.eos_id)
+        tokenizer = load_tokenizer(path, config.eos_id) if storage.exists(path) else None
         self._model = LanguageModel(config, tokenizer, None)
         self._validation = Validation.of_run(self._model)
         self._validation.check_best_metric()

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator
 from tqdm import tqdm
 
 from gptmesh.data import Tokenizer
+from gptmesh.data.pieces import encode_in_pieces
 from gptmesh.errors import InputError
 from gptmesh.eval.metrics import Totals
 from gptmesh.eval.scoring import Request, Scorer, rolling_requests
@@ -20,7 +21,8 @@ def score_documents(
         nonlocal n_bytes
         for text in documents:
             n_bytes += len(text.encode())
-            yield from rolling_requests(tokenizer.encode(text), tokenizer.eos_id, scorer.n_ctx)
+            tokens = encode_in_pieces(text, tokenizer)
+            yield from rolling_requests(tokens, tokenizer.eos_id, scorer.n_ctx)
 
     totals = Totals()
     with tqdm(desc="scoring", unit=" windows", disable=None, leave=False) as progress:

@@ -23,8 +23,10 @@ def read_lambada(path: str, tokenizer: Tokenizer, limit: int | None = None) -> l
                 f'{path}: line {line} has no "text" that ends in a space and a word. '
                 "Use LAMBADA in OpenAI's format, which data_scripts/download.py fetches."
             )
-        answer = tokenizer.encode(f" {word}")
-        requests.append(Request(tokenizer.encode(context) + answer, len(answer)))
+        # Encoded alone, the word would get a second space from tokenizers like Llama 2's.
+        before, whole = tokenizer.encode_batch([context, f"{context} {word}"])
+        answer = whole[len(before) :] or whole[-1:]
+        requests.append(Request(before + answer, len(answer)))
     if not requests:
         raise InputError(f"{path}: holds no passages. Fetch it with data_scripts/download.py.")
     return requests

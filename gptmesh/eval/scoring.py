@@ -12,7 +12,7 @@ from gptmesh.eval.metrics import Totals
 # Sorting happens within this many batches, so that any amount of text streams through.
 _BATCHES_SORTED_TOGETHER = 512
 # Past this many tokens a larger batch is no faster, and only needs more memory.
-_BATCH_TOKENS = 4096
+BATCH_TOKENS = 4096
 
 
 class Request(NamedTuple):
@@ -34,12 +34,12 @@ class Scored:
         return Totals(len(self.nll), self.nll.sum(), self.correct.sum(), self.mean_logit.sum())
 
 
-def rolling_requests(tokens: Sequence[int], eos_id: int, n_ctx: int) -> Iterator[Request]:
+def rolling_requests(tokens: Iterable[int], eos_id: int, n_ctx: int) -> Iterator[Request]:
     """Each token once, after end-of-text, in lm-evaluation-harness's windows."""
-    stream = [eos_id, *tokens]
-    for start in range(0, len(tokens), n_ctx):
-        end = min(start + n_ctx, len(tokens))
-        yield Request(stream[max(0, end - n_ctx) : end + 1], end - start)
+    window, rest = [eos_id], iter(tokens)
+    while new := list(itertools.islice(rest, n_ctx)):
+        window = [*window, *new][-n_ctx - 1 :]
+        yield Request(window, len(new))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -59,7 +59,7 @@ class Scorer:
             while len(results) < len(group):
                 first = len(results)
                 width = self._width(max(1, len(order[first][1].tokens) - 1))
-                rows = max(1, min(self.batch_size, _BATCH_TOKENS // width))
+                rows = max(1, min(self.batch_size, BATCH_TOKENS // width))
                 numbers, batch = zip(*order[first : first + rows], strict=True)
                 results.update(zip(numbers, self._score_batch(batch, width), strict=True))
                 on_progress(len(batch))

@@ -3,12 +3,13 @@ import math
 
 import numpy as np
 import pytest
+import tokenizers
 import torch
 
-from gptmesh.data import open_corpus, prepare
+from gptmesh.data import Tokenizer, open_corpus, prepare
 from gptmesh.errors import InputError
 from gptmesh.estimator.validation import score_validation_sets
-from gptmesh.eval.lambada import score_lambada
+from gptmesh.eval.lambada import read_lambada, score_lambada
 from gptmesh.eval.scoring import Request, Scorer
 from gptmesh.mesh.ops import scores as scores_op
 from tests.helpers import DROPOUT, language_model, on_mesh, random_weights, small_config
@@ -71,14 +72,19 @@ def test_a_uniform_model_scores_log2_257_bits_per_byte():
     assert (metrics["bytes"], metrics["bits_per_byte"]) == (2, pytest.approx(math.log2(257)))
 
 
-def test_validation_counts_the_last_partial_batch_and_no_padding_or_special_bytes(model, tmp_path):
+@pytest.mark.parametrize("batch_size", [1, 3, 8])
+def test_validation_counts_the_last_partial_batch_and_no_padding_or_special_bytes(
+    batch_size, tmp_path, monkeypatch
+):
+    monkeypatch.setattr("gptmesh.estimator.validation.BATCH_TOKENS", 5 * CONFIG.n_ctx)
+    model = language_model(CONFIG.replace(eval_batch_size=batch_size), ARRAYS, "bytes")
     lines = [json.dumps({"text": text}) for text in DOCUMENTS * 4]
     (tmp_path / "text.jsonl").write_text("\n".join(lines))
     prepare([tmp_path / "text.jsonl"], tmp_path / "data", "bytes", 0.5)
     config = CONFIG.replace(datasets=[str(tmp_path / "data")], padding_id=None)
     corpus = open_corpus(config, None, eval_only=True)
     [(tokens, labels)] = corpus.eval_batches("data", 1000)
-    assert len(tokens) % config.eval_batch_size and (labels < 0).any() and (labels == 256).any()
+    assert len(tokens) % 8 and (labels < 0).any() and (labels == 256).any()
     nll = np.array(
         [
             reference_scores(x.tolist(), y.clip(0).tolist())[:, 0]
@@ -121,3 +127,12 @@ def test_bad_passages_and_empty_text_are_refused(model, tmp_path):
         model.lambada(tmp_path / "lambada.jsonl")
     with pytest.raises(InputError, match="no text to score"):
         model.score([""])
+
+
+def test_a_word_gets_no_second_space_from_a_tokenizer_that_puts_one_first(tmp_path):
+    vocab = {"</s>": 0, "▁": 1, "a": 2, "b": 3, "▁a": 4, "▁b": 5}
+    inner = tokenizers.Tokenizer(tokenizers.models.BPE(vocab, [("▁", "a"), ("▁", "b")]))
+    steps = [tokenizers.normalizers.Prepend("▁"), tokenizers.normalizers.Replace(" ", "▁")]
+    inner.normalizer = tokenizers.normalizers.Sequence(steps)
+    (tmp_path / "lambada.jsonl").write_text('{"text": "a ba"}\n')
+    assert read_lambada(str(tmp_path / "lambada.jsonl"), Tokenizer(inner)) == [([4, 5, 2], 2)]
