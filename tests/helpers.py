@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import json
+import math
 import subprocess
 import sys
 import tempfile
@@ -171,3 +172,10 @@ class StopAt(gptmesh.Hook):
     def after_step(self, state):
         if state.step == self._step:
             state.request_stop("asked to")
+
+
+def cpu_mesh(axes, rules):
+    from gptmesh.mesh.placement import PlacementMesh
+
+    count = math.prod(axes.values())
+    return PlacementMesh(axes, rules, [f"/device:CPU:{index}" for index in range(count)])

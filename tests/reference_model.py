@@ -39,6 +39,10 @@ ACTIVATIONS = {
     "arcsinh": torch.asinh,
     "abs": torch.abs,
     "identity": lambda x: x,
+    "id": lambda x: x,
+    "tanhshrink": F.tanhshrink,
+    "lrelu020": lambda x: F.leaky_relu(x, 0.2),
+    "lrelu001": F.leaky_relu,
 }
 
 

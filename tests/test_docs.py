@@ -101,12 +101,13 @@ def write_gpt_neo_checkpoint(folder):
 @pytest.mark.parametrize(
     "page", [name for name in PAGES if commands(name) + blocks(name, "python")]
 )
-def test_a_pages_commands_and_programs_run(page, readers_files, test_data, tmp_path):
+def test_a_pages_commands_and_programs_run(page, readers_files, request, tmp_path):
     folder = shutil.copytree(readers_files, tmp_path / "project")
-    (folder / "data").mkdir()
-    for name in ("tinyshakespeare.txt", "lambada_test.jsonl"):  # So `download.py` fetches nothing.
-        shutil.copy(test_data / name, folder / "data")
     script, program = "\n".join(commands(page)), "\n".join(blocks(page, "python"))
+    if "download.py" in script:  # With the files there, it fetches nothing.
+        (folder / "data").mkdir()
+        for name in ("tinyshakespeare.txt", "lambada_test.jsonl"):
+            shutil.copy(request.getfixturevalue("test_data") / name, folder / "data")
     environment = os.environ | {
         "PATH": os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]]),
         "PYTHONPATH": str(ROOT),

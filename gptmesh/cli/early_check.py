@@ -19,6 +19,6 @@ def check_config(args: argparse.Namespace) -> None:
     folder = given.model_path
     # Otherwise more keys come from a run, from pretrained weights or from the planner.
     others_may_add = storage.is_remote(folder) or os.path.exists(folder)
-    planned = any(value for flag, value in vars(args).items() if flag.startswith("auto"))
+    planned = any(vars(args).get(flag) for flag in ("auto", "devices"))
     if not (others_may_add or planned or given.values.get("init_from")):
         given.build()

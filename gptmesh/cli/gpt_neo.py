@@ -57,6 +57,8 @@ def translate(args: argparse.Namespace) -> list[str] | None:
 
     path, overrides = _find_config(args.model), _overrides(args)
     given = read_config_values(path, overrides)
+    if args.auto_layout or args.auto_layout_and_mesh_shape:
+        given = given.for_planning(keep_mesh=not args.auto_layout_and_mesh_shape)
     if not given.values.get("init_from"):
         given.build()  # Its configs are whole, so their faults can be found at once.
     trains = not (args.predict or args.eval or args.export or args.check_dataset)
@@ -143,7 +145,13 @@ def _run_folder(given: "ConfigValues", overrides: Sequence[str], new: bool) -> s
     folder = storage.join(home, "gptmesh")
     if not new and not storage.exists(storage.join(folder, "config.json")):
         from gptmesh.estimator.importing import import_model
+        from gptmesh.mesh.processes.cluster import find_cluster
 
+        if find_cluster().size > 1:
+            raise InputError(
+                f"{home}: holds GPT-Neo's checkpoint, which one process must import first. Run "
+                f"`gptmesh import {home} --config {given.source} --output {folder} --resume`."
+            )
         logger.info("Importing GPT-Neo's checkpoint, once, into %s.", folder)
         import_model(home, folder, given.source, resume=None, overrides=overrides)
     return folder

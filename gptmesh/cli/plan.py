@@ -41,7 +41,8 @@ def run(args: argparse.Namespace) -> None:
     from gptmesh.plan.subject import config_to_plan
     from gptmesh.plan.summary import as_text, make_plan
 
-    config = config_to_plan(read_config_values(args.model, args.overrides))
+    given = read_config_values(args.model, args.overrides)
+    config = config_to_plan(given.for_planning(keep_mesh=False) if args.devices else given)
     hardware, devices = described(
         config, args.hardware, args.devices, args.memory, args.flops, args.bandwidth
     )

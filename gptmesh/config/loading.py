@@ -38,6 +38,15 @@ class ConfigValues:
         """The whole config. Given values win over `defaults`, and those over `Config`'s own."""
         return Config.from_dict(defaults | self.values, self.source, self.config_dir)
 
+    def for_planning(self, keep_mesh: bool) -> "ConfigValues":
+        """Without a layout that is to be replaced anyway, if it does not suit the other keys."""
+        try:
+            self.build()
+        except InputError:
+            dropped = dict.fromkeys(["layout"] if keep_mesh else ["layout", "mesh_shape"])
+            return dataclasses.replace(self, values=self.values | dropped)
+        return self
+
 
 def load_config(model: str, overrides: Sequence[str] = ()) -> Config:
     return read_config_values(model, overrides).build()

@@ -1,7 +1,8 @@
 """Joining the job's other processes, on a mesh that suits their number."""
 
 import dataclasses
-from collections.abc import Sequence
+import math
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from gptmesh.config import (
@@ -13,7 +14,8 @@ from gptmesh.config import (
     read_config_values,
 )
 from gptmesh.config.layout import parse_mesh_shape
-from gptmesh.estimator.mesh_choice import Auto
+from gptmesh.errors import InputError
+from gptmesh.estimator.mesh_choice import Auto, can_drive
 from gptmesh.estimator.sources import Step, StoredModel, is_ours, open_model
 from gptmesh.mesh.processes import peers
 from gptmesh.mesh.processes.cluster import find_cluster
@@ -21,9 +23,16 @@ from gptmesh.mesh.processes.cluster import find_cluster
 
 def join_to_train(given: ConfigValues, auto: Auto | None) -> ConfigValues:
     """A run folder's own mesh gives way if the processes cannot share it."""
+    if find_cluster().is_evaluator:
+        raise InputError(
+            'TF_CONFIG: this task is an "evaluator", which does not train. '
+            "Run `gptmesh eval MODEL --watch` in it."
+        )
+    if auto:
+        given = given.for_planning(keep_mesh=auto == "layout")
     axes = parse_mesh_shape(given.values.get("mesh_shape"), given.source)
     is_stored = given.is_run_folder and "mesh_shape" not in given.overridden
-    if is_stored and not peers.can_share(axes, find_cluster().size):
+    if is_stored and not _suits_the_job(axes):
         dropped = dict.fromkeys(
             {"mesh_shape", "layout", "tokens_per_mb_per_replica"} - given.overridden
         )
@@ -35,10 +44,12 @@ def join_to_train(given: ConfigValues, auto: Auto | None) -> ConfigValues:
 def has_devices_for(config: Config) -> bool:
     """A job's processes fix the number of their devices when they join."""
     server = peers.server()
-    return server is None or (
-        server.mesh_size == config.n_devices
-        and peers.can_share(config.mesh_axes, server.cluster.size)
-    )
+    return _suits_the_job(config.mesh_axes) and (not server or server.mesh_size == config.n_devices)
+
+
+def _suits_the_job(axes: Mapping[str, int]) -> bool:
+    processes = find_cluster().size
+    return peers.can_share(axes, processes) and can_drive(math.prod(axes.values()) // processes)
 
 
 def open_together(model: str, overrides: Sequence[str], step: Step) -> StoredModel:

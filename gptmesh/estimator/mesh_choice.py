@@ -39,6 +39,13 @@ def fit_for_training(config: Config, auto: Auto | None = None) -> Config:
     return config
 
 
+def can_drive(n_devices: int) -> bool:
+    """Whether this process can have that many devices."""
+    if on_tpu := tpu.current():
+        return n_devices == len(on_tpu.cores)
+    return n_devices <= (count_gpus() or hardware.most_logical_devices())
+
+
 def check_machine(config: Config) -> None:
     if on_tpu := tpu.current():
         on_tpu.check(config)

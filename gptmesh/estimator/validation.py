@@ -7,6 +7,7 @@ import logging
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+from gptmesh.config import Config
 from gptmesh.data import Corpus, read_documents
 from gptmesh.errors import InputError
 from gptmesh.estimator.language_model import LanguageModel
@@ -15,6 +16,7 @@ from gptmesh.estimator.run_files.folder import has_datasets, open_run_corpus
 from gptmesh.estimator.sources import StoredModel
 from gptmesh.eval.lambada import LAMBADA_METRICS, read_lambada, score_lambada
 from gptmesh.eval.metrics import Totals
+from gptmesh.eval.scoring import BATCH_TOKENS
 
 logger = logging.getLogger(__name__)
 
@@ -25,8 +27,8 @@ def score_validation_sets(
     """Figures over all sets together and, if there are several, each set's own."""
     totals = {}
     for name in corpus.eval_sets:
-        batches = functools.partial(_batches, corpus, name, model.config.eval_batch_size)
-        totals[name] = Totals.of_evaluation(model.estimator.evaluate(batches, most_batches))
+        batches = functools.partial(_batches, corpus, name, model.config, most_batches)
+        totals[name] = Totals.of_evaluation(model.estimator.evaluate(batches))
         if not totals[name].tokens:
             raise InputError(f"{name}: its validation part has no token to score. Add more text.")
     metrics = Totals.sum(totals.values()).metrics() if totals else {}
@@ -35,8 +37,12 @@ def score_validation_sets(
     return metrics
 
 
-def _batches(corpus: Corpus, name: str, size: int) -> Iterator[Any]:
-    return (({"tokens": tokens}, labels) for tokens, labels in corpus.eval_batches(name, size))
+def _batches(corpus: Corpus, name: str, config: Config, most: int | None) -> Iterator[Any]:
+    """In parts, so that a large `eval_batch_size` needs no more memory than a small one."""
+    rows = config.shards("batch") * max(1, BATCH_TOKENS // config.n_ctx)
+    for tokens, labels in itertools.islice(corpus.eval_batches(name, config.eval_batch_size), most):
+        for start in range(0, len(tokens), rows):
+            yield {"tokens": tokens[start : start + rows]}, labels[start : start + rows]
 
 
 class Validation:

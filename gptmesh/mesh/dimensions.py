@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from gptmesh.mesh.pending import partial_sum, pending_parts
 from gptmesh.mesh.shim import mtf, tf
 
 
@@ -43,7 +44,12 @@ class Rename(mtf.Operation):
         if before != after and before is not None:
             value = mesh.allconcat(value, before, axis)
         if before != after and after is not None:
-            value = mesh.allsplit(value, after, axis)
+            parts, summed = pending_parts(value)
+            if after in summed:
+                value = mesh.allsplit(value, after, axis)
+            else:
+                own = mesh.allsplit(mesh.LaidOutTensor(parts), after, axis)
+                value = partial_sum(mesh, own.tensor_list, summed)
         lowering.set_tensor_lowering(result, value)
 
 

@@ -127,12 +127,6 @@ class PlacementMesh(mtf.placement_mesh_impl.PlacementMeshImpl):
         return mtf.pnum_to_processor_coordinates(self.shape, self.numbers[index])[mesh_axis]
 
 
-def cpu_mesh(axes: Mapping[str, int], rules: Mapping[str, str]) -> PlacementMesh:
-    """A mesh of logical CPU devices. Its session must have as many (see `session_config`)."""
-    size = mtf.list_product(list(axes.values()))
-    return PlacementMesh(axes, rules, [f"/device:CPU:{index}" for index in range(size)])
-
-
 def unplaced_mesh() -> PlacementMesh:
     """One device, which is wherever the surrounding program runs."""
     return PlacementMesh({"all": 1}, {}, [""])

@@ -190,9 +190,13 @@ def group_of(name: str) -> str:
 def _in_batches(
     variables: Sequence[Variable], wanted: Callable[[Slice], bool] = lambda part: True
 ) -> Iterator[list[tuple[Variable, Slice]]]:
-    """Few calls, since each new call prunes the whole graph; small ones, to bound the copies."""
+    """Few calls, since each new call prunes the whole graph; small ones, to bound the copies.
+
+    A call to a remote session is one protocol buffer, which holds 2 GB at most.
+    """
     pairs = [(variable, part) for variable in variables for part in variable.slices if wanted(part)]
-    limit = max(2**24, sum(part.variable.shape.num_elements() for _, part in pairs) // 16)
+    total = sum(part.variable.shape.num_elements() for _, part in pairs)
+    limit = min(max(2**24, total // 16), 2**27)
     batch: list[tuple[Variable, Slice]] = []
     size = 0
     for variable, part in pairs:

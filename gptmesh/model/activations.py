@@ -45,3 +45,10 @@ ACTIVATIONS: dict[str, Callable[[tf.Tensor], tf.Tensor]] = {
     "abs": tf.abs,
     "identity": tf.identity,
 }
+# GPT-Neo's spellings.
+ACTIVATIONS |= {
+    "id": ACTIVATIONS["identity"],
+    "tanhshrink": ACTIVATIONS["tanh_shrink"],
+    "lrelu020": ACTIVATIONS["leaky_relu"],
+    "lrelu001": lambda x: tf.nn.leaky_relu(x, 0.01),
+}

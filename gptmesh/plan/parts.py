@@ -79,7 +79,7 @@ def _experts(on: Slices, _: str) -> Part:
     inner = rows * (settings.moe_hidden_size + width) * FLOAT
     run = Work(flops=4 * rows * width * settings.moe_hidden_size, streamed=4 * inner)
     run += Work(streamed=weights * FLOAT)
-    sums = all_reduce(x, experts) + all_gather(x, embd)
+    sums = all_reduce(x / embd, experts) + all_gather(x, embd)
     gates = on.tokens * settings.moe_num_experts
     routing = all_gather(gates * on.shards("sequence"), on.shards("sequence"))
     forward = run + sums + routing + all_gather(weights / 2, embd) * 2

@@ -35,7 +35,8 @@ def project(tmp_path, monkeypatch):
     load_tokenizer("bytes").save("bytes.json")
     Path("text").mkdir()
     Path("text/a.txt").write_text(TEXTS[0])
-    members = {"1.txt": TEXTS[1].encode(), "._1.txt": b"\xff", "2.txt": TEXTS[2].encode("utf-16")}
+    members = {"1.txt": TEXTS[1].encode(), "._1.txt": b"\xff", "2.txt": TEXTS[2].encode("utf-32")}
+    members |= {"./.git/config": b"hidden"}
     Path("text/b_data.xz").write_bytes(lzma.compress(tar_of(members)))
     Path("text/c.jsonl.zst").write_bytes(
         zstandard.compress(json.dumps({"text": TEXTS[3]}).encode())
@@ -109,6 +110,7 @@ def test_nothing_is_overwritten_and_a_failure_leaves_no_record(capsys):
     assert create("--chunk_size 8 --write_dataset_config") == 0
     before = records()
     assert create("--chunk_size 4") == 2
+    assert create("--chunk_size 4 --name x_2023") == 2  # `x`'s pattern would match its files.
     assert create("--chunk_size 4 --output_dir other --write_dataset_config") == 2
     Path("text/d.txt").write_text("word " * 500_000)
     Path("text/e.jsonl").write_text("{")

@@ -3,9 +3,10 @@ import shlex
 
 import pytest
 
-from gptmesh.config import parse_overrides
+from gptmesh.config import parse_overrides, read_config_values, write_run_config
 from gptmesh.errors import InputError
 from gptmesh.estimator import mesh_choice
+from gptmesh.estimator.job import join_to_train
 from gptmesh.estimator.mesh_choice import fit_for_training
 from gptmesh.mesh import machine
 from gptmesh.mesh.processes.cluster import Cluster
@@ -119,3 +120,23 @@ def test_a_gpu_that_is_too_small_is_noticed(monkeypatch, tmp_path, caplog):
     monkeypatch.setattr(mesh_choice, "count_gpus", lambda: 2)
     fit_for_training(gpt2(**on_mesh("x:2 batch:x")))
     assert "there is 3 GiB" in caplog.text
+
+
+@pytest.mark.parametrize(("auto", "kept"), [("mesh", None), ("layout", "x:16")])
+def test_a_layout_that_is_to_be_replaced_need_not_be_valid(auto, kept):
+    keys = ["mesh_shape=x:16", "layout=batch:x", "train_batch_size=8"]
+    config = join_to_train(read_config_values("quickstart", keys), auto).build()
+    assert (config.mesh_shape, config.layout_rules) == (kept, {})
+
+
+def test_a_runs_own_mesh_gives_way_on_a_smaller_machine(computer, tmp_path):
+    write_run_config(str(tmp_path), gpt2(train_batch_size=32, **on_mesh("all:32 batch:all")))
+    for cores, mesh in ((32, "all:32"), (4, None)):
+        computer(cores, 64)
+        assert join_to_train(read_config_values(str(tmp_path)), None).build().mesh_shape == mesh
+
+
+def test_an_evaluator_task_does_not_train(monkeypatch):
+    monkeypatch.setenv("TF_CONFIG", '{"cluster": {}, "task": {"type": "evaluator"}}')
+    with pytest.raises(InputError, match="--watch"):
+        join_to_train(read_config_values("quickstart"), None)

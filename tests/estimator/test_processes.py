@@ -110,6 +110,10 @@ def mishaps(folder, keys):
         "config": {"lr": 0.1 + index},
         "data": {"text": ["text.txt", "other.txt"][index]},
         "nudged": {"hooks": [InLastProcess(12, nudge_one_weight)]},
+        "nudged-unchecked": {
+            "hooks": [InLastProcess(12, nudge_one_weight)],
+            **{"compare_replicas_every": 100, "steps_per_checkpoint": 5},
+        },
         "signal": {"hooks": [InLastProcess(6, lambda _: os.kill(os.getpid(), signal.SIGTERM))]},
         "asked": {"hooks": [InLastProcess(3, lambda state: state.request_save())]},
         "clocks": clocks | {"eval_steps": 1, "eval_every_secs": 0.02},
@@ -207,6 +211,12 @@ def test_a_replica_that_is_changed_by_one_bit_stops_the_run(after):
     assert first == second and first.startswith("RunError: step 15: processes 0 and 1")
     assert '"ln_f/g"' in first
     assert Checkpoints(str(folder / "nudged")).steps() == [10]
+
+
+def test_replicas_that_differ_are_never_saved(after):
+    folder = after("two")
+    assert outcomes(folder, "nudged-unchecked")[0].startswith("RunError: step 15")
+    assert Checkpoints(str(folder / "nudged-unchecked")).steps() == [5, 10]
 
 
 def test_what_one_process_asks_for_happens_in_all(after):

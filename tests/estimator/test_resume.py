@@ -120,6 +120,7 @@ def test_fine_tuning_at_rate_zero_keeps_the_weights_and_counts_from_zero(runs, t
     [
         (["--new", "--data", "missing.txt"], "missing.txt"),
         (["--set", "init_from=other/model"], "add --new"),
+        (["--set", "tokenizer=chars"], "not chars"),
         (["--data", __file__], "start afresh with --new"),
     ],
 )
@@ -144,3 +145,14 @@ def test_a_failing_hook_does_not_lose_the_steps_before_it(tmp_path):
     with pytest.raises(ZeroDivisionError):
         gptmesh.train(*write_run_inputs(tmp_path), hooks=[Failing()])
     assert Checkpoints(str(tmp_path / "run")).steps() == [3]
+
+
+@pytest.mark.usefixtures("uncompiled")
+def test_fine_tuning_resumes_after_its_source_is_gone(runs, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    shutil.copytree(runs[0], "base")
+    inputs = write_run_inputs(tmp_path, init_from="base", eval_steps=0)
+    gptmesh.train(*inputs, train_steps=1)
+    shutil.rmtree("base")
+    for steps in (2, 3):
+        assert gptmesh.train(*inputs, train_steps=steps).steps_taken == 1

@@ -33,7 +33,7 @@ def test_the_chief_comes_first_and_the_evaluator_stands_alone():
     assert (worker.is_chief, worker.size_on_this_host) == (False, 2)
     assert find_cluster({"TF_CONFIG": worker.to_tf_config()} | SLURM) == worker
     assert find_cluster(tf_config(JOBS, "chief")).is_chief
-    assert find_cluster(tf_config(JOBS, "evaluator")) == ALONE
+    assert find_cluster(tf_config(JOBS, "evaluator")) == Cluster(is_evaluator=True)
 
 
 def test_slurm_gives_each_task_a_port_and_a_batch_script_is_one_process():

@@ -5,12 +5,11 @@ import pytest
 import gptmesh
 from gptmesh.errors import InputError
 from gptmesh.mesh import ops
-from gptmesh.mesh.placement import cpu_mesh
 from gptmesh.mesh.program import Program
 from gptmesh.mesh.variables import VariableStore
 from gptmesh.model.weights import count_parameters
 from gptmesh.runtime import tf
-from tests.helpers import on_mesh, small_config
+from tests.helpers import cpu_mesh, on_mesh, small_config
 
 
 def training_graph(config):

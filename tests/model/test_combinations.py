@@ -10,7 +10,6 @@ import torch
 import gptmesh
 from gptmesh.errors import InputError
 from gptmesh.estimator.run_files.checkpoints import Checkpoints
-from gptmesh.mesh.placement import cpu_mesh
 from gptmesh.mesh.shim import mtf, tf
 from gptmesh.model.binding import BoundModel
 from gptmesh.model.weights import weight_specs
@@ -20,6 +19,7 @@ from tests.helpers import (
     EXPERTS,
     assert_same_bits,
     counting_batch,
+    cpu_mesh,
     random_weights,
     small_config,
     snapshot_of,
@@ -73,7 +73,10 @@ def draw(seed):
             rule = f"{dimension}:{rng.choice(axes)}"
             config = config.replace(layout=",".join([*rules, rule]))
             rules.append(rule)
-    return config.replace(tokens_per_mb_per_replica=rng.choice([None, 16, 32]))
+    config = config.replace(tokens_per_mb_per_replica=rng.choice([None, 16, 32]))
+    with contextlib.suppress(InputError):
+        config = config.replace(**rng.choice([{}, {}, {"split_weights": True}, {"offload": True}]))
+    return config
 
 
 def on_one_device(config):
@@ -160,6 +163,7 @@ def test_a_random_combination_keeps_every_promise(seed, tmp_path):
 def test_the_draws_cover_every_option_and_dimension():
     configs = [draw(seed) for seed in range(16)]
     named = {key for choices in ONE_OF for keys in choices for key in keys} | set(SWITCHES)
+    named |= {"split_weights", "offload"}
     default = small_config()
     assert {k for k in named if all(getattr(c, k) == getattr(default, k) for c in configs)} == set()
     assert {dimension for config in configs for dimension in config.layout_rules} == set(DIMENSIONS)

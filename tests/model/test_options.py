@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import torch
 
+import gptmesh
 from gptmesh.config.keys.model import Activation
 from gptmesh.mesh import reversible
 from gptmesh.model import gpt
@@ -19,10 +20,12 @@ from tests.helpers import (
     assert_all_close,
     counting_batch,
     gradients,
+    logged,
     on_mesh,
     random_weights,
     small_config,
     train_steps,
+    write_run_inputs,
 )
 
 OPTIONS = {
@@ -107,6 +110,22 @@ class TestUncompiled:
         assert_matches_pytorch(config)
         losses = train_steps(config, 60).series("loss")
         assert losses[-1] < losses[0] / 4
+
+    @pytest.mark.slow
+    @pytest.mark.parametrize("name", ACTIVATIONS)
+    def test_a_model_learns_with_each_activation(self, name):
+        config = small_config(n_layer=1, attention_types=[[["none"], 1]], activation_function=name)
+        losses = train_steps(config, 60).series("loss")
+        assert losses[-1] < losses[0] / 4
+
+    @pytest.mark.slow
+    def test_masked_tokens_are_learned_from_those_around_them(self, tmp_path):
+        keys = {"mlm_training": True, "rotary_emb": True, "n_embd": 32, "train_batch_size": 32}
+        config, text = write_run_inputs(tmp_path, **keys, train_steps=300, steps_per_checkpoint=300)
+        text.write_text("abcdefg" * 2000)
+        gptmesh.train(config, text)
+        # With no context, seven letters in turn cost ln 7 = 1.95.
+        assert logged(tmp_path / "run", "eval")[-1]["loss"] < 0.3
 
     def test_reversing_gives_the_gradients_of_backpropagation_with_dropout(self, monkeypatch):
         config = small_config(**DROPOUT, reversible=True)

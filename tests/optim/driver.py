@@ -4,14 +4,13 @@ import contextlib
 
 import numpy as np
 
-from gptmesh.mesh.placement import cpu_mesh
 from gptmesh.mesh.session import session_config
 from gptmesh.mesh.shim import mtf
 from gptmesh.mesh.variables import VariableStore
 from gptmesh.optim.optimizer import Optimizer
 from gptmesh.optim.resuming import starting_values
 from gptmesh.runtime import tf
-from tests.helpers import snapshot_of
+from tests.helpers import cpu_mesh, snapshot_of
 
 
 def optimize(config, arrays, all_gradients, first_step=0):

@@ -8,17 +8,19 @@ import pytest
 
 from gptmesh.errors import InputError
 from gptmesh.mesh.pending import partial_sum, settle
-from gptmesh.mesh.placement import cpu_mesh
 from gptmesh.mesh.session import session_config
 from gptmesh.optim.combination import combine
 from gptmesh.runtime import tf
 from tests.helpers import (
+    EXPERTS,
     assert_all_close,
     counting_batch,
+    cpu_mesh,
     gradients,
     on_mesh,
     random_weights,
     small_config,
+    train_steps,
 )
 
 CONFIG = small_config(n_layer=1, attention_types=None, train_batch_size=60)
@@ -125,3 +127,12 @@ def test_a_split_model_combines_its_replicas_own_gradients(kind, layout):
         expected = {k: adasum([a[k], b[k]]) for k in a}
     _, found = gradients(MODEL.replace(**on_mesh(f"x:2,y:2 {layout}"), **keys), WEIGHTS)
     assert_all_close(found, expected, rtol=0, atol=1e-6)
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("uncompiled")
+def test_experts_split_by_width_keep_each_replicas_gradient_apart():
+    config = small_config(**EXPERTS, gradient_combination="adasum", **on_mesh("x:2 batch:x"))
+    split = config.replace(**on_mesh("x:2,y:2 batch:x,embd:y"))
+    expected, found = (train_steps(one, 3).series("grad_norm") for one in (config, split))
+    np.testing.assert_allclose(found, expected, rtol=1e-4)

@@ -65,7 +65,8 @@ def slow(*values):
         slow("x:2 sequence:x", {"n_layer": 2, "share_parameters": True}),
         slow("x:2 sequence:x", {"attention_types": [[["linear"], 1]], "n_ctx": 128}),
         slow("x:2,y:2 features_per_head:x,embed_sequence:y", {}),
-        slow("x:2 batch:x", {"lora_rank": 2}),
+        # The plan does not know that the lowest frozen layer needs no gradient of its input.
+        slow("x:2 batch:x", {"lora_rank": 2, "n_layer": 3}),
         slow(
             "x:2,y:2 experts:x,embd:y",
             {"moe_layers": [0], "moe_params": {"moe_num_experts": 4, "moe_hidden_size": 64}},

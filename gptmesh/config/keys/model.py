@@ -27,7 +27,7 @@ Activation = Literal[
     "gelu", "gelu_exact", "relu", "squared_relu", "leaky_relu", "silu", "swish", "mish", "selu",
     "elu", "celu", "sigmoid", "log_sigmoid", "hard_sigmoid", "hard_swish", "hard_tanh", "relu6",
     "quick_gelu", "tanh", "tanh_shrink", "lisht", "softplus", "softsign", "sin", "cos", "snake",
-    "arcsinh", "abs", "identity",
+    "arcsinh", "abs", "identity", "id", "tanhshrink", "lrelu020", "lrelu001",
 ]  # fmt: skip
 
 _NORMS = ("rms_norm", "scalenorm", "rezero")

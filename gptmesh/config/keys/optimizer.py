@@ -15,6 +15,7 @@ from gptmesh.config.value_types import (
     Positive,
     Share,
     Size,
+    off_means,
 )
 
 
@@ -41,7 +42,7 @@ class OptimizerKeys(KeyGroup):
 
     train_steps: Count = key(1000, "The step at which training ends.", "Schedule")
     warmup_steps: Count = key(100, "Steps over which the rate rises linearly.")
-    lr_decay: Literal["cosine", "linear", "wsd", "none"] = key(
+    lr_decay: Annotated[Literal["cosine", "linear", "wsd", "none"], off_means("none")] = key(
         "cosine", "How the rate falls, counted from step 0. `wsd` holds it, then falls in a line."
     )
     lr_decay_end: Size | None = key(None, "The step at which decay ends; `train_steps` if null.")

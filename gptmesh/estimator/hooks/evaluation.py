@@ -4,6 +4,7 @@ import logging
 from collections.abc import Callable
 
 from gptmesh.estimator.hooks.base import Every, PeriodicHook
+from gptmesh.estimator.hooks.replicas import require_equal_replicas
 from gptmesh.estimator.hooks.state import TrainState
 from gptmesh.estimator.run_files.best import BestKeeper
 from gptmesh.estimator.run_files.journal import Journal
@@ -24,6 +25,7 @@ class EvaluationHook(PeriodicHook):
         self._evaluate, self._journal, self._best = evaluate, journal, best
 
     def act(self, state: TrainState) -> None:
+        require_equal_replicas(state)
         state.evaluation = self._evaluate()
         self._journal.metrics(state.step, "eval", state.evaluation)
         logger.info("step %d, validation: %s", state.step, headline(state.evaluation))

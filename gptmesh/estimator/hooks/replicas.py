@@ -11,24 +11,29 @@ from gptmesh.mesh.processes import peers
 
 
 class ReplicaHook(Hook):
-    """Compares checksums on its period, and before the save that ends the run."""
+    """Compares on its period, and before the save that ends the run."""
 
     def after_step(self, state: TrainState) -> None:
-        due = state.step % state.config.compare_replicas_every == 0 or state.finished
-        if not due or peers.cluster().size == 1:
-            return
-        with paused(state):
-            own = [
-                (name, str(region), zlib.crc32(np.ravel(value).data))
-                for name, region, value in state.replicated_weights()
-            ]
-            first_seen: dict[tuple[str, str], tuple[int, int]] = {}
-            for process, checksums in enumerate(peers.gather("checksums", own)):
-                for name, region, checksum in checksums:
-                    holder, expected = first_seen.setdefault((name, region), (process, checksum))
-                    if checksum != expected:
-                        raise RunError(
-                            f"step {state.step}: processes {holder} and {process} hold different "
-                            f'values of "{name}". Check that their machines are sound and of one '
-                            "kind, and train again from the last checkpoint."
-                        )
+        if state.step % state.config.compare_replicas_every == 0 or state.finished:
+            with paused(state):
+                require_equal_replicas(state)
+
+
+def require_equal_replicas(state: TrainState) -> None:
+    """Whatever stores weights calls this first, since it takes slices from several replicas."""
+    if peers.cluster().size == 1:
+        return
+    own = [
+        (name, str(region), zlib.crc32(np.ravel(value).data))
+        for name, region, value in state.replicated_weights()
+    ]
+    first_seen: dict[tuple[str, str], tuple[int, int]] = {}
+    for process, checksums in enumerate(peers.gather("checksums", own)):
+        for name, region, checksum in checksums:
+            holder, expected = first_seen.setdefault((name, region), (process, checksum))
+            if checksum != expected:
+                raise RunError(
+                    f"step {state.step}: processes {holder} and {process} hold different "
+                    f'values of "{name}". Check that their machines are sound and of one '
+                    "kind, and train again from the last checkpoint."
+                )

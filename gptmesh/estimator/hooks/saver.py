@@ -7,6 +7,7 @@ from typing import Any
 
 from gptmesh.config import Config, is_run_folder, write_run_config
 from gptmesh.estimator.hooks.base import Every, Hook, paused
+from gptmesh.estimator.hooks.replicas import require_equal_replicas
 from gptmesh.estimator.hooks.state import TrainState
 from gptmesh.estimator.run_files.checkpoint import Piece, remove_checkpoint, write_checkpoint
 from gptmesh.estimator.run_files.checkpoints import Checkpoints
@@ -39,6 +40,7 @@ class SaverHook(Hook):
         if state.save_requested and not state.figures["skipped_in_a_row"] and not state.finished:
             with paused(state):
                 self._wait()
+                require_equal_replicas(state)
                 note, pieces = self._begin(state), self._pieces(state)
                 if self._copy_fits():
                     self._pending = self._writer.submit(self._save, list(pieces), *note)

@@ -17,6 +17,7 @@ class Cluster:
 
     addresses: tuple[str, ...] = ("localhost:0",)
     index: int = 0
+    is_evaluator: bool = False  # It stands outside the job that trains.
 
     @property
     def size(self) -> int:
@@ -60,7 +61,7 @@ def _from_tf_config(text: str) -> Cluster:
     except (ValueError, KeyError, TypeError, AttributeError, RecursionError):
         raise InputError(f"TF_CONFIG: cannot be read. Write it as {_EXAMPLE}.") from None
     if job == "evaluator":
-        return ALONE
+        return Cluster(is_evaluator=True)
     if unknown := jobs.keys() - {"chief", "worker", "evaluator"}:
         raise InputError(f'TF_CONFIG: has "{min(unknown)}" tasks. Use only "chief" and "worker".')
     if not 0 <= index < len(jobs.get(job, ())):

@@ -1,5 +1,7 @@
 """Noticing that another process has died, which a collective would wait for without end."""
 
+import logging
+import math
 import os
 import sys
 import threading
@@ -10,7 +12,9 @@ import grpc
 from gptmesh.errors import RunError
 from gptmesh.mesh.processes.cluster import Cluster
 
-JOIN_SECONDS = 300
+logger = logging.getLogger(__name__)
+
+JOIN_SECONDS, _QUIET_SECONDS = 300, 30
 _POLL_SECONDS, _ANSWER_SECONDS, _MISSES = 1.0, 12.0, 3
 _SILENCE = (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.DEADLINE_EXCEEDED)
 _OPTIONS = [
@@ -36,8 +40,14 @@ class Watchdog:
 
     def start(self, patience: float = JOIN_SECONDS) -> None:
         """Waits until the others are there."""
-        deadline = time.monotonic() + patience
+        deadline, tell_at = (time.monotonic() + wait for wait in (patience, _QUIET_SECONDS))
         while silent := self._silent():
+            if time.monotonic() > tell_at:
+                tell_at = math.inf
+                logger.warning(
+                    "Waiting for %s. To run alone, unset TF_CONFIG and SLURM_STEP_NUM_TASKS.",
+                    self._name(silent[0]),
+                )
             if time.monotonic() > deadline:
                 raise RunError(
                     f"{self._name(silent[0])} has not answered in {patience:.0f} s. "
