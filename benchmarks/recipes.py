@@ -4,6 +4,7 @@ Each run is one whole `gptmesh train` command, and scores all of its validation 
 """
 
 import argparse
+import itertools
 import re
 import subprocess
 import sys
@@ -67,12 +68,12 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("texts", nargs="+", metavar="TEXT")
     parser.add_argument("--configs", nargs="+", default=["shakespeare_char", "modern_char"])
-    parser.add_argument("--seeds", type=int, default=3)
+    parser.add_argument("--seeds", type=int, nargs="+", default=[3], help="for each text in turn")
     parser.add_argument("--set", action="append", default=[], dest="overrides")
     parser.add_argument("--chart", metavar="FILE.svg")
     args, runs = parser.parse_args(), []
-    for text in args.texts:
-        for seed in range(args.seeds):
+    for text, n_seeds in zip(args.texts, itertools.cycle(args.seeds)):
+        for seed in range(n_seeds):
             for config in args.configs:
                 runs.append(run := train(text, config, [f"seed={seed}", *args.overrides]))
                 curve = ", ".join(f"{loss:.4f} at {at:.0f} s" for at, loss in run.curve)

@@ -52,8 +52,8 @@ def write_checkpoints(folder: Path, count: int) -> None:
 
 def write_prompts(folder: Path, count: int) -> None:
     write_json_lines(folder, 20)
-    keys = {"n_layer": 1, "train_steps": 1, "eval_steps": 0, "model_path": str(folder / "run")}
-    cost_of(functools.partial(gptmesh.train, "quickstart", folder / "all.jsonl", **keys))
+    train = functools.partial(gptmesh.train, train_steps=1, eval_steps=0, model_path=folder / "run")
+    cost_of(train, "quickstart", folder / "all.jsonl")
     (folder / "prompts.jsonl").write_text((json.dumps({"prompt": "Some words"}) + "\n") * count)
 
 

@@ -59,8 +59,9 @@ Two dimensions that meet in one operation cannot share an axis of more than one 
 
 | Name | For |
 |---|---|
-| `quickstart` | A first run on a laptop |
-| `shakespeare_char` | A character-level model of Shakespeare |
+| `quickstart` | A first run on a laptop: the modern recipe, on bytes |
+| `modern_char`, `modern_small` | The [modern recipe](recipes.md): for characters, and a larger size |
+| `shakespeare_char` | The classic character-level recipe that it is measured against |
 | `finetune` | Fine-tuning on a laptop; the shape comes from `init_from` |
 | `gpt2_small` | GPT-2's smallest size |
 | `gpt3_small`, `gpt3_medium`, `gpt3_large`, `gpt3_XL` | GPT-3's sizes from 125M to 1.3B |
