@@ -60,7 +60,7 @@ Two dimensions that meet in one operation cannot share an axis of more than one 
 | Name | For |
 |---|---|
 | `quickstart` | A first run on a laptop: the modern recipe, on bytes |
-| `modern_char`, `modern_small` | The [modern recipe](recipes.md): for characters, and a larger size |
+| `modern_char`, `modern_small` | The [modern recipe](recipes.md): on characters, and larger |
 | `shakespeare_char` | The classic character-level recipe that it is measured against |
 | `finetune` | Fine-tuning on a laptop; the shape comes from `init_from` |
 | `gpt2_small` | GPT-2's smallest size |
