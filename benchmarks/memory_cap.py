@@ -23,7 +23,7 @@ from gptmesh.model.weights import count_parameters
 KEYS = {
     **{"n_layer": 24, "n_head": 16, "n_embd": 1024, "n_vocab": 50257, "n_ctx": 64},
     **{"train_batch_size": 2, "eval_batch_size": 2, "train_steps": 2, "log_every": 1},
-    **{"steps_per_checkpoint": 1, "eval_steps": 0, "eval_fraction": 0.1, "tokenizer": "bytes"},
+    **{"steps_per_checkpoint": 1, "eval_steps": 1, "eval_fraction": 0.1, "tokenizer": "bytes"},
 }
 SPLIT: dict[str, Any] = {"mesh_shape": "x:4", "layout": "heads:x,intermediate_expanded:x,vocab:x"}
 PROCESSES = 4
@@ -75,7 +75,7 @@ def measure(cap: int, folder: Path) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--gib", type=float, default=3.0, help="the cap")
+    parser.add_argument("--gib", type=float, default=4.0, help="the cap")
     parser.add_argument("--role", choices=("launcher", "trainer"), help=argparse.SUPPRESS)
     args = parser.parse_args()
     if args.role == "launcher":

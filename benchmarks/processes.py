@@ -1,6 +1,6 @@
 """Two processes on a core each against one on one core: `python -m benchmarks.processes`.
 
-Both take the same batch. The speed is the run's own `tokens_per_second`, after the first step.
+Both take the same batch. The speed is the median of the run's own figures, after three steps.
 """
 
 import argparse
@@ -20,7 +20,7 @@ from gptmesh.mesh.machine import cpus_by_core
 def tokens_per_second(config: Path, processes: int, steps: int, overrides: list[str]) -> float:
     cpus = set().union(*cpus_by_core()[:processes])
     with tempfile.TemporaryDirectory() as run:
-        keys = [f"model_path={run}", f"train_steps={steps}", f"log_every={steps}", *overrides]
+        keys = [f"model_path={run}", f"train_steps={steps}", "log_every=1", *overrides]
         command = ["launch", f"--processes={processes}", "train", str(config)]
         result = subprocess.run(
             [sys.executable, "-m", "gptmesh", *command, *(f"--set={key}" for key in keys)],
@@ -30,13 +30,14 @@ def tokens_per_second(config: Path, processes: int, steps: int, overrides: list[
         )
         if result.returncode:
             sys.exit(result.stderr)
-        return float(read_lines(os.path.join(run, METRICS))[0]["tokens_per_second"])
+        lines = read_lines(os.path.join(run, METRICS))[3:]
+    return float(statistics.median(line["tokens_per_second"] for line in lines))
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("shape", nargs="?", default="small", choices=SHAPES)
-    parser.add_argument("--steps", type=int, default=11)
+    parser.add_argument("--steps", type=int, default=10)
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--set", action="append", default=[], dest="overrides")
     args, ratios = parser.parse_args(), []

@@ -6,7 +6,7 @@ import dataclasses
 from gptmesh.config import Config
 from gptmesh.model import cost
 from gptmesh.plan import parts, state
-from gptmesh.plan.hardware import Hardware
+from gptmesh.plan.hardware import CPU_SLACK, Hardware
 from gptmesh.plan.work import FLOAT, Slices, Work
 
 # A choice leaves this much of the memory for the estimate's error and for other programs.
@@ -85,7 +85,8 @@ class Planner:
         else:  # The backward pass lets activations go as it makes gradients.
             passes = max(table + activations, gradients + max(table, body.scratch))
         device = (held.weights + held.slots) * here
-        device += max(passes + held.visiting, gradients + held.updating * here)
+        working = max(passes + held.visiting, gradients + held.updating * here)
+        device += working * (CPU_SLACK if self.hardware.is_cpu else 1)
         peak = self.hardware.runtime + device * (on.devices if shared else 1)
         sizes = held.weights, held.slots, held.gradients, activations, peak
         weights, slots, gradients, activations, peak = map(round, sizes)

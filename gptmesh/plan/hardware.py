@@ -14,8 +14,10 @@ MIB, GIB = 2**20, 2**30
 _SPARE_DEVICES = 16
 _CORE_FLOPS = 60e9
 _CORE_MEMORY_BANDWIDTH = 10e9
-# Python, TensorFlow and XLA's compiler, as resident while a model of next to no size trains.
-_CPU_RUNTIME = 850 * MIB
+# These two are fitted to `benchmarks.planning`. The first is Python, TensorFlow and XLA's compiler.
+_CPU_RUNTIME = 970 * MIB
+# Gradients and activations come and go, and leave gaps that the allocator never gives back.
+CPU_SLACK = 1.4
 
 
 @dataclasses.dataclass(frozen=True)

@@ -8,6 +8,7 @@ from typing import Any
 from gptmesh import storage
 from gptmesh.estimator.hooks.base import Hook
 from gptmesh.estimator.hooks.state import TrainState
+from gptmesh.mesh.processes import peers
 from gptmesh.runtime import tf
 
 logger = logging.getLogger(__name__)
@@ -27,7 +28,10 @@ class ProfileHook(Hook):
         request = super().before_run(run_context)
         if self._state.step + 1 not in self._steps:
             return request
-        options = tf.compat.v1.RunOptions(trace_level=tf.compat.v1.RunOptions.SOFTWARE_TRACE)
+        # A server's session reports nothing for less than a full trace.
+        options = tf.compat.v1.RunOptions(
+            trace_level="FULL_TRACE" if peers.server() else "SOFTWARE_TRACE"
+        )
         return tf.compat.v1.train.SessionRunArgs(request.fetches, options=options)
 
     def after_run(self, run_context: Any, run_values: Any) -> None:
