@@ -41,7 +41,7 @@ def test_a_bad_config_is_refused_before_training(changes, words, tmp_path, cli):
 
 @pytest.mark.usefixtures("uncompiled")
 def test_the_settings_that_a_too_large_mesh_is_refused_with_make_it_run(tmp_path, cli):
-    keys = {"mesh_shape": "x:256", "layout": "batch:x", "train_batch_size": 256, "eval_steps": 0}
+    keys = {"mesh_shape": "x:256", "layout": "vocab:x", "eval_steps": 0}
     config, text = write_run_inputs(tmp_path, **keys, train_steps=1)
     advice = re.findall(r"--set \S+", cli("train", config, "--data", text)[2])
     assert advice and cli("train", config, "--data", text, *" ".join(advice).split())[0] == 0

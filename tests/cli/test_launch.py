@@ -127,3 +127,9 @@ def test_bad_input_is_told_once(unbroken):
     assert result.returncode == 2
     [line] = result.stderr.splitlines()
     assert 'mesh_shape "x:3" cannot be cut into 2 equal blocks' in line
+
+
+def test_the_chief_profiles_its_steps(tmp_path):
+    config, text = write_run_inputs(tmp_path, **KEYS | {"train_steps": 4})
+    result = launch(2, "train", config, "--data", text, "--profile")
+    assert result.returncode == 0 and "MatMul" in (tmp_path / "run/profile.json").read_text()

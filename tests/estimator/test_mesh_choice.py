@@ -35,7 +35,7 @@ def computer(monkeypatch):
         (8, 64, 64, "all:8", 2),  # Of 4,096 tokens at most.
         (8, 64, 12, "all:4", 1),  # The replicas divide both the cores and the batch.
         (8, 64, 7, "all:1", 7),
-        (8, 6, 32, "all:2", 16),  # Each replica has gradients of its own.
+        (8, 7, 32, "all:2", 16),  # Each replica has gradients of its own.
         (8, 2, 32, "all:1", 32),
     ],
 )

@@ -19,8 +19,8 @@ class HubHandler(http.server.BaseHTTPRequestHandler):
         self.answer()
 
     def do_GET(self):
-        self.wfile.write(self.answer())
         self.server.downloaded.add(self.path.rpartition("/")[2])
+        self.wfile.write(self.answer())
 
     def answer(self):
         if self.server.refusal:
