@@ -110,7 +110,7 @@ def mishaps(folder, keys):
         "config": {"lr": 0.1 + index},
         "data": {"text": ["text.txt", "other.txt"][index]},
         "nudged": {"hooks": [InLastProcess(12, nudge_one_weight)]},
-        "nudged-unchecked": {
+        "unchecked": {
             "hooks": [InLastProcess(12, nudge_one_weight)],
             **{"compare_replicas_every": 100, "steps_per_checkpoint": 5},
         },
@@ -215,8 +215,8 @@ def test_a_replica_that_is_changed_by_one_bit_stops_the_run(after):
 
 def test_replicas_that_differ_are_never_saved(after):
     folder = after("two")
-    assert outcomes(folder, "nudged-unchecked")[0].startswith("RunError: step 15")
-    assert Checkpoints(str(folder / "nudged-unchecked")).steps() == [5, 10]
+    assert outcomes(folder, "unchecked")[0].startswith("RunError: step 15")
+    assert Checkpoints(str(folder / "unchecked")).steps() == [5, 10]
 
 
 def test_what_one_process_asks_for_happens_in_all(after):
