@@ -82,7 +82,9 @@ def run_command(command: Callable[[], int | None]) -> int:
         message = f"{where}{error.strerror or error}. {_ADVICE.get(error.errno or 0, '')}"
         return _fail(message.strip(), 2 if error.errno == errno.ENOENT else 1)
     except MemoryError:
-        return _fail("out of memory. Use a smaller model, batch or context.", 1)
+        _fail("out of memory. Use a smaller model, batch or context.", 1)
+        sys.stderr.flush()
+        os._exit(1)  # TensorFlow's threads may never end.
     except KeyboardInterrupt:
         return 130
     except Exception as error:

@@ -3,6 +3,7 @@
 import contextlib
 import inspect
 import itertools
+import sys
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -103,6 +104,9 @@ class Estimator:
         return self._store.fetch(self._session, self._store.variables)
 
     def close(self) -> None:
+        if isinstance(sys.exc_info()[1], MemoryError):
+            # TensorFlow then counts the failed call as running, and would wait for it without end.
+            self._session._closed = True
         self._session.close()
 
     def _batches(self, input_fn: InputFn) -> Iterator[Any]:
@@ -172,7 +176,7 @@ def _saving_on_failure(state: TrainState) -> Iterator[None]:
     """Bad data or a failing hook does not lose the steps before it."""
     try:
         yield
-    except (RunError, OSError, tf.errors.OpError):
+    except (RunError, OSError, MemoryError, tf.errors.OpError):
         raise  # The weights, or the disk, are not to be trusted.
     except Exception:
         if peers.cluster().size == 1:  # Other processes may be in the next step already.

@@ -156,3 +156,19 @@ def test_fine_tuning_resumes_after_its_source_is_gone(runs, tmp_path, monkeypatc
     shutil.rmtree("base")
     for steps in (2, 3):
         assert gptmesh.train(*inputs, train_steps=steps).steps_taken == 1
+
+
+@pytest.mark.usefixtures("uncompiled")
+def test_running_out_of_memory_saves_no_half_made_step_and_waits_for_nothing(tmp_path, monkeypatch):
+    from tensorflow.python.client import pywrap_tf_session
+
+    class Failing(gptmesh.Hook):
+        def after_step(self, state):
+            if state.step == 5:
+                monkeypatch.setattr(pywrap_tf_session, "TF_CloseSession", closed.append)
+                raise MemoryError
+
+    closed = []
+    with pytest.raises(MemoryError):
+        gptmesh.train(*write_run_inputs(tmp_path, eval_steps=0), hooks=[Failing()])
+    assert Checkpoints(str(tmp_path / "run")).steps() == [4] and not closed
