@@ -1,5 +1,6 @@
 """Each option of the model agrees with plain PyTorch, and learns."""
 
+import sys
 import typing
 
 import numpy as np
@@ -9,6 +10,7 @@ import torch
 import gptmesh
 from gptmesh.config.keys.model import Activation
 from gptmesh.mesh import reversible
+from gptmesh.mesh.kernel import inline_kernels
 from gptmesh.model import gpt
 from gptmesh.model.activations import ACTIVATIONS
 from gptmesh.runtime import tf
@@ -76,6 +78,12 @@ def assert_matches_pytorch(config):
 def test_options_together_match_pytorch(mesh):
     keys = {key: value for name in TOGETHER[mesh] for key, value in OPTIONS[name].items()}
     assert_matches_pytorch(small_config(**keys, **on_mesh(mesh)))
+
+
+def test_attention_blocks_that_wait_for_one_another_match_pytorch(monkeypatch):
+    monkeypatch.setattr(sys.modules["gptmesh.mesh.ops.attention"], "_SHORTEST_IN_TURN", 0)
+    with inline_kernels():
+        assert_matches_pytorch(small_config(n_ctx=150, train_batch_size=2))
 
 
 def test_the_activations_match_pytorch():

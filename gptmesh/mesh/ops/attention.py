@@ -19,6 +19,7 @@ from gptmesh.mesh.shim import mtf, tf
 HIDDEN = -1e30
 # In inference the context is only a bound, and a released model's may be a million.
 _LONGEST_UNROLLED = 2048
+_SHORTEST_IN_TURN = 2048
 
 
 class Attended(NamedTuple):
@@ -54,8 +55,20 @@ class _Plan(NamedTuple):
         """Smaller blocks skip more of the mask; larger ones multiply faster and compile sooner."""
         return min(max(self.memory.size // 8, 64), 256)
 
+    def in_turn(self, x: tf.Tensor, after: Sequence[tf.Tensor]) -> tf.Tensor:
+        """`x`, made to need `after`. Else XLA holds all of a long context's blocks at once."""
+        if self.memory.size < _SHORTEST_IN_TURN or not after or None in after[0].shape.as_list():
+            return x
+        return x + tf.cast(0 * sum(tf.reduce_sum(to_float32(y)) for y in after), x.dtype)
+
     def scores(
-        self, q: tf.Tensor, k: tf.Tensor, marks: Sequence[tf.Tensor], queries: slice, keys: slice
+        self,
+        q: tf.Tensor,
+        k: tf.Tensor,
+        marks: Sequence[tf.Tensor],
+        queries: slice,
+        keys: slice,
+        after: Sequence[tf.Tensor],
     ) -> tf.Tensor:
         """`marks` are the queries' and keys' places, then any documents, then any noise."""
         distance = marks[0][queries, None] - marks[1][keys]
@@ -64,7 +77,7 @@ class _Plan(NamedTuple):
             visible &= tf.abs(distance) < self.window
         if self.by_document:
             visible &= tf.equal(marks[2][:, None, queries, None], marks[3][:, None, None, keys])
-        scores = tf.matmul(q[:, :, queries], k[:, :, keys], transpose_b=True)
+        scores = tf.matmul(self.in_turn(q[:, :, queries], after), k[:, :, keys], transpose_b=True)
         return tf.where(visible, to_float32(scores) * self.scale, HIDDEN)
 
     def kept(self, marks: Sequence[tf.Tensor], queries: slice, keys: slice) -> tf.Tensor:
@@ -92,8 +105,9 @@ def _attend_block(
     plan: _Plan,
     queries: slice = slice(None),
     keys: slice = slice(None),
+    after: Sequence[tf.Tensor] = (),
 ) -> tuple[tf.Tensor, tf.Tensor]:
-    scores = plan.scores(q, k, marks, queries, keys)
+    scores = plan.scores(q, k, marks, queries, keys, after)
     top = tf.stop_gradient(tf.reduce_max(scores, -1, keepdims=True))
     weights = tf.exp(scores - top)
     total = tf.reduce_sum(weights, -1, keepdims=True)
@@ -131,7 +145,10 @@ def _attend(
     k, v = for_each_query_head(k, q), for_each_query_head(v, q)
     if q.shape[2] is None and plan.memory.size > _LONGEST_UNROLLED:
         return _attend_in_a_loop(q, k, v, marks, plan)
-    blocks = [_attend_block(q, k, v, marks, plan, *block) for block in plan.blocks(q, k)]
+    blocks: list[tuple[tf.Tensor, tf.Tensor]] = []
+    for queries, keys in plan.blocks(q, k):
+        after = blocks[-1][:1] if blocks else ()
+        blocks.append(_attend_block(q, k, v, marks, plan, queries, keys, after))
     outputs, log_totals = zip(*blocks, strict=True)
     return tf.transpose(tf.concat(outputs, 2), SWAP_HEADS_AND_SEQUENCE), tf.concat(log_totals, 2)
 
@@ -164,6 +181,9 @@ class _BlockSums:
             part, start = gradient[..., offset : offset + self._size], keys.start + offset
             self._blocks[start] = self._blocks[start] + part if start in self._blocks else part
 
+    def so_far(self, keys: slice) -> list[tf.Tensor]:
+        return [part for start, part in self._blocks.items() if keys.start <= start < keys.stop]
+
     def total(self, of: tf.Tensor) -> tf.Tensor:
         total = tf.linalg.matrix_transpose(tf.concat(list(self._blocks.values()), 3))
         if total.shape != of.shape:  # Groups of queries share these keys.
@@ -190,15 +210,18 @@ def _attention_gradient(
     dy = tf.transpose(dy, SWAP_HEADS_AND_SEQUENCE)
     k, v = for_each_query_head(own_k, q), for_each_query_head(own_v, q)
     dq, dk, dv = [], _BlockSums(plan.block_size), _BlockSums(plan.block_size)
+    after: list[tf.Tensor] = []
     for queries, keys in plan.blocks(q, k):
-        weights = tf.exp(plan.scores(q, k, marks, queries, keys) - log_total[:, :, queries, None])
-        kept, dy_block = plan.kept(marks, queries, keys), dy[:, :, queries]
+        scores = plan.scores(q, k, marks, queries, keys, after)
+        weights = tf.exp(scores - log_total[:, :, queries, None])
+        kept, dy_block = plan.kept(marks, queries, keys), plan.in_turn(dy[:, :, queries], after)
         d_weights = to_float32(tf.matmul(dy_block, v[:, :, keys], transpose_b=True)) * kept
         d_scores = weights * (d_weights - expected[:, :, queries, None]) * plan.scale
         d_scores = tf.cast(d_scores, q.dtype)
         dq.append(tf.matmul(d_scores, k[:, :, keys]))
         dk.add(keys, d_scores, q[:, :, queries])
         dv.add(keys, tf.cast(weights * kept, v.dtype), dy_block)
+        after = [dq[-1], *dk.so_far(keys), *dv.so_far(keys)]
     return tf.concat(dq, 2), dk.total(own_k), dv.total(own_v)
 
 
