@@ -38,11 +38,17 @@ class Generation:
 class LanguageModel:
     """Made by `gptmesh.load`."""
 
-    def __init__(self, config: Config, tokenizer: Tokenizer | None, start: Snapshot | None) -> None:
+    def __init__(
+        self,
+        config: Config,
+        tokenizer: Tokenizer | None,
+        start: Snapshot | None,
+        frozen: bool = False,
+    ) -> None:
         self.config = config
         self._tokenizer, self.has_tokenizer = tokenizer, tokenizer is not None
         self._listener = _Listener()
-        params = {"config": config, "tokenizer": tokenizer, "start": start}
+        params = {"config": config, "tokenizer": tokenizer, "start": start, "frozen": frozen}
         self.estimator = Estimator(model_fn, params | {"listener": self._listener})
         self.scorer = Scorer(self._score_batch, config.n_ctx, config.eval_batch_size)
 
@@ -50,7 +56,7 @@ class LanguageModel:
     def of(cls, stored: StoredModel) -> "LanguageModel":
         check_machine(stored.config)
         merged = stored.merged()
-        return cls(merged.config, merged.tokenizer, merged.snapshot)
+        return cls(merged.config, merged.tokenizer, merged.snapshot, frozen=True)
 
     @property
     def tokenizer(self) -> Tokenizer:

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from gptmesh.config import Config
+from gptmesh.errors import InputError
 from gptmesh.estimator.hooks.agreement import AgreementHook
 from gptmesh.estimator.hooks.replicas import ReplicaHook
 from gptmesh.estimator.hooks.restore import RestoreHook
@@ -36,12 +37,19 @@ def model_fn(
         labels: For TRAIN and EVAL, each token's successor, or -1 where none is scored.
         params: `config`, with `n_vocab` set. Optionally `tokenizer`, which is saved in checkpoints
             and gives bits per byte, and `start`, a `Snapshot` to restore in place of the newest
-            checkpoint in `model_path`.
+            checkpoint in `model_path`. With `frozen` true it can never train, and holds all its
+            matrices as `weight_dtype` says.
     """
     config: Config = params["config"]
     store = VariableStore.of_default_graph()
     tpu = on_tpu(config, store)
-    model = tpu.model_on_host() if tpu else bind_weights(config, store, _make_mesh(config, mode))
+    frozen = params.get("frozen", False)
+    if frozen and mode == ModeKeys.TRAIN:
+        raise InputError('a model with "frozen" in its params cannot train. Leave that out.')
+    if tpu:
+        model = tpu.model_on_host()
+    else:
+        model = bind_weights(config, store, _make_mesh(config, mode), frozen)
     restore = RestoreHook(store, params, training=mode == ModeKeys.TRAIN)
     if mode == ModeKeys.TRAIN:
         if tpu:

@@ -6,7 +6,7 @@ That keeps every input for the backward pass, so the linear operations write the
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from gptmesh.mesh.fused import Fused, Output
+from gptmesh.mesh.fused import Fused, Native, Output
 from gptmesh.mesh.kernel import is_compiled, kernel
 from gptmesh.mesh.shim import mtf, tf
 
@@ -35,11 +35,19 @@ def derived(
     result: Output,
     *,
     cheap: bool = False,
+    native: tuple[Callable[..., Any], Callable[..., Any]] | None = None,
     **settings: Any,
 ) -> mtf.Tensor:
-    """`function(*trained, *fixed, **settings)`, which must not need another device's values."""
+    """`function(*trained, *fixed, **settings)`, which must not need another device's values.
+
+    `native` is its native version, and that of its gradient, which takes the result's first.
+    """
     inputs = [*trained, *fixed]
     dims = {dim.name: dim for x in inputs for dim in x.shape}
+
+    def native_pull_back(*slices: Any, settings: tuple[tuple[str, Any], ...], **_: Any) -> Any:
+        assert native is not None
+        return native[1](*slices, **dict(settings))
 
     def gradient(_: Fused, grads: list[mtf.Tensor]) -> list[mtf.Tensor]:
         results = [
@@ -52,6 +60,7 @@ def derived(
             _compiled_pull_back if is_compiled(function) else _pull_back,
             [*grads, *inputs],
             results,
+            native=Native(native_pull_back) if native else None,
             name=f"{function.__name__}_gradient",
             of=function,
             n_trained=len(trained),
@@ -59,4 +68,7 @@ def derived(
         )
         return list(backward.outputs)
 
-    return Fused(function, inputs, [result], gradient=gradient, cheap=cheap, **settings).outputs[0]
+    forward = Native(native[0]) if native else None
+    return Fused(
+        function, inputs, [result], gradient=gradient, native=forward, cheap=cheap, **settings
+    ).outputs[0]

@@ -3,6 +3,8 @@
 The function may be a generator. It then yields `Sum(x, dims)` or `Max(x, dims)` wherever it needs
 a value from the devices that hold the other parts of `dims`, and is sent the result. So each
 operation is written once, and the layout rules alone decide what is communicated.
+
+An operation may also have a native version. Which of the two runs is decided here and nowhere else.
 """
 
 import functools
@@ -44,6 +46,15 @@ class Output(NamedTuple):
         return cls(x.shape.dims, x.dtype, summed)
 
 
+class Native(NamedTuple):
+    """The same function on the native kernels, which it takes as its first argument."""
+
+    function: Callable[..., Any]
+    # What it can add to its first result, given by keyword: "addend", and perhaps "bias".
+    adds: tuple[str, ...] = ()
+    unless_split: Dims = ()
+
+
 Gradient = Callable[["Fused", list[mtf.Tensor]], Sequence[mtf.Tensor | None]]
 
 
@@ -52,9 +63,11 @@ class Fused(mtf.Operation):
 
     Args:
         gradient: Maps this operation and its outputs' gradients to those of its first inputs.
+        native: What runs in place of `function` on a mesh that has native kernels.
         one_kernel_unless_split: Compiles a generator whole when none of these is split.
         after: Tensors to wait for.
         cheap: The backward pass makes the output again instead of keeping it (see `again`).
+        is_bias: It only adds its second input to each row of its first.
     """
 
     def __init__(
@@ -64,9 +77,11 @@ class Fused(mtf.Operation):
         outputs: Sequence[Output],
         *,
         gradient: Gradient | None = None,
+        native: Native | None = None,
         one_kernel_unless_split: Dims | None = None,
         after: Sequence[mtf.Tensor] = (),
         cheap: bool = False,
+        is_bias: bool = False,
         name: str | None = None,
         **settings: Any,
     ) -> None:
@@ -76,9 +91,9 @@ class Fused(mtf.Operation):
             for index, out in enumerate(outputs)
         ]
         self.settings = settings
-        self.cheap = cheap
+        self.cheap, self.is_bias = cheap, is_bias
         self.arguments, self.waits, self.results = list(inputs), list(after), outputs
-        self._function, self._gradient = function, gradient
+        self._function, self._gradient, self._native = function, gradient, native
         self._inner_dims = one_kernel_unless_split
         self._repeat: Fused | None = None
 
@@ -97,22 +112,39 @@ class Fused(mtf.Operation):
                 self._function,
                 self.arguments,
                 self.results,
+                native=self._native,
                 one_kernel_unless_split=self._inner_dims,
                 after=[after],
                 **self.settings,
             )
         return self._repeat
 
+    def _native_on(self, mesh: mtf.MeshImpl) -> Native | None:
+        native = self._native
+        return (
+            native
+            if mesh.kernels and native and not split_axes(mesh, native.unless_split)
+            else None
+        )
+
+    def adds_on(self, mesh: mtf.MeshImpl) -> tuple[str, ...]:
+        native = self._native_on(mesh)
+        return native.adds if native else ()
+
     def function_on(self, mesh: mtf.MeshImpl) -> Callable[..., Any]:
         self._check_layout(mesh)
+        if native := self._native_on(mesh):
+            return functools.partial(native.function, mesh.kernels)
         if self._inner_dims is not None and not split_axes(mesh, self._inner_dims):
             return _as_one_kernel(self._function)
         return self._function
 
-    def lower(self, lowering: mtf.Lowering) -> None:
-        function = self.function_on(lowering.mesh_impl(self))
+    def lower(self, lowering: mtf.Lowering, added: Mapping[str, mtf.Tensor] | None = None) -> None:
+        """`added` are tensors for what `adds_on` allows."""
+        mesh = lowering.mesh_impl(self)
         results = dict(zip(self.outputs, self.results, strict=True))
-        lower_call(lowering, function, self.arguments, self.waits, results, self.settings)
+        call = lowering, self.function_on(mesh), self.arguments, self.waits, results, self.settings
+        lower_call(*call, added=added, native=self._native_on(mesh) is not None)
 
     def _check_layout(self, mesh: mtf.MeshImpl) -> None:
         # Mesh TensorFlow checks one tensor at a time, which misses dimensions that meet inside.
@@ -135,20 +167,27 @@ def lower_call(
     waits: Sequence[mtf.Tensor],
     results: Mapping[mtf.Tensor, Output],
     settings: Mapping[str, Any],
+    *,
+    added: Mapping[str, mtf.Tensor] | None = None,
+    native: bool = False,
 ) -> None:
     """Calls a function on each device's slices, once `waits` exist there."""
     mesh = lowering.mesh_impl(arguments[0])
     awaited = [pending_parts(lowering.tensors[x])[0] for x in waits]
     laid_out = [lowering.tensors[x].to_laid_out_tensor().tensor_list for x in arguments]
 
+    terms = {name: pending_parts(lowering.tensors[x])[0] for name, x in (added or {}).items()}
+
     def on_device(index: int) -> Any:
         slices = [argument[index] for argument in laid_out]
+        if not native:  # Only native kernels read packed weights as they are.
+            slices = [tf.convert_to_tensor(x) for x in slices]
         if awaited:
             slices[0] = once_made(slices[0], [wait[index] for wait in awaited])
-        return function(*slices, **settings)
+        return function(*slices, **settings, **{name: x[index] for name, x in terms.items()})
 
     values = mesh.on_each_device(on_device)
-    if inspect.isgeneratorfunction(function):
+    if inspect.isgenerator(values[0]):
         values = _run_in_step(mesh, values)
     columns = zip(*(tf.nest.flatten(value) for value in values), strict=True)
     for (tensor, out), slices in zip(results.items(), columns, strict=True):

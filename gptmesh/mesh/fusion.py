@@ -1,7 +1,8 @@
 """Lowering the kernels between two products as one XLA program.
 
 A call to XLA costs as much as a small kernel's work, and a value that stays inside one program may
-never be written to memory. So the model is free to use many small operations.
+never be written to memory. So the model is free to use many small operations. On native
+kernels, `sums.py` does that job.
 """
 
 import collections
@@ -14,6 +15,7 @@ from gptmesh.mesh.fused import Fused, Output, lower_call
 from gptmesh.mesh.kernel import is_compiled, kernel
 from gptmesh.mesh.pending import split_axes
 from gptmesh.mesh.shim import mtf, tf
+from gptmesh.mesh.sums import SumFolder
 
 
 class _Link(NamedTuple):
@@ -120,6 +122,9 @@ class _Operations:
                 self._readers.update(body._readers)
 
     def lower(self, lowering: mtf.Lowering) -> None:
+        if any(mesh.kernels for mesh in lowering.mesh_to_impl.values()):
+            SumFolder(lowering, self._readers).lower(self._operations)
+            return
         chain = _Chain(lowering, self._readers)
         for operation in self._operations:
             mesh, needs_chain = lowering.mesh_impl(operation), map(chain.makes, operation.inputs)

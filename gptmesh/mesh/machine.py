@@ -46,6 +46,10 @@ def usable_cores() -> int:
     return max(1, min(share, len(cpus_by_core()) or share))
 
 
+def threads_per_device(n_devices: int) -> int:
+    return max(1, usable_cores() // n_devices)
+
+
 def cpus_by_core() -> list[set[int]]:
     """The logical processors that this process may run on, by core. Only Linux tells."""
     cores: dict[str, set[int]] = {}

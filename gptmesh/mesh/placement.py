@@ -4,6 +4,7 @@ import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+from gptmesh.kernels.operation import Kernels
 from gptmesh.mesh.kernel import to_float32
 from gptmesh.mesh.shim import mtf, tf
 
@@ -14,6 +15,8 @@ class PlacementMesh(mtf.placement_mesh_impl.PlacementMeshImpl):
     A dimension's size is an upper bound here: when scoring and sampling, a slice's batch and
     sequence axes may be shorter, and known only at run time.
     """
+
+    kernels: Kernels | None = None  # The native ones, if its devices run them.
 
     def __init__(
         self, axes: Mapping[str, int], rules: Mapping[str, str], devices: Sequence[str]

@@ -1,6 +1,7 @@
 """Random numbers that depend only on a key and on each element's place in the whole tensor.
 
 So they are the same on any mesh, in any microbatch, when recomputed and after a resume.
+kernels/c/random.h has the same hash: change the two together.
 """
 
 import dataclasses
@@ -9,7 +10,6 @@ from collections.abc import Mapping, Sequence
 
 from gptmesh.mesh.dimensions import indices
 from gptmesh.mesh.fused import Dims, Fused, Output
-from gptmesh.mesh.kernel import kernel
 from gptmesh.mesh.shim import mtf, tf
 
 
@@ -25,7 +25,6 @@ def _absorb(state: tf.Tensor, word: tf.Tensor) -> tf.Tensor:
     return _mix(state + _mix(tf.bitcast(word, tf.uint32) + 0x9E3779B9))
 
 
-@kernel
 def make_key(*numbers: tf.Tensor) -> tf.Tensor:
     """An int32 key from int64 numbers, such as a seed and a step. They broadcast."""
     state = tf.constant(0, tf.uint32)

@@ -4,9 +4,11 @@ from collections.abc import Mapping
 
 from gptmesh.config import Config
 from gptmesh.errors import InputError
-from gptmesh.mesh import tpu
+from gptmesh.kernels.operation import Kernels, register
+from gptmesh.mesh import machine, tpu
 from gptmesh.mesh.distributed import DistributedMesh
 from gptmesh.mesh.gpus import count_gpus
+from gptmesh.mesh.native import kernels_name, runs_natively
 from gptmesh.mesh.placement import PlacementMesh
 from gptmesh.mesh.processes import peers
 from gptmesh.mesh.session_settings import session_settings
@@ -19,8 +21,21 @@ def make_mesh(config: Config, rules: Mapping[str, str]) -> PlacementMesh:
     kind = "GPU" if count_gpus() else "CPU"
     devices = [f"/device:{kind}:{index}" for index in range(config.n_devices // cluster.size)]
     if cluster.size == 1:
-        return PlacementMesh(axes, rules, devices)
-    return DistributedMesh(axes, rules, devices, cluster)
+        mesh = PlacementMesh(axes, rules, devices)
+    else:
+        mesh = DistributedMesh(axes, rules, devices, cluster)
+    mesh.kernels = load_kernels(config, len(devices))
+    return mesh
+
+
+def load_kernels(config: Config, n_devices: int = 1) -> Kernels | None:
+    """The native kernels, for one of the devices that share this process's cores."""
+    if runs_natively(config):
+        register(kernels_name(config))
+    if not runs_natively(config):  # Asked again, since TensorFlow may have refused them.
+        return None
+    threads = machine.threads_per_device(n_devices)
+    return Kernels(kernels_name(config), threads, machine.has_instructions_for("bfloat16"))
 
 
 def session_config(config: Config) -> tf.compat.v1.ConfigProto:

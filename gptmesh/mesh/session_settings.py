@@ -2,7 +2,7 @@
 
 from gptmesh.errors import InputError
 from gptmesh.mesh.gpus import count_gpus
-from gptmesh.mesh.machine import usable_cores
+from gptmesh.mesh.machine import threads_per_device, usable_cores
 from gptmesh.runtime import tf
 
 
@@ -23,11 +23,10 @@ def session_settings(n_devices: int) -> tf.compat.v1.ConfigProto:
 
 def _for_cpus(n_devices: int) -> tf.compat.v1.ConfigProto:
     """Shares the cores out among the devices, each of which runs one operation at a time."""
-    cores = usable_cores()
     return tf.compat.v1.ConfigProto(
         device_count={"CPU": n_devices + 1, "GPU": 0},  # The last is the host, for "offload".
-        intra_op_parallelism_threads=max(1, cores // n_devices),
-        inter_op_parallelism_threads=min(cores, n_devices),
+        intra_op_parallelism_threads=threads_per_device(n_devices),
+        inter_op_parallelism_threads=min(usable_cores(), n_devices),
     )
 
 

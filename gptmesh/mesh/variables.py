@@ -5,12 +5,15 @@ by group of variables, to own and update it.
 """
 
 import dataclasses
+import functools
+import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
 from gptmesh.mesh.fused import Dims
+from gptmesh.mesh.packed import Packed, Packing
 from gptmesh.mesh.placement import PlacementMesh
 from gptmesh.mesh.regions import Region
 from gptmesh.mesh.shim import mtf, tf
@@ -95,34 +98,91 @@ class Split:
 
 
 class Variable(Split):
-    """A float32 variable."""
+    """A float32 variable. With a `packing`, it is never trained, and is rounded as it is loaded."""
 
     slices: Sequence[Slice]
+    _dtype = tf.float32
 
     def __init__(
-        self, name: str, dims: Dims, mesh: PlacementMesh, turn: int, host: str | None = None
+        self,
+        name: str,
+        dims: Dims,
+        mesh: PlacementMesh,
+        turn: int,
+        host: str | None = None,
+        packing: Packing | None = None,
     ) -> None:
         super().__init__(dims, mesh, turn, host)
-        self.name = name
+        self.name, self._packing = name, packing
+        self.slice_size = math.prod(self.slice_shape)
         self.slices = [self._allocate(place) for place in self.slices]
+
+    def _held_shape(self) -> Sequence[int | None]:
+        return list(self.slice_shape)
 
     def _allocate(self, place: Place) -> Slice:
         with tf.device(place.device):
-            value = tf.compat.v1.placeholder(tf.float32, self.slice_shape)
+            value = tf.compat.v1.placeholder(self._dtype, self._held_shape())
             variable = tf.compat.v1.Variable(
-                value, name=self.name, trainable=False, collections=[], use_resource=True
+                value,
+                name=self.name,
+                trainable=False,
+                collections=[],
+                use_resource=True,
+                shape=value.shape,
             )
         return Slice(**vars(place), variable=variable, value_to_load=value)
 
-    def read(self) -> list[tf.Tensor]:
+    def read(self) -> list[Any]:
         """Each device's slice."""
         values = []
         for part in self.slices:
             with tf.device(part.device):
                 # Unlike `value()`, this names its device, so a loop carries it there too.
                 handle = part.variable.handle
-                values.append(tf.raw_ops.ReadVariableOp(resource=handle, dtype=tf.float32))
+                values.append(tf.raw_ops.ReadVariableOp(resource=handle, dtype=self._dtype))
         return self.spread(values)
+
+    def to_hold(self, part: Slice, read: Callable[[Region], np.ndarray]) -> np.ndarray:
+        """What a slice is to hold, given a reader of the whole variable."""
+        if self._packing:
+            read = functools.partial(self._packing.read_rounded, read, shape=self.shape)
+        return self._padded(part, read)
+
+    def from_held(self, held: np.ndarray) -> np.ndarray:
+        return held
+
+    def _padded(self, part: Slice, read: Callable[[Region], np.ndarray]) -> np.ndarray:
+        value = np.zeros(self.slice_shape, np.float32)
+        if value[part.unpadded].size:
+            value[part.unpadded] = read(part.region)
+        return value
+
+
+class PackedVariable(Variable):
+    """A matrix that is held as the native kernels read it. Its type is settled when it loads."""
+
+    _dtype = tf.uint8
+    _packing: Packing
+
+    def _held_shape(self) -> Sequence[int | None]:
+        return [None] * 3
+
+    def read(self) -> list[Any]:
+        shape, kernels = tf.TensorShape(self.slice_shape), self._mesh.kernels
+        assert kernels is not None
+        return [Packed(x, shape, self._packing, kernels) for x in super().read()]
+
+    def to_hold(self, part: Slice, read: Callable[[Region], np.ndarray]) -> np.ndarray:
+        packing = self._packing
+        if tuple(self.slice_shape) == self.shape:
+            return packing.pack(read(part.region))
+        if packing.sides(self.slice_shape)[1] == packing.sides(self.shape)[1]:
+            return packing.pack(self._padded(part, read))
+        return packing.pack_rounded(super().to_hold(part, read))
+
+    def from_held(self, held: np.ndarray) -> np.ndarray:
+        return self._packing.unpack(held, self.slice_shape)
 
 
 class VariableStore:
@@ -141,9 +201,17 @@ class VariableStore:
             stores.append(cls())
         return stores[0]
 
-    def get(self, name: str, dims: Dims, mesh: PlacementMesh) -> Variable:
+    def get(
+        self,
+        name: str,
+        dims: Dims,
+        mesh: PlacementMesh,
+        packing: Packing | None = None,
+        packed: bool = False,
+    ) -> Variable:
         if name not in self.variables:
-            self.variables[name] = Variable(name, dims, mesh, self._turn(name), self.host)
+            kind = PackedVariable if packed else Variable
+            self.variables[name] = kind(name, dims, mesh, self._turn(name), self.host, packing)
         return self.variables[name]
 
     def split(self, name: str, dims: Dims, mesh: PlacementMesh) -> Split:
@@ -160,12 +228,10 @@ class VariableStore:
         read: Callable[[str, Region], np.ndarray],
     ) -> None:
         for batch in _in_batches([self.variables[name] for name in names]):
-            feeds = {}
-            for variable, part in batch:
-                value = np.zeros(part.variable.shape, np.float32)
-                if value[part.unpadded].size:
-                    value[part.unpadded] = read(variable.name, part.region)
-                feeds[part.value_to_load] = value
+            feeds = {
+                part.value_to_load: variable.to_hold(part, functools.partial(read, variable.name))
+                for variable, part in batch
+            }
             session.run([part.variable.initializer for _, part in batch], feeds)
             self.loaded.update(variable.name for variable, _ in batch)
 
@@ -179,7 +245,11 @@ class VariableStore:
         for batch in _in_batches([self.variables[name] for name in names], wanted):
             values = session.run([part.variable for _, part in batch])
             for (variable, part), value in zip(batch, values, strict=True):
-                yield variable.name, part.region, np.asarray(value[part.unpadded])
+                yield (
+                    variable.name,
+                    part.region,
+                    np.asarray(variable.from_held(value)[part.unpadded]),
+                )
 
 
 def group_of(name: str) -> str:
@@ -195,13 +265,13 @@ def _in_batches(
     A call to a remote session is one protocol buffer, which holds 2 GB at most.
     """
     pairs = [(variable, part) for variable in variables for part in variable.slices if wanted(part)]
-    total = sum(part.variable.shape.num_elements() for _, part in pairs)
+    total = sum(variable.slice_size for variable, _ in pairs)
     limit = min(max(2**24, total // 16), 2**27)
     batch: list[tuple[Variable, Slice]] = []
     size = 0
     for variable, part in pairs:
         batch.append((variable, part))
-        size += part.variable.shape.num_elements()
+        size += variable.slice_size
         if size >= limit:
             yield batch
             batch, size = [], 0

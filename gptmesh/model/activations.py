@@ -3,6 +3,8 @@
 import math
 from collections.abc import Callable
 
+from gptmesh.kernels import operation
+from gptmesh.mesh.ops import NativeActivation
 from gptmesh.runtime import tf
 
 
@@ -23,7 +25,6 @@ ACTIVATIONS: dict[str, Callable[[tf.Tensor], tf.Tensor]] = {
     "squared_relu": lambda x: tf.square(tf.nn.relu(x)),
     "leaky_relu": lambda x: tf.nn.leaky_relu(x, 0.2),
     "silu": _silu,
-    "swish": _silu,
     "hard_swish": lambda x: x * tf.nn.relu6(x + 3) / 6,
     "mish": lambda x: x * tf.tanh(tf.nn.softplus(x)),
     "elu": tf.nn.elu,
@@ -45,8 +46,10 @@ ACTIVATIONS: dict[str, Callable[[tf.Tensor], tf.Tensor]] = {
     "abs": tf.abs,
     "identity": tf.identity,
 }
+ACTIVATIONS |= {name: NativeActivation(name, ACTIVATIONS[name]) for name in operation.ACTIVATIONS}
 # GPT-Neo's spellings.
 ACTIVATIONS |= {
+    "swish": ACTIVATIONS["silu"],
     "id": ACTIVATIONS["identity"],
     "tanhshrink": ACTIVATIONS["tanh_shrink"],
     "lrelu020": ACTIVATIONS["leaky_relu"],

@@ -13,7 +13,7 @@ from gptmesh.model.scope import Scope
 
 
 class Heads(NamedTuple):
-    """Each is [batch, heads, sequence, features]."""
+    """Each is [batch, sequence, heads, features]."""
 
     q: mtf.Tensor
     k: mtf.Tensor
@@ -89,7 +89,7 @@ def attention(
     x: mtf.Tensor, scope: Scope, kind: str, keys: Keys, angles: ops.Angles | None
 ) -> mtf.Tensor:
     products = [scope.product(x, name) for name in "qkv"]
-    q, k, v = (ops.split_heads(*product) for product in products)
+    q, k, v = (ops.as_heads(*product) for product in products)
     if scope.config.qk_norm:
         q, k = rms_norm(q, scope / "q_norm"), rms_norm(k, scope / "k_norm")
     if angles:

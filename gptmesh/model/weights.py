@@ -184,6 +184,11 @@ def weight_specs(config: Config) -> dict[str, WeightSpec]:
     return specs.found
 
 
+def is_packable(name: str) -> bool:
+    """Whether `weight_dtype` applies to a weight, when that is not being trained."""
+    return name in ("wte", "head") or name.endswith("/kernel")
+
+
 def weight_shapes(config: Config) -> dict[str, Shape]:
     """The shape of every weight, adapters aside."""
     return {name: spec.shape for name, spec in weight_specs(config).items() if "/lora_" not in name}

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 
 from gptmesh.config import Config
+from gptmesh.kernels.operation import Kernels, like
 from gptmesh.mesh.placement import PlacementMesh
 from gptmesh.mesh.variables import group_of
 from gptmesh.optim.parameter import Parameter
@@ -35,6 +36,26 @@ def _adamw(
     return [tf.where(step.apply, weight - rate * (direction + decay * weight), weight), m, v]
 
 
+def _native_adamw(
+    kernels: Kernels,
+    step: Step,
+    gradient: tf.Tensor,
+    *state: tf.Tensor | tf.Variable,
+    decay: float,
+    betas: tuple[float, float],
+    epsilon: float,
+) -> list[tf.Tensor]:
+    inputs = {
+        "gradient": gradient,
+        **step._asdict(),
+        **dict(zip(("weight", "m", "v"), state, strict=True)),
+    }
+    results = [like(step.apply), *(like(x) for x in state if not isinstance(x, tf.Variable))]
+    settings = {"beta1": betas[0], "beta2": betas[1], "epsilon": epsilon, "decay": decay}
+    done, *values = kernels.run("adamw", inputs, results, **settings)
+    return [done if isinstance(x, tf.Variable) else values.pop(0) for x in state]
+
+
 def update(
     config: Config, mesh: PlacementMesh, step: Step, arguments: Mapping[Parameter, list[PerDevice]]
 ) -> list[list[PerDevice]]:
@@ -43,4 +64,4 @@ def update(
         Task(parameter.split, own, {"decay": parameter.decay, **settings}, group_of(parameter.name))
         for parameter, own in arguments.items()
     ]
-    return run_tasks(mesh, _adamw, step, tasks)
+    return run_tasks(mesh, _adamw, step, tasks, _native_adamw)

@@ -2,11 +2,12 @@
 
 from gptmesh.config import Config
 from gptmesh.mesh.fetching import Fetcher, Storage
+from gptmesh.mesh.packed import Packing
 from gptmesh.mesh.placement import PlacementMesh
 from gptmesh.mesh.shim import mtf
 from gptmesh.mesh.variables import VariableStore, padded
 from gptmesh.model.binding import BoundModel
-from gptmesh.model.weights import weight_specs
+from gptmesh.model.weights import WeightSpec, is_packable, weight_specs
 from gptmesh.optim.slots import replica_axis, weight_dims
 
 
@@ -17,13 +18,22 @@ def host_device(config: Config, mesh: PlacementMesh) -> str | None:
     return f"/device:CPU:{0 if mesh.on_gpus else len(mesh.devices)}"
 
 
-def bind_weights(config: Config, store: VariableStore, mesh: PlacementMesh) -> BoundModel:
-    """The model on the store's variables."""
+def _packing(config: Config, name: str, spec: WeightSpec) -> Packing | None:
+    if not is_packable(name):
+        return None
+    return Packing(config.weight_dtype, spec.output_axes or 1, transposed=spec.output_axes > 0)
+
+
+def bind_weights(
+    config: Config, store: VariableStore, mesh: PlacementMesh, frozen: bool = False
+) -> BoundModel:
+    """The model on the store's variables. If it is `frozen`, none of them will be trained."""
     specs, store.host = weight_specs(config), host_device(config, mesh)
-    slices = {
-        name: store.get(name, weight_dims(config, spec), mesh).read()
-        for name, spec in specs.items()
-    }
+    can_pack, slices = bool(mesh.kernels) and not config.fetches_weights, {}
+    for name, spec in specs.items():
+        packing = _packing(config, name, spec) if frozen or not spec.trainable else None
+        dims, packed = weight_dims(config, spec), can_pack and packing is not None
+        slices[name] = store.get(name, dims, mesh, packing, packed).read()
     if not config.fetches_weights:
         return BoundModel(config, mesh, slices)
     fetcher = Fetcher()

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 
+from gptmesh.mesh.packed import Packed
 from gptmesh.mesh.placement import PlacementMesh
 from gptmesh.mesh.variables import Variable
 from gptmesh.runtime import tf
@@ -14,15 +15,22 @@ def squared_norms(
 
     Each element counts once, however many devices and processes hold it.
     """
-    halves, shares, owners = [], [], []
+    sums, shares, owners = [], [], []
     for index, (variable, parts) in enumerate(tensors.items()):
         for held, part in zip(variable.slices, parts, strict=True):
             with tf.device(held.device):
-                halves.append(tf.nn.l2_loss(part))
-            shares.append(2 / held.copies)
+                sums.append(_sum_squares(mesh, part))
+            shares.append(1 / held.copies)
             owners.append(index)
-    squares = tf.math.unsorted_segment_sum(tf.stack(halves) * shares, owners, len(tensors))
+    squares = tf.math.unsorted_segment_sum(tf.stack(sums) * shares, owners, len(tensors))
     return mesh.sum_over_processes(squares)
+
+
+def _sum_squares(mesh: PlacementMesh, x: tf.Tensor | Packed) -> tf.Tensor:
+    x = x.as_stored() if isinstance(x, Packed) else x
+    if mesh.kernels:
+        return mesh.kernels.run("sum_squares", {"x": x}, [(tf.float32, [])])[0]
+    return 2 * tf.nn.l2_loss(x)
 
 
 def clipping_factor(norm: tf.Tensor, limit: float | None) -> tf.Tensor:

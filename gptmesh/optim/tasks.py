@@ -37,18 +37,25 @@ class Task(NamedTuple):
 
 
 def run_tasks(
-    mesh: PlacementMesh, function: Callable[..., Any], step: Step, tasks: Sequence[Task]
+    mesh: PlacementMesh,
+    function: Callable[..., Any],
+    step: Step,
+    tasks: Sequence[Task],
+    native: Callable[..., list[tf.Tensor]] | None = None,
 ) -> list[list[PerDevice]]:
-    """Each task's results."""
-    calls, stepwise = collections.defaultdict(list), {}
+    """Each task's results. `native` takes the kernels first, and writes to variables itself."""
+    calls, stepwise, results = collections.defaultdict(list), {}, {}
     for number, task in enumerate(tasks):
         for index, place in enumerate(task.split.slices):
             slices = [argument[place.owner] for argument in task.arguments]
-            if inspect.isgeneratorfunction(function) and split_axes(mesh, task.split.dims):
+            if native and mesh.kernels:
+                with tf.device(place.device):
+                    results[number, index] = native(mesh.kernels, step, *slices, **task.settings)
+            elif inspect.isgeneratorfunction(function) and split_axes(mesh, task.split.dims):
                 stepwise[number, index] = slices
             else:
                 calls[task.call, place.owner, place.device].append(((number, index), slices))
-    results = _run_in_step(mesh, function, step, tasks, stepwise)
+    results |= _run_in_step(mesh, function, step, tasks, stepwise)
     for (*_, device), members in calls.items():
         keys, arguments = zip(*members, strict=True)
         settings = tuple(tuple(tasks[number].settings.items()) for number, _ in keys)

@@ -12,6 +12,7 @@ import numpy as np
 from gptmesh.config import Config
 from gptmesh.mesh.kernel import sizes
 from gptmesh.mesh.machine import usable_memory
+from gptmesh.mesh.native import runs_natively
 from gptmesh.mesh.random import make_key
 from gptmesh.model.binding import BoundModel
 from gptmesh.model.weights import count_parameters
@@ -107,6 +108,8 @@ def generate(
 
 def worth_a_second_copy(config: Config, n_rows: int, max_tokens: int) -> bool:
     """Whether to generate with `many_rows`, which first copies the kernels."""
+    if runs_natively(config):
+        return False
     room = 4 * count_parameters(config) * np.float32().nbytes <= usable_memory()
     return n_rows >= 4 and max_tokens >= 16 and room
 

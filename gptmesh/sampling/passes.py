@@ -55,35 +55,32 @@ class _Extending:
     """Adds one token to each cache, and attends to the cache."""
 
     old: list[ops.Ring]
-    begin: ByWindow
     cursor: mtf.Tensor
     reach: mtf.Tensor
     made: list[ops.Ring] = dataclasses.field(default_factory=list)
 
     def softmax(self, heads: Heads, scope: Scope) -> ops.Attended:
-        ring, scale = self._write(heads, scope), score_scale(scope.config)
-        return ops.cached_attention(heads.q, ring, self.cursor, self.reach, scale)
+        old, scale = self.old[len(self.made)], score_scale(scope.config)
+        attended, ring = ops.cached_attention(heads, old, self.cursor, self.reach, scale)
+        self.made.append(ring)
+        return attended
 
     def linear(self, heads: Heads, scope: Scope) -> mtf.Tensor:
-        ring = self._write(heads, scope)
-        return ops.cached_linear_attention(heads.q, ring, self.cursor, self.reach)
-
-    def _write(self, heads: Heads, scope: Scope) -> ops.Ring:
-        begin = self.begin[window(scope.config, scope.layer)]
-        self.made.append(self.old[len(self.made)].write(heads.k, heads.v, begin))
-        return self.made[-1]
+        old = self.old[len(self.made)]
+        mixed, ring = ops.cached_linear_attention(heads, old, self.cursor, self.reach)
+        self.made.append(ring)
+        return mixed
 
 
 class CachedDecoder:
     def __init__(self, bound: BoundModel, many_rows: bool = False) -> None:
         """With `many_rows`, tokens are read with a second copy of the kernels (see `turned`)."""
-        config = bound.config
+        config, many_rows = bound.config, many_rows and not bound.mesh.kernels
         self._bound, self._for_tokens = bound, bound.turned() if many_rows else bound
         self._many_rows = many_rows
         by_document = config.mask_documents and config.eos_id is not None
         self._boundary = config.eos_id if by_document else -1
         self._ring_dims: list[list[mtf.Dimension]] = []
-        self._n_slots: dict[int | None, tf.Tensor] = {}
 
     def read_prompt(self, tokens: tf.Tensor, lengths: tf.Tensor, room: tf.Tensor) -> Prediction:
         """Reads the first `lengths` of each row in one pass, into caches for `room` positions."""
@@ -91,8 +88,8 @@ class CachedDecoder:
         program, model = bound.begin()
         ids, positions, places = bound.take_tokens(program, tokens)
         ends, radius = bound.take_rows(program, lengths), config.local_attention_radius
-        self._n_slots = {None: tf.convert_to_tensor(room), radius: tf.minimum(room, radius)}
-        n_slots = {key: program.take(count) for key, count in self._n_slots.items()}
+        counts = {None: tf.convert_to_tensor(room), radius: tf.minimum(room, radius)}
+        n_slots = {key: program.take(count) for key, count in counts.items()}
         keys = _Filling(OwnSequence.of(ids, places, config), ends, n_slots)
         hidden = ops.last_position(gpt.hidden(ids, positions, keys, model), ends)
         self._ring_dims = [ring.keys.shape.dims for ring in keys.made]
@@ -114,11 +111,7 @@ class CachedDecoder:
             ops.Ring(*(program.take_slices(slices, dims) for slices in ring))
             for ring, dims in zip(caches.rings, self._ring_dims, strict=True)
         ]
-        begin = {
-            key: program.take(tf.stack([0, 0, cursor % count]), [("axes", 3)])
-            for key, count in self._n_slots.items()
-        }
-        keys = _Extending(old, begin, program.take(cursor), reaches)
+        keys = _Extending(old, program.take(cursor), reaches)
         hidden = gpt.hidden(ids, positions, keys, model)
         logits, rings = self._lower(program, model, hidden, keys.made)
         return Prediction(logits, Caches(rings, cursor, reach))

@@ -21,7 +21,12 @@ class MeshKeys(KeyGroup):
     )
     layout: str | None = key(None, 'Dimensions and their axes, such as `"batch:x,heads:y"`.')
     precision: Literal["float32", "bfloat16", "float16"] = key(
-        "float32", "Type of the activations. Weights stay float32."
+        "float32", "Type of the activations. Weights that are trained stay float32."
+    )
+    weight_dtype: Literal["auto", "float32", "bfloat16", "int8"] = key(
+        "auto",
+        "How matrices that are not trained are held: `auto` is the narrowest type that loses "
+        "nothing, and `int8` rounds them in blocks.",
     )
     recompute_grad: bool = key(False, "Save memory by recomputing each block's activations.")
     compare_replicas_every: Size = key(100, "Steps between comparisons of processes' weights.")

@@ -57,8 +57,8 @@ class SaverHook(Hook):
         return self._store.fetch(state.session, self._store.variables)
 
     def _copy_fits(self) -> bool:
-        parts = [part for v in self._store.variables.values() for part in v.slices]
-        size = 4 * sum(part.variable.shape.num_elements() for part in parts if part.saved_here)
+        variables = self._store.variables.values()
+        size = 4 * sum(v.slice_size for v in variables for part in v.slices if part.saved_here)
         return machine.memory_in_use() + size < _MEMORY_SHARE * machine.usable_memory()
 
     def _begin(self, state: TrainState) -> tuple[int, dict[str, Any]]:

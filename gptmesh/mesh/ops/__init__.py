@@ -12,12 +12,20 @@ from gptmesh.mesh.ops.dense import dense, project
 from gptmesh.mesh.ops.documents import number_documents
 from gptmesh.mesh.ops.embedding import lookup
 from gptmesh.mesh.ops.experts import experts, route
-from gptmesh.mesh.ops.heads import Angles, angles, rotate, split_heads
+from gptmesh.mesh.ops.heads import Angles, angles, as_heads, rotate
 from gptmesh.mesh.ops.linear_attention import linear_attention
 from gptmesh.mesh.ops.loss import training_loss
 from gptmesh.mesh.ops.norm import norm
 from gptmesh.mesh.ops.objectives import CrossEntropy, Entmax, Head
-from gptmesh.mesh.ops.pointwise import activate, add_bias, amplify, cast, drop, gate
+from gptmesh.mesh.ops.pointwise import (
+    NativeActivation,
+    activate,
+    add_bias,
+    amplify,
+    cast,
+    drop,
+    gate,
+)
 from gptmesh.mesh.ops.scores import token_scores
 
 __all__ = [
@@ -26,11 +34,13 @@ __all__ = [
     "CrossEntropy",
     "Entmax",
     "Head",
+    "NativeActivation",
     "Ring",
     "activate",
     "add_bias",
     "amplify",
     "angles",
+    "as_heads",
     "attend_to_memory",
     "attention",
     "cached_attention",
@@ -49,7 +59,6 @@ __all__ = [
     "project",
     "rotate",
     "route",
-    "split_heads",
     "token_scores",
     "training_loss",
 ]

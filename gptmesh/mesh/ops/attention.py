@@ -4,14 +4,16 @@ A block looks only at the keys that the causal mask and the local window can sho
 pass makes the weights again from each query's log-sum-exp, so sequence x sequence is never kept.
 """
 
-from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
 
+from gptmesh.kernels.operation import Kernels, like
 from gptmesh.mesh.derived import derived
 from gptmesh.mesh.dimensions import rename
-from gptmesh.mesh.fused import Fused, Max, Output, Steps, Sum
+from gptmesh.mesh.fused import Fused, Max, Native, Output, Steps, Sum
 from gptmesh.mesh.kernel import kernel, sizes, to_float32
-from gptmesh.mesh.ops.heads import SWAP_HEADS_AND_SEQUENCE
+from gptmesh.mesh.ops.heads import heads_first
 from gptmesh.mesh.random import Dropout, dropout_mask
 from gptmesh.mesh.shim import mtf, tf
 
@@ -142,6 +144,7 @@ def _attend_in_a_loop(
 def _attend(
     q: tf.Tensor, k: tf.Tensor, v: tf.Tensor, *marks: tf.Tensor, plan: _Plan
 ) -> tuple[tf.Tensor, tf.Tensor]:
+    q, k, v = map(heads_first, (q, k, v))
     k, v = for_each_query_head(k, q), for_each_query_head(v, q)
     if q.shape[2] is None and plan.memory.size > _LONGEST_UNROLLED:
         return _attend_in_a_loop(q, k, v, marks, plan)
@@ -150,12 +153,12 @@ def _attend(
         after = blocks[-1][:1] if blocks else ()
         blocks.append(_attend_block(q, k, v, marks, plan, queries, keys, after))
     outputs, log_totals = zip(*blocks, strict=True)
-    return tf.transpose(tf.concat(outputs, 2), SWAP_HEADS_AND_SEQUENCE), tf.concat(log_totals, 2)
+    return heads_first(tf.concat(outputs, 2)), tf.concat(log_totals, 2)
 
 
-def _attention(*slices: tf.Tensor, plan: _Plan) -> Steps:
-    output, log_total = _attend(*slices, plan=plan)
-    if slices[1].shape[2] in (None, plan.memory.size):
+def _attention(*slices: tf.Tensor, plan: _Plan, attend: Callable[..., Any] = _attend) -> Steps:
+    output, log_total = attend(*slices, plan=plan)
+    if slices[1].shape[1] in (None, plan.memory.size):
         return output, log_total
     # Each device attended to its own keys: weigh its output by its share of the softmax.
     top = yield Max(log_total, [plan.memory])
@@ -202,12 +205,12 @@ def _attention_gradient(
     *marks: tf.Tensor,
     plan: _Plan,
     through_total: bool,
-) -> tuple[tf.Tensor, tf.Tensor, tf.Tensor]:
+) -> tuple[tf.Tensor, ...]:
     """With `through_total`, the last of `marks` is the gradient of `log_total`."""
     expected = tf.transpose(tf.reduce_sum(to_float32(dy) * to_float32(y), -1), (0, 2, 1))
     if through_total:
         expected, marks = expected - marks[-1], marks[:-1]
-    dy = tf.transpose(dy, SWAP_HEADS_AND_SEQUENCE)
+    dy, q, own_k, own_v = map(heads_first, (dy, q, own_k, own_v))
     k, v = for_each_query_head(own_k, q), for_each_query_head(own_v, q)
     dq, dk, dv = [], _BlockSums(plan.block_size), _BlockSums(plan.block_size)
     after: list[tf.Tensor] = []
@@ -222,15 +225,50 @@ def _attention_gradient(
         dk.add(keys, d_scores, q[:, :, queries])
         dv.add(keys, tf.cast(weights * kept, v.dtype), dy_block)
         after = [dq[-1], *dk.so_far(keys), *dv.so_far(keys)]
-    return tf.concat(dq, 2), dk.total(own_k), dv.total(own_v)
+    return tuple(map(heads_first, (tf.concat(dq, 2), dk.total(own_k), dv.total(own_v))))
+
+
+def _run_natively(
+    kernels: Kernels, name: str, slices: Sequence[tf.Tensor], results: Any, plan: _Plan, **more: Any
+) -> list[tf.Tensor]:
+    """`slices` are q, k, v and the marks."""
+    names = ["q", "k", "v", "query_places", "key_places"]
+    names += ["query_documents", "key_documents"] if plan.by_document else []
+    names += ["key", "row_numbers", "head_numbers"] if plan.rate else []
+    inputs = dict(zip(names, slices, strict=True)) | more
+    settings = {"causal": plan.causal, "scale": plan.scale, "rate": plan.rate}
+    return kernels.run(name, inputs, results, window=plan.window or 0, **settings)
+
+
+def _native_attend(kernels: Kernels, *slices: tf.Tensor, plan: _Plan) -> list[tf.Tensor]:
+    batch, sequence, heads, _ = slices[0].shape
+    results = [like(slices[0]), (tf.float32, [batch, heads, sequence])]
+    return _run_natively(kernels, "attention", slices, results, plan)
+
+
+def _native_attention(kernels: Kernels, *slices: tf.Tensor, plan: _Plan) -> Steps:
+    return _attention(*slices, plan=plan, attend=functools.partial(_native_attend, kernels))
+
+
+def _native_attention_gradient(
+    kernels: Kernels,
+    dy: tf.Tensor,
+    y: tf.Tensor,
+    log_total: tf.Tensor,
+    *slices: tf.Tensor,
+    plan: _Plan,
+    through_total: bool,
+) -> list[tf.Tensor]:
+    more = {"dy": dy, "y": y, "log_total": log_total}
+    if through_total:
+        slices, more["d_log_total"] = slices[:-1], slices[-1]
+    results = [like(x) for x in slices[:3]]
+    return _run_natively(kernels, "attention_gradient", slices, results, plan, **more)
 
 
 def attended_outputs(q: mtf.Tensor) -> list[Output]:
-    batch, heads, sequence, features = q.shape
-    return [
-        Output([batch, sequence, heads, features], q.dtype),
-        Output([batch, heads, sequence], tf.float32),
-    ]
+    batch, sequence, heads, _ = q.shape
+    return [Output.like(q), Output([batch, heads, sequence], tf.float32)]
 
 
 def attention(
@@ -245,36 +283,42 @@ def attention(
     scale: float,
     dropout: Dropout,
 ) -> Attended:
-    """Takes three of [batch, heads, sequence, features]; `k` and `v` may have fewer heads.
+    """Takes three of [batch, sequence, heads, features]; `k` and `v` may have fewer heads.
 
     `places` numbers the sequence. A query sees the keys less than `window` away that have its own
     number in `documents` [batch, sequence].
     """
-    batch, heads, sequence, _ = q.shape
+    batch, sequence, heads, _ = q.shape
 
     def of_keys(x: mtf.Tensor) -> mtf.Tensor:
         return rename(x, sequence.name, "memory_length")
 
     k, v = of_keys(k), of_keys(v)
     marks = [y for x in (places, documents) if x is not None for y in (x, of_keys(x))]
-    plan = _Plan(k.shape[2], window, causal, documents is not None, scale, dropout.rate)
+    plan = _Plan(k.shape[1], window, causal, documents is not None, scale, dropout.rate)
     inputs = [q, k, v, *marks, *dropout.inputs([batch, heads])]
 
     def gradient(op: Fused, grads: list[mtf.Tensor]) -> list[mtf.Tensor]:
         dy, *d_total = (grad for grad in grads if grad is not None)
         results = [Output.like(q, [plan.memory]), *(Output.like(x, [sequence]) for x in (k, v))]
         saved = [dy, *op.outputs, *inputs, *d_total]
-        return list(
-            Fused(
-                _attention_gradient, saved, results, plan=plan, through_total=bool(d_total)
-            ).outputs
+        native = Native(_native_attention_gradient)
+        backward = Fused(
+            _attention_gradient,
+            saved,
+            results,
+            native=native,
+            plan=plan,
+            through_total=bool(d_total),
         )
+        return list(backward.outputs)
 
     op = Fused(
         _attention,
         inputs,
         attended_outputs(q),
         gradient=gradient,
+        native=Native(_native_attention),
         one_kernel_unless_split=[plan.memory],
         plan=plan,
     )
@@ -292,11 +336,12 @@ def _attend_to_memory(
     scale: float,
     rate: float,
 ) -> tf.Tensor:
+    q = heads_first(q)
     k, v = for_each_query_head(k, q, 0), for_each_query_head(v, q, 0)
     scores = tf.einsum("bhsf,hmf->bhsm", to_float32(q), k) * scale
     weights = tf.nn.softmax(tf.concat([log_total[..., None], scores], -1))
     kept = weights[..., 1:] * (dropout_mask(noise, rate) if rate else 1.0)
-    own = to_float32(mixed) * tf.transpose(weights[..., :1], SWAP_HEADS_AND_SEQUENCE)
+    own = to_float32(mixed) * heads_first(weights[..., :1])
     return tf.cast(own + tf.einsum("bhsm,hmf->bshf", kept, v), mixed.dtype)
 
 
@@ -304,7 +349,8 @@ def attend_to_memory(
     attended: Attended, q: mtf.Tensor, k: mtf.Tensor, v: mtf.Tensor, scale: float, dropout: Dropout
 ) -> mtf.Tensor:
     """What `attention` would have mixed, had it also seen learned [heads, memory, features]."""
-    noise, result = dropout.inputs([*q.shape[:3], k.shape[1]]), Output.like(attended.mixed)
+    noise = dropout.inputs([*attended.log_total.shape, k.shape[1]])
+    result = Output.like(attended.mixed)
     return derived(
         _attend_to_memory, [*attended, q, k, v], noise, result, scale=scale, rate=dropout.rate
     )

@@ -5,11 +5,14 @@ slot, `cursor` mod slots, so one slice update writes them all, in place. A local
 long as its window, so old keys leave it by being overwritten.
 """
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
-from gptmesh.mesh.fused import Fused, Output
+from gptmesh.kernels.operation import Kernels, like
+from gptmesh.mesh.fused import Fused, Native, Output
 from gptmesh.mesh.kernel import kernel, sizes, to_float32
 from gptmesh.mesh.ops.attention import HIDDEN, Attended, attended_outputs
+from gptmesh.mesh.ops.heads import heads_first
 from gptmesh.mesh.ops.linear_attention import key_weights
 from gptmesh.mesh.shim import mtf, tf
 
@@ -18,13 +21,13 @@ FILLED_CURSOR = -1
 
 def _fill_cache(x: tf.Tensor, lengths: tf.Tensor, n_slots: tf.Tensor) -> tf.Tensor:
     positions = tf.maximum(lengths[:, None] + tf.range(-n_slots, 0), 0)
-    ring = tf.gather(x, positions, axis=2, batch_dims=1)
-    return tf.compat.v1.placeholder_with_default(ring, [None, x.shape[1], None, x.shape[3]])
+    ring = heads_first(tf.gather(x, positions, batch_dims=1))
+    return tf.compat.v1.placeholder_with_default(ring, [None, x.shape[2], None, x.shape[3]])
 
 
 def fill_cache(x: mtf.Tensor, lengths: mtf.Tensor, n_slots: mtf.Tensor) -> mtf.Tensor:
-    """A ring from the first `lengths` [batch] positions of [batch, heads, sequence, features]."""
-    batch, heads, sequence, features = x.shape
+    """A ring from the first `lengths` [batch] positions of [batch, sequence, heads, features]."""
+    batch, sequence, heads, features = x.shape
     result = Output([batch, heads, mtf.Dimension("slots", sequence.size), features], x.dtype)
     return Fused(_fill_cache, [x, lengths, n_slots], [result]).outputs[0]
 
@@ -39,30 +42,25 @@ def last_position(x: mtf.Tensor, lengths: mtf.Tensor) -> mtf.Tensor:
     return Fused(_last_position, [x, lengths], [Output.like(x)]).outputs[0]
 
 
-def _write(ring: tf.Tensor, x: tf.Tensor, begin: tf.Tensor) -> tf.Tensor:
-    # A kernel would copy the whole ring, and so does a scatter.
-    whole = 0b011
-    return tf.raw_ops.TensorStridedSliceUpdate(
-        input=ring,
-        value=x,
-        begin=begin,
-        end=begin + 1,
-        strides=[1] * 3,
-        begin_mask=whole,
-        end_mask=whole,
-    )
-
-
 class Ring(NamedTuple):
     """A layer's cache."""
 
     keys: mtf.Tensor
     values: mtf.Tensor
 
-    def write(self, k: mtf.Tensor, v: mtf.Tensor, begin: mtf.Tensor) -> "Ring":
-        """Takes in a sequence of one. `begin` is (0, 0, the slot)."""
-        pairs = zip(self, (k, v), strict=True)
-        return Ring(*(Fused(_write, [r, x, begin], [Output.like(r)]).outputs[0] for r, x in pairs))
+
+def _write(ring: tf.Tensor, x: tf.Tensor, cursor: tf.Tensor) -> tf.Tensor:
+    # A kernel would copy the whole ring, and so does a scatter.
+    whole, begin = 0b011, tf.stack([0, 0, cursor % sizes(ring)[2]])
+    return tf.raw_ops.TensorStridedSliceUpdate(
+        input=ring,
+        value=tf.reshape(x, [-1, x.shape[2], 1, x.shape[3]]),
+        begin=begin,
+        end=begin + 1,
+        strides=[1] * 3,
+        begin_mask=whole,
+        end_mask=whole,
+    )
 
 
 def _visible(ring: tf.Tensor, cursor: tf.Tensor, reach: tf.Tensor) -> tf.Tensor:
@@ -73,15 +71,15 @@ def _visible(ring: tf.Tensor, cursor: tf.Tensor, reach: tf.Tensor) -> tf.Tensor:
 
 def _by_shared_head(q: tf.Tensor, keys: tf.Tensor) -> tf.Tensor:
     """The queries that share a head of keys, side by side in place of the sequence."""
-    return tf.reshape(q, [-1, keys.shape[1], q.shape[1] // keys.shape[1], q.shape[3]])
+    return tf.reshape(q, [-1, keys.shape[1], q.shape[2] // keys.shape[1], q.shape[3]])
 
 
 def _as_one_position(mixed: tf.Tensor, q: tf.Tensor) -> tf.Tensor:
-    return tf.cast(tf.reshape(mixed, [-1, 1, q.shape[1], q.shape[3]]), q.dtype)
+    return tf.cast(tf.reshape(mixed, [-1, 1, q.shape[2], q.shape[3]]), q.dtype)
 
 
 @kernel
-def _cached_attention(
+def _attend_to_ring(
     q: tf.Tensor,
     keys: tf.Tensor,
     values: tf.Tensor,
@@ -93,16 +91,43 @@ def _cached_attention(
     scores = to_float32(tf.matmul(_by_shared_head(q, keys), keys, transpose_b=True)) * scale
     scores = tf.where(_visible(keys, cursor, reach)[:, None, None], scores, HIDDEN)
     mixed = tf.matmul(tf.cast(tf.nn.softmax(scores), values.dtype), values)
-    log_total = tf.reshape(tf.reduce_logsumexp(scores, -1), [-1, q.shape[1], 1])
+    log_total = tf.reshape(tf.reduce_logsumexp(scores, -1), [-1, q.shape[2], 1])
     return _as_one_position(mixed, q), log_total
 
 
+def _cached_attention(
+    q: tf.Tensor,
+    k: tf.Tensor,
+    v: tf.Tensor,
+    keys: tf.Tensor,
+    values: tf.Tensor,
+    cursor: tf.Tensor,
+    reach: tf.Tensor,
+    *,
+    scale: float,
+) -> tuple[tf.Tensor, ...]:
+    ring = _write(keys, k, cursor), _write(values, v, cursor)
+    return *_attend_to_ring(q, *ring, cursor, reach, scale=scale), *ring
+
+
+def _native_cached_attention(kernels: Kernels, *slices: tf.Tensor, scale: float) -> list[tf.Tensor]:
+    inputs = dict(zip(("q", "k", "v", "keys", "values", "cursor", "reach"), slices, strict=True))
+    q, ring = inputs["q"], like(inputs["keys"])
+    results = [like(q), (tf.float32, [q.shape[0], q.shape[2], 1]), ring, ring]
+    return kernels.run("cached_attention", inputs, results, scale=scale)
+
+
 def cached_attention(
-    q: mtf.Tensor, ring: Ring, cursor: mtf.Tensor, reach: mtf.Tensor, scale: float
-) -> Attended:
-    """`attention` for a sequence of one, which sees the `reach` [batch, 1] newest positions."""
-    inputs = [q, *ring, cursor, reach]
-    return Attended(*Fused(_cached_attention, inputs, attended_outputs(q), scale=scale).outputs)
+    heads: Sequence[mtf.Tensor], ring: Ring, cursor: mtf.Tensor, reach: mtf.Tensor, scale: float
+) -> tuple[Attended, Ring]:
+    """`attention` for q, k and v of a sequence of one, and the ring that has taken those in.
+
+    The query sees the `reach` [batch, 1] newest positions.
+    """
+    inputs, native = [*heads, *ring, cursor, reach], Native(_native_cached_attention)
+    results = [*attended_outputs(heads[0]), *map(Output.like, ring)]
+    outputs = Fused(_cached_attention, inputs, results, native=native, scale=scale).outputs
+    return Attended(*outputs[:2]), Ring(*outputs[2:])
 
 
 @kernel
@@ -117,8 +142,11 @@ def _cached_linear_attention(
 
 
 def cached_linear_attention(
-    q: mtf.Tensor, ring: Ring, cursor: mtf.Tensor, reach: mtf.Tensor
-) -> mtf.Tensor:
-    """`linear_attention` for a sequence of one."""
+    heads: Sequence[mtf.Tensor], ring: Ring, cursor: mtf.Tensor, reach: mtf.Tensor
+) -> tuple[mtf.Tensor, Ring]:
+    """The same for `linear_attention`."""
+    q, *newest = heads
+    pairs = zip(ring, newest, strict=True)
+    ring = Ring(*(Fused(_write, [r, x, cursor], [Output.like(r)]).outputs[0] for r, x in pairs))
     inputs = [q, *ring, cursor, reach]
-    return Fused(_cached_linear_attention, inputs, attended_outputs(q)[:1]).outputs[0]
+    return Fused(_cached_linear_attention, inputs, [Output.like(q)]).outputs[0], ring

@@ -1,10 +1,12 @@
-"""Products with weights, as plain two-dimensional `tf.matmul`s, which oneDNN runs fastest."""
+"""Products with weights. TensorFlow's are plain two-dimensional ones, which it runs fastest."""
 
 import math
 from collections.abc import Sequence
 
-from gptmesh.mesh.fused import Fused, Output, again
+from gptmesh.kernels.operation import Kernels
+from gptmesh.mesh.fused import Fused, Native, Output, again
 from gptmesh.mesh.kernel import sizes, to_float32
+from gptmesh.mesh.ops.matmul import matmul
 from gptmesh.mesh.shim import mtf, tf
 
 
@@ -41,6 +43,24 @@ def _dense_weight_gradient(x: tf.Tensor, dy: tf.Tensor, *, n_in: int) -> tf.Tens
     return tf.reshape(to_float32(dw), x.shape[n_rows:] + dy.shape[n_rows:])
 
 
+def _native_dense(
+    kernels: Kernels, x: tf.Tensor, weight: tf.Tensor, *, n_in: int, **added: tf.Tensor
+) -> tf.Tensor:
+    return matmul(kernels, x, weight, n_in, **added)
+
+
+def _native_input_gradient(
+    kernels: Kernels, dy: tf.Tensor, weight: tf.Tensor, *, n_in: int, **added: tf.Tensor
+) -> tf.Tensor:
+    return matmul(kernels, dy, weight, weight.shape.rank - n_in, transpose_b=True, **added)
+
+
+def _native_weight_gradient(
+    kernels: Kernels, x: tf.Tensor, dy: tf.Tensor, *, n_in: int
+) -> tf.Tensor:
+    return matmul(kernels, x, dy, x.shape.rank - n_in, transpose_a=True, dtype=tf.float32)
+
+
 def _dense_turned(x: tf.Tensor, weight: tf.Tensor, *, n_in: int) -> tf.Tensor:
     # As a batched product's left side, oneDNN reads the weights where they lie, without packing.
     left = tf.cast(as_matrix(weight, n_in), x.dtype)[None]
@@ -63,14 +83,19 @@ def dense(x: mtf.Tensor, weight: mtf.Tensor, trainable: bool = True) -> mtf.Tens
         [dy], dw = grads, []
         if trainable:
             inputs, result = [again(x, dy), dy], Output.like(weight, summed=rows)
-            dw = Fused(_dense_weight_gradient, inputs, [result], n_in=n_in).outputs
+            native = Native(_native_weight_gradient)
+            dw = Fused(_dense_weight_gradient, inputs, [result], native=native, n_in=n_in).outputs
         # Left to itself, the executor puts off weight gradients and keeps their inputs alive.
-        result = Output.like(x, summed=outer)
-        dx = Fused(_dense_input_gradient, [dy, weight], [result], after=dw, n_in=n_in).outputs
+        result, native = Output.like(x, summed=outer), Native(_native_input_gradient, ("addend",))
+        dx = Fused(
+            _dense_input_gradient, [dy, weight], [result], native=native, after=dw, n_in=n_in
+        ).outputs
         return [*dx, *dw]
 
     result = Output(rows + outer, x.dtype, summed=inner)
-    return Fused(_dense, [x, weight], [result], gradient=gradient, n_in=n_in).outputs[0]
+    native = Native(_native_dense, ("bias", "addend"))
+    op = Fused(_dense, [x, weight], [result], gradient=gradient, native=native, n_in=n_in)
+    return op.outputs[0]
 
 
 def against_rows(x: tf.Tensor, table: tf.Tensor) -> tf.Tensor:
@@ -83,8 +108,12 @@ def _project(x: tf.Tensor, table: tf.Tensor) -> tf.Tensor:
     return _with_rows_of(x, -1, logits, table.shape[:1])
 
 
+def native_against_rows(kernels: Kernels, x: tf.Tensor, table: tf.Tensor) -> tf.Tensor:
+    return matmul(kernels, x, table, transpose_b=True, dtype=tf.float32)
+
+
 def project(x: mtf.Tensor, table: mtf.Tensor) -> mtf.Tensor:
     """Logits, for inference: [rows..., embd] and [vocab, embd] give [rows..., vocab]."""
     vocab, embd = table.shape
     result = Output([*x.shape[:-1], vocab], tf.float32, summed=[embd])
-    return Fused(_project, [x, table], [result]).outputs[0]
+    return Fused(_project, [x, table], [result], native=Native(native_against_rows)).outputs[0]

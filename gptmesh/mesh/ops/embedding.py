@@ -1,7 +1,9 @@
 """Looking up rows of a table whose rows may lie on other devices."""
 
+from gptmesh.kernels.operation import Kernels
 from gptmesh.mesh.dimensions import indices
-from gptmesh.mesh.fused import Fused, Output
+from gptmesh.mesh.fused import Fused, Native, Output
+from gptmesh.mesh.packed import matrix_input
 from gptmesh.mesh.shim import mtf, tf
 
 
@@ -18,19 +20,44 @@ def _lookup(table: tf.Tensor, ids: tf.Tensor, rows: tf.Tensor, *, n_rows: int) -
     return tf.where(local[..., None] >= 0, tf.gather(table, tf.maximum(local, 0)), 0.0)
 
 
-def _lookup_gradient(dy: tf.Tensor, ids: tf.Tensor, rows: tf.Tensor) -> tf.Tensor:
+def _lookup_gradient(dy: tf.Tensor, ids: tf.Tensor, rows: tf.Tensor, *, n_rows: int) -> tf.Tensor:
     return tf.math.unsorted_segment_sum(dy, _local_rows(ids, rows), rows.shape[0])
+
+
+def _native_lookup(
+    kernels: Kernels, table: tf.Tensor, ids: tf.Tensor, rows: tf.Tensor, *, n_rows: int
+) -> tf.Tensor:
+    inputs, settings = matrix_input("table", table, 1)
+    inputs |= {"ids": ids, "rows": rows}
+    result = tf.float32, [*ids.shape, table.shape[1]]
+    return kernels.run("lookup", inputs, [result], n_rows=n_rows, **settings)[0]
+
+
+def _native_lookup_gradient(
+    kernels: Kernels,
+    dy: tf.Tensor,
+    ids: tf.Tensor,
+    rows: tf.Tensor,
+    *,
+    n_rows: int,
+    addend: tf.Tensor | None = None,
+) -> tf.Tensor:
+    inputs = {"dy": dy, "ids": ids, "rows": rows, "addend": addend}
+    result = tf.float32, [rows.shape[0], dy.shape[-1]]
+    return kernels.run("lookup_gradient", inputs, [result], n_rows=n_rows)[0]
 
 
 def lookup(table: mtf.Tensor, ids: mtf.Tensor) -> mtf.Tensor:
     """[rows, embd] at [batch, sequence] gives [batch, sequence, embd]."""
     row_dim, embd = table.shape
-    rows = indices(table.mesh, row_dim)
+    rows, n_rows = indices(table.mesh, row_dim), row_dim.size
 
     def gradient(_: Fused, grads: list[mtf.Tensor]) -> list[mtf.Tensor]:
         result = Output.like(table, summed=ids.shape.dims)
-        return list(Fused(_lookup_gradient, [*grads, ids, rows], [result]).outputs)
+        inputs, native = [*grads, ids, rows], Native(_native_lookup_gradient, ("addend",))
+        return list(Fused(_lookup_gradient, inputs, [result], native=native, n_rows=n_rows).outputs)
 
     result = Output([*ids.shape, embd], table.dtype, summed=[row_dim])
-    inputs = [table, ids, rows]
-    return Fused(_lookup, inputs, [result], gradient=gradient, n_rows=row_dim.size).outputs[0]
+    inputs, native = [table, ids, rows], Native(_native_lookup)
+    op = Fused(_lookup, inputs, [result], gradient=gradient, native=native, n_rows=n_rows)
+    return op.outputs[0]

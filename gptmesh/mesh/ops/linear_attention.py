@@ -6,9 +6,10 @@ those averages by the softmax of its own features.
 
 from gptmesh.mesh.derived import derived
 from gptmesh.mesh.dimensions import gathered, scattered
+from gptmesh.mesh.fused import Output
 from gptmesh.mesh.kernel import kernel, sizes, to_float32
-from gptmesh.mesh.ops.attention import attended_outputs, for_each_query_head
-from gptmesh.mesh.ops.heads import SWAP_HEADS_AND_SEQUENCE
+from gptmesh.mesh.ops.attention import for_each_query_head
+from gptmesh.mesh.ops.heads import heads_first
 from gptmesh.mesh.shim import mtf, tf
 
 _CHUNK = 64
@@ -22,6 +23,7 @@ def key_weights(k: tf.Tensor) -> tf.Tensor:
 
 @kernel
 def _linear_attention(q: tf.Tensor, k: tf.Tensor, v: tf.Tensor) -> tf.Tensor:
+    q, k, v = map(heads_first, (q, k, v))
     batch, heads, length, features = sizes(q)
 
     def in_chunks(x: tf.Tensor) -> tf.Tensor:
@@ -35,10 +37,10 @@ def _linear_attention(q: tf.Tensor, k: tf.Tensor, v: tf.Tensor) -> tf.Tensor:
     earlier = tf.cumsum(tf.matmul(keys, values, transpose_a=True), 2, exclusive=True)
     mixed = tf.matmul(near, values) + tf.matmul(queries, earlier)
     mixed = tf.reshape(mixed, [batch, heads, -1, features])[:, :, :length]
-    return tf.cast(tf.transpose(mixed, SWAP_HEADS_AND_SEQUENCE), q.dtype)
+    return tf.cast(heads_first(mixed), q.dtype)
 
 
 def linear_attention(q: mtf.Tensor, k: mtf.Tensor, v: mtf.Tensor) -> mtf.Tensor:
-    """Three of [batch, heads, sequence, features] give [batch, sequence, heads, features]."""
+    """Three of [batch, sequence, heads, features] give a fourth."""
     q, k, v = (gathered(x, "sequence") for x in (q, k, v))
-    return scattered(derived(_linear_attention, [q, k, v], [], attended_outputs(q)[0]), "sequence")
+    return scattered(derived(_linear_attention, [q, k, v], [], Output.like(q)), "sequence")

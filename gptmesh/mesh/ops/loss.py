@@ -3,11 +3,14 @@
 import math
 from typing import NamedTuple
 
+from gptmesh.kernels.operation import Kernels, like
 from gptmesh.mesh.dimensions import indices
-from gptmesh.mesh.fused import Fused, Output, Steps, Sum
+from gptmesh.mesh.fused import Fused, Native, Output, Steps, Sum
 from gptmesh.mesh.kernel import kernel, to_float32
 from gptmesh.mesh.ops.dense import against_rows, as_matrix
-from gptmesh.mesh.ops.objectives import Objective, Tile, tile_parts
+from gptmesh.mesh.ops.matmul import matmul
+from gptmesh.mesh.ops.objectives import CrossEntropy, Objective, Tile, tile_parts
+from gptmesh.mesh.ops.scores import native_score_parts
 from gptmesh.mesh.shim import mtf, tf
 
 # Enough tokens for products to run at full speed, and a tile of logits that stays in the cache.
@@ -85,6 +88,48 @@ def _accumulate(total: tf.Tensor | None, part: tf.Tensor) -> tf.Tensor:
     return to_float32(part) if total is None else total + to_float32(part)
 
 
+def _native_loss(
+    kernels: Kernels,
+    hidden: tf.Tensor,
+    table: tf.Tensor,
+    labels: tf.Tensor,
+    ids: tf.Tensor,
+    weight: tf.Tensor,
+    *,
+    dims: tuple[mtf.Dimension, mtf.Dimension],
+    objective: CrossEntropy,
+    frozen: bool,
+) -> Steps:
+    """Takes the whole vocabulary at once: a row of logits becomes its gradient where it lies."""
+    (vocab, embd), head = dims, objective.head
+    rows, labels = as_matrix(hidden, 1), tf.reshape(labels, [-1])
+    chunks = _even_parts(rows.shape[0], CHUNK_TOKENS)
+    sums, d_rows, d_table = [], [], []
+    for x, y in zip(tf.split(rows, chunks), tf.split(labels, chunks), strict=True):
+        with tf.control_dependencies(d_rows[-1:] + d_table):  # One chunk's logits at a time.
+            logits = matmul(kernels, x, table, transpose_b=True)
+        logits = yield Sum(logits, [embd])
+        inputs = {"logits": logits, "labels": y, "ids": ids, "weight": weight}
+        settings = {"n_vocab": head.n_vocab, "z_loss": objective.z_loss}
+        if ids.shape[0] == vocab.size:
+            results = [like(logits), like(y, tf.float32)]
+            d_logits, losses = kernels.run("cross_entropy", inputs, results, **settings)
+        else:
+            parts = tf.stack(native_score_parts(kernels, logits, y, ids, head=head)[:3])[:, None]
+            losses, (inputs["log_z"],) = yield from objective.statistics([], parts, vocab)
+            [d_logits] = kernels.run("cross_entropy", inputs, [like(logits)], **settings)
+            losses *= to_float32(y >= 0)
+        sums.append(losses)
+        d_rows.append(matmul(kernels, d_logits, table))
+        if not frozen:
+            so_far = d_table[0] if d_table else None
+            d_table = [
+                matmul(kernels, d_logits, x, transpose_a=True, dtype=tf.float32, addend=so_far)
+            ]
+    d_hidden = tf.reshape(tf.concat(d_rows, 0), hidden.shape)
+    return tf.reduce_sum(tf.concat(sums, 0)), d_hidden, *d_table
+
+
 def training_loss(
     hidden: mtf.Tensor,
     table: mtf.Tensor,
@@ -101,10 +146,12 @@ def training_loss(
     vocab, embd = table.shape
     rows = labels.shape.dims
     results = [Output([], tf.float32, rows), Output.like(hidden, [vocab])]
+    is_usual = isinstance(objective, CrossEntropy) and not objective.head.soft_cap
     op = Fused(
         _loss,
         [hidden, table, labels, indices(table.mesh, vocab), weight],
         results if frozen else [*results, Output.like(table, rows)],
+        native=Native(_native_loss) if is_usual else None,
         dims=(vocab, embd),
         objective=objective,
         frozen=frozen,

@@ -1,6 +1,7 @@
 """Layer norm and RMSNorm over the last dimension."""
 
-from gptmesh.mesh.fused import Fused, Output, Steps, Sum
+from gptmesh.kernels.operation import Kernels, like
+from gptmesh.mesh.fused import Fused, Native, Output, Steps, Sum
 from gptmesh.mesh.kernel import sum_leading, to_float32
 from gptmesh.mesh.ops.pointwise import Bias, plus_bias
 from gptmesh.mesh.shim import mtf, tf
@@ -47,11 +48,45 @@ def _norm_gradient(
     return tf.cast(dx * inverse_std, x.dtype), d_gain, *d_bias
 
 
+def _native_norm(
+    kernels: Kernels,
+    x: tf.Tensor,
+    gain: tf.Tensor,
+    bias: tf.Tensor | None = None,
+    *,
+    dim: mtf.Dimension,
+    centred: bool,
+    epsilon: float,
+    dtype: tf.DType,
+) -> list[tf.Tensor]:
+    results = [like(x, dtype), *[(tf.float32, x.shape[:-1])] * (1 + centred)]
+    inputs = {"x": x, "gain": gain, "bias": bias}
+    return kernels.run("norm", inputs, results, centred=centred, epsilon=epsilon)
+
+
+def _native_norm_gradient(
+    kernels: Kernels,
+    dy: tf.Tensor,
+    x: tf.Tensor,
+    gain: tf.Tensor,
+    inverse_std: tf.Tensor,
+    mean: tf.Tensor | None = None,
+    *,
+    dim: mtf.Dimension,
+    biased: bool,
+    addend: tf.Tensor | None = None,
+) -> list[tf.Tensor]:
+    inputs = {"dy": dy, "x": x, "gain": gain, "inverse_std": inverse_std}
+    results = [like(x), *[like(gain)] * (1 + biased)]
+    return kernels.run("norm_gradient", inputs | {"mean": mean, "addend": addend}, results)
+
+
 def norm(
     x: mtf.Tensor, gain: mtf.Tensor, bias: Bias, *, centred: bool, epsilon: float, dtype: tf.DType
 ) -> mtf.Tensor:
     """[rows..., width] gives the same in `dtype`. The gain is [width], or one number."""
     *rows, dim = x.shape
+    has_native = gain.shape.ndims > 0
 
     def gradient(op: Fused, grads: list[mtf.Tensor]) -> list[mtf.Tensor]:
         inputs = [grads[0], x, gain, *op.outputs[1:]]
@@ -60,6 +95,7 @@ def norm(
             _norm_gradient,
             inputs,
             results,
+            native=Native(_native_norm_gradient, ("addend",), [dim]) if has_native else None,
             one_kernel_unless_split=[dim],
             dim=dim,
             biased=bool(bias),
@@ -71,6 +107,7 @@ def norm(
         [x, gain, *bias],
         [Output(x.shape.dims, dtype), *[Output(rows, tf.float32)] * (1 + centred)],
         gradient=gradient,
+        native=Native(_native_norm, unless_split=[dim]) if has_native else None,
         one_kernel_unless_split=[dim],
         cheap=True,
         dim=dim,

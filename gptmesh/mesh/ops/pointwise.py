@@ -1,15 +1,27 @@
 """The element-wise work between products. A `bias` is a list of one tensor, or of none."""
 
 from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
+from gptmesh.kernels.operation import ACTIVATIONS, Kernels, like
 from gptmesh.mesh.derived import derived
-from gptmesh.mesh.fused import Fused, Output
+from gptmesh.mesh.fused import Fused, Native, Output
 from gptmesh.mesh.kernel import kernel, sum_leading, to_float32
 from gptmesh.mesh.random import Dropout, dropout_mask
 from gptmesh.mesh.shim import mtf, tf
 
 Activation = Callable[[tf.Tensor], tf.Tensor]
 Bias = Sequence[mtf.Tensor]
+
+
+class NativeActivation(NamedTuple):
+    """An activation that the native kernels know too, by `name`."""
+
+    name: str
+    function: Activation
+
+    def __call__(self, x: tf.Tensor) -> tf.Tensor:
+        return self.function(x)
 
 
 def plus_bias(x: tf.Tensor, bias: Sequence[tf.Tensor]) -> tf.Tensor:
@@ -21,9 +33,33 @@ def _activate(x: tf.Tensor, *bias: tf.Tensor, activation: Activation) -> tf.Tens
     return tf.cast(activation(plus_bias(x, bias)), x.dtype)
 
 
+def _activated(
+    function: Callable[..., tf.Tensor],
+    inputs: Sequence[mtf.Tensor],
+    names: Sequence[str],
+    activation: Activation,
+) -> mtf.Tensor:
+    """`names` are what the native kernels call the inputs, and those that may follow them."""
+
+    def forward(kernels: Kernels, *slices: tf.Tensor, activation: NativeActivation) -> Any:
+        named, kind = dict(zip(names, slices, strict=False)), ACTIVATIONS.index(activation.name)
+        return kernels.run("activate", named, [like(slices[0])], kind=kind)
+
+    def backward(kernels: Kernels, *slices: tf.Tensor, activation: NativeActivation) -> Any:
+        named, kind = (
+            dict(zip(["dy", *names], slices, strict=False)),
+            ACTIVATIONS.index(activation.name),
+        )
+        return kernels.run("activate_gradient", named, [like(x) for x in slices[1:]], kind=kind)
+
+    native = (forward, backward) if isinstance(activation, NativeActivation) else None
+    result = Output.like(inputs[0])
+    return derived(function, inputs, [], result, cheap=True, native=native, activation=activation)
+
+
 def activate(x: mtf.Tensor, bias: Bias, activation: Activation) -> mtf.Tensor:
     """activation(x + bias)."""
-    return derived(_activate, [x, *bias], [], Output.like(x), cheap=True, activation=activation)
+    return _activated(_activate, [x, *bias], ["x", "bias"], activation)
 
 
 @kernel
@@ -33,8 +69,8 @@ def _gate(x: tf.Tensor, gates: tf.Tensor, *biases: tf.Tensor, activation: Activa
 
 def gate(x: mtf.Tensor, gates: mtf.Tensor, biases: Bias, activation: Activation) -> mtf.Tensor:
     """(x + biases[0]) * activation(gates + biases[1])."""
-    return derived(
-        _gate, [x, gates, *biases], [], Output.like(x), cheap=True, activation=activation
+    return _activated(
+        _gate, [x, gates, *biases], ["linear", "x", "linear_bias", "bias"], activation
     )
 
 
@@ -49,38 +85,66 @@ def amplify(x: mtf.Tensor, gain: mtf.Tensor) -> mtf.Tensor:
 
 
 @kernel
-def _add_bias(x: tf.Tensor, *bias: tf.Tensor) -> tf.Tensor:
-    return plus_bias(x, bias)
+def _add_bias(x: tf.Tensor, *bias: tf.Tensor, dtype: tf.DType) -> tf.Tensor:
+    return tf.cast(plus_bias(x, bias), dtype)
+
+
+def _native_add_bias(
+    kernels: Kernels,
+    x: tf.Tensor,
+    bias: tf.Tensor | None = None,
+    *,
+    dtype: tf.DType,
+    addend: tf.Tensor | None = None,
+) -> tf.Tensor:
+    inputs, row_axes = (
+        {"x": x, "bias": bias, "addend": addend},
+        1 if bias is None else bias.shape.rank,
+    )
+    return kernels.run("add", inputs, [like(x, dtype)], row_axes=row_axes)[0]
 
 
 @kernel
-def _sum_rows(dy: tf.Tensor) -> tf.Tensor:
-    return sum_leading(dy, 1)
+def _sum_rows(dy: tf.Tensor, *, row_axes: int) -> tf.Tensor:
+    return sum_leading(to_float32(dy), row_axes)
 
 
-def add_bias(x: mtf.Tensor, bias: Bias) -> mtf.Tensor:
-    """[rows..., embd] plus a bias, in float32."""
+def _native_sum_rows(kernels: Kernels, dy: tf.Tensor, *, row_axes: int) -> tf.Tensor:
+    result = tf.float32, dy.shape[-row_axes:]
+    return kernels.run("sum_rows", {"x": dy}, [result], row_axes=row_axes)[0]
+
+
+def add_bias(x: mtf.Tensor, bias: Bias, dtype: tf.DType = tf.float32) -> mtf.Tensor:
+    """[rows..., columns...] plus a bias [columns...], in `dtype`."""
+    if not bias and x.dtype == dtype:
+        return x
 
     def gradient(_: Fused, grads: list[mtf.Tensor]) -> list[mtf.Tensor]:
-        sums = [Fused(_sum_rows, grads, [Output.like(b, x.shape[:-1])]).outputs[0] for b in bias]
+        sums = [
+            Fused(
+                _sum_rows,
+                grads,
+                [Output.like(b, (x.shape - b.shape).dims)],
+                native=Native(_native_sum_rows),
+                row_axes=b.shape.ndims,
+            ).outputs[0]
+            for b in bias
+        ]
         return [cast(grads[0], x.dtype), *sums]
 
-    result = Output(x.shape.dims, tf.float32)
-    return Fused(_add_bias, [x, *bias], [result], gradient=gradient).outputs[0]
-
-
-@kernel
-def _cast(x: tf.Tensor, *, dtype: tf.DType) -> tf.Tensor:
-    return tf.cast(x, dtype)
+    return Fused(
+        _add_bias,
+        [x, *bias],
+        [Output(x.shape.dims, dtype)],
+        gradient=gradient,
+        native=Native(_native_add_bias, ("addend",)),
+        is_bias=bool(bias),
+        dtype=dtype,
+    ).outputs[0]
 
 
 def cast(x: mtf.Tensor, dtype: tf.DType) -> mtf.Tensor:
-    if x.dtype == dtype:
-        return x
-    result = Output(x.shape.dims, dtype)
-    return Fused(
-        _cast, [x], [result], gradient=lambda _, grads: [cast(grads[0], x.dtype)], dtype=dtype
-    ).outputs[0]
+    return add_bias(x, [], dtype)
 
 
 @kernel
@@ -88,8 +152,21 @@ def _drop(x: tf.Tensor, *noise: tf.Tensor, rate: float, weight: float) -> tf.Ten
     return x * (dropout_mask(noise, rate) * weight if rate else weight)
 
 
+def _native_drop(
+    kernels: Kernels,
+    x: tf.Tensor,
+    *noise: tf.Tensor,
+    rate: float,
+    weight: float,
+    addend: tf.Tensor | None = None,
+) -> tf.Tensor:
+    inputs = dict(zip(("key", "rows", "places", "features"), noise, strict=True))
+    inputs |= {"x": x, "addend": addend}
+    return kernels.run("dropout", inputs, [like(x)], rate=rate, weight=weight)[0]
+
+
 def drop(x: mtf.Tensor, dropout: Dropout, weight: float = 1.0) -> mtf.Tensor:
-    """weight * dropout(x), in float32."""
+    """weight * dropout(x), for float32 [batch, sequence, embd]."""
     if not dropout.rate and weight == 1:
         return x
     return Fused(
@@ -97,6 +174,7 @@ def drop(x: mtf.Tensor, dropout: Dropout, weight: float = 1.0) -> mtf.Tensor:
         [x, *dropout.inputs(x.shape.dims)],
         [Output.like(x)],
         gradient=lambda _, grads: [drop(grads[0], dropout, weight)],
+        native=Native(_native_drop, ("addend",)) if dropout.rate else None,
         rate=dropout.rate,
         weight=weight,
     ).outputs[0]

@@ -1,12 +1,15 @@
 """How well each labelled token is predicted. Logits are made only where there is a label."""
 
+import functools
 import math
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
+from gptmesh.kernels.operation import Kernels
 from gptmesh.mesh.dimensions import indices
-from gptmesh.mesh.fused import Fused, Max, Output, Steps, Sum
+from gptmesh.mesh.fused import Fused, Max, Native, Output, Steps, Sum
 from gptmesh.mesh.kernel import kernel, sizes, to_float32
-from gptmesh.mesh.ops.dense import against_rows, as_matrix
+from gptmesh.mesh.ops.dense import against_rows, as_matrix, native_against_rows
 from gptmesh.mesh.ops.objectives import Head, softmax_parts
 from gptmesh.mesh.shim import mtf, tf
 
@@ -40,6 +43,14 @@ def _score_parts(
     return top, total, picked, logit_sum, best
 
 
+def native_score_parts(
+    kernels: Kernels, logits: tf.Tensor, labels: tf.Tensor, ids: tf.Tensor, *, head: Head
+) -> list[tf.Tensor]:
+    inputs = {"logits": logits, "labels": labels, "ids": ids}
+    results = [(dtype, labels.shape) for dtype in [tf.float32] * 4 + [tf.int32]]
+    return kernels.run("score_logits", inputs, results, n_vocab=head.n_vocab)
+
+
 def _token_scores(
     hidden: tf.Tensor,
     table: tf.Tensor,
@@ -48,20 +59,23 @@ def _token_scores(
     *,
     dims: tuple[mtf.Dimension, mtf.Dimension],
     head: Head,
+    multiply: Callable[..., tf.Tensor] = against_rows,
+    score_parts: Callable[..., Any] = _score_parts,
+    pad: Callable[[tf.Tensor], tf.Tensor] = _padded_count,
 ) -> Steps:
     (vocab, embd), n_vocab = dims, head.n_vocab
     flat_labels = tf.reshape(labels, [-1])
     scored = tf.cast(tf.where(flat_labels >= 0), tf.int32)
     count = tf.shape(scored)[0]
-    chosen = tf.pad(scored[:, 0], [[0, _padded_count(count) - count]])
+    chosen = tf.pad(scored[:, 0], [[0, pad(count) - count]])
     x, y = tf.gather(as_matrix(hidden, 1), chosen), tf.gather(flat_labels, chosen)
     parts: list[tuple[tf.Tensor, ...]] = []
     for start in range(0, table.shape[0], _VOCAB_CHUNK):
         chunk = slice(start, start + _VOCAB_CHUNK)
         with tf.control_dependencies([parts[-1][0]] if parts else []):
-            rows = table[chunk]
-        logits = yield Sum(against_rows(x, rows), [embd])
-        parts.append(_score_parts(logits, y, ids[chunk], head=head))
+            rows = table[chunk] if table.shape[0] > _VOCAB_CHUNK else table
+        logits = yield Sum(multiply(x, rows), [embd])
+        parts.append(score_parts(logits, y, ids[chunk], head=head))
     tops, totals, picked, logit_sums, bests = map(tf.stack, zip(*parts, strict=True))
     top = yield Max(tf.reduce_max(tops, 0), [vocab])
     best = yield Max(tf.reduce_max(tf.where(tf.equal(tops, top), bests, -n_vocab), 0), [vocab])
@@ -73,6 +87,16 @@ def _token_scores(
     )
 
 
+def _native_token_scores(kernels: Kernels, *slices: tf.Tensor, **settings: Any) -> Steps:
+    return _token_scores(
+        *slices,
+        **settings,
+        multiply=functools.partial(native_against_rows, kernels),
+        score_parts=functools.partial(native_score_parts, kernels),
+        pad=lambda count: tf.maximum(count, 1),
+    )
+
+
 def token_scores(hidden: mtf.Tensor, table: mtf.Tensor, labels: mtf.Tensor, head: Head) -> Scores:
     """Scores hidden [batch, sequence, embd] against table [vocab, embd], where labels >= 0."""
     vocab, embd = table.shape
@@ -80,6 +104,7 @@ def token_scores(hidden: mtf.Tensor, table: mtf.Tensor, labels: mtf.Tensor, head
         _token_scores,
         [hidden, table, labels, indices(table.mesh, vocab)],
         [Output(labels.shape.dims, tf.float32)] * 3,
+        native=None if head.soft_cap else Native(_native_token_scores),
         dims=(vocab, embd),
         head=head,
     )

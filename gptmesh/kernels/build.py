@@ -1,0 +1,135 @@
+"""Compiles the C sources once for each instruction set: `python -m gptmesh.kernels.build`.
+
+setup.py runs this file before gptmesh is installed, so it imports only the standard library.
+"""
+
+import argparse
+import hashlib
+import importlib.util
+import os
+import platform
+import shlex
+import shutil
+import subprocess
+import sys
+import tempfile
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+PACKAGE = Path(__file__).parent
+SOURCES = PACKAGE / "c"
+# Fastest first, with the float32 lanes of a vector and the compiler's flags.
+INSTRUCTION_SETS = {
+    "avx512": (16, ["-mavx512f", "-mavx512dq", "-mavx512bw", "-mavx512vl", "-mavx2", "-mfma"]),
+    "avx2": (8, ["-mavx2", "-mfma"]),
+    "portable": (4, []),
+}
+_FLAGS = [
+    *("-std=gnu11", "-O2", "-g0", "-fPIC", "-pthread", "-fvisibility=hidden"),
+    # Multiplications and additions may fuse, but no sum is reordered and NaNs are kept.
+    *("-ffp-contract=fast", "-fno-math-errno", "-fno-strict-aliasing"),
+]
+STRICT_FLAGS = ["-Wall", "-Wextra", "-Wshadow", "-Werror"]
+_STAMP = "sources.sha256"
+
+
+class BuildError(Exception):
+    pass
+
+
+def instruction_sets() -> list[str]:
+    """Those of this kind of processor."""
+    on_x86 = platform.machine().lower() in ("x86_64", "amd64")
+    return list(INSTRUCTION_SETS) if on_x86 else ["portable"]
+
+
+def library_path(folder: Path, name: str) -> Path:
+    return folder / f"libgptmesh_{name}.so"
+
+
+def system_compiler() -> list[str] | None:
+    """The first that can build a program against the C library."""
+    named = [shlex.split(os.environ["CC"])] if os.environ.get("CC") else []
+    for compiler in (*named, ["cc"], ["gcc"], ["clang"]):
+        if shutil.which(compiler[0]) and _works(compiler):
+            return compiler
+    return None
+
+
+def _works(compiler: Sequence[str]) -> bool:
+    with tempfile.TemporaryDirectory() as folder:
+        command = [*compiler, "-x", "c", "-", "-o", os.path.join(folder, "probe")]
+        program = b"#include <pthread.h>\nint main(void) { return 0; }\n"
+        return subprocess.run(command, input=program, capture_output=True).returncode == 0
+
+
+def _compilers() -> list[list[str]]:
+    found = [compiler] if (compiler := system_compiler()) else []
+    if importlib.util.find_spec("ziglang"):
+        found.append([sys.executable, "-m", "ziglang", "cc", "-mcpu=baseline"])
+    return found
+
+
+def _digest() -> str:
+    digest = hashlib.sha256(repr((INSTRUCTION_SETS, _FLAGS)).encode())
+    for path in sorted(SOURCES.glob("*.[ch]")):
+        digest.update(path.read_bytes())
+    return digest.hexdigest()
+
+
+def is_current(folder: Path) -> bool:
+    """Whether a folder's libraries were built from today's sources, as after `git pull` not."""
+    stamp = folder / _STAMP
+    built = all(library_path(folder, name).exists() for name in instruction_sets())
+    return built and stamp.exists() and stamp.read_text() == _digest()
+
+
+def build(folder: Path, flags: Sequence[str] = ()) -> None:
+    failure = BuildError("there is no C compiler")
+    for compiler in _compilers():
+        try:
+            return _build_with([*compiler, *_FLAGS, *flags], folder)
+        except BuildError as error:
+            failure = error
+    raise failure
+
+
+def _build_with(compiler: Sequence[str], folder: Path) -> None:
+    def run(arguments: Sequence[str | Path]) -> None:
+        result = subprocess.run([*compiler, *arguments], capture_output=True, text=True)
+        if result.returncode:
+            raise BuildError(f"the compiler failed:\n{result.stderr.strip()}")
+
+    folder.mkdir(parents=True, exist_ok=True)
+    digest, names, sources = _digest(), instruction_sets(), sorted(SOURCES.glob("*.c"))
+    with (
+        tempfile.TemporaryDirectory(dir=folder) as scratch,
+        ThreadPoolExecutor(os.cpu_count()) as pool,
+    ):
+        objects = {name: [Path(scratch, f"{name}_{x.stem}.o") for x in sources] for name in names}
+        steps = [
+            [*INSTRUCTION_SETS[name][1], "-c", str(source), "-o", str(result)]
+            for name in names
+            for source, result in zip(sources, objects[name], strict=True)
+        ]
+        list(pool.map(run, steps))
+        for name in names:
+            run(["-shared", *objects[name], "-o", library_path(Path(scratch), name), "-lm", "-ldl"])
+        for name in names:  # By renaming, so a running program keeps the library that it has.
+            library_path(Path(scratch), name).replace(library_path(folder, name))
+    (folder / _STAMP).write_text(digest)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description="Builds gptmesh's native kernels.")
+    parser.add_argument("--strict", action="store_true", help="treat warnings as errors")
+    strict = parser.parse_args().strict
+    try:
+        build(PACKAGE, STRICT_FLAGS if strict else ())
+    except (BuildError, OSError) as error:
+        sys.exit(f"error: {error}\n`pip install ziglang` brings a compiler that builds them.")
+
+
+if __name__ == "__main__":
+    main()

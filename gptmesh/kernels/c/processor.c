@@ -1,0 +1,31 @@
+// Which builds this processor can run. Only the portable build is asked.
+#include <stdbool.h>
+#include <stdint.h>
+
+#if defined(__x86_64__)
+#include <cpuid.h>
+
+static bool has_all(uint32_t bits, uint32_t wanted) { return (bits & wanted) == wanted; }
+
+// The float32 lanes of the widest vectors that both the processor and the system support.
+__attribute__((visibility("default"))) int gptmesh_widest_lanes(void) {
+    enum { SAVES_256_BITS = 0x06, SAVES_512_BITS = 0xE6 };
+    uint32_t eax = 0;
+    uint32_t ebx = 0;
+    uint32_t ecx = 0;
+    uint32_t edx = 0;
+    if (!__get_cpuid(1, &eax, &ebx, &ecx, &edx) || !has_all(ecx, bit_OSXSAVE | bit_FMA) ||
+        !__get_cpuid_count(7, 0, &eax, &ebx, &ecx, &edx)) {
+        return 4;
+    }
+    uint32_t saved = 0;
+    __asm__("xgetbv" : "=a"(saved), "=d"(edx) : "c"(0));
+    if (!has_all(saved, SAVES_256_BITS) || !has_all(ebx, bit_AVX2)) {
+        return 4;
+    }
+    const uint32_t avx512 = bit_AVX512F | bit_AVX512DQ | bit_AVX512BW | bit_AVX512VL;
+    return has_all(saved, SAVES_512_BITS) && has_all(ebx, avx512) ? 16 : 8;
+}
+#else
+__attribute__((visibility("default"))) int gptmesh_widest_lanes(void) { return 4; }
+#endif

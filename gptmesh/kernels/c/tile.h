@@ -1,0 +1,31 @@
+// The innermost loop of every matrix product: a tile of results that stays in registers.
+#pragma once
+
+#include "vector.h"
+
+enum { MOST_TILE_ROWS = 12, MOST_TILE_VECTORS = 4 };
+
+typedef struct {
+    Vector sums[MOST_TILE_ROWS][MOST_TILE_VECTORS];
+} Tile;
+
+// The sizes are constants wherever these are inlined, so their loops vanish.
+#define FOR_TILE(row, rows, vector, vectors)                                                       \
+    UNROLLED for (int64_t row = 0; (row) < (rows); (row)++)                                        \
+        UNROLLED for (int64_t vector = 0; (vector) < (vectors); (vector)++)
+
+INLINE void clear_tile(Tile *tile, int rows, int vectors) {
+    FOR_TILE(row, rows, vector, vectors) { tile->sums[row][vector] = splat(0); }
+}
+
+// Adds a column of `a`, whose elements are `a_stride` apart, times a row of `b`.
+INLINE void add_outer_product(Tile *tile, int rows, int vectors, const float *a, int64_t a_stride,
+                              const float *b) {
+    Vector b_row[MOST_TILE_VECTORS];
+    UNROLLED for (int64_t vector = 0; vector < vectors; vector++) {
+        b_row[vector] = load(b + vector * LANES);
+    }
+    FOR_TILE(row, rows, vector, vectors) {
+        tile->sums[row][vector] += splat(a[row * a_stride]) * b_row[vector];
+    }
+}

@@ -1,0 +1,101 @@
+"""Matrices that are not trained, held in the type and order in which the kernels read fastest."""
+
+import dataclasses
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from gptmesh.kernels import packing
+from gptmesh.kernels.operation import Kernels
+from gptmesh.mesh.regions import Region
+from gptmesh.runtime import tf
+
+
+@dataclasses.dataclass(frozen=True)
+class Packing:
+    """How one weight is held: as a matrix with a row for each output, or for each id of a table."""
+
+    dtype: str  # As in the key `weight_dtype`.
+    row_axes: int
+    transposed: bool  # Whether the rows are the weight's last axes, and not its first.
+
+    def sides(self, shape: Sequence[Any]) -> tuple[tuple[Any, ...], tuple[Any, ...]]:
+        """What belongs to the rows' axes, and to the columns'."""
+        cut = len(shape) - self.row_axes if self.transposed else self.row_axes
+        first, last = tuple(shape[:cut]), tuple(shape[cut:])
+        return (last, first) if self.transposed else (first, last)
+
+    def pack(self, value: np.ndarray) -> np.ndarray:
+        matrix = self._as_matrix(value)
+        if self.dtype == "auto":
+            return packing.pack(matrix, "bfloat16" if packing.fits_bfloat16(matrix) else "float32")
+        return packing.pack(matrix, self.dtype)
+
+    def unpack(self, packed: np.ndarray, shape: Sequence[int]) -> np.ndarray:
+        matrix = packing.unpack(packed, math.prod(self.sides(shape)[1]))
+        return (matrix.T if self.transposed else matrix).reshape(shape)
+
+    def read_rounded(
+        self, read: Callable[[Region], np.ndarray], region: Region, shape: Sequence[int]
+    ) -> np.ndarray:
+        """A part of the rounded weight. Blocks are those of whole rows, whatever the layout."""
+        if self.dtype in ("auto", "float32"):
+            return read(region)
+        rows = self.sides(range(len(shape)))[0]
+        whole_rows = tuple(x if i in rows else slice(0, shape[i]) for i, x in enumerate(region))
+        value = read(whole_rows)
+        own = tuple(slice(None) if i in rows else x for i, x in enumerate(region))
+        return self.unpack(self.pack(value), value.shape)[own]
+
+    def pack_rounded(self, value: np.ndarray) -> np.ndarray:
+        """Packs what `read_rounded` gave: in float32, if the layout cuts through its blocks."""
+        packed = self.pack(value)
+        if np.array_equal(self.unpack(packed, value.shape), value):
+            return packed
+        return packing.pack(self._as_matrix(value), "float32")
+
+    def _as_matrix(self, value: np.ndarray) -> np.ndarray:
+        rows, columns = map(math.prod, self.sides(value.shape))
+        return value.reshape(columns, rows).T if self.transposed else value.reshape(rows, columns)
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Packed:
+    """A slice of such a weight. TensorFlow's own operations see a float32 tensor of its `shape`."""
+
+    data: tf.Tensor
+    shape: tf.TensorShape
+    packing: Packing
+    kernels: Kernels
+    dtype = tf.float32
+
+    @property
+    def columns(self) -> int:
+        return int(math.prod(self.packing.sides(self.shape)[1]))
+
+    def as_stored(self, dtype: tf.DType = tf.float32) -> tf.Tensor:
+        """The plain matrix [rows, columns]."""
+        result = dtype, [self.shape.num_elements() // self.columns, self.columns]
+        inputs = {"matrix": self.data}
+        return self.kernels.run("unpack", inputs, [result], matrix_columns=self.columns)[0]
+
+    def __getitem__(self, ids: slice) -> "Packed":
+        """Some rows of a table."""
+        assert not self.packing.transposed
+        shape = tf.TensorShape([len(range(self.shape[0])[ids]), *self.shape[1:]])
+        return dataclasses.replace(self, data=self.data[ids], shape=shape)
+
+    def __tf_tensor__(self, dtype: tf.DType | None = None, name: str | None = None) -> tf.Tensor:
+        matrix = self.as_stored()
+        return tf.reshape(tf.transpose(matrix) if self.packing.transposed else matrix, self.shape)
+
+
+def matrix_input(
+    name: str, matrix: tf.Tensor | Packed, row_axes: int
+) -> tuple[dict[str, tf.Tensor], dict[str, int]]:
+    """The input and the setting that a kernel's `matrix_input` reads."""
+    if isinstance(matrix, Packed):
+        return {name: matrix.data}, {f"{name}_columns": matrix.columns}
+    return {name: matrix}, {f"{name}_row_axes": row_axes}
