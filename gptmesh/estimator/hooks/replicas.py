@@ -20,8 +20,11 @@ class ReplicaHook(Hook):
 
 
 def require_equal_replicas(state: TrainState) -> None:
-    """Whatever stores weights calls this first, since it takes slices from several replicas."""
-    if peers.cluster().size == 1:
+    """Whatever stores weights calls this first, since it takes slices from several replicas.
+
+    Only a step changes the weights, so the first call after each answers for the others.
+    """
+    if peers.cluster().size == 1 or state.replicas_found_equal:
         return
     own = [
         (name, str(region), zlib.crc32(np.ravel(value).data))
@@ -37,3 +40,4 @@ def require_equal_replicas(state: TrainState) -> None:
                     f'values of "{name}". Check that their machines are sound and of one '
                     "kind, and train again from the last checkpoint."
                 )
+    state.replicas_found_equal = True

@@ -50,6 +50,7 @@ class SaverHook(Hook):
     def after_training(self, state: TrainState) -> None:
         self._wait()
         if state.step != self._saved_step:
+            require_equal_replicas(state)
             # Nothing changes the variables now, so they are written without a whole copy.
             self._save(self._pieces(state), *self._begin(state))
 

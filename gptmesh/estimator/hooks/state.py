@@ -40,6 +40,7 @@ class TrainState:
         self.interrupted = False
         self.signal: int | None = None
         self.save_requested = False
+        self.replicas_found_equal = False  # Since the weights last changed.
         self.seconds_waiting = 0.0
         self.seconds_paused = 0.0  # In evaluating, sampling and saving.
         self.session: tf.compat.v1.Session = None
@@ -92,7 +93,7 @@ class TrainState:
         return self._store.fetch(self.session, self._weights, lambda part: part.copies > 1)
 
     def resume_from(self, start: Snapshot) -> None:
-        self.step = start.step
+        self.step, self.replicas_found_equal = start.step, False
         self.memory = {"started_at": time.time()} | copy.deepcopy(dict(start.memory))
 
     def observe(self, report: np.ndarray) -> None:
@@ -100,3 +101,4 @@ class TrainState:
         if report[0] != self.step:
             self.figures = dict(zip(self._figure_names, report.tolist(), strict=True))
             self.step, self.evaluation = int(self.figures.pop("step")), None
+            self.replicas_found_equal = False
