@@ -74,13 +74,14 @@ def run_config(model: str, overrides: Sequence[str]) -> Config:
 
 
 def choose_checkpoint(model_path: str, step: Step) -> Checkpoint:
+    """For its weights. The optimizer's state is neither read nor checked."""
     checkpoints, best = Checkpoints(model_path), Checkpoints(model_path, "best")
     if isinstance(step, int):
         only_in_best = best.is_finished(step) and not checkpoints.is_finished(step)
-        return (best if only_in_best else checkpoints).open(step)
+        return (best if only_in_best else checkpoints).open(step, weights_only=True)
     if step not in ("latest", "best"):
         raise InputError(f'the step is "{step}". Give a number, "latest" or "best".')
-    found = (best if step == "best" else checkpoints).latest()
+    found = (best if step == "best" else checkpoints).latest(weights_only=True)
     if found is None and step == "best":
         raise InputError(f"{model_path}: has no best checkpoint, since none was evaluated yet.")
     if found is None:
@@ -91,7 +92,7 @@ def choose_checkpoint(model_path: str, step: Step) -> Checkpoint:
 
 def starting_point(config: Config, training: bool) -> Snapshot | None:
     """The newest checkpoint; without one, training starts from the initial weights."""
-    if checkpoint := Checkpoints(config.model_path).to_resume_from():
+    if checkpoint := Checkpoints(config.model_path).to_resume_from(weights_only=not training):
         require_same_shape(config, checkpoint.config, checkpoint.folder, may_shorten=not training)
         return checkpoint.snapshot()
     return initial_snapshot(config) if training else None

@@ -28,6 +28,9 @@ class RestoreHook(tf.compat.v1.train.SessionRunHook):
         start = self._params.get("start") or starting_point(config, self._training)
         if start is None:
             raise InputError(f"{config.model_path}: has no checkpoint yet. Train first.")
+        if self._training and not self._params.get("start"):
+            # An evaluation may have loaded a newer checkpoint, of which only the weights are whole.
+            missing = list(self._store.variables)
         check_shapes(config, start.weights)
         read = starting_values(config, start.weights, start.step, self._training)
         self._store.load(session, missing, read)

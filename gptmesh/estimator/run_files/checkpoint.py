@@ -20,15 +20,17 @@ from gptmesh import storage
 from gptmesh.config import Config
 from gptmesh.data import Tokenizer
 from gptmesh.errors import InputError, RunError, require_known_version
+from gptmesh.mesh import machine
 from gptmesh.mesh.processes.cluster import ALONE, Cluster
 from gptmesh.mesh.regions import Region, overlap, within
-from gptmesh.model.weights import Shape, Weights, whole
+from gptmesh.model.weights import Shape, Weights, weight_specs, whole
 
 FORMAT_VERSION = 1
 MANIFEST = "manifest.json"
 TOKENIZER = "tokenizer.json"
 _FLOAT = np.dtype("<f4")
 _BAND_ELEMENTS = 2**22  # A piece is read and checked whole, so large ones are cut up.
+_KEPT_SHARE = 0.25  # Of the free memory, for weights that wait between their check and their use.
 
 Piece = tuple[str, Region, np.ndarray]
 _Index = dict[str, list[dict[str, Any]]]
@@ -149,12 +151,21 @@ def _checksum(manifest: Mapping[str, Any]) -> int:
     return zlib.crc32(json.dumps(manifest).encode())
 
 
+@dataclasses.dataclass
+class _Kept:
+    """A verified piece, until as many elements have been asked for as it has."""
+
+    values: np.ndarray
+    unread: int
+
+
 class Checkpoint:
     """Reads the manifest at once, and each slice when it is asked for."""
 
     def __init__(self, folder: str) -> None:
         self.folder = folder
         self._files: dict[str, IO[bytes]] = {}
+        self._kept: dict[tuple[int, int], _Kept] = {}
         self._manifest = self._read_manifest()
         self.step: int = self._manifest["step"]
         self.saved_at: float = self._manifest["saved_at"]
@@ -187,15 +198,37 @@ class Checkpoint:
         for piece in self._arrays[name]:
             held = tuple(slice(*bounds) for bounds in piece["bounds"])
             if (both := overlap(region, held)) is not None:
-                result[within(both, region)] = self._read_piece(piece)[within(both, held)]
+                result[within(both, region)] = self._take(piece, within(both, held))
         return result
 
     def verify(self, readers: Cluster = ALONE) -> None:
         """Raises `DamagedCheckpoint` unless this reader's share of it reads."""
+        self._verify(self._arrays, readers, bytes_to_keep=0)
+
+    def verify_weights(self, readers: Cluster = ALONE) -> None:
+        """`verify` without the optimizer's state. What memory has room for is not read again."""
+        names = [name for name in weight_specs(self.config) if name in self._arrays]
+        free = machine.usable_memory() - machine.memory_in_use()
+        # In a job, a reader's share is not the part that it goes on to load.
+        self._verify(names, readers, _KEPT_SHARE * free if readers.size == 1 else 0)
+
+    def _verify(self, names: Iterable[str], readers: Cluster, bytes_to_keep: float) -> None:
         self.tokenizer()
-        pieces = [piece for pieces in self._arrays.values() for piece in pieces]
+        pieces = [piece for name in names for piece in self._arrays[name]]
         for piece in pieces[readers.index :: readers.size]:
-            self._read_piece(piece)
+            values = self._read_piece(piece)
+            bytes_to_keep -= values.nbytes
+            if values.size and bytes_to_keep >= 0:
+                self._kept[piece["writer"], piece["offset"]] = _Kept(values, values.size)
+
+    def _take(self, piece: Mapping[str, Any], part: Region) -> np.ndarray:
+        place = piece["writer"], piece["offset"]
+        if (kept := self._kept.get(place)) is None:
+            return self._read_piece(piece)[part]
+        kept.unread -= kept.values[part].size
+        if kept.unread <= 0:
+            del self._kept[place]
+        return kept.values[part]
 
     def _read_piece(self, piece: Mapping[str, Any]) -> np.ndarray:
         shape = [stop - start for start, stop in piece["bounds"]]

@@ -35,30 +35,31 @@ class Checkpoints:
         """The steps of the finished checkpoints, oldest first."""
         return list(filter(self.is_finished, self.begun_steps()))
 
-    def verified(self, step: int) -> Checkpoint:
+    def verified(self, step: int, weights_only: bool = False) -> Checkpoint:
         """The job's processes each check a share of it, and come to one verdict."""
         fault = None
         try:
             checkpoint = Checkpoint(self.path(step))
-            checkpoint.verify(peers.cluster())
+            verify = checkpoint.verify_weights if weights_only else checkpoint.verify
+            verify(peers.cluster())
         except DamagedCheckpoint as error:
             fault = str(error)
         for message in filter(None, peers.gather("a checkpoint's state", fault)):
             raise DamagedCheckpoint(message)
         return checkpoint
 
-    def open(self, step: int) -> Checkpoint:
+    def open(self, step: int, weights_only: bool = False) -> Checkpoint:
         if not self.is_finished(step):
             steps = ", ".join(map(str, self.steps())) or "none yet"
             raise InputError(f"{self.folder}: has no step {step}. Its steps are: {steps}.")
-        return self.verified(step)
+        return self.verified(step, weights_only)
 
-    def latest(self) -> Checkpoint | None:
+    def latest(self, weights_only: bool = False) -> Checkpoint | None:
         """The newest that is whole. If all are damaged, that is an error, never a fresh start."""
         faults: list[str] = []
         for step in reversed(peers.from_chief("the checkpoints", self.steps)):
             try:
-                checkpoint = self.verified(step)
+                checkpoint = self.verified(step, weights_only)
             except DamagedCheckpoint as fault:
                 faults.append(str(fault))
                 continue
@@ -72,9 +73,9 @@ class Checkpoints:
             )
         return None
 
-    def to_resume_from(self) -> Checkpoint | None:
+    def to_resume_from(self, weights_only: bool = False) -> Checkpoint | None:
         """`latest`, or None for a run that has never been saved."""
-        checkpoint = self.latest()
+        checkpoint = self.latest(weights_only)
         if checkpoint is None and storage.exists(self._latest_note):
             raise InputError(
                 f"{self.folder}: the run's checkpoints are gone. "
