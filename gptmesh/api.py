@@ -10,6 +10,7 @@ from gptmesh.config import read_config_values
 from gptmesh.estimator import importing, trainer
 from gptmesh.estimator.job import open_together
 from gptmesh.estimator.sources import Step, open_model
+from gptmesh.waiting import waiting
 
 if TYPE_CHECKING:
     from gptmesh.estimator.hooks.base import Hook
@@ -39,7 +40,8 @@ def train(
 
 def load(model: Path, step: Step = "latest", **keys: Any) -> "LanguageModel":
     """A run or a Hugging Face model, to score and generate with."""
-    from gptmesh.estimator.language_model import LanguageModel
+    with waiting("Importing Mesh TensorFlow"):
+        from gptmesh.estimator.language_model import LanguageModel
 
     return LanguageModel.of(open_together(os.fspath(model), _as_overrides(keys), step))
 

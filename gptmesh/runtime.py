@@ -7,6 +7,8 @@ import sys
 import tempfile
 from collections.abc import Iterator
 
+from gptmesh.waiting import stderr_redirected, waiting
+
 # Someone who sets the log level wants to see TensorFlow's own messages.
 _QUIET = os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3") == "3"
 # TensorFlow's default depends on the processor; its other products run at 0.6 of the speed.
@@ -21,18 +23,15 @@ def quietly() -> Iterator[None]:
     if not _QUIET:
         yield
         return
-    sys.stderr.flush()
-    with tempfile.TemporaryFile() as hidden, os.fdopen(os.dup(2), "wb") as real:
-        os.dup2(hidden.fileno(), 2)
+    with tempfile.TemporaryFile() as hidden:
         try:
-            yield
+            with stderr_redirected(hidden.fileno()):
+                yield
         except BaseException:
             hidden.seek(0)
-            real.write(hidden.read())
+            with open(2, "wb", closefd=False) as stderr:
+                stderr.write(hidden.read())
             raise
-        finally:
-            sys.stderr.flush()
-            os.dup2(real.fileno(), 2)
 
 
 @contextlib.contextmanager
@@ -50,7 +49,7 @@ def _deferred(*modules: str) -> Iterator[None]:
 _ALREADY_IMPORTED = "tensorflow" in sys.modules
 
 # TensorFlow tries these for converters that we never use, and they bring in SciPy and pandas.
-with quietly(), _deferred("jax", "keras.src.optimizers"):
+with waiting("Importing TensorFlow"), quietly(), _deferred("jax", "keras.src.optimizers"):
     import tensorflow as tf
 
 if _QUIET and not _ALREADY_IMPORTED:

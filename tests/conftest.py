@@ -4,6 +4,15 @@ from pathlib import Path
 import pytest
 
 
+@pytest.fixture(scope="session", autouse=True)
+def own_environment(tmp_path_factory):
+    """Here and in subprocesses, stderr is the same at any speed, and the user's cache is spared."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("GPTMESH_ANNOUNCE_AFTER", "inf")
+        patch.setenv("GPTMESH_CACHE", str(tmp_path_factory.mktemp("user-cache")))
+        yield
+
+
 @pytest.fixture(scope="session")
 def test_data():
     """The folder with tinyshakespeare.txt, lambada_test.jsonl and gpt-neo-configs/."""

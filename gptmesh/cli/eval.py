@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from gptmesh.cli import arguments, terminal
 from gptmesh.cli.job import in_job
 from gptmesh.errors import InputError
+from gptmesh.waiting import waiting
 
 HELP = "Score a model on its validation set, on given text, or on LAMBADA."
 
@@ -45,7 +46,8 @@ def run(args: argparse.Namespace) -> None:
     if args.watch:
         if find_cluster().size > 1:
             raise InputError("--watch is one process. Start it alone, or as TF_CONFIG's evaluator.")
-        from gptmesh.estimator.watch import watch
+        with waiting("Importing Mesh TensorFlow"):
+            from gptmesh.estimator.watch import watch
 
         for metrics in watch(args.model, args.overrides, args.initial):
             show(metrics, args.json)
@@ -53,7 +55,8 @@ def run(args: argparse.Namespace) -> None:
     from gptmesh.estimator.job import open_together
 
     stored = open_together(args.model, args.overrides, args.step)
-    from gptmesh.estimator.validation import evaluate
+    with waiting("Importing Mesh TensorFlow"):
+        from gptmesh.estimator.validation import evaluate
 
     show(evaluate(stored, args.data, args.text_key, args.lambada, args.limit), args.json)
     peers.meet()

@@ -13,6 +13,7 @@ from gptmesh.cli import arguments, terminal
 from gptmesh.cli.job import in_job
 from gptmesh.errors import InputError
 from gptmesh.sampling.options import OPTION_TYPES, SamplingOptions
+from gptmesh.waiting import waiting
 
 if TYPE_CHECKING:
     from gptmesh.estimator.language_model import LanguageModel
@@ -60,7 +61,8 @@ def run(args: argparse.Namespace) -> None:
     chiefs_prompts = _read_prompts(args) if find_cluster().is_chief else []
     stored = open_together(args.model, args.overrides, args.step)
     prompts = peers.from_chief("the prompts", lambda: chiefs_prompts)
-    from gptmesh.estimator.language_model import LanguageModel
+    with waiting("Importing Mesh TensorFlow"):
+        from gptmesh.estimator.language_model import LanguageModel
 
     with contextlib.closing(LanguageModel.of(stored)) as model, _interruptible():
         if args.json:

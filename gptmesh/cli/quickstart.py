@@ -9,6 +9,7 @@ import tempfile
 from gptmesh.cli import arguments, terminal
 from gptmesh.cli.predict import stream
 from gptmesh.sampling.options import SamplingOptions
+from gptmesh.waiting import waiting
 
 HELP = "Train a small model on Python's own source, evaluate it and print a sample."
 
@@ -28,7 +29,8 @@ def run(args: argparse.Namespace) -> int:
     given = read_config_values("quickstart", args.overrides)
     with tempfile.TemporaryDirectory() as folder:
         text = os.path.join(folder, "stdlib.jsonl")
-        write_stdlib_source(text)
+        with waiting("Collecting Python's source"):
+            write_stdlib_source(text)
         result = train(given, [text])
     if result.signal:
         return 128 + result.signal

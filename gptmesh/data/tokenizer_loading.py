@@ -11,6 +11,7 @@ from gptmesh.data.text_files import read_text
 from gptmesh.data.tokenizer import END_OF_TEXT, Tokenizer, require_ids_in_range
 from gptmesh.data.tokenizer_builders import byte_level, bytes_tokenizer
 from gptmesh.errors import InputError
+from gptmesh.waiting import waiting
 
 # GPT-Neo's dataset configs use the short name, which the hub's cache keeps apart from the full one.
 _HUB_ALIASES = {"gpt2": "openai-community/gpt2"}
@@ -34,7 +35,8 @@ def load_tokenizer(spec: str, eos_id: int | None = None) -> Tokenizer:
         if storage.exists(spec):
             return Tokenizer.from_json(read_text(spec), eos_id)
         if _HUB_NAME.fullmatch(spec):
-            return _from_model_files(lambda name: _on_hub(spec, name), eos_id)
+            with waiting(f"Fetching the tokenizer of {spec}"):
+                return _from_model_files(lambda name: _on_hub(spec, name), eos_id)
     except InputError as error:
         raise InputError(
             str(error) if str(error).startswith(spec) else f"{spec}: {error}"

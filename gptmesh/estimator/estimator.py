@@ -18,9 +18,11 @@ from gptmesh.mesh.processes import peers
 from gptmesh.mesh.session import open_session
 from gptmesh.mesh.variables import VariableStore
 from gptmesh.runtime import tf
+from gptmesh.waiting import waiting
 
 _train = tf.compat.v1.train
 InputFn = Callable[..., Iterable[Any]]
+_PURPOSES = {ModeKeys.TRAIN: "training", ModeKeys.EVAL: "scoring", ModeKeys.PREDICT: "prediction"}
 
 
 class _Built(NamedTuple):
@@ -29,6 +31,32 @@ class _Built(NamedTuple):
 
     def feed(self, batch: Any) -> dict[tf.Tensor, Any]:
         return dict(zip(self.placeholders, _leaves(batch), strict=True))
+
+
+class _FirstRuns:
+    """Tells of a slow first run of each graph, which compiles it."""
+
+    def __init__(self) -> None:
+        self._begun: set[int] = set()
+        self._dismiss: Callable[[], None] = lambda: None
+
+    @contextlib.contextmanager
+    def of(self, built: _Built, what: str) -> Iterator[None]:
+        if id(built) in self._begun:
+            yield
+            return
+        self._begun.add(id(built))
+        with waiting(what) as self._dismiss:
+            yield
+
+    def ended_by(self, listener: Callable[[np.ndarray], Any]) -> Callable[[np.ndarray], Any]:
+        """Sampling is one long run, and a line in the midst of its text would garble that."""
+
+        def listen(tokens: np.ndarray) -> Any:
+            self._dismiss()
+            return listener(tokens)
+
+        return listen
 
 
 class Estimator:
@@ -41,11 +69,15 @@ class Estimator:
     def __init__(self, model_fn: Callable[..., EstimatorSpec], params: Mapping[str, Any]) -> None:
         self.params = dict(params)
         self._model_fn = model_fn
+        self._first_runs = _FirstRuns()
+        if listener := self.params.get("listener"):
+            self.params["listener"] = self._first_runs.ended_by(listener)
         self._graph = tf.Graph()
         with self._graph.as_default():
             self._store = VariableStore.of_default_graph()
         self._built: dict[Any, _Built] = {}
-        self._session = open_session(self._graph, self.params["config"])
+        with waiting("Starting the devices"):
+            self._session = open_session(self._graph, self.params["config"])
 
     @peers.depending_on_others()
     def train(
@@ -77,7 +109,8 @@ class Estimator:
             totals = self._graph.get_collection(tf.compat.v1.GraphKeys.LOCAL_VARIABLES)
             self._session.run([variable.initializer for variable in totals])
             for batch in batches:
-                self._session.run([update for _, update in metrics.values()], built.feed(batch))
+                with self._first_runs.of(built, "Compiling and running the first batch"):
+                    self._session.run([update for _, update in metrics.values()], built.feed(batch))
             values = self._session.run({name: value for name, (value, _) in metrics.items()})
         return {"loss": float(values["token_loss"])} | {k: float(v) for k, v in values.items()}
 
@@ -93,7 +126,8 @@ class Estimator:
         """One batch's predictions, in EVAL or PREDICT mode."""
         built = self._build(mode, (features, labels))
         self._start([*built.spec.evaluation_hooks, *built.spec.prediction_hooks])
-        return dict(self._session.run(built.spec.predictions, built.feed((features, labels))))
+        with self._first_runs.of(built, "Compiling and running the first batch"):
+            return dict(self._session.run(built.spec.predictions, built.feed((features, labels))))
 
     def restore(self, snapshot: Snapshot) -> None:
         """Makes later calls use these weights."""
@@ -122,7 +156,8 @@ class Estimator:
     ) -> Iterator[tuple[_Built, Iterator[Any]]]:
         batches = self._batches(input_fn)
         try:
-            first = next(batches, None)
+            with waiting("Reading the first batch"):
+                first = next(batches, None)
             if first is None:
                 raise ValueError("input_fn gave no batch")
             yield (
@@ -141,7 +176,10 @@ class Estimator:
 
         key = mode, frozenset(example[0])
         if key not in self._built:
-            with self._graph.as_default():
+            with (
+                waiting(f"Building the {_PURPOSES.get(mode, mode)} graph"),
+                self._graph.as_default(),
+            ):
                 features, labels = tf.nest.map_structure(placeholder, tuple(example))
                 spec = self._model_fn(features, labels, mode, self.params)
             self._built[key] = _Built(_leaves((features, labels)), spec)
@@ -164,7 +202,8 @@ class Estimator:
             feeds.update(request.feed_dict or {})
             options.MergeFrom(request.options or tf.compat.v1.RunOptions())
         fetches = [operation, state.report, *(request.fetches for request in requests)]
-        _, report, *results = self._session.run(fetches, feeds, options, metadata)
+        with self._first_runs.of(built, "Compiling and running the first step"):
+            _, report, *results = self._session.run(fetches, feeds, options, metadata)
         state.observe(report)  # Before any hook can fail, since a failure saves this step.
         for hook, result in zip(hooks, results, strict=True):
             hook.after_run(context, _train.SessionRunValues(result, options, metadata))

@@ -14,6 +14,7 @@ from gptmesh.estimator.run_files.checkpoint import TOKENIZER, Snapshot, write_ch
 from gptmesh.estimator.run_files.checkpoints import Checkpoints
 from gptmesh.estimator.sources import StoredModel, open_model
 from gptmesh.model.weights import weight_specs, whole
+from gptmesh.waiting import waiting
 
 logger = logging.getLogger(__name__)
 
@@ -68,7 +69,8 @@ def _open_gpt_neo(source: str, config_file: str, overrides: Sequence[str]) -> St
 
     given = read_config_values(config_file, overrides)
     config = given.build(**NEO_DEFAULTS)
-    checkpoint = open_neo_checkpoint(source, config)
+    with waiting(f"Opening {source}"):
+        checkpoint = open_neo_checkpoint(source, config)
     shapes = checkpoint.weights.shapes
     tokenizer = _gpt_neo_tokenizer(config, "tokenizer" in given.values)
     if tokenizer.n_vocab > shapes["wte"][0]:

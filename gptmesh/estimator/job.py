@@ -19,6 +19,7 @@ from gptmesh.estimator.mesh_choice import Auto, can_drive
 from gptmesh.estimator.sources import Step, StoredModel, is_ours, open_model
 from gptmesh.mesh.processes import peers
 from gptmesh.mesh.processes.cluster import find_cluster
+from gptmesh.waiting import waiting
 
 
 def join_to_train(given: ConfigValues, auto: Auto | None) -> ConfigValues:
@@ -37,8 +38,14 @@ def join_to_train(given: ConfigValues, auto: Auto | None) -> ConfigValues:
             {"mesh_shape", "layout", "tokens_per_mb_per_replica"} - given.overridden
         )
         given, axes = dataclasses.replace(given, values=given.values | dropped), {}
-    peers.join({} if auto == "mesh" else axes)
+    _join({} if auto == "mesh" else axes)
     return given
+
+
+def _join(axes: Mapping[str, int]) -> None:
+    if find_cluster().size > 1:
+        with waiting("Waiting for the job's other processes"):
+            peers.join(axes)
 
 
 def has_devices_for(config: Config) -> bool:
@@ -65,7 +72,7 @@ def open_together(model: str, overrides: Sequence[str], step: Step) -> StoredMod
             trained = load_config(given.model_path)
             if peers.can_share(trained.mesh_axes, processes):
                 own = {"mesh_shape": trained.mesh_shape, "layout": trained.layout}
-    peers.join(parse_mesh_shape((chosen | own).get("mesh_shape"), model))
+    _join(parse_mesh_shape((chosen | own).get("mesh_shape"), model))
     stored = open_model(model, overrides, step)
     config = stored.config.replace(**own)
     if config.mesh_shape is None:

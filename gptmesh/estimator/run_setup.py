@@ -31,6 +31,7 @@ from gptmesh.estimator.sources import (
 )
 from gptmesh.mesh.processes import peers
 from gptmesh.plan.search import PLANNED_KEYS
+from gptmesh.waiting import waiting
 
 logger = logging.getLogger(__name__)
 
@@ -68,6 +69,7 @@ class Run:
             self.tokenizer.save(storage.join(folder, TOKENIZER))
 
 
+@waiting("Setting up the run")
 def set_up(
     given: ConfigValues, data: Sequence[str], text_key: str, auto: Auto | None = None
 ) -> Run:
@@ -87,11 +89,13 @@ def set_up(
         config = config.replace(datasets=())
     peers.require_same("the config", described(config) | {"the number of --data files": len(data)})
     if data:
-        _prepare_text(data, text_key, config, source, resuming=resumed is not None)
+        with waiting("Checking the text" if resumed else "Preparing the text"):
+            _prepare_text(data, text_key, config, source, resuming=resumed is not None)
     with peers.chief_first():
         corpus = open_run_corpus(config)
     config = config.replace(n_vocab=config.n_vocab or corpus.n_vocab, eos_id=corpus.eos_id)
-    config = fit_for_training(config, auto)
+    with waiting("Fitting the model to the machine"):
+        config = fit_for_training(config, auto)
     tokenizer = _settle_tokenizer(corpus, source)
     peers.require_same("the data", {"their data": corpus.fingerprint} | described(config))
     if resumed:

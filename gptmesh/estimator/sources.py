@@ -24,6 +24,7 @@ from gptmesh.export.formats import export
 from gptmesh.model.adapters import merge_adapters
 from gptmesh.model.initial import InitialWeights
 from gptmesh.model.weights import Weights, weight_specs
+from gptmesh.waiting import waiting
 
 Step = int | str  # A number, "latest" or "best".
 # Keys that can say one thing in several ways.
@@ -43,7 +44,8 @@ class StoredModel:
 
     def export(self, kind: str, output: str) -> None:
         merged = self.merged()
-        export(kind, merged.config, merged.snapshot.weights, self.tokenizer, output)
+        with waiting(f"Exporting to {output}"):
+            export(kind, merged.config, merged.snapshot.weights, self.tokenizer, output)
 
 
 def open_model(model: str, overrides: Sequence[str] = (), step: Step = "latest") -> StoredModel:
@@ -153,7 +155,8 @@ def _open_hugging_face(name: str, overrides: Sequence[str], step: Step) -> Store
     from gptmesh.export.hf_import import open_hf_model
 
     changes = parse_overrides(overrides)
-    pretrained = open_hf_model(name)
+    with waiting(f"Opening {name}" if os.path.exists(name) else f"Fetching {name}"):
+        pretrained = open_hf_model(name)
     if step != "latest":
         raise InputError(f"{name}: is a Hugging Face model, which has no steps. Drop --step.")
     config = Config.from_dict(pretrained.values | changes, name)

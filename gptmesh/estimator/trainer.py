@@ -18,6 +18,7 @@ from gptmesh.estimator.run_setup import Run, set_up
 from gptmesh.export.formats import check_exportable
 from gptmesh.mesh.processes import peers
 from gptmesh.model.weights import count_parameters
+from gptmesh.waiting import waiting
 
 if TYPE_CHECKING:
     from gptmesh.estimator.hooks.base import Hook
@@ -46,7 +47,8 @@ def train(
     given = join_to_train(given, auto)
     with peers.depending_on_others(), contextlib.ExitStack() as stack:
         claim = claimed(given.model_path, new, keep_text=not data)
-        peers.from_chief("the run folder", lambda: stack.enter_context(claim))
+        with waiting(f"Opening {given.model_path}"):
+            peers.from_chief("the run folder", lambda: stack.enter_context(claim))
         result = _train(set_up(given, data, text_key, auto), hooks, profile)
         peers.meet()
     return result
@@ -72,14 +74,15 @@ def _train(run: Run, extra_hooks: Sequence["Hook"], profile: bool) -> TrainResul
         logger.info('The run is already at step %d. Raise "train_steps" to go on.', first)
         return TrainResult(config.model_path, first)
     # Imported here so that bad input is refused before TensorFlow loads.
-    from gptmesh.estimator.hooks.early_stopping import out_of_patience
-    from gptmesh.estimator.hooks.interruption import InterruptionHook
-    from gptmesh.estimator.hooks.profile import ProfileHook
-    from gptmesh.estimator.hooks.standard import standard_hooks
-    from gptmesh.estimator.language_model import LanguageModel
-    from gptmesh.estimator.run_files.journal import Journal, NoJournal
-    from gptmesh.estimator.validation import Validation
-    from gptmesh.mesh.session import make_mesh
+    with waiting("Importing Mesh TensorFlow"):
+        from gptmesh.estimator.hooks.early_stopping import out_of_patience
+        from gptmesh.estimator.hooks.interruption import InterruptionHook
+        from gptmesh.estimator.hooks.profile import ProfileHook
+        from gptmesh.estimator.hooks.standard import standard_hooks
+        from gptmesh.estimator.language_model import LanguageModel
+        from gptmesh.estimator.run_files.journal import Journal, NoJournal
+        from gptmesh.estimator.validation import Validation
+        from gptmesh.mesh.session import make_mesh
 
     if reason := out_of_patience(config, run.start.memory):
         logger.info('The run has stopped early. Raise "early_stopping_patience" to go on.')

@@ -17,6 +17,7 @@ from gptmesh.estimator.sources import StoredModel
 from gptmesh.eval.lambada import LAMBADA_METRICS, read_lambada, score_lambada
 from gptmesh.eval.metrics import Totals
 from gptmesh.eval.scoring import BATCH_TOKENS
+from gptmesh.waiting import waiting
 
 logger = logging.getLogger(__name__)
 
@@ -56,7 +57,8 @@ class Validation:
         self._passages = []
         if "lambada" in config.eval_tasks:
             model.require_causal("be scored on LAMBADA")
-            self._passages = read_lambada(str(config.lambada_path), model.tokenizer, limit)
+            with waiting(f"Reading {config.lambada_path}"):
+                self._passages = read_lambada(str(config.lambada_path), model.tokenizer, limit)
 
     @classmethod
     def of_run(cls, model: LanguageModel, limit: int | None = None) -> "Validation":
@@ -100,6 +102,7 @@ class Validation:
         return metrics
 
 
+@waiting("Evaluating")
 def evaluate(
     stored: StoredModel, data: Sequence[str], text_key: str, lambada: str | None, limit: int | None
 ) -> dict[str, float]:

@@ -18,6 +18,7 @@ from gptmesh.estimator.run_files.journal import METRICS, Journal, read_lines
 from gptmesh.estimator.run_files.lock import is_locked, locked
 from gptmesh.estimator.sources import initial_snapshot, run_config
 from gptmesh.estimator.validation import Validation
+from gptmesh.waiting import waiting
 
 logger = logging.getLogger(__name__)
 
@@ -124,7 +125,8 @@ class _Evaluator:
             raise RunError(f"{self._config.model_path}: now holds another run. Watch it anew.")
         self._started_at, estimator = started_at, self._model.estimator
         estimator.restore(snapshot)
-        metrics = self._validation()
+        with waiting(f"Evaluating step {snapshot.step}"):
+            metrics = self._validation()
         # From memory, since the checkpoint may be pruned by now. The line comes last, so that a
         # restart does the whole step again.
         if self._keeps_best:

@@ -9,6 +9,7 @@ from gptmesh.estimator.sources import check_shapes, starting_point
 from gptmesh.mesh.variables import VariableStore
 from gptmesh.optim.resuming import starting_values
 from gptmesh.runtime import tf
+from gptmesh.waiting import waiting
 
 
 class RestoreHook(tf.compat.v1.train.SessionRunHook):
@@ -33,7 +34,9 @@ class RestoreHook(tf.compat.v1.train.SessionRunHook):
             missing = list(self._store.variables)
         check_shapes(config, start.weights)
         read = starting_values(config, start.weights, start.step, self._training)
-        self._store.load(session, missing, read)
+        fresh = self._training and not start.step
+        with waiting("Initializing the weights" if fresh else "Loading the weights"):
+            self._store.load(session, missing, read)
         if self._training:
             self._global_step.load(start.step, session)
             self._state.session = session

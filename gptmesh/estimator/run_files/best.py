@@ -20,6 +20,7 @@ from gptmesh.estimator.run_files.checkpoints import Checkpoints
 from gptmesh.estimator.run_files.lock import locked
 from gptmesh.estimator.sources import StoredModel
 from gptmesh.mesh.processes import peers
+from gptmesh.waiting import waiting
 
 logger = logging.getLogger(__name__)
 
@@ -91,7 +92,8 @@ class BestKeeper:
             try:
                 checkpoint = Checkpoint(self._kept.path(step))
                 if not self._verified:
-                    checkpoint.verify()
+                    with waiting(f"Verifying {checkpoint.folder}"):
+                        checkpoint.verify()
                 whole.append(checkpoint)
             except DamagedCheckpoint as fault:
                 logger.warning("%s It is no longer kept as the best.", fault)

@@ -13,6 +13,7 @@ from gptmesh.estimator.run_files.checkpoint import (
     remove_checkpoint,
 )
 from gptmesh.mesh.processes import peers
+from gptmesh.waiting import waiting
 
 logger = logging.getLogger(__name__)
 
@@ -41,7 +42,8 @@ class Checkpoints:
         try:
             checkpoint = Checkpoint(self.path(step))
             verify = checkpoint.verify_weights if weights_only else checkpoint.verify
-            verify(peers.cluster())
+            with waiting(f"Verifying {checkpoint.folder}"):
+                verify(peers.cluster())
         except DamagedCheckpoint as error:
             fault = str(error)
         for message in filter(None, peers.gather("a checkpoint's state", fault)):
