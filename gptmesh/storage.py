@@ -158,6 +158,14 @@ def size(path: str) -> int:
         return int(gfile.stat(path).length)
 
 
+def modified_at(path: str) -> int:
+    """In nanoseconds."""
+    if not is_remote(path):
+        return os.stat(path).st_mtime_ns
+    with _gfile(path) as gfile:
+        return int(gfile.stat(path).mtime_nsec)
+
+
 def list_dir(path: str) -> list[str]:
     """The sorted names in a folder; none if it does not exist."""
     if not is_dir(path):

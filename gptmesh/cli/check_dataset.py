@@ -14,7 +14,7 @@ _ROWS = 4
 
 
 def print_samples(config: Config) -> None:
-    corpus = open_corpus(config, cache_dir=None)
+    corpus = open_corpus(config, caches=None)
     tokenizer = _tokenizer(corpus)
     terminal.write(
         f"{corpus.n_train_tokens:,} training tokens, a vocabulary of {corpus.n_vocab:,}, "

@@ -15,12 +15,14 @@ from gptmesh.data.example import Tokens, unmark
 from gptmesh.data.manifest import RecordFile
 from gptmesh.data.masking import Masking
 from gptmesh.data.mixing import FileAfterFile, Rotation, Weighted
+from gptmesh.data.record_index import Caches
 from gptmesh.data.record_set import RecordSet
 from gptmesh.data.rows import Rows, StoredRows, rows_for_mode
 from gptmesh.data.shuffle import mix
 from gptmesh.data.tokenizer import Tokenizer
 from gptmesh.data.vocabulary import Vocabulary
 from gptmesh.errors import InputError
+from gptmesh.waiting import waiting
 
 _log = logging.getLogger(__name__)
 
@@ -39,8 +41,9 @@ class _OpenPart(NamedTuple):
     rows: Rows
 
 
-def open_corpus(config: Config, cache_dir: str | None, eval_only: bool = False) -> "Corpus":
-    """Opens and checks `config.datasets`. Seek indexes are kept in `cache_dir`, if one is given."""
+@waiting("Opening and indexing the records")
+def open_corpus(config: Config, caches: Caches, eval_only: bool = False) -> "Corpus":
+    """Opens and checks `config.datasets`. Seek indexes are kept in the folders of `caches`."""
     if not config.datasets:
         raise InputError('there is no data. Give text with --data, or set "datasets".')
     datasets = [
@@ -54,7 +57,7 @@ def open_corpus(config: Config, cache_dir: str | None, eval_only: bool = False) 
         dataset, ref, seed = datasets[number], refs[number], mix(config.seed, number)
         if not files:
             raise InputError(f'{dataset.origin}: has no training records. Give it a "path".')
-        records = RecordSet(files, vocabulary.n_vocab, vocabulary.eos_id, cache_dir)
+        records = RecordSet(files, vocabulary.n_vocab, vocabulary.eos_id, caches)
         rows = rows_for_mode(records, ref.mode, ref.stitch, dataset.packed, config.n_ctx, seed)
         return _OpenPart(dataset, ref, records, rows)
 

@@ -12,6 +12,7 @@ from gptmesh.errors import InputError
 
 MANIFEST = "dataset.json"
 TOKENIZER = "tokenizer.json"
+INDEXES = "indexes"
 UNFINISHED = "unfinished"  # Stands in a folder while it is being prepared.
 FORMAT_VERSION = 1
 RECORD_FILE_NAME = re.compile(r"(train|eval)-\d+\.tfrecords")

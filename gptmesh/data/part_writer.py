@@ -1,7 +1,6 @@
 """Writes a stream of documents, joined by end-of-text, as files of equally long records."""
 
 import contextlib
-import hashlib
 from typing import IO
 
 import numpy as np
@@ -9,6 +8,7 @@ import numpy as np
 from gptmesh import storage
 from gptmesh.data.example import Tokens
 from gptmesh.data.manifest import Part
+from gptmesh.data.record_index import IndexBuilder, store_beside
 from gptmesh.data.records import encode_record
 
 TOKENS_PER_FILE = 1 << 26
@@ -20,11 +20,11 @@ class PartWriter:
     def __init__(self, folder: str, name: str, eos_id: int, record_tokens: int) -> None:
         self._folder, self._name, self._record_tokens = folder, name, record_tokens
         self._eos = np.array([eos_id], np.int32)
-        self._n_documents = self._n_tokens = self._n_held = self._n_in_file = 0
+        self._n_documents = self._n_tokens = self._n_held = 0
         self._held: list[Tokens] = []
         self._files: dict[str, str] = {}
         self._file: IO[bytes] | None = None
-        self._digest = hashlib.sha256()
+        self._eos_id, self._index = eos_id, IndexBuilder(eos_id)
 
     def start_document(self) -> None:
         if self._n_documents:
@@ -61,15 +61,16 @@ class PartWriter:
             self._file = storage.open_binary(storage.join(self._folder, self._file_name()), "wb")
         record = encode_record(tokens)
         self._file.write(record)
-        self._digest.update(record)
+        self._index.add(tokens, record)
         self._n_tokens += len(tokens)
-        self._n_in_file += len(tokens)
-        if self._n_in_file >= TOKENS_PER_FILE:
+        if self._index.n_tokens >= TOKENS_PER_FILE:
             self._finish_file()
 
     def _finish_file(self) -> None:
         if self._file:
             storage.sync(self._file)
             self._file.close()
-            self._files[self._file_name()] = self._digest.hexdigest()
-            self._file, self._digest, self._n_in_file = None, hashlib.sha256(), 0
+            name, index = self._file_name(), self._index.finish()
+            store_beside(storage.join(self._folder, name), self._eos_id, index)
+            self._files[name] = index.sha256
+            self._file, self._index = None, IndexBuilder(self._eos_id)

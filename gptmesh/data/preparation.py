@@ -16,6 +16,7 @@ from gptmesh.data.documents import Inputs, documents_in, find_text_files
 from gptmesh.data.encoding import encode_documents
 from gptmesh.data.holdout import hold_out
 from gptmesh.data.manifest import (
+    INDEXES,
     MANIFEST,
     RECORD_FILE_NAME,
     TOKENIZER,
@@ -209,4 +210,5 @@ def _remove_own_files(folder: str) -> None:
         # The prefixes also catch a file that was being written when the process died.
         if RECORD_FILE_NAME.fullmatch(name) or name.startswith((TOKENIZER, MANIFEST)):
             storage.remove(storage.join(folder, name))
+    storage.remove(storage.join(folder, INDEXES))
     storage.remove(storage.join(folder, UNFINISHED))

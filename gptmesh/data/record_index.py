@@ -4,22 +4,31 @@ import array
 import contextlib
 import dataclasses
 import hashlib
+import logging
 import os
+import posixpath
 import struct
+from collections.abc import Sequence
 from typing import IO
 
 import numpy as np
 from numpy.typing import NDArray
 
 from gptmesh import storage
-from gptmesh.data.example import unmark
+from gptmesh.data.example import Tokens, unmark
+from gptmesh.data.manifest import INDEXES, RecordFile
 from gptmesh.data.records import read_record
 from gptmesh.data.text_files import open_input
 
-SMALLEST_CACHED_FILE = 1 << 20  # A smaller file is read about as fast as its index.
+SMALLEST_CACHED_FILE = 1 << 17  # Finding the index of a smaller file would read all of it.
 _VERSION = 1
 _SAMPLE_BYTES = 1 << 16
 _HEADER = struct.Struct("<32sqq")  # The file's SHA-256, its largest id, its number of records.
+
+# The folders where indexes are looked for, in order, and kept. With none, files are read through.
+Caches = str | Sequence[str] | None
+
+_log = logging.getLogger(__name__)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -31,49 +40,137 @@ class RecordIndex:
     eos_positions: NDArray[np.int64]  # In tokens, from the start of the file.
 
 
-def load_index(path: str, eos_id: int, cache_dir: str | None) -> RecordIndex:
-    with open_input(path) as file:
-        size = storage.size(path)
-        if cache_dir is None or size < SMALLEST_CACHED_FILE:
-            return _scan(file, path, size, eos_id)
-        cached = storage.join(cache_dir, f"{_cache_key(file, path, size, eos_id)}.index")
-        with contextlib.suppress(OSError):
-            if storage.exists(cached) and (index := _from_bytes(storage.read_bytes(cached))):
-                return index
-        index = _scan(file, path, size, eos_id)
-    with contextlib.suppress(OSError):  # A cache that cannot be written only costs time.
-        storage.make_dirs(cache_dir)
-        storage.write_bytes(cached, _to_bytes(index))
+class IndexBuilder:
+    """Takes a file's records in order, as they are written or read."""
+
+    def __init__(self, eos_id: int) -> None:
+        self.n_records = self.n_bytes = self.n_tokens = 0
+        self._eos_id, self._largest_id, self._digest = eos_id, -1, hashlib.sha256()
+        self._offsets, self._lengths, self._eos_positions = (array.array("q") for _ in range(3))
+
+    def add(self, marked: Tokens, stored: bytes) -> None:
+        tokens = unmark(marked)
+        self._digest.update(stored)
+        self._offsets.append(self.n_bytes)
+        self._lengths.append(len(tokens))
+        ends = np.flatnonzero(tokens == self._eos_id) + self.n_tokens
+        self._eos_positions.extend(ends.tolist())
+        self._largest_id = max(self._largest_id, int(tokens.max(initial=-1)))
+        self.n_records += 1
+        self.n_bytes += len(stored)
+        self.n_tokens += len(tokens)
+
+    def finish(self) -> RecordIndex:
+        columns = (self._offsets, self._lengths, self._eos_positions)
+        arrays = (np.array(column, np.int64) for column in columns)
+        return RecordIndex(self._digest.hexdigest(), self._largest_id, *arrays)
+
+
+def user_caches() -> list[str]:
+    """The folder that all of this user's runs share; none for a user without a home."""
+    if chosen := os.environ.get("GPTMESH_CACHE"):
+        return [storage.join(os.path.expanduser(chosen), INDEXES)]
+    base = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
+    return [os.path.join(base, "gptmesh", INDEXES)] if os.path.isabs(base) else []
+
+
+def load_indexes(files: Sequence[RecordFile], eos_id: int, caches: Caches) -> list[RecordIndex]:
+    """Says so if more than a little must be read through."""
+    found = [_find(file, eos_id, caches) for file in files]
+    missing = [file.path for file, index in zip(files, found, strict=True) if index is None]
+    if missing and (size := sum(map(storage.size, missing))) >= SMALLEST_CACHED_FILE:
+        others = f" and {len(missing) - 1:,} more" if missing[1:] else ""
+        _log.info("Indexing %s%s: %s MB to read.", missing[0], others, f"{size / 1e6:,.1f}")
+    # Each is looked for again, since another run may be indexing the same files.
+    return [
+        index or load_index(file.path, eos_id, caches, file.sha256)
+        for file, index in zip(files, found, strict=True)
+    ]
+
+
+def load_index(path: str, eos_id: int, caches: Caches, sha256: str | None = None) -> RecordIndex:
+    """`sha256` is what the manifest says of a prepared file."""
+    file = RecordFile(path, sha256)
+    if index := _find(file, eos_id, caches):
+        return index
+    name = _cache_name(file, eos_id) if caches else None
+    with open_input(path) as stream:
+        index = _scan(stream, path, storage.size(path), eos_id)
+    if name and name == _cache_name(file, eos_id):  # Else it changed while it was read.
+        _store(index, name, _folders(caches))
     return index
 
 
+def store_beside(path: str, eos_id: int, index: RecordIndex) -> None:
+    """For a file that has just been prepared, so that no run needs to read it through."""
+    if name := _cache_name(RecordFile(path, index.sha256), eos_id):
+        _store(index, name, [_folder_beside(path)])
+
+
+def _find(file: RecordFile, eos_id: int, caches: Caches) -> RecordIndex | None:
+    name = _cache_name(file, eos_id) if caches else None
+    if name is None:
+        return None
+    if file.sha256 and (index := _read(_folder_beside(file.path), name, file.sha256)):
+        return index
+    folders = _folders(caches)
+    for number, folder in enumerate(folders):
+        if index := _read(folder, name, file.sha256):
+            # A job's other machines see the run's folder, and not this one's own cache.
+            _store(index, name, folders[:number])
+            return index
+    return None
+
+
+def _folders(caches: Caches) -> Sequence[str]:
+    return [caches] if isinstance(caches, str) else caches or []
+
+
+def _folder_beside(path: str) -> str:
+    return storage.join(posixpath.dirname(path), INDEXES)
+
+
+def _read(folder: str, name: str, sha256: str | None) -> RecordIndex | None:
+    try:
+        index = _from_bytes(storage.read_bytes(storage.join(folder, name)))
+    except OSError:
+        return None
+    return index if index and sha256 in (None, index.sha256) else None
+
+
+def _store(index: RecordIndex, name: str, folders: Sequence[str]) -> None:
+    for folder in folders:
+        with contextlib.suppress(OSError):  # A cache that cannot be written only costs time.
+            storage.make_dirs(folder)
+            storage.write_bytes(storage.join(folder, name), _to_bytes(index))
+
+
 def _scan(file: IO[bytes], path: str, size: int, eos_id: int) -> RecordIndex:
-    offsets, lengths, eos_positions = (array.array("q") for _ in range(3))
-    digest = hashlib.sha256()
-    offset, n_tokens, largest_id = 0, 0, -1
-    file.seek(0)
-    while offset < size:
-        marked, stored = read_record(file, path, len(offsets))
-        tokens = unmark(marked)
-        digest.update(stored)
-        offsets.append(offset)
-        lengths.append(len(tokens))
-        eos_positions.extend((np.flatnonzero(tokens == eos_id) + n_tokens).tolist())
-        largest_id = max(largest_id, int(tokens.max(initial=-1)))
-        offset += len(stored)
-        n_tokens += len(tokens)
-    columns = (np.array(column, np.int64) for column in (offsets, lengths, eos_positions))
-    return RecordIndex(digest.hexdigest(), largest_id, *columns)
+    builder = IndexBuilder(eos_id)
+    while builder.n_bytes < size:
+        builder.add(*read_record(file, path, builder.n_records))
+    return builder.finish()
 
 
-def _cache_key(file: IO[bytes], path: str, size: int, eos_id: int) -> str:
-    """Tells files apart without reading them through."""
-    stamp = path if storage.is_remote(path) else os.fstat(file.fileno()).st_mtime_ns
-    digest = hashlib.sha256(repr((_VERSION, size, stamp, eos_id)).encode())
-    for start in (0, max(0, size - _SAMPLE_BYTES)):
-        file.seek(start)
-        digest.update(file.read(_SAMPLE_BYTES))
-    return digest.hexdigest()[:32]
+def _cache_name(file: RecordFile, eos_id: int) -> str | None:
+    """Tells files apart without reading them through. None for one too small to cache."""
+    with open_input(file.path) as stream:
+        size = storage.size(file.path)
+        if size < SMALLEST_CACHED_FILE:
+            return None
+        digest = hashlib.sha256(repr((_VERSION, size, _stamp(file, stream), eos_id)).encode())
+        for start in (0, max(0, size - _SAMPLE_BYTES)):
+            stream.seek(start)
+            digest.update(stream.read(_SAMPLE_BYTES))
+    return f"{digest.hexdigest()[:32]}.index"
+
+
+def _stamp(file: RecordFile, stream: IO[bytes]) -> object:
+    if storage.is_remote(file.path):
+        return file.path, storage.modified_at(file.path)
+    status = os.fstat(stream.fileno())
+    # Tools copy modification times. Without a digest to go by, the time that none can set counts.
+    return status.st_mtime_ns if file.sha256 else (status.st_mtime_ns, status.st_ctime_ns)
 
 
 def _to_bytes(index: RecordIndex) -> bytes:

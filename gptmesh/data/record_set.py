@@ -7,7 +7,7 @@ import numpy as np
 
 from gptmesh.data.example import Tokens, unmark
 from gptmesh.data.manifest import RecordFile
-from gptmesh.data.record_index import RecordIndex, load_index
+from gptmesh.data.record_index import Caches, RecordIndex, load_indexes
 from gptmesh.data.records import read_record
 from gptmesh.data.text_files import open_input
 from gptmesh.errors import InputError
@@ -18,11 +18,13 @@ _CACHED_RECORDS = 1 << 16
 
 class RecordSet:
     def __init__(
-        self, files: Sequence[RecordFile], n_vocab: int, eos_id: int, cache_dir: str | None
+        self, files: Sequence[RecordFile], n_vocab: int, eos_id: int, caches: Caches
     ) -> None:
         self.n_vocab, self.eos_id = n_vocab, eos_id
         self._paths = [file.path for file in files]
-        indexes = [self._checked_index(file, cache_dir) for file in files]
+        indexes = load_indexes(files, eos_id, caches)
+        for file, index in zip(files, indexes, strict=True):
+            self._check(file, index)
         self._offsets = [index.offsets for index in indexes]
         self.first_records = np.cumsum([0, *map(len, self._offsets)])
         self.checksums = [index.sha256 for index in indexes]
@@ -38,15 +40,13 @@ class RecordSet:
         capacity = min(_CACHED_RECORDS, 1 + _CACHED_TOKENS // max(1, self.longest))
         self.read = functools.lru_cache(capacity)(self._read)
 
-    def _checked_index(self, file: RecordFile, cache_dir: str | None) -> RecordIndex:
-        index = load_index(file.path, self.eos_id, cache_dir)
+    def _check(self, file: RecordFile, index: RecordIndex) -> None:
         if file.sha256 not in (None, index.sha256):
             raise InputError(
                 f"{file.path}: is cut off, or has changed since it was prepared. "
                 "Restore the file, or prepare the data again."
             )
         self._require_known(index.largest_id, file.path)
-        return index
 
     def _read(self, record: int) -> Tokens:
         file_number = int(self.first_records.searchsorted(record, "right")) - 1

@@ -8,6 +8,8 @@ from collections.abc import Iterator
 from gptmesh import storage
 from gptmesh.config import Config, is_run_folder
 from gptmesh.data import Corpus, open_corpus
+from gptmesh.data.manifest import INDEXES
+from gptmesh.data.record_index import user_caches
 from gptmesh.errors import InputError
 from gptmesh.estimator.run_files.lock import locked
 
@@ -33,8 +35,8 @@ def open_run_corpus(config: Config, eval_only: bool = False) -> Corpus:
     """The config's data sets or, without any, the text that was prepared inside the run folder."""
     if not config.datasets and has_datasets(config):
         config = config.replace(datasets=[text_folder(config.model_path)])
-    cache = None if eval_only else storage.join(config.model_path, "indexes")
-    return open_corpus(config, cache, eval_only)
+    own = [] if eval_only else [storage.join(config.model_path, INDEXES)]
+    return open_corpus(config, [*own, *user_caches()], eval_only)
 
 
 @contextlib.contextmanager
