@@ -88,9 +88,10 @@ class _Phase:
         if self._over:
             return
         self._over = True
-        with _stderr_lock:
-            with stderr_redirected(_real_stderr[0]) if _real_stderr else contextlib.nullcontext():
-                logger.info("%s...", self._what)
+        with _stderr_lock, contextlib.ExitStack() as stack:
+            if _real_stderr:
+                stack.enter_context(stderr_redirected(_real_stderr[0]))
+            logger.info("%s...", self._what)
 
 
 def _point_stderr_at(descriptor: int) -> None:

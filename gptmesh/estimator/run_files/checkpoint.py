@@ -30,7 +30,7 @@ MANIFEST = "manifest.json"
 TOKENIZER = "tokenizer.json"
 _FLOAT = np.dtype("<f4")
 _BAND_ELEMENTS = 2**22  # A piece is read and checked whole, so large ones are cut up.
-_KEPT_SHARE = 0.25  # Of the free memory, for weights that wait between their check and their use.
+_KEPT_SHARE = 0.25  # Of the memory left, for weights that wait between their check and their use.
 
 Piece = tuple[str, Region, np.ndarray]
 _Index = dict[str, list[dict[str, Any]]]
@@ -208,9 +208,9 @@ class Checkpoint:
     def verify_weights(self, readers: Cluster = ALONE) -> None:
         """`verify` without the optimizer's state. What memory has room for is not read again."""
         names = [name for name in weight_specs(self.config) if name in self._arrays]
-        free = machine.usable_memory() - machine.memory_in_use()
+        left = machine.usable_memory() - machine.memory_in_use()
         # In a job, a reader's share is not the part that it goes on to load.
-        self._verify(names, readers, _KEPT_SHARE * free if readers.size == 1 else 0)
+        self._verify(names, readers, _KEPT_SHARE * left if readers.size == 1 else 0)
 
     def _verify(self, names: Iterable[str], readers: Cluster, bytes_to_keep: float) -> None:
         self.tokenizer()
