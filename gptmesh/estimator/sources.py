@@ -24,6 +24,7 @@ from gptmesh.export.formats import export
 from gptmesh.model.adapters import merge_adapters
 from gptmesh.model.initial import InitialWeights
 from gptmesh.model.weights import Weights, weight_specs
+from gptmesh.waiting import waiting
 
 Step = int | str  # A number, "latest" or "best".
 # Keys that can say one thing in several ways.
@@ -43,7 +44,8 @@ class StoredModel:
 
     def export(self, kind: str, output: str) -> None:
         merged = self.merged()
-        export(kind, merged.config, merged.snapshot.weights, self.tokenizer, output)
+        with waiting(f"Exporting to {output}"):
+            export(kind, merged.config, merged.snapshot.weights, self.tokenizer, output)
 
 
 def open_model(model: str, overrides: Sequence[str] = (), step: Step = "latest") -> StoredModel:
@@ -74,13 +76,14 @@ def run_config(model: str, overrides: Sequence[str]) -> Config:
 
 
 def choose_checkpoint(model_path: str, step: Step) -> Checkpoint:
+    """For its weights. The optimizer's state is neither read nor checked."""
     checkpoints, best = Checkpoints(model_path), Checkpoints(model_path, "best")
     if isinstance(step, int):
         only_in_best = best.is_finished(step) and not checkpoints.is_finished(step)
-        return (best if only_in_best else checkpoints).open(step)
+        return (best if only_in_best else checkpoints).open(step, weights_only=True)
     if step not in ("latest", "best"):
         raise InputError(f'the step is "{step}". Give a number, "latest" or "best".')
-    found = (best if step == "best" else checkpoints).latest()
+    found = (best if step == "best" else checkpoints).latest(weights_only=True)
     if found is None and step == "best":
         raise InputError(f"{model_path}: has no best checkpoint, since none was evaluated yet.")
     if found is None:
@@ -91,7 +94,7 @@ def choose_checkpoint(model_path: str, step: Step) -> Checkpoint:
 
 def starting_point(config: Config, training: bool) -> Snapshot | None:
     """The newest checkpoint; without one, training starts from the initial weights."""
-    if checkpoint := Checkpoints(config.model_path).to_resume_from():
+    if checkpoint := Checkpoints(config.model_path).to_resume_from(weights_only=not training):
         require_same_shape(config, checkpoint.config, checkpoint.folder, may_shorten=not training)
         return checkpoint.snapshot()
     return initial_snapshot(config) if training else None
@@ -152,7 +155,8 @@ def _open_hugging_face(name: str, overrides: Sequence[str], step: Step) -> Store
     from gptmesh.export.hf_import import open_hf_model
 
     changes = parse_overrides(overrides)
-    pretrained = open_hf_model(name)
+    with waiting(f"Opening {name}" if os.path.exists(name) else f"Fetching {name}"):
+        pretrained = open_hf_model(name)
     if step != "latest":
         raise InputError(f"{name}: is a Hugging Face model, which has no steps. Drop --step.")
     config = Config.from_dict(pretrained.values | changes, name)
