@@ -1,36 +1,50 @@
 """Prints a table of gptmesh beside its peers. Run it with nothing else on the machine."""
 
 import argparse
-import dataclasses
-import importlib
+import contextlib
+import os
 import sys
 import tempfile
+import time
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from benchmarks import inputs, jobs, machine, table
-from benchmarks.contender import SHAPES, Shape
+from benchmarks import avx2, inputs, jobs, machine, ours, pretrained, results_file, table
+from benchmarks.contender import DECODE_BATCHES, FINE_TUNES, SHAPES, SMOLLM, WEIGHT_DTYPES, Shape
 from benchmarks.jobs import Job, Result
 from benchmarks.schedule import TASKS, schedule
-from gptmesh import storage
+
+_NAMED_SHAPES = SHAPES | FINE_TUNES
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     parser = _parser()
     args = parser.parse_args(argv)
-    planned = list(schedule(args.tasks, args.shapes, args.contenders, args.turns))
-    if not planned:
-        parser.error("nothing to run: give a turn or more, and contenders that have these tasks")
     if args.json and (Path(args.json).exists() or not Path(args.json).parent.is_dir()):
         parser.error(f"{args.json}: choose a new file, in a folder that exists")
-    description = machine.describe()
-    results: list[Result] = []
-    for result in _run_all(planned):
-        results.append(result)
-        print(f"[{len(results)}/{len(planned)}] {_progress(result)}", file=sys.stderr)
+    if args.earlier:
+        try:
+            results, description = results_file.read(args.earlier)
+        except ValueError as error:
+            parser.error(str(error))
         if args.json:
-            raw = [dataclasses.asdict(result) for result in results]
-            storage.write_json(args.json, {"machine": description, "results": raw})
+            results_file.write(args.json, results, description)
+    else:
+        planned = list(
+            schedule(
+                args.tasks,
+                args.shapes,
+                args.contenders,
+                args.turns,
+                args.weight_dtypes,
+                args.batches,
+            )
+        )
+        if not planned:
+            parser.error(
+                "nothing to run: give a turn or more, and contenders that have these tasks"
+            )
+        results, description = _measure(planned, args)
     print(table.render(results, args.tasks, description))
     problems = table.problems(results)
     for problem in problems:
@@ -38,60 +52,107 @@ def main(argv: Sequence[str] | None = None) -> int:
     return 1 if problems else 0
 
 
-def _run_all(planned: Sequence[Job]) -> Iterator[Result]:
-    with tempfile.TemporaryDirectory(prefix="gptmesh-benchmark-") as root:
+def _measure(planned: Sequence[Job], args: argparse.Namespace) -> tuple[list[Result], str]:
+    description = machine.describe()
+    if args.avx2:
+        os.environ.update(avx2.environment())
+        description += f" {avx2.NOTE}"
+    results: list[Result] = []
+    for result, seconds in _run_all(planned, args.inputs):
+        results.append(result)
+        print(
+            f"[{len(results)}/{len(planned)}, {seconds:.0f} s] {_progress(result)}", file=sys.stderr
+        )
+        if args.json:
+            results_file.write(args.json, results, description)
+    return results, description
+
+
+def _run_all(planned: Sequence[Job], kept: str | None) -> Iterator[tuple[Result, float]]:
+    if any(job.batch or (job.shape and job.shape.init_from) for job in planned):
+        pretrained.download(SMOLLM)
+    with contextlib.ExitStack() as stack:
+        root = kept or stack.enter_context(tempfile.TemporaryDirectory(prefix="gptmesh-benchmark-"))
         for job in planned:
-            folder = Path(root, job.shape.name if job.shape else job.task)
-            if not folder.exists():
-                folder.mkdir()
-                if job.shape:
-                    _write_inputs(job.shape, folder)
-            yield jobs.run(job, folder)
-
-
-def _write_inputs(shape: Shape, folder: Path) -> None:
-    ours = importlib.import_module(jobs.TRAINERS[jobs.OURS])
-    config = ours.workload(shape, folder)
-    inputs.write(folder, ours.initial_weights(config), ours.batches(config, inputs.STORED_BATCHES))
+            start = time.perf_counter()
+            folder = Path(root, job.shape.name if job.shape else job.task).resolve()
+            folder.mkdir(parents=True, exist_ok=True)
+            if job.shape and not inputs.are_written(folder):
+                ours.write_inputs(job.shape, folder)
+            yield jobs.run(job, folder), time.perf_counter() - start
 
 
 def _progress(result: Result) -> str:
     figures = [
-        f"{name} {value:.4g}" for name, value in result.figures.items() if type(value) is not list
+        f"{name} {value:.4g}"
+        for name, value in result.figures.items()
+        if isinstance(value, int | float)
     ]
     job = result.job
-    return f"{job.task}, {job.case}, {job.contender}: {result.error or ', '.join(figures)}"
+    case = f"{job.case}, {job.weight_dtype}" if job.batch else job.case
+    outcome = result.error or ", ".join(figures) or "not on PATH"
+    return f"{job.task}, {case}, {job.contender}: {outcome}"
 
 
 def _shape(text: str) -> Shape:
-    if text in SHAPES:
-        return SHAPES[text]
+    if text in _NAMED_SHAPES:
+        return _NAMED_SHAPES[text]
     sizes = [int(size) if size.isdecimal() else 0 for size in text.split("x")]
     if len(sizes) != 6 or not all(sizes) or sizes[2] % sizes[1]:
         raise argparse.ArgumentTypeError(
-            f"{text!r} is not {', '.join(SHAPES)}, or six sizes such as 8x8x512x512x16384x4 "
-            "whose heads divide the width"
+            f"{text!r} is not {', '.join(_NAMED_SHAPES)}, or six sizes such as "
+            "8x8x512x512x16384x4 whose heads divide the width"
         )
-    return Shape(text, *sizes)
+    n_layer, n_head, n_embd, n_ctx, n_vocab, batch = sizes
+    return Shape(text, n_layer, n_head, n_embd, n_ctx, n_vocab, batch)
 
 
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
-    names = list(jobs.TRAINERS | jobs.DECODERS)
+    names = jobs.CONTENDERS
     parser.add_argument("--tasks", nargs="+", choices=TASKS, default=TASKS, help="default: all")
     parser.add_argument(
         "--shapes",
         nargs="+",
         type=_shape,
-        default=list(SHAPES.values()),
+        default=list(_NAMED_SHAPES.values()),
         metavar="SHAPE",
-        help=f"{', '.join(SHAPES)} (default: all three), or LAYERSxHEADSxWIDTHxCONTEXTxVOCABxBATCH",
+        help=f"{', '.join(_NAMED_SHAPES)} (default: all), or "
+        "LAYERSxHEADSxWIDTHxCONTEXTxVOCABxBATCH",
     )
     parser.add_argument(
         "--contenders", nargs="+", choices=names, default=names, help="default: all"
     )
     parser.add_argument("--turns", type=int, default=3, help="runs of each contender (default: 3)")
     parser.add_argument("--json", metavar="FILE", help="write the raw results there as they come")
+    parser.add_argument(
+        "--from",
+        dest="earlier",
+        nargs="+",
+        metavar="FILE",
+        help="run nothing: make one table of these --json files",
+    )
+    parser.add_argument(
+        "--inputs",
+        metavar="FOLDER",
+        help="keep weights, batches and GGUF files there for later runs",
+    )
+    parser.add_argument(
+        "--weight-dtypes",
+        nargs="+",
+        choices=WEIGHT_DTYPES,
+        default=WEIGHT_DTYPES,
+        help="to decode with (default: all)",
+    )
+    parser.add_argument(
+        "--batches",
+        nargs="+",
+        type=int,
+        choices=DECODE_BATCHES,
+        default=DECODE_BATCHES,
+        help="to decode (default: both)",
+    )
+    parser.add_argument("--avx2", action="store_true", help="hold the libraries to AVX2")
     return parser
 
 

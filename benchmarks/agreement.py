@@ -8,7 +8,7 @@ LOSS_TOLERANCE = 1e-3
 
 
 def disagreements(results: Sequence[Result]) -> list[str]:
-    """A line for each pair of contenders whose first losses or first tokens differ."""
+    """A line for each pair of contenders whose losses or tokens differ."""
     found: dict[tuple[str, ...], str] = {}
     for index, one in enumerate(results):
         for other in results[index + 1 :]:
@@ -21,9 +21,8 @@ def disagreements(results: Sequence[Result]) -> list[str]:
 
 
 def _differ(one: Result, other: Result) -> str | None:
-    if one.error or other.error:
-        return None
-    if one.figures.get("tokens") != other.figures.get("tokens"):
+    tokens = [result.figures.get("tokens") for result in (one, other)]
+    if all(tokens) and tokens[0] != tokens[1]:  # Lossy decoders give none.
         return "decode different tokens"
     # A slower contender may have taken fewer steps.
     pairs = zip(one.figures.get("losses", ()), other.figures.get("losses", ()), strict=False)

@@ -7,9 +7,9 @@ A contender is a module with some of these functions, each run in a process of i
         settings below. Calls `clock.step(loss)` after each update, until that returns False.
     def score(shape: Shape, folder: Path, clock: Clock) -> None
         The same with the forward pass alone: the mean loss of each batch, at the initial weights.
-    def decoder(batch: int, folder: Path) -> Generate
-        Loads `DECODE_MODEL`. The result maps prompts [batch, PROMPT_TOKENS] to their greedy
-        continuations [batch, NEW_TOKENS], and does not stop at end-of-text.
+    def decoder(weight_dtype: str) -> Generate
+        Loads `SMOLLM`. The result maps prompts [batch, PROMPT_TOKENS] and a count to their greedy
+        continuations [batch, count], and does not stop at end-of-text.
 
 `folder` lasts for the whole benchmark and is shared by every turn and contender on that shape.
 It is the one given to `ours.workload`, and `benchmarks.inputs` reads weights and batches from it.
@@ -23,23 +23,30 @@ from typing import SupportsFloat
 import numpy as np
 
 LEARNING_RATE = 1e-3  # Constant, with no warm-up.
+FINE_TUNING_RATE = 1e-4
 BETAS = (0.9, 0.95)
 EPSILON = 1e-8
 WEIGHT_DECAY = 0.1  # On kernels and embeddings; never on gains or biases.
 CLIP_NORM = 1.0
 NORM_EPSILON = 1e-5
 
-DECODE_MODEL = "EleutherAI/gpt-neo-125m"
+SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
+WEIGHT_DTYPES = ("auto", "float32", "int8")
 DECODE_BATCHES = (1, 16)
 PROMPT_TOKENS = 32
 NEW_TOKENS = 64
 
-Generate = Callable[[np.ndarray], np.ndarray]
+Generate = Callable[[np.ndarray, int], np.ndarray]
+
+
+def peer_dtype(weight_dtype: str) -> str:
+    """What gptmesh is set against: `auto` loses nothing, so its like is float32."""
+    return "float32" if weight_dtype == "auto" else weight_dtype
 
 
 @dataclasses.dataclass(frozen=True)
 class Shape:
-    """A stack of GPT-2 blocks with tied embeddings, and its batch size."""
+    """A model with tied embeddings, and its batch size. By default its blocks are GPT-2's."""
 
     name: str
     n_layer: int
@@ -48,6 +55,29 @@ class Shape:
     n_ctx: int
     n_vocab: int
     batch: int
+    # These describe a pretrained model, to count its work.
+    init_from: str | None = None
+    n_kv_head: int | None = None
+    n_inner: int | None = None
+    mlp_glu: bool = False
+    lora_rank: int = 0
+
+    @property
+    def learning_rate(self) -> float:
+        return FINE_TUNING_RATE if self.init_from else LEARNING_RATE
+
+    @property
+    def block_matrices(self) -> list[tuple[int, int]]:
+        width, hidden = self.n_embd, self.n_inner or 4 * self.n_embd
+        shared = width // self.n_head * (self.n_kv_head or self.n_head)
+        attention = [(width, width), (width, shared)] * 2
+        return attention + [(width, hidden)] * (3 if self.mlp_glu else 2)
+
+    @property
+    def matrix_weights(self) -> int:
+        """Of all the blocks and the output layer: every token is multiplied by each."""
+        block = sum(rows * columns for rows, columns in self.block_matrices)
+        return self.n_layer * block + self.n_vocab * self.n_embd
 
     @property
     def tokens_per_step(self) -> int:
@@ -56,8 +86,12 @@ class Shape:
     @property
     def training_flops_per_token(self) -> int:
         """Useful work only: half of the attention square is masked. Scoring takes a third."""
-        weights = 12 * self.n_layer * self.n_embd**2 + self.n_vocab * self.n_embd
-        return 6 * weights + 6 * self.n_layer * self.n_embd * self.n_ctx
+        attention = 6 * self.n_layer * self.n_embd * self.n_ctx
+        if not self.lora_rank:
+            return 6 * self.matrix_weights + attention
+        adapters = self.n_layer * self.lora_rank * sum(map(sum, self.block_matrices))
+        # A frozen matrix passes the gradient back, but needs none of its own.
+        return 4 * self.matrix_weights + 6 * adapters + attention
 
 
 SHAPES = {
@@ -68,6 +102,21 @@ SHAPES = {
         Shape("gpt2", n_layer=12, n_head=12, n_embd=768, n_ctx=1024, n_vocab=50257, batch=2),
     )
 }
+SMOLLM_FULL = Shape(
+    "smollm",
+    n_layer=30,
+    n_head=9,
+    n_embd=576,
+    n_ctx=512,
+    n_vocab=49152,
+    batch=2,
+    init_from=SMOLLM,
+    n_kv_head=3,
+    n_inner=1536,
+    mlp_glu=True,
+)
+SMOLLM_ADAPTERS = dataclasses.replace(SMOLLM_FULL, name="smollm-adapters", lora_rank=16)
+FINE_TUNES = {shape.name: shape for shape in (SMOLLM_FULL, SMOLLM_ADAPTERS)}
 
 
 class Clock:

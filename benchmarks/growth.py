@@ -6,7 +6,7 @@ import statistics
 import time
 
 import gptmesh
-from benchmarks.contender import DECODE_MODEL, Shape
+from benchmarks.contender import SMOLLM, Shape
 from benchmarks.stepper import Stepper
 from gptmesh.runtime import tf
 
@@ -47,7 +47,7 @@ def building() -> None:
 
 
 def cache() -> None:
-    model = gptmesh.load(DECODE_MODEL, eos_id=None)
+    model = gptmesh.load(SMOLLM, eos_id=None)
     config = model.config
     for length in (32, 992):
         times: list[float] = []
@@ -59,8 +59,7 @@ def cache() -> None:
                 on_text=lambda *_, times=times: times.append(time.perf_counter()),
             )
         ms = 1e3 * statistics.median(b - a for a, b in itertools.pairwise(times))
-        windows = {"global": length + 32, "local": min(length + 32, config.local_attention_radius)}
-        size = sum(windows[kind] for kind in config.layer_attention) * 2 * config.n_embd * 4
+        size = config.n_layer * (length + 32) * 2 * config.kv_heads * config.head_width * 4
         print(f"A token after {length}: {ms:.1f} ms, with {size / 1e6:.0f} MB of cache")
 
 

@@ -18,11 +18,21 @@ def write(folder: Path, weights: Mapping[str, np.ndarray], batches: Sequence[Bat
     np.savez(folder / "batches.npz", tokens=np.stack(tokens), labels=np.stack(labels))
 
 
+def are_written(folder: Path) -> bool:
+    return (folder / "batches.npz").exists()  # It comes last.
+
+
 def batches(folder: Path) -> Iterator[Batch]:
     """Tokens and labels, each int32 [batch, sequence], without end."""
     with np.load(folder / "batches.npz") as stored:
         tokens, labels = stored["tokens"].astype(np.int32), stored["labels"].astype(np.int32)
     return itertools.cycle(zip(tokens, labels, strict=True))
+
+
+def adapter_inputs(folder: Path) -> dict[str, np.ndarray]:
+    """Each initial `lora_a`, as [inputs, rank]: all the weights that a fine-tuning peer needs."""
+    with np.load(folder / "weights.npz") as stored:
+        return {name: array.reshape(-1, array.shape[-1]) for name, array in stored.items()}
 
 
 def peer_weights(folder: Path) -> Iterator[tuple[str, np.ndarray]]:

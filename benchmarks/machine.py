@@ -13,7 +13,16 @@ from pathlib import Path
 import numpy as np
 
 PRODUCT_SIZE = 2048
-_PACKAGES = ("gptmesh", "tensorflow", "mesh-tensorflow", "torch", "jax", "transformers", "numpy")
+_PACKAGES = (
+    "gptmesh",
+    "tensorflow",
+    "mesh-tensorflow",
+    "torch",
+    "jax",
+    "transformers",
+    "peft",
+    "numpy",
+)
 _BANDWIDTH_BYTES = 1 << 30  # Far more than any processor's caches hold.
 
 Work = Callable[[], object]
@@ -26,7 +35,7 @@ def describe() -> str:
             versions.append(f"{package} {importlib.metadata.version(package)}")
         except importlib.metadata.PackageNotFoundError:
             continue
-    return f"{_processor()}, {_cores()} cores. {', '.join(versions)}."
+    return f"{_processor()}, {cores()} cores. {', '.join(versions)}."
 
 
 def peak_memory_bytes() -> int:
@@ -49,7 +58,7 @@ def product_flops(library: str) -> float:
 def read_bandwidth() -> float:
     """Bytes per second read on all cores: the better of a scan and a matrix-vector product."""
     matrix = np.ones((_BANDWIDTH_BYTES // 4 // 1024, 1024), np.float32)
-    parts = np.array_split(matrix, _cores())
+    parts = np.array_split(matrix, cores())
     with ThreadPoolExecutor(len(parts)) as threads:
         scan = _fastest(lambda: list(threads.map(np.max, parts)))
     return matrix.nbytes / min(scan, _fastest(lambda: matrix @ matrix[0]))
@@ -99,7 +108,7 @@ def _fastest(work: Work, budget_seconds: float = 1.5) -> float:
     return min(seconds)
 
 
-def _cores() -> int:
+def cores() -> int:
     return len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
 
 

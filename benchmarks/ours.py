@@ -4,6 +4,7 @@ import contextlib
 import json
 import tempfile
 from pathlib import Path
+from pydoc_data.topics import topics
 from typing import Any
 
 import numpy as np
@@ -12,8 +13,9 @@ import tokenizers
 import gptmesh
 from benchmarks import contender, inputs
 from benchmarks.contender import Clock, Generate, Shape
-from gptmesh.config import Config
+from gptmesh.config import SHAPE_KEYS, Config
 from gptmesh.data import Tokenizer, open_corpus, prepare_once
+from gptmesh.estimator.sources import StoredModel, initial_snapshot, open_model
 from gptmesh.model.initial import InitialWeights
 
 _BATCHES_OF_TEXT = 256
@@ -24,25 +26,23 @@ class _TimeIsUp(BaseException):
 
 
 def workload(shape: Shape, folder: Path) -> Config:
-    """Prepares random words, one token each, and writes the config that trains on them."""
+    """Prepares text, and writes the config that trains on it."""
     path, text, data = folder / "config.json", folder / "words.txt", folder / "records"
     if not path.exists():
-        words = {f"w{number}": number for number in range(shape.n_vocab)}
-        inner = tokenizers.Tokenizer(tokenizers.models.WordLevel(words, unk_token="w0"))
-        inner.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
-        size = _BATCHES_OF_TEXT * shape.tokens_per_step
-        ids = np.random.default_rng(0).integers(0, shape.n_vocab - 1, size)
-        text.write_text(" ".join(f"w{number}" for number in ids))
-        prepare_once([str(text)], data, Tokenizer(inner, eos_id=shape.n_vocab - 1))
-        keys = {
-            key: getattr(shape, key) for key in ("n_layer", "n_head", "n_embd", "n_ctx", "n_vocab")
-        }
+        keys: dict[str, Any]
+        if shape.init_from:
+            _prepare_prose(shape.init_from, text, data)
+            keys = {key: getattr(shape, key) for key in ("init_from", "n_ctx", "lora_rank")}
+        else:
+            _prepare_random_words(shape, text, data)
+            sizes = ("n_layer", "n_head", "n_embd", "n_ctx", "n_vocab")
+            keys = {key: getattr(shape, key) for key in sizes}
         keys |= {
             "datasets": [str(data)],
             "train_batch_size": shape.batch,
             "train_steps": 10**6,
             "steps_per_checkpoint": 10**6,
-            "lr": contender.LEARNING_RATE,
+            "lr": shape.learning_rate,
             "lr_decay": "none",
             "warmup_steps": 0,
             "beta1": contender.BETAS[0],
@@ -55,14 +55,37 @@ def workload(shape: Shape, folder: Path) -> Config:
     return gptmesh.load_config(str(path))
 
 
-def initial_weights(config: Config) -> dict[str, np.ndarray]:
-    weights = InitialWeights(config)
-    return {name: weights.read(name) for name in weights.shapes}
+def _prepare_random_words(shape: Shape, text: Path, data: Path) -> None:
+    """Each word is one token."""
+    words = {f"w{number}": number for number in range(shape.n_vocab)}
+    inner = tokenizers.Tokenizer(tokenizers.models.WordLevel(words, unk_token="w0"))
+    inner.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
+    size = _BATCHES_OF_TEXT * shape.tokens_per_step
+    ids = np.random.default_rng(0).integers(0, shape.n_vocab - 1, size)
+    text.write_text(" ".join(f"w{number}" for number in ids))
+    prepare_once([str(text)], data, Tokenizer(inner, eos_id=shape.n_vocab - 1))
 
 
-def batches(config: Config, count: int) -> list[tuple[np.ndarray, np.ndarray]]:
-    corpus = open_corpus(config, None)
-    return [corpus.train_batch(step) for step in range(count)]
+def _prepare_prose(model: str, text: Path, data: Path) -> None:
+    """A pretrained model gets real text: the language reference that comes with Python."""
+    text.write_text("\n".join(topics.values()), "utf-8")
+    tokenizer = open_model(model).tokenizer
+    assert tokenizer is not None
+    prepare_once([str(text)], data, tokenizer)
+
+
+def write_inputs(shape: Shape, folder: Path) -> None:
+    """Gives the peers the batches and the random weights that gptmesh will start from."""
+    config = workload(shape, folder)
+    if shape.init_from:
+        source = open_model(shape.init_from).config
+        config = config.replace(
+            **{key: getattr(source, key) for key in SHAPE_KEYS if key != "n_ctx"}
+        )
+    weights, corpus = InitialWeights(config), open_corpus(config, None)
+    names = [name for name in weights.shapes if not shape.init_from or name.endswith("/lora_a")]
+    batches = [corpus.train_batch(step) for step in range(inputs.STORED_BATCHES)]
+    inputs.write(folder, {name: weights.read(name) for name in names}, batches)
 
 
 def train(shape: Shape, folder: Path, clock: Clock, **keys: Any) -> None:
@@ -77,7 +100,6 @@ def train(shape: Shape, folder: Path, clock: Clock, **keys: Any) -> None:
 
 def score(shape: Shape, folder: Path, clock: Clock) -> None:
     from gptmesh.estimator.language_model import LanguageModel
-    from gptmesh.estimator.sources import StoredModel, initial_snapshot
 
     config = workload(shape, folder)
     model = LanguageModel.of(StoredModel(config, None, initial_snapshot(config)))
@@ -86,9 +108,14 @@ def score(shape: Shape, folder: Path, clock: Clock) -> None:
             return
 
 
-def decoder(batch: int, folder: Path) -> Generate:
+def decoder(weight_dtype: str) -> Generate:
     from gptmesh.sampling.options import SamplingOptions
 
-    model = gptmesh.load(contender.DECODE_MODEL, eos_id=None)
-    options = SamplingOptions(max_tokens=contender.NEW_TOKENS, temperature=0)
-    return lambda prompts: np.array(model.generate_tokens(prompts.tolist(), options))
+    keys: dict[str, Any] = {} if weight_dtype == "auto" else {"weight_dtype": weight_dtype}
+    model = gptmesh.load(contender.SMOLLM, eos_id=None, **keys)
+
+    def generate(prompts: np.ndarray, count: int) -> np.ndarray:
+        options = SamplingOptions(max_tokens=count, temperature=0)
+        return np.array(model.generate_tokens(prompts.tolist(), options))
+
+    return generate

@@ -11,6 +11,7 @@ from benchmarks.contender import Clock, Shape
 
 Weights = dict[str, torch.Tensor]
 Loss = Callable[[Weights, torch.Tensor, torch.Tensor, Shape], torch.Tensor]
+BatchLoss = Callable[[torch.Tensor, torch.Tensor], torch.Tensor]
 
 
 def mean_loss(
@@ -45,20 +46,25 @@ def mean_loss(
 
 def train(shape: Shape, folder: Path, clock: Clock, loss_of: Loss = mean_loss) -> None:
     weights = _load_weights(folder)
-    tensors = list(weights.values())
+    fit(list(weights.values()), lambda x, y: loss_of(weights, x, y, shape), shape, folder, clock)
+
+
+def fit(
+    tensors: list[torch.Tensor], loss_of: BatchLoss, shape: Shape, folder: Path, clock: Clock
+) -> None:
     optimizer = torch.optim.AdamW(
         [
             {"params": [tensor for tensor in tensors if tensor.ndim > 1]},
             {"params": [tensor for tensor in tensors if tensor.ndim == 1], "weight_decay": 0.0},
         ],
-        lr=contender.LEARNING_RATE,
+        lr=shape.learning_rate,
         betas=contender.BETAS,
         eps=contender.EPSILON,
         weight_decay=contender.WEIGHT_DECAY,
         fused=True,
     )
     for tokens, labels in _batches(folder):
-        loss = loss_of(weights, tokens, labels, shape)
+        loss = loss_of(tokens, labels)
         loss.backward()
         torch.nn.utils.clip_grad_norm_(tensors, contender.CLIP_NORM, foreach=True)
         optimizer.step()

@@ -2,23 +2,28 @@ import math
 
 import pytest
 
-from benchmarks import table
+from benchmarks import jobs, results_file, table
 from benchmarks.__main__ import main
-from benchmarks.contender import SHAPES
+from benchmarks.contender import SHAPES, SMOLLM_ADAPTERS, SMOLLM_FULL
 from benchmarks.jobs import Job, Result
 from benchmarks.schedule import TASKS, schedule
 
 TINY = SHAPES["tiny"]
 
 
-def trained(name, speed=1000.0, losses=(5.5, 5.4), startup=1.0, cold=True):
+def trained(name, speed=1000.0, losses=(5.5, 5.4), startup=1.0, cold=True, shape=TINY):
     figures = {
         "tokens_per_second": speed,
         "losses": losses,
         "startup_seconds": startup,
         "peak_memory_bytes": 2**30,
     }
-    return Result(Job("train", name, TINY, cold=cold), figures)
+    return Result(Job("train", name, shape, cold=cold), figures)
+
+
+def decoded(name, weight_dtype, speed, **figures):
+    job = Job("decode", name, batch=1, weight_dtype=weight_dtype)
+    return Result(job, {"tokens_per_second": speed, **figures})
 
 
 def row(results, title):
@@ -94,3 +99,96 @@ def test_earlier_results_are_not_overwritten(tmp_path, capsys):
         main(["--json", str(earlier)])
     assert "choose a new file" in capsys.readouterr().err
     assert earlier.read_text() == "hours of work"
+
+
+def test_smollm_counts_its_real_matrices_and_no_gradients_for_frozen_ones():
+    gains, adapters, attention = 61 * 576, 4_884_480, 6 * 30 * 576 * 512
+    weights = 134_515_008 - gains
+    assert SMOLLM_FULL.training_flops_per_token == 6 * weights + attention
+    assert SMOLLM_ADAPTERS.training_flops_per_token == 4 * weights + 6 * adapters + attention
+
+
+def test_adapters_are_set_against_the_same_contenders_full_speed():
+    results = [
+        trained("gptmesh", 100, shape=SMOLLM_FULL),
+        trained("gptmesh", 150, shape=SMOLLM_ADAPTERS),
+        trained("transformers", 80, shape=SMOLLM_FULL),
+    ]
+    assert row(results, "Adapters") == ["1.50", "", ""]
+    assert "Adapters" not in table.render(results[:1], TASKS, "")
+
+
+def test_start_up_beyond_tensorflow_is_not_set_against_a_peers_whole_start_up():
+    results = [trained("gptmesh", startup=9), trained("torch", startup=3)]
+    results[0].figures["own_startup_seconds"] = 4
+    assert row(results, "The same beyond") == ["4.0", "", ""]
+
+
+def test_decoders_are_set_like_against_like_each_with_the_limit_for_its_own_weights():
+    results = [
+        Result(Job("bandwidth", "NumPy"), {"bytes_per_second": 400 * SMOLLM_FULL.matrix_weights}),
+        decoded("gptmesh", "auto", 80),
+        decoded("gptmesh", "float32", 50),
+        decoded("gptmesh", "int8", 120),
+        decoded("transformers", "float32", 10),
+        decoded("llama.cpp", "float32", 40),
+        decoded("llama.cpp", "int8", 160),
+    ]
+    peers = ["10.0 (10%)", "40.0 (40%)"]
+    assert [
+        row(results, f"Decoding, tokens/s | batch 1, {dtype}")
+        for dtype in ("auto", "float32", "int8")
+    ] == [
+        ["80.0 (40%)", *peers, "2.00 (llama.cpp)"],
+        ["50.0 (50%)", *peers, "1.25 (llama.cpp)"],
+        ["120.0 (30%)", "", "160.0 (40%)", "0.75 (llama.cpp)"],
+    ]
+
+
+def test_decoders_that_give_no_tokens_are_left_out_of_the_check():
+    results = [decoded("gptmesh", "auto", 1, tokens=[[7]]), decoded("llama.cpp", "float32", 1)]
+    assert table.problems(results) == []
+
+
+def test_without_llama_cpp_its_cells_say_so(tmp_path, monkeypatch):
+    monkeypatch.setenv("PATH", str(tmp_path))
+    absent = jobs.run(Job("decode", "llama.cpp", batch=1, weight_dtype="int8"), tmp_path)
+    results = [decoded("gptmesh", "int8", 50), absent]
+    assert row(results, "Decoding") == ["50.0", "not on PATH", ""]
+    assert table.problems(results) == []
+
+
+def test_each_contender_gets_only_the_jobs_that_it_has():
+    planned = schedule(TASKS, [SMOLLM_FULL], jobs.CONTENDERS, 1, weight_dtypes=["auto"])
+    assert [
+        (j.task, j.contender, j.batch, j.weight_dtype) for j in planned if j.case != "machine"
+    ] == [
+        ("train", "gptmesh", None, "auto"),
+        ("train", "transformers", None, "auto"),
+        ("decode", "gptmesh", 1, "auto"),
+        ("decode", "transformers", 1, "float32"),
+        ("decode", "llama.cpp", 1, "float32"),
+        ("decode", "gptmesh", 16, "auto"),
+        ("decode", "transformers", 16, "float32"),
+    ]
+
+
+def test_runs_on_one_machine_are_joined_and_others_are_refused(tmp_path, capsys):
+    results = [trained("gptmesh", 3000), trained("torch", 2000)]
+    first, second, other = (str(tmp_path / name) for name in ("first", "second", "other"))
+    results_file.write(first, results[:1], "a machine")
+    results_file.write(second, results[1:], "a machine")
+    results_file.write(other, results[1:], "a machine held to AVX2")
+    assert main(["--from", first, second]) == 0
+    assert capsys.readouterr().out.strip() == table.render(results, TASKS, "a machine")
+    for refused, why in [(other, "differs from"), (__file__, "is not a file that --json wrote")]:
+        with pytest.raises(SystemExit, match="2"):
+            main(["--from", first, refused])
+        assert why in capsys.readouterr().err
+
+
+def test_a_peer_is_shown_once_beside_the_default_and_its_build_is_named():
+    peer = decoded("llama.cpp", "float32", 40, build="SSE3")
+    assert row([decoded("gptmesh", "auto", 80), peer], "Decoding")[:2] == ["80.0", "40.0"]
+    assert row([peer], "Decoding") == ["40.0", ""]
+    assert "which here has: SSE3" in table.render([peer], TASKS, "")
