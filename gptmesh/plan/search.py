@@ -6,6 +6,7 @@ from typing import Any
 
 from gptmesh.config import Config
 from gptmesh.errors import InputError
+from gptmesh.mesh.native import runs_natively
 from gptmesh.model.cost import count_microbatches, divisors
 from gptmesh.plan.estimate import Estimate, Planner
 from gptmesh.plan.hardware import Hardware
@@ -18,6 +19,8 @@ PLANNED_KEYS = (
 )
 # By this many tokens, a CPU's products run at full speed and adding up gradients costs under 1%.
 _AMPLE_MICROBATCH_TOKENS = 4096
+# The native kernels' threads share their work out as they go, which beats replicas on a few cores.
+_CORES_PER_DEVICE = 8
 
 
 def rank(planner: Planner, configs: Iterable[Config]) -> list[Estimate]:
@@ -80,7 +83,10 @@ def best_layouts(config: Config, hardware: Hardware, devices: int | None) -> lis
 def with_default_mesh(config: Config, hardware: Hardware, devices: int | None) -> Config:
     """What a config with no mesh trains on: a split of the batch, if that will do."""
     planner = Planner(config, hardware)
-    for count in _device_counts(config, hardware, devices):
+    counts = _device_counts(config, hardware, devices)
+    if hardware.shared_cores and runs_natively(config):
+        counts = [n for n in counts if n * _CORES_PER_DEVICE <= hardware.shared_cores] or counts[-1:]
+    for count in counts:
         if config.train_batch_size % count == 0 and required_replicas(config) in (None, count):
             replicas = config.replace(mesh_shape=f"all:{count}", layout="batch:all")
             if devices or count == 1 or _replicas_pay(planner, replicas):
