@@ -15,7 +15,7 @@ from gptmesh.errors import GptMeshError, InputError
 
 COMMANDS = (
     *("quickstart", "train", "eval", "predict", "prepare", "tokenizer"),
-    *("import", "export", "report", "plan", "launch", "schema"),
+    *("import", "export", "report", "plan", "launch", "schema", "info"),
 )
 _ADVICE = {
     errno.ENOSPC: "Free some space and run the command again; what was saved before is intact.",

@@ -1,6 +1,7 @@
 """A small Estimator, since TensorFlow no longer ships one."""
 
 import contextlib
+import gc
 import inspect
 import itertools
 import sys
@@ -179,6 +180,7 @@ class Estimator:
             with (
                 waiting(f"Building the {_PURPOSES.get(mode, mode)} graph"),
                 self._graph.as_default(),
+                _without_collecting_garbage(),
             ):
                 features, labels = tf.nest.map_structure(placeholder, tuple(example))
                 spec = self._model_fn(features, labels, mode, self.params)
@@ -224,6 +226,18 @@ def _saving_on_failure(state: TrainState) -> Iterator[None]:
         raise
     finally:
         state.wait_for_saves()
+
+
+@contextlib.contextmanager
+def _without_collecting_garbage() -> Iterator[None]:
+    """A graph's objects all stay alive, and each search among them walks all of TensorFlow too."""
+    was_on = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_on:
+            gc.enable()
 
 
 def _leaves(batch: Any) -> list[Any]:

@@ -49,7 +49,10 @@ def loss_and_gradients(
         bound.mesh.sum_over_rows(tf.math.count_nonzero(labels >= 0, dtype=tf.float32)), 1.0
     )
     weight = program.take(loss_scale / n_scored)
-    key = program.take(make_key(tf.constant(config.seed, tf.int64), step))
+    drops = config.embed_dropout or config.attn_dropout or config.res_dropout
+    key = program.take(
+        make_key(tf.constant(config.seed, tf.int64), step) if drops else tf.constant(0)
+    )
     names = [name for name, spec in weight_specs(config).items() if spec.trainable]
 
     microbatch = functools.partial(

@@ -16,6 +16,7 @@ from gptmesh.estimator.run_files.checkpoints import Checkpoints
 from gptmesh.estimator.run_files.folder import claimed
 from gptmesh.estimator.run_setup import Run, set_up
 from gptmesh.export.formats import check_exportable
+from gptmesh.mesh.native import describe_device
 from gptmesh.mesh.processes import peers
 from gptmesh.model.weights import count_parameters
 from gptmesh.waiting import waiting
@@ -45,6 +46,7 @@ def train(
     auto: Auto | None = None,
 ) -> TrainResult:
     given = join_to_train(given, auto)
+    logger.info("%s", describe_device(given.values.get("precision")))
     with peers.depending_on_others(), contextlib.ExitStack() as stack:
         claim = claimed(given.model_path, new, keep_text=not data)
         with waiting(f"Opening {given.model_path}"):
@@ -129,6 +131,10 @@ def _announce(config: Config, step: int) -> None:
         'Model: %s parameters%s. Mesh: "%s", layout "%s"%s.',
         *(f"{total:,}", trained, config.mesh_shape, config.layout or "", spread),
     )
+    if config.weight_dtype not in ("auto", "float32") and not config.lora_rank:
+        logger.info(
+            'All weights are trained, so "weight_dtype" applies only once this run is loaded.'
+        )
     if step:
         logger.info("Resuming %s at step %d.", config.model_path, step)
     else:

@@ -19,4 +19,5 @@ class LazyWeights:
     def read(self, name: str, region: Region | None = None) -> np.ndarray:
         shape = self.shapes[name]
         whole = self._load(name).reshape(shape)
-        return np.array(whole if region is None else whole[region], np.float32, order="C")
+        # In the order in which it lies: a matrix that is to be packed would only be turned back.
+        return np.array(whole if region is None else whole[region], np.float32)

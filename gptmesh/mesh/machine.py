@@ -6,6 +6,8 @@ A job's processes on one machine share it equally.
 import contextlib
 import math
 import os
+import platform
+import re
 import sys
 from collections.abc import Iterator
 from pathlib import Path
@@ -75,6 +77,13 @@ def _own_memory_limits() -> list[int]:
 
     limits = (resource.getrlimit(kind)[0] for kind in (resource.RLIMIT_DATA, resource.RLIMIT_AS))
     return [limit for limit in limits if limit != resource.RLIM_INFINITY]
+
+
+def processor_name() -> str:
+    with contextlib.suppress(OSError):
+        if found := re.search(r"^model name\s*: (.+)$", Path("/proc/cpuinfo").read_text(), re.M):
+            return " ".join(found[1].split())
+    return platform.processor() or platform.machine()
 
 
 def has_instructions_for(precision: str) -> bool:

@@ -2,16 +2,28 @@
 
 from gptmesh.config import Config
 from gptmesh.kernels import library
-from gptmesh.mesh import tpu
+from gptmesh.mesh import machine, tpu
 from gptmesh.mesh.gpus import count_gpus
 
 
-def kernels_name(config: Config | None = None) -> str:
+def kernels_name(precision: str | None = None) -> str:
     """The native kernels are for processors, in float32 and bfloat16."""
-    if tpu.current() or count_gpus() or (config and config.precision == "float16"):
+    if tpu.current() or count_gpus() or precision == "float16":
         return library.TENSORFLOW
     return library.chosen()
 
 
 def runs_natively(config: Config) -> bool:
-    return kernels_name(config) != library.TENSORFLOW
+    return kernels_name(config.precision) != library.TENSORFLOW
+
+
+def describe_device(precision: str | None) -> str:
+    """For a run's first line."""
+    if tpu.current():
+        device = "TPU"
+    elif gpus := count_gpus():
+        device = f"GPU ({gpus} visible)"
+    else:
+        cores = machine.usable_cores()
+        device = f"CPU ({machine.processor_name()}, {cores} core{'s' * (cores > 1)})"
+    return f"Device: {device}. Kernels: {kernels_name(precision)}."

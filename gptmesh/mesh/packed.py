@@ -79,7 +79,7 @@ class Packed:
         """The plain matrix [rows, columns]."""
         result = dtype, [self.shape.num_elements() // self.columns, self.columns]
         inputs = {"matrix": self.data}
-        return self.kernels.run("unpack", inputs, [result], matrix_columns=self.columns)[0]
+        return self.kernels.run("unpack", inputs, [result], columns=self.columns)[0]
 
     def __getitem__(self, ids: slice) -> "Packed":
         """Some rows of a table."""
@@ -97,5 +97,5 @@ def matrix_input(
 ) -> tuple[dict[str, tf.Tensor], dict[str, int]]:
     """The input and the setting that a kernel's `matrix_input` reads."""
     if isinstance(matrix, Packed):
-        return {name: matrix.data}, {f"{name}_columns": matrix.columns}
-    return {name: matrix}, {f"{name}_row_axes": row_axes}
+        return {name: matrix.data}, {"columns": matrix.columns}
+    return {name: matrix}, {"row_axes": row_axes}

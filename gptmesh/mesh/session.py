@@ -31,11 +31,13 @@ def make_mesh(config: Config, rules: Mapping[str, str]) -> PlacementMesh:
 def load_kernels(config: Config, n_devices: int = 1) -> Kernels | None:
     """The native kernels, for one of the devices that share this process's cores."""
     if runs_natively(config):
-        register(kernels_name(config))
+        register(kernels_name(config.precision))
     if not runs_natively(config):  # Asked again, since TensorFlow may have refused them.
         return None
     threads = machine.threads_per_device(n_devices)
-    return Kernels(kernels_name(config), threads, machine.has_instructions_for("bfloat16"))
+    return Kernels(
+        kernels_name(config.precision), threads, machine.has_instructions_for("bfloat16")
+    )
 
 
 def session_config(config: Config) -> tf.compat.v1.ConfigProto:

@@ -16,6 +16,7 @@ from gptmesh.mesh.fused import Dims
 from gptmesh.mesh.packed import Packed, Packing
 from gptmesh.mesh.placement import PlacementMesh
 from gptmesh.mesh.regions import Region
+from gptmesh.mesh.resources import lean_variable, plain_variable
 from gptmesh.mesh.shim import mtf, tf
 
 _COLLECTION = "gptmesh_variables"
@@ -121,16 +122,9 @@ class Variable(Split):
         return list(self.slice_shape)
 
     def _allocate(self, place: Place) -> Slice:
+        make = lean_variable if self._mesh.kernels else plain_variable
         with tf.device(place.device):
-            value = tf.compat.v1.placeholder(self._dtype, self._held_shape())
-            variable = tf.compat.v1.Variable(
-                value,
-                name=self.name,
-                trainable=False,
-                collections=[],
-                use_resource=True,
-                shape=value.shape,
-            )
+            variable, value = make(self.name, self._dtype, self._held_shape())
         return Slice(**vars(place), variable=variable, value_to_load=value)
 
     def read(self) -> list[Any]:
@@ -143,6 +137,11 @@ class Variable(Split):
                 values.append(tf.raw_ops.ReadVariableOp(resource=handle, dtype=self._dtype))
         return self.spread(values)
 
+    def held_values(self) -> list[Any]:
+        """One for each of `slices`, to look at between steps. It adds nothing to the graph."""
+        graph = tf.compat.v1.get_default_graph()
+        return [graph.as_graph_element(part.variable) for part in self.slices]
+
     def to_hold(self, part: Slice, read: Callable[[Region], np.ndarray]) -> np.ndarray:
         """What a slice is to hold, given a reader of the whole variable."""
         if self._packing:
@@ -153,9 +152,13 @@ class Variable(Split):
         return held
 
     def _padded(self, part: Slice, read: Callable[[Region], np.ndarray]) -> np.ndarray:
+        shape = tuple(axis.stop for axis in part.unpadded)
+        found = read(part.region) if math.prod(shape) else np.zeros(shape, np.float32)
+        if found.shape == tuple(self.slice_shape):
+            return found
         value = np.zeros(self.slice_shape, np.float32)
-        if value[part.unpadded].size:
-            value[part.unpadded] = read(part.region)
+        if found.any():  # Pages of zeros cost nothing until they are written.
+            value[part.unpadded] = found
         return value
 
 
@@ -169,14 +172,17 @@ class PackedVariable(Variable):
         return [None] * 3
 
     def read(self) -> list[Any]:
-        shape, kernels = tf.TensorShape(self.slice_shape), self._mesh.kernels
-        assert kernels is not None
-        return [Packed(x, shape, self._packing, kernels) for x in super().read()]
+        return [self._as_packed(x) for x in super().read()]
+
+    def held_values(self) -> list[Any]:
+        return [self._as_packed(x) for x in super().held_values()]
+
+    def _as_packed(self, data: tf.Tensor) -> Packed:
+        assert self._mesh.kernels is not None
+        return Packed(data, tf.TensorShape(self.slice_shape), self._packing, self._mesh.kernels)
 
     def to_hold(self, part: Slice, read: Callable[[Region], np.ndarray]) -> np.ndarray:
         packing = self._packing
-        if tuple(self.slice_shape) == self.shape:
-            return packing.pack(read(part.region))
         if packing.sides(self.slice_shape)[1] == packing.sides(self.shape)[1]:
             return packing.pack(self._padded(part, read))
         return packing.pack_rounded(super().to_hold(part, read))

@@ -2,10 +2,12 @@
 
 import math
 import zlib
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 
 from gptmesh.config import Config
+from gptmesh.mesh.machine import usable_cores
 from gptmesh.model.weights import Region, Weights, weight_specs, whole
 
 _BAND_ELEMENTS = 2**18
@@ -16,6 +18,7 @@ class InitialWeights:
 
     def __init__(self, config: Config, pretrained: Weights | None = None) -> None:
         self._specs, self._seed, self._pretrained = weight_specs(config), config.seed, pretrained
+        self._threads = usable_cores()
         self.shapes = {name: spec.shape for name, spec in self._specs.items()}
 
     def read(self, name: str, region: Region | None = None) -> np.ndarray:
@@ -24,15 +27,22 @@ class InitialWeights:
         if self._pretrained is not None and name in self._pretrained.shapes:
             # With a shorter context, the region is the first rows of the position table.
             return self._pretrained.read(name, region)
-        values = np.full([part.stop - part.start for part in region], spec.mean, np.float32)
+        shape = [part.stop - part.start for part in region]
         if not spec.std:
-            return values
+            return np.full(shape, spec.mean, np.float32)
         # Each band of rows has its own generator, so a slice is made without making the whole.
-        rows, height = region[0], math.ceil(_BAND_ELEMENTS / math.prod(spec.shape[1:]))
-        for top in range(rows.start // height * height, rows.stop, height):
+        values, rows = np.empty(shape, np.float32), region[0]
+        height = math.ceil(_BAND_ELEMENTS / math.prod(spec.shape[1:]))
+
+        def draw(top: int) -> None:
             first, last = max(top, rows.start), min(top + height, rows.stop)
             generator = np.random.default_rng([self._seed, zlib.crc32(name.encode()), top])
             band = generator.standard_normal((last - top, *spec.shape[1:]), np.float32)
             wanted = band[(slice(first - top, None), *region[1:])]
-            values[first - rows.start : last - rows.start] += wanted * np.float32(spec.std)
+            wanted *= np.float32(spec.std)
+            np.add(wanted, np.float32(spec.mean), values[first - rows.start : last - rows.start])
+
+        tops = range(rows.start // height * height, rows.stop, height)
+        with ThreadPoolExecutor(self._threads) as pool:
+            list((pool.map if len(tops) > 1 else map)(draw, tops))
         return values

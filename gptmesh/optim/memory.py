@@ -1,5 +1,7 @@
 """Where the weights are kept: on the devices that use them, shared out, or on the host."""
 
+import logging
+
 from gptmesh.config import Config
 from gptmesh.mesh.fetching import Fetcher, Storage
 from gptmesh.mesh.packed import Packing
@@ -9,6 +11,8 @@ from gptmesh.mesh.variables import VariableStore, padded
 from gptmesh.model.binding import BoundModel
 from gptmesh.model.weights import WeightSpec, is_packable, weight_specs
 from gptmesh.optim.slots import replica_axis, weight_dims
+
+logger = logging.getLogger(__name__)
 
 
 def host_device(config: Config, mesh: PlacementMesh) -> str | None:
@@ -30,6 +34,13 @@ def bind_weights(
     """The model on the store's variables. If it is `frozen`, none of them will be trained."""
     specs, store.host = weight_specs(config), host_device(config, mesh)
     can_pack, slices = bool(mesh.kernels) and not config.fetches_weights, {}
+    is_narrow = config.weight_dtype not in ("auto", "float32") and (frozen or config.lora_rank)
+    if is_narrow and not can_pack and not store.variables:
+        logger.warning(
+            'Weights are rounded to "weight_dtype" %s but held as float32, so it saves nothing: '
+            "it needs the native kernels, and neither split_weights nor offload.",
+            config.weight_dtype,
+        )
     for name, spec in specs.items():
         packing = _packing(config, name, spec) if frozen or not spec.trainable else None
         dims, packed = weight_dims(config, spec), can_pack and packing is not None

@@ -85,7 +85,9 @@ def with_default_mesh(config: Config, hardware: Hardware, devices: int | None) -
     planner = Planner(config, hardware)
     counts = _device_counts(config, hardware, devices)
     if hardware.shared_cores and runs_natively(config):
-        counts = [n for n in counts if n * _CORES_PER_DEVICE <= hardware.shared_cores] or counts[-1:]
+        counts = [n for n in counts if n * _CORES_PER_DEVICE <= hardware.shared_cores] or counts[
+            -1:
+        ]
     for count in counts:
         if config.train_batch_size % count == 0 and required_replicas(config) in (None, count):
             replicas = config.replace(mesh_shape=f"all:{count}", layout="batch:all")

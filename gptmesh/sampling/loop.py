@@ -123,11 +123,13 @@ def _windows(tokens: tf.Tensor, starts: tf.Tensor, width: tf.Tensor) -> tf.Tenso
     return tf.gather(tokens, columns, batch_dims=1)
 
 
+def _shaped_like(x: tf.Tensor, was: tf.Tensor) -> tf.Tensor:
+    return x if x.shape.is_subtype_of(was.shape) else tf.ensure_shape(x, was.shape)
+
+
 def _while(condition: Callable[..., tf.Tensor], body: Callable[..., Any], *state: Any) -> Any:
     def keeping_shapes(*old: Any) -> Any:
-        return tf.nest.map_structure(
-            lambda x, was: tf.ensure_shape(x, was.shape), body(*old), state
-        )
+        return tf.nest.map_structure(_shaped_like, body(*old), state)
 
     # With `back_prop`, building an inner loop adds a list for each of its tensors.
     return tf.compat.v1.while_loop(

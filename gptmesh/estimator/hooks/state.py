@@ -53,7 +53,7 @@ class TrainState:
         variables = [store.variables[name] for name in self._weights]
         # A mesh of its own, since the step's would make this wait for the step's collectives.
         self._squared_weight_norms = squared_norms(
-            make_mesh(config, {}), {v: v.owned(v.read()) for v in variables}
+            make_mesh(config, {}), {v: v.held_values() for v in variables}
         )
 
     @classmethod

@@ -1,27 +1,19 @@
 // The kernels that multiply by a matrix, or read one out.
 #include "matmul.h"
 
-#include <stdio.h>
-
 // Up to here, packing the weights would cost more than it saves.
 enum { FEW_ROWS = 24, ROWS_PER_TASK = 64 };
-
-static int64_t setting_of(Call *call, const char *input_name, const char *name, int64_t most) {
-    char full_name[64];
-    (void)snprintf(full_name, sizeof full_name, "%s_%s", input_name, name);
-    return integer_setting(call, full_name, 1, most);
-}
 
 Matrix matrix_input(Call *call, const char *name) {
     Tensor tensor = input(call, name, FLOAT32 | UINT8);
     Shape shape = tensor.shape;
     if (tensor.type == FLOAT32) {
-        int64_t rows = axes_size(shape, 0, (int)setting_of(call, name, "row_axes", shape.rank));
+        int64_t rows = axes_size(shape, 0, (int)integer_setting(call, "row_axes", 1, shape.rank));
         int64_t columns = tensor.size / rows;
         return (Matrix){tensor.data, AS_FLOAT32, rows, columns, columns * AS_FLOAT32};
     }
     REQUIRE(call, shape.rank == 3, "%s is not packed as [rows, units, bytes]", name);
-    int64_t columns = setting_of(call, name, "columns", INT32_MAX);
+    int64_t columns = integer_setting(call, "columns", 1, INT32_MAX);
     int64_t unit = shape.axes[2];
     REQUIRE(call, unit == AS_FLOAT32 || unit == AS_BFLOAT16 || unit == AS_INT8,
             "%s is packed in no known format", name);

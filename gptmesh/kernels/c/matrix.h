@@ -19,8 +19,8 @@ typedef struct {
     int64_t rows, columns, row_bytes;
 } Matrix;
 
-// The input is a float tensor whose first `<name>_row_axes` axes are the rows. Or it is packed:
-// bytes [rows, units, bytes in a unit], with `<name>_columns` elements in a row.
+// The input is a float tensor whose first `row_axes` axes are the rows. Or it is packed:
+// bytes [rows, units, bytes in a unit], with `columns` elements in a row.
 Matrix matrix_input(Call *call, const char *name);
 
 INLINE int64_t bytes_before(Format format, int64_t column) {

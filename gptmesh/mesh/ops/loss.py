@@ -103,7 +103,8 @@ def _native_loss(
     """Takes the whole vocabulary at once: a row of logits becomes its gradient where it lies."""
     (vocab, embd), head = dims, objective.head
     rows, labels = as_matrix(hidden, 1), tf.reshape(labels, [-1])
-    chunks = _even_parts(rows.shape[0], CHUNK_TOKENS)
+    # Each chunk adds to all of the table's gradient. Without one, smaller chunks cost no more.
+    chunks = _even_parts(rows.shape[0], CHUNK_TOKENS // 2 if frozen else CHUNK_TOKENS)
     sums, d_rows, d_table = [], [], []
     for x, y in zip(tf.split(rows, chunks), tf.split(labels, chunks), strict=True):
         with tf.control_dependencies(d_rows[-1:] + d_table):  # One chunk's logits at a time.

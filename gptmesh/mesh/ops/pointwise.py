@@ -97,6 +97,8 @@ def _native_add_bias(
     dtype: tf.DType,
     addend: tf.Tensor | None = None,
 ) -> tf.Tensor:
+    if bias is None and addend is None and x.dtype == dtype:
+        return x
     inputs, row_axes = (
         {"x": x, "bias": bias, "addend": addend},
         1 if bias is None else bias.shape.rank,
@@ -130,7 +132,12 @@ def add_bias(x: mtf.Tensor, bias: Bias, dtype: tf.DType = tf.float32) -> mtf.Ten
             ).outputs[0]
             for b in bias
         ]
-        return [cast(grads[0], x.dtype), *sums]
+        if not sums:
+            return [cast(grads[0], x.dtype)]
+        # Left to itself, the executor puts the sum off, and keeps the whole gradient alive for it.
+        native, result = Native(_native_add_bias), Output.like(x)
+        dx = Fused(_add_bias, grads, [result], native=native, after=sums, dtype=x.dtype)
+        return [*dx.outputs, *sums]
 
     return Fused(
         _add_bias,
