@@ -4,6 +4,7 @@ A job's processes on one machine share it equally.
 """
 
 import contextlib
+import ctypes
 import math
 import os
 import platform
@@ -93,6 +94,12 @@ def has_instructions_for(precision: str) -> bool:
         "float16": {"avx512_fp16", "amx_fp16"},
     }
     return precision not in flags or bool(flags[precision] & set(_read(Path("/proc/cpuinfo"))))
+
+
+def return_freed_memory() -> None:
+    """glibc keeps what a burst of large arrays freed, and TensorFlow's allocator cannot use it."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 def memory_in_use() -> int:

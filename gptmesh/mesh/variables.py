@@ -4,15 +4,18 @@ CPU devices share memory, so the devices that need the same slice read one buffe
 by group of variables, to own and update it.
 """
 
+import collections
 import dataclasses
 import functools
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
 import numpy as np
 
 from gptmesh.mesh.fused import Dims
+from gptmesh.mesh.machine import return_freed_memory
 from gptmesh.mesh.packed import Packed, Packing
 from gptmesh.mesh.placement import PlacementMesh
 from gptmesh.mesh.regions import Region
@@ -20,6 +23,8 @@ from gptmesh.mesh.resources import lean_variable, plain_variable
 from gptmesh.mesh.shim import mtf, tf
 
 _COLLECTION = "gptmesh_variables"
+# While these copy their values in, the next are read.
+_LOADS_AT_ONCE = 2
 
 
 @dataclasses.dataclass(frozen=True)
@@ -233,13 +238,23 @@ class VariableStore:
         names: Iterable[str],
         read: Callable[[str, Region], np.ndarray],
     ) -> None:
-        for batch in _in_batches([self.variables[name] for name in names]):
-            feeds = {
-                part.value_to_load: variable.to_hold(part, functools.partial(read, variable.name))
-                for variable, part in batch
-            }
-            session.run([part.variable.initializer for _, part in batch], feeds)
-            self.loaded.update(variable.name for variable, _ in batch)
+        variables = [self.variables[name] for name in names]
+        with ThreadPoolExecutor(_LOADS_AT_ONCE, "load") as loader:
+            running: collections.deque[Future[None]] = collections.deque()
+            for batch in _in_batches(variables):
+                feeds = {
+                    part.value_to_load: v.to_hold(part, functools.partial(read, v.name))
+                    for v, part in batch
+                }
+                if len(running) == _LOADS_AT_ONCE:
+                    running.popleft().result()
+                writes = [part.variable.initializer for _, part in batch]
+                running.append(loader.submit(session.run, writes, feeds))
+                del feeds
+            for call in running:
+                call.result()
+        self.loaded.update(variable.name for variable in variables)
+        return_freed_memory()
 
     def fetch(
         self,
