@@ -1,14 +1,52 @@
 import re
+import runpy
+import shutil
+import sys
 from pathlib import Path
 
-from setuptools import find_packages, setup
+from setuptools import Distribution, find_packages, setup
+from setuptools.command.bdist_wheel import bdist_wheel
+from setuptools.command.build_py import build_py
 
 ROOT = Path(__file__).parent
 [VERSION] = re.findall(r'__version__ = "(.+)"', (ROOT / "gptmesh/__init__.py").read_text("utf-8"))
+KERNELS = runpy.run_path(str(ROOT / "gptmesh/kernels/build.py"))
 
 HARNESS = ["lm-eval>=0.4.9"]
 TEST_TOOLS = ["pytest", "pytest-xdist", "jsonschema"]
 PEERS = ["torch==2.13.0", "transformers>=4.56"]
+FINE_TUNING_PEERS = ["peft", "gguf"]
+# A C compiler, for a machine that has none.
+NEEDS_COMPILER = sys.platform in ("linux", "darwin") and not KERNELS["system_compiler"]()
+
+
+class BuildWithKernels(build_py):
+    """If they cannot be built, the package still installs, and says so when it runs."""
+
+    def run(self):
+        super().run()
+        in_place, built = KERNELS["PACKAGE"], Path(self.build_lib, "gptmesh", "kernels")
+        try:
+            if not KERNELS["is_current"](in_place):
+                KERNELS["build"](in_place if self.editable_mode else built)
+            elif not self.editable_mode:
+                for path in KERNELS["products"](in_place):
+                    shutil.copy(path, built)
+        except (KERNELS["BuildError"], OSError) as error:
+            print(f"warning: the native kernels were not built: {error}", file=sys.stderr)
+
+
+class WithNativeCode(Distribution):
+    def has_ext_modules(self):
+        return True
+
+
+class WheelForAnyPython(bdist_wheel):
+    """The kernels use nothing of Python's, so only the platform matters."""
+
+    def get_tag(self):
+        return "py3", "none", super().get_tag()[2]
+
 
 setup(
     name="gptmesh",
@@ -21,7 +59,14 @@ setup(
     python_requires=">=3.10",
     packages=[*find_packages(include=["gptmesh", "gptmesh.*"]), "gptmesh.configs"],
     package_dir={"gptmesh.configs": "configs"},
-    package_data={"gptmesh": ["py.typed"], "gptmesh.configs": ["*.json"]},
+    package_data={
+        "gptmesh": ["py.typed"],
+        "gptmesh.kernels": ["c/*.c", "c/*.h"],
+        "gptmesh.configs": ["*.json"],
+    },
+    distclass=WithNativeCode,
+    cmdclass={"build_py": BuildWithKernels, "bdist_wheel": WheelForAnyPython},
+    setup_requires=["ziglang>=0.13"] if NEEDS_COMPILER else [],
     entry_points={"console_scripts": ["gptmesh = gptmesh.cli.main:main"]},
     install_requires=[
         "tensorflow>=2.15",
@@ -44,8 +89,8 @@ setup(
     ],
     extras_require={
         "harness": HARNESS,
-        "benchmarks": [*PEERS, "jax", "matplotlib"],
+        "benchmarks": [*PEERS, *FINE_TUNING_PEERS, "jax", "matplotlib"],
         "test": [*TEST_TOOLS, "tensorboard", "accelerate", "jax", *PEERS, *HARNESS],
-        "lint": ["ruff", "mypy", "import-linter"],
+        "lint": ["ruff", "mypy", "import-linter", "clang-format~=23.1.0", "clang-tidy~=23.1.0"],
     },
 )

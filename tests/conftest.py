@@ -31,6 +31,21 @@ def uncompiled():
 
 
 @pytest.fixture
+def tensorflow_kernels(monkeypatch):
+    monkeypatch.setenv("GPTMESH_KERNELS", "tensorflow")
+
+
+@pytest.fixture
+def native_kernels(monkeypatch):
+    """The fastest build. CI must have one."""
+    from gptmesh.kernels import library
+
+    if library.available() == [library.TENSORFLOW]:
+        (pytest.fail if os.environ.get("CI") else pytest.skip)("the native kernels are not built")
+    monkeypatch.delenv(library.VARIABLE, raising=False)
+
+
+@pytest.fixture
 def cli(capsys):
     """Runs a command in this process, and gives its exit status, stdout and stderr."""
     from gptmesh.cli.main import main

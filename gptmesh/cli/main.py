@@ -26,11 +26,20 @@ _ADVICE = {
 
 
 class _Messages(logging.Handler):
+    """A heading waits for the next message, so that input which is refused gets one line."""
+
+    _heading = ""
+
     def emit(self, record: logging.LogRecord) -> None:
         from tqdm import tqdm
 
+        if getattr(record, "heading", False):
+            self._heading = record.getMessage()
+            return
         prefix = "warning: " if record.levelno >= logging.WARNING else ""
-        tqdm.write(printable(prefix + record.getMessage()), sys.stderr)  # Above any progress bar.
+        lines, self._heading = (self._heading, prefix + record.getMessage()), ""
+        for line in filter(None, lines):
+            tqdm.write(printable(line), sys.stderr)  # Above any progress bar.
 
 
 def build_parser() -> argparse.ArgumentParser:

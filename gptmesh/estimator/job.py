@@ -17,6 +17,7 @@ from gptmesh.config.layout import parse_mesh_shape
 from gptmesh.errors import InputError
 from gptmesh.estimator.mesh_choice import Auto, can_drive
 from gptmesh.estimator.sources import Step, StoredModel, is_ours, open_model
+from gptmesh.mesh.native import runs_natively
 from gptmesh.mesh.processes import peers
 from gptmesh.mesh.processes.cluster import find_cluster
 from gptmesh.waiting import waiting
@@ -85,4 +86,6 @@ def open_together(model: str, overrides: Sequence[str], step: Step) -> StoredMod
 
 
 def described(config: Config) -> dict[str, Any]:
-    return {f'"{key}"': value for key, value in config.to_dict().items()}
+    """What all of a job's processes must agree on. The two kinds of kernels send other messages."""
+    keys = {f'"{key}"': value for key, value in config.to_dict().items()}
+    return keys | {"having native kernels (see `gptmesh info`)": runs_natively(config)}

@@ -55,8 +55,8 @@ class LanguageModel:
     @classmethod
     def of(cls, stored: StoredModel) -> "LanguageModel":
         check_machine(stored.config)
-        merged = stored.merged()
-        return cls(merged.config, merged.tokenizer, merged.snapshot, frozen=True)
+        ready = stored.for_inference()
+        return cls(ready.config, ready.tokenizer, ready.snapshot, frozen=True)
 
     @property
     def tokenizer(self) -> Tokenizer:

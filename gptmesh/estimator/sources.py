@@ -42,6 +42,10 @@ class StoredModel:
         config, weights = merge_adapters(self.config, self.snapshot.weights)
         return StoredModel(config, self.tokenizer, Snapshot(weights, self.snapshot.step))
 
+    def for_inference(self) -> "StoredModel":
+        """Merged, unless the weights are to be rounded, which would round the adapters away."""
+        return self if self.config.rounds_weights else self.merged()
+
     def export(self, kind: str, output: str) -> None:
         merged = self.merged()
         with waiting(f"Exporting to {output}"):

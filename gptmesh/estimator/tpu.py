@@ -9,6 +9,7 @@ from gptmesh.config import Config
 from gptmesh.estimator.train_step import train_step
 from gptmesh.mesh.fused import Dims
 from gptmesh.mesh.ordering import one_xla_program
+from gptmesh.mesh.packed import Packing
 from gptmesh.mesh.placement import PlacementMesh
 from gptmesh.mesh.shim import mtf, tf
 from gptmesh.mesh.simd import SimdMesh
@@ -16,6 +17,7 @@ from gptmesh.mesh.tpu import Tpu, current
 from gptmesh.mesh.variables import Slice, Split, Variable, VariableStore
 from gptmesh.model.binding import BoundModel
 from gptmesh.model.weights import weight_specs
+from gptmesh.optim.memory import packing_of
 from gptmesh.optim.slots import weight_dims
 
 Bind = Callable[[Config, VariableStore, PlacementMesh], BoundModel]
@@ -24,8 +26,11 @@ Bind = Callable[[Config, VariableStore, PlacementMesh], BoundModel]
 class _OnEveryCore(Variable):
     """Cores share no memory, so each has its own copy of a slice that several hold."""
 
-    def __init__(self, name: str, dims: Dims, cores: PlacementMesh) -> None:
+    def __init__(
+        self, name: str, dims: Dims, cores: PlacementMesh, packing: Packing | None
+    ) -> None:
         Split.__init__(self, dims, cores, turn=0)
+        self._packing = packing
         self.name, copies = name, cores.size // len(self.slices)
         places = [
             dataclasses.replace(
@@ -45,9 +50,18 @@ class _StandIns(VariableStore):
     def __init__(self) -> None:
         super().__init__()
         self.dims: dict[str, Dims] = {}
+        self.packings: dict[str, Packing | None] = {}
 
-    def get(self, name: str, dims: Dims, mesh: PlacementMesh) -> Variable:
+    def get(
+        self,
+        name: str,
+        dims: Dims,
+        mesh: PlacementMesh,
+        packing: Packing | None = None,
+        packed: bool = False,
+    ) -> Variable:
         self.dims.setdefault(name, dims)
+        self.packings.setdefault(name, packing)
         with tf.init_scope():
             return super().get(name, dims, mesh)
 
@@ -78,7 +92,7 @@ class OnTpu:
             program = tf.function(one_core, autograph=False).get_concrete_function(*inputs[0])
         real = {id(global_step.handle): [global_step]}
         for name, stand_in in stand_ins.variables.items():
-            parts = self._variable(name, stand_ins.dims[name]).slices
+            parts = self._variable(name, stand_ins.dims[name], stand_ins.packings[name]).slices
             real[id(stand_in.slices[0].variable.handle)] = [part.variable for part in parts]
         captured = [real[id(handle)] for handle in program.captured_inputs]
         results = self._tpu.run_on_each_core(program, inputs, captured)
@@ -88,14 +102,15 @@ class OnTpu:
         """For scoring and sampling, whose shapes vary: the whole model, on the host's CPU."""
         weights = {}
         for name, spec in weight_specs(self._config).items():
-            variable = self._variable(name, weight_dims(self._config, spec))
+            packing = packing_of(self._config, name, spec)
+            variable = self._variable(name, weight_dims(self._config, spec), packing)
             with tf.device(self._tpu.host):
                 weights[name] = [_joined([part for part in variable.slices if part.saved_here])]
         return BoundModel(self._config, PlacementMesh({"all": 1}, {}, [self._tpu.host]), weights)
 
-    def _variable(self, name: str, dims: Dims) -> Variable:
+    def _variable(self, name: str, dims: Dims, packing: Packing | None) -> Variable:
         if name not in self._store.variables:
-            self._store.variables[name] = _OnEveryCore(name, dims, self._cores)
+            self._store.variables[name] = _OnEveryCore(name, dims, self._cores, packing)
         return self._store.variables[name]
 
     def _rows(self, x: tf.Tensor) -> list[tf.Tensor]:

@@ -46,7 +46,7 @@ def train(
     auto: Auto | None = None,
 ) -> TrainResult:
     given = join_to_train(given, auto)
-    logger.info("%s", describe_device(given.values.get("precision")))
+    logger.info("%s", describe_device(given.values.get("precision")), extra={"heading": True})
     with peers.depending_on_others(), contextlib.ExitStack() as stack:
         claim = claimed(given.model_path, new, keep_text=not data)
         with waiting(f"Opening {given.model_path}"):
@@ -131,7 +131,7 @@ def _announce(config: Config, step: int) -> None:
         'Model: %s parameters%s. Mesh: "%s", layout "%s"%s.',
         *(f"{total:,}", trained, config.mesh_shape, config.layout or "", spread),
     )
-    if config.weight_dtype not in ("auto", "float32") and not config.lora_rank:
+    if config.rounds_weights and not config.lora_rank:
         logger.info(
             'All weights are trained, so "weight_dtype" applies only once this run is loaded.'
         )

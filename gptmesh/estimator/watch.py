@@ -105,7 +105,7 @@ class _Evaluator:
         self._config, self._journal = config, journal
         path = storage.join(config.model_path, "tokenizer.json")
         tokenizer = load_tokenizer(path, config.eos_id) if storage.exists(path) else None
-        self._model = LanguageModel(config, tokenizer, None, frozen=True)
+        self._model = LanguageModel(config, tokenizer, None)
         self._validation = Validation.of_run(self._model)
         self._validation.check_best_metric()
         self._best = BestKeeper(config, tokenizer)

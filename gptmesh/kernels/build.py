@@ -78,11 +78,15 @@ def _digest() -> str:
     return digest.hexdigest()
 
 
+def products(folder: Path) -> list[Path]:
+    """The files that a build leaves."""
+    return [*(library_path(folder, name) for name in instruction_sets()), folder / _STAMP]
+
+
 def is_current(folder: Path) -> bool:
-    """Whether a folder's libraries were built from today's sources, as after `git pull` not."""
-    stamp = folder / _STAMP
-    built = all(library_path(folder, name).exists() for name in instruction_sets())
-    return built and stamp.exists() and stamp.read_text() == _digest()
+    """Whether a folder's libraries were built from these sources, which `git pull` may change."""
+    built = all(path.exists() for path in products(folder))
+    return built and (folder / _STAMP).read_text() == _digest()
 
 
 def build(folder: Path, flags: Sequence[str] = ()) -> None:

@@ -73,7 +73,7 @@ class _Chain:
         self._members.append(member)
         self._results.update(zip(outputs, member.results, strict=True))
         self._same_as.update(zip(outputs, outputs, strict=True))
-        self._reads.update(member.operation.inputs)
+        self._reads.update(member.arguments)
 
     def add_alias(self, operation: mtf.Operation) -> None:
         self._same_as[operation.outputs[0]] = self._same_as[operation.inputs[0]]

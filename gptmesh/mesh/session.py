@@ -24,7 +24,7 @@ def make_mesh(config: Config, rules: Mapping[str, str]) -> PlacementMesh:
         mesh = PlacementMesh(axes, rules, devices)
     else:
         mesh = DistributedMesh(axes, rules, devices, cluster)
-    mesh.kernels = load_kernels(config, len(devices))
+    mesh.kernels = None if mesh.on_gpus else load_kernels(config, len(devices))
     return mesh
 
 

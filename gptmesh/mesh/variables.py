@@ -87,6 +87,7 @@ class Split:
             copies = len({number // len(mesh.devices) for number in holders})
             saved_here = holders[turn % len(holders)] in mesh.numbers
             places.append(Place(owner, host or mesh.devices[owner], region, copies, saved_here))
+        self.slice_size = math.prod(self.slice_shape)
         self.slices: Sequence[Place] = places
 
     def owned(self, slices: Sequence[Any]) -> list[Any]:
@@ -120,7 +121,6 @@ class Variable(Split):
     ) -> None:
         super().__init__(dims, mesh, turn, host)
         self.name, self._packing = name, packing
-        self.slice_size = math.prod(self.slice_shape)
         self.slices = [self._allocate(place) for place in self.slices]
 
     def _held_shape(self) -> Sequence[int | None]:

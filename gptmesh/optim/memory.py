@@ -22,8 +22,8 @@ def host_device(config: Config, mesh: PlacementMesh) -> str | None:
     return f"/device:CPU:{0 if mesh.on_gpus else len(mesh.devices)}"
 
 
-def _packing(config: Config, name: str, spec: WeightSpec) -> Packing | None:
-    if not is_packable(name):
+def packing_of(config: Config, name: str, spec: WeightSpec, frozen: bool = False) -> Packing | None:
+    if not is_packable(name) or (spec.trainable and not frozen):
         return None
     return Packing(config.weight_dtype, spec.output_axes or 1, transposed=spec.output_axes > 0)
 
@@ -34,7 +34,7 @@ def bind_weights(
     """The model on the store's variables. If it is `frozen`, none of them will be trained."""
     specs, store.host = weight_specs(config), host_device(config, mesh)
     can_pack, slices = bool(mesh.kernels) and not config.fetches_weights, {}
-    is_narrow = config.weight_dtype not in ("auto", "float32") and (frozen or config.lora_rank)
+    is_narrow = config.rounds_weights and (frozen or config.lora_rank)
     if is_narrow and not can_pack and not store.variables:
         logger.warning(
             'Weights are rounded to "weight_dtype" %s but held as float32, so it saves nothing: '
@@ -42,7 +42,7 @@ def bind_weights(
             config.weight_dtype,
         )
     for name, spec in specs.items():
-        packing = _packing(config, name, spec) if frozen or not spec.trainable else None
+        packing = packing_of(config, name, spec, frozen)
         dims, packed = weight_dims(config, spec), can_pack and packing is not None
         slices[name] = store.get(name, dims, mesh, packing, packed).read()
     if not config.fetches_weights:

@@ -4,15 +4,14 @@ import collections
 import dataclasses
 
 from gptmesh.config import Config
+from gptmesh.mesh.native import runs_natively
 from gptmesh.model import cost
 from gptmesh.plan import parts, state
-from gptmesh.plan.hardware import CPU_SLACK, Hardware
+from gptmesh.plan.hardware import Hardware
 from gptmesh.plan.work import FLOAT, Slices, Work
 
 # A choice leaves this much of the memory for the estimate's error and for other programs.
 HEADROOM = 0.15
-# Threads that share an operation wait for one another at its end.
-_THREAD_EFFICIENCY = 0.9
 
 
 @dataclasses.dataclass(frozen=True)
@@ -46,7 +45,7 @@ class Estimate:
             return seconds
         threads = max(1, hardware.shared_cores // devices)
         busy_cores = min(hardware.shared_cores, threads * devices)
-        efficiency = _THREAD_EFFICIENCY if threads > 1 else 1
+        efficiency = hardware.thread_efficiency if threads > 1 else 1
         return seconds * devices * hardware.shared_cores / busy_cores / efficiency
 
     @property
@@ -66,7 +65,7 @@ class Planner:
     def __init__(self, config: Config, hardware: Hardware) -> None:
         self.hardware = hardware
         self._blocks = collections.Counter(cost.blocks(config))
-        self._inventory = state.Inventory(config)
+        self._inventory = state.Inventory(config, hardware.is_cpu and runs_natively(config))
 
     def estimate(self, config: Config) -> Estimate:
         on, shared = Slices(config), self.hardware.shared_cores is not None
@@ -86,7 +85,7 @@ class Planner:
             passes = max(table + activations, gradients + max(table, body.scratch))
         device = (held.weights + held.slots) * here
         working = max(passes + held.visiting, gradients + held.updating * here)
-        device += working * (CPU_SLACK if self.hardware.is_cpu else 1)
+        device += working * self.hardware.slack
         peak = self.hardware.runtime + device * (on.devices if shared else 1)
         sizes = held.weights, held.slots, held.gradients, activations, peak
         weights, slots, gradients, activations, peak = map(round, sizes)

@@ -3,10 +3,12 @@
 import contextlib
 import dataclasses
 import subprocess
+from typing import Any
 
 from gptmesh.config import Config
 from gptmesh.config.layout import MAX_DEVICES
 from gptmesh.errors import InputError
+from gptmesh.kernels.library import TENSORFLOW, chosen
 from gptmesh.mesh import machine
 
 MIB, GIB = 2**20, 2**30
@@ -14,10 +16,10 @@ MIB, GIB = 2**20, 2**30
 _SPARE_DEVICES = 16
 _CORE_FLOPS = 60e9
 _CORE_MEMORY_BANDWIDTH = 10e9
-# These two are fitted to `benchmarks.planning`. The first is Python, TensorFlow and XLA's compiler.
-_CPU_RUNTIME = 970 * MIB
-# Gradients and activations come and go, and leave gaps that the allocator never gives back.
-CPU_SLACK = 1.4
+# The runtime and the slack are fitted to `benchmarks.planning`. Without native kernels, the runtime
+# includes XLA's compiler, and threads that share an operation wait for one another at its end.
+_ON_NATIVE_KERNELS = {"runtime": 730 * MIB, "slack": 1.2}
+_ON_TENSORFLOW = {"runtime": 970 * MIB, "slack": 1.4, "thread_efficiency": 0.9}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -33,6 +35,9 @@ class Hardware:
     runtime: int  # Memory in use whatever the model.
     half_precision_speedup: float = 1.0
     shared_cores: int | None = None
+    # Gradients and activations come and go, and leave gaps that a CPU's allocator never gives back.
+    slack: float = 1.0
+    thread_efficiency: float = 1.0
 
     @property
     def is_cpu(self) -> bool:
@@ -42,6 +47,7 @@ class Hardware:
 def this_machine() -> Hardware:
     """Logical devices in one process, which hand tensors over through memory."""
     cores = machine.usable_cores()
+    overheads: dict[str, Any] = _ON_TENSORFLOW if chosen() == TENSORFLOW else _ON_NATIVE_KERNELS
     return Hardware(
         "cpu",
         memory=machine.usable_memory(),
@@ -49,8 +55,8 @@ def this_machine() -> Hardware:
         memory_bandwidth=cores * _CORE_MEMORY_BANDWIDTH,
         bandwidth=_CORE_MEMORY_BANDWIDTH / 2,
         latency=5e-5,
-        runtime=_CPU_RUNTIME,
         shared_cores=cores,
+        **overheads,
     )
 
 
@@ -65,6 +71,7 @@ def cpu_cluster(memory: int | None = None, devices_per_process: int = 1) -> Hard
         bandwidth=1.25e9 / devices_per_process,
         latency=5e-4,
         runtime=process.runtime // devices_per_process,
+        slack=process.slack,
     )
 
 

@@ -5,7 +5,8 @@ import dataclasses
 import math
 
 from gptmesh.config import Config
-from gptmesh.model.weights import NamedShape, WeightSpec, weight_specs
+from gptmesh.kernels.packing import BYTES_PER_ELEMENT
+from gptmesh.model.weights import NamedShape, WeightSpec, is_packable, weight_specs
 from gptmesh.optim import slots
 from gptmesh.plan.work import FLOAT, Slices, Work, all_gather, all_reduce, total
 
@@ -29,15 +30,25 @@ class State:
 class Inventory:
     """A model's weights. Those that are alike are reckoned once."""
 
-    def __init__(self, config: Config) -> None:
+    def __init__(self, config: Config, packs: bool) -> None:
+        """With `packs`, frozen matrices are held as `weight_dtype` says; `auto` counts in full."""
         groups = collections.defaultdict(list)
         for name, spec in weight_specs(config).items():
             groups[name.split("/")[0]].append(spec)
+        self._packable = {
+            spec
+            for name, spec in weight_specs(config).items()
+            if packs and is_packable(name) and not spec.trainable
+        }
         self._groups = {tuple(specs) for specs in groups.values()}
         self._counts = collections.Counter(spec for specs in groups.values() for spec in specs)
 
     def state(self, on: Slices, shared_memory: bool) -> State:
         each = {spec: _of_weight(on, spec, shared_memory) for spec in self._counts}
+        if on.config.rounds_weights and not on.config.fetches_weights:
+            share = BYTES_PER_ELEMENT[on.config.weight_dtype] / FLOAT
+            for spec in self._packable:
+                each[spec] = dataclasses.replace(each[spec], weights=each[spec].weights * share)
         counted = [(each[spec], count) for spec, count in self._counts.items()]
         return State(
             weights=sum(one.weights * count for one, count in counted),

@@ -22,7 +22,8 @@ def trained(tmp_path_factory):
 def test_train_shows_its_own_lines_and_nothing_of_tensorflows(trained):
     _, run, result = trained
     assert result.returncode == 0, result.stderr
-    model, start, *progress = result.stderr.splitlines()
+    device, model, start, *progress = result.stderr.splitlines()
+    assert device.startswith("Device: CPU")
     assert model.startswith('Model: 7,680 parameters. Mesh: "all:') and str(run) in start
     assert [line for line in progress if not line.startswith("step ")] == []
     assert "step 30/30: loss" in result.stderr and "tokens/s" in result.stderr

@@ -159,9 +159,10 @@ def test_a_mixture_in_remote_folders_trains_resumes_and_has_figures_for_each_set
     assert gptmesh.load("ram://remote/run", "best").score("cat")["tokens"] == 3
 
 
+@pytest.mark.usefixtures("native_kernels")
 def test_a_profile_names_the_fused_operations(tmp_path, cli):
     config, text = write_run_inputs(tmp_path, eval_steps=0)
     status, _, errors = cli("train", config, "--data", text, "--profile")
     events = json.loads((tmp_path / "run/profile.json").read_text())["traceEvents"]
     assert status == 0 and "Costliest operations" in errors
-    assert "dense_weight_gradient/MatMul" in {event["name"] for event in events}
+    assert "dense_weight_gradient/matmul" in {event["name"] for event in events}

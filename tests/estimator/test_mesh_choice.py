@@ -39,12 +39,23 @@ def computer(monkeypatch):
         (8, 2, 32, "all:1", 32),
     ],
 )
+@pytest.mark.usefixtures("tensorflow_kernels")
 def test_the_mesh_is_chosen_from_cores_memory_and_batch(
     cores, gibibytes, batch, mesh_shape, microbatches, computer
 ):
     computer(cores, gibibytes)
     config = fit_for_training(gpt2(train_batch_size=batch))
     assert (config.mesh_shape, count_microbatches(config)) == (mesh_shape, microbatches)
+
+
+@pytest.mark.usefixtures("native_kernels")
+@pytest.mark.parametrize(
+    ("cores", "batch", "mesh_shape"),
+    [(2, 64, "all:1"), (8, 64, "all:1"), (32, 64, "all:4"), (32, 6, "all:2"), (20, 7, "all:1")],
+)
+def test_on_native_kernels_a_replica_has_eight_cores_at_least(cores, batch, mesh_shape, computer):
+    computer(cores, 64)
+    assert fit_for_training(gpt2(train_batch_size=batch)).mesh_shape == mesh_shape
 
 
 def test_a_precision_that_the_processor_lacks_is_announced(monkeypatch, caplog):

@@ -80,6 +80,7 @@ def test_options_together_match_pytorch(mesh):
     assert_matches_pytorch(small_config(**keys, **on_mesh(mesh)))
 
 
+@pytest.mark.usefixtures("tensorflow_kernels")
 def test_attention_blocks_that_wait_for_one_another_match_pytorch(monkeypatch):
     monkeypatch.setattr(sys.modules["gptmesh.mesh.ops.attention"], "_SHORTEST_IN_TURN", 0)
     with inline_kernels():

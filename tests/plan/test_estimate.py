@@ -97,6 +97,16 @@ def test_devices_that_share_memory_store_a_replica_once():
     assert shared.gradients == apart.gradients
 
 
+@pytest.mark.usefixtures("native_kernels")
+def test_a_frozen_base_counts_in_the_type_that_it_is_held_in():
+    config = small_config(lora_rank=2, **on_mesh("x:1"))
+    wide, narrow = (
+        Planner(own, this_machine()).estimate(own).weights
+        for own in (config, config.replace(weight_dtype="bfloat16"))
+    )
+    assert wide - narrow == 2 * (2 * 12 * 32**2 + 37 * 32)
+
+
 def activations(**keys):
     config = small_config(**{"attention_types": None, "n_embd": 256} | keys)
     return Planner(config, tpu()).estimate(config).activations

@@ -43,6 +43,10 @@ class MeshKeys(KeyGroup):
         return parse_layout(self.layout, self.source)
 
     @property
+    def rounds_weights(self) -> bool:
+        return self.weight_dtype in ("bfloat16", "int8")
+
+    @property
     def n_devices(self) -> int:
         return math.prod(self.mesh_axes.values())
 

@@ -159,11 +159,11 @@ INLINE void multiply_tile(float *c, Operand a, const float *b, int64_t stride, i
         b += stride;
     }
     if (adds) {
-        FOR_TILE(row, rows, vector, BAND_VECTORS) {
+        FOR_TILE (row, rows, vector, BAND_VECTORS) {
             tile.sums[row][vector] += load(c + row * stride + vector * LANES);
         }
     }
-    FOR_TILE(row, rows, vector, BAND_VECTORS) {
+    FOR_TILE (row, rows, vector, BAND_VECTORS) {
         store(c + row * stride + vector * LANES, tile.sums[row][vector]);
     }
 }

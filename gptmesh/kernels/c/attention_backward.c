@@ -40,13 +40,14 @@ static void load_queries(const Job *job, int64_t row, int64_t head, int64_t star
     // y waits in the place of dq.
     gather_rows(attention, query_head(attention, job->y, row, head), start, count, 1, own->q_rows);
     rows_to_lanes(attention, own->q_rows, count, own->dq);
-    gather_rows(attention, query_head(attention, job->dy, row, head), start, count, 1, own->dy_rows);
+    gather_rows(attention, query_head(attention, job->dy, row, head), start, count, 1,
+                own->dy_rows);
     rows_to_lanes(attention, own->dy_rows, count, own->dy);
     gather_rows(attention, query_head(attention, attention->q, row, head), start, count,
                 attention->scale, own->q_rows);
     rows_to_lanes(attention, own->q_rows, count, own->q);
     const int64_t first = (row * attention->heads + head) * attention->n_queries + start;
-    for (int64_t vector = 0; vector * LANES < count; vector++) {
+    for (int64_t vector = 0; vector < BAND_VECTORS && vector * LANES < count; vector++) {
         const int64_t lanes = lanes_at(vector * LANES, count);
         Vector log_total = load_some(job->log_totals + first + vector * LANES, lanes);
         own->log_total[vector] = at_least(log_total, splat(HIDDEN / 2));
@@ -130,7 +131,8 @@ static void differentiate_head(const void *untyped, int64_t index, float *scratc
     memset(keys.dk, 0, 2 * size * sizeof(float));
     for (int64_t first = 0; first < attention->n_queries; first += (int64_t)BANDS_TOGETHER * BAND) {
         Queries bands[BANDS_TOGETHER];
-        const int64_t n_bands = smaller(BANDS_TOGETHER, divide_up(attention->n_queries - first, BAND));
+        const int64_t n_bands =
+            smaller(BANDS_TOGETHER, divide_up(attention->n_queries - first, BAND));
         int64_t first_key = attention->n_keys;
         int64_t end_key = 0;
         for (int64_t number = 0; number < n_bands; number++) {
@@ -152,7 +154,8 @@ static void differentiate_head(const void *untyped, int64_t index, float *scratc
             for (int64_t at = 0; at < band_size; at += LANES) {
                 store(own->dq + at, load(own->dq + at) * attention->scale);
             }
-            scatter_lanes(attention, own->dq, &own->band, query_head(attention, job->dq, row, head));
+            scatter_lanes(attention, own->dq, &own->band,
+                          query_head(attention, job->dq, row, head));
         }
     }
     write_key_gradient(attention, keys.dk, job->dk, job->own_dk, row, head);

@@ -131,7 +131,8 @@ static void attend(const void *untyped, int64_t index, float *scratch) {
 
 static Floats extend_ring(Call *call, const Job *job, Tensor ring, const char *name) {
     const int64_t batch = ring.shape.axes[0];
-    Tensor newest = input_of_shape(call, name, ring.type, SHAPE(batch, 1, job->key_heads, job->features));
+    Tensor newest =
+        input_of_shape(call, name, ring.type, SHAPE(batch, 1, job->key_heads, job->features));
     Floats result = floats(output_from(call, ring));
     for (int64_t head = 0; head < batch * job->key_heads; head++) {
         copy_floats(offset(result, (head * job->slots + job->newest) * job->features),

@@ -84,7 +84,8 @@ static void attend_head(const void *untyped, int64_t index, float *scratch) {
                 values);
     for (int64_t first = 0; first < attention->n_queries; first += (int64_t)BANDS_TOGETHER * BAND) {
         Running bands[BANDS_TOGETHER];
-        const int64_t n_bands = smaller(BANDS_TOGETHER, divide_up(attention->n_queries - first, BAND));
+        const int64_t n_bands =
+            smaller(BANDS_TOGETHER, divide_up(attention->n_queries - first, BAND));
         int64_t first_key = attention->n_keys;
         int64_t end_key = 0;
         for (int64_t number = 0; number < n_bands; number++) {
@@ -108,7 +109,8 @@ static void attend_head(const void *untyped, int64_t index, float *scratch) {
                 const int64_t start = larger(block, own->band.first_key);
                 const int64_t count = smaller(block + KEY_BLOCK, own->band.end_key) - start;
                 if (count > 0) {
-                    score_keys(attention, row, &own->band, own->queries, keys, start, count, scores);
+                    score_keys(attention, row, &own->band, own->queries, keys, start, count,
+                               scores);
                     weigh(attention, own, start, count, scores);
                     multiply_band(own->mixed, (Operand){values + start * width, 1, width}, scores,
                                   BAND, attention->features, count, start > own->band.first_key);

@@ -68,7 +68,8 @@ double setting(Call *call, const char *name) {
 
 int64_t integer_setting(Call *call, const char *name, int64_t least, int64_t most) {
     double value = setting(call, name);
-    REQUIRE(call, value >= (double)least && value <= (double)most && value == (double)(int64_t)value,
+    REQUIRE(call,
+            value >= (double)least && value <= (double)most && value == (double)(int64_t)value,
             "%s is %g, not a whole number from %lld to %lld", name, value, (long long)least,
             (long long)most);
     return (int64_t)value;

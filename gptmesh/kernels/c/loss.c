@@ -162,7 +162,8 @@ void cross_entropy_kernel(Call *call) {
     job.z_loss = (float)setting(call, "z_loss");
     job.gradient = floats(output_over(call, logits, logits.type, logits.shape));
     if (!job.log_z) {
-        REQUIRE(call, job.logits.first_id == 0 && (double)job.logits.n_real == setting(call, "n_vocab"),
+        REQUIRE(call,
+                job.logits.first_id == 0 && (double)job.logits.n_real == setting(call, "n_vocab"),
                 "a part of the vocabulary needs log_z");
         job.losses = output(call, FLOAT32, SHAPE(tokens)).data;
     }

@@ -29,11 +29,11 @@ typedef struct {
     Range rows, columns, steps;
 } Block;
 
-static void multiply_band(const Matmul *matmul, Block band, const float *panels,
-                          float *strips) {
+static void multiply_band(const Matmul *matmul, Block band, const float *panels, float *strips) {
     const bool packed = matmul->transpose_a;
     const bool is_first = band.steps.start == 0;
     const int64_t stride = matmul->columns;
+    const bool adds = !is_first || matmul->addend;
     const float *addend = is_first ? matmul->addend : matmul->c;
     TileJob tile = {.a_stride = packed ? 1 : matmul->depth,
                     .a_step = packed ? TILE_ROWS : 1,
@@ -50,7 +50,7 @@ static void multiply_band(const Matmul *matmul, Block band, const float *panels,
             tile.panel = panels + panel * tile.depth * PANEL;
             tile.columns = smaller(PANEL, band.columns.end - column);
             tile.bias = is_first && matmul->bias ? matmul->bias + column : NULL;
-            tile.addend = addend ? addend + row * stride + column : NULL;
+            tile.addend = adds ? addend + row * stride + column : NULL;
             tile.c = matmul->c + row * stride + column;
             multiply_tile(&tile);
         }
@@ -161,7 +161,8 @@ void multiply_blocks(Call *call, const Matmul *matmul) {
     const double work = (double)matmul->rows * (double)matmul->columns * (double)matmul->depth;
     Job job = {
         .matmul = matmul,
-        .threads = smaller(thread_count(call), 1 + (int64_t)(work / MULTIPLICATIONS_WORTH_A_THREAD)),
+        .threads =
+            smaller(thread_count(call), 1 + (int64_t)(work / MULTIPLICATIONS_WORTH_A_THREAD)),
         .row_parts = 1,
         .column_parts = 1,
         .depth_parts = divide_up(matmul->depth, MOST_DEPTH),
@@ -174,5 +175,6 @@ void multiply_blocks(Call *call, const Matmul *matmul) {
     job.counters_per_part = round_up(1 + divide_up(most_rows, BAND), COUNTERS_PER_LINE);
     const int64_t n_counters = job.row_parts * job.column_parts * job.counters_per_part;
     job.counters = memset(temporary(call, 2 * n_counters), 0, n_counters * sizeof(int64_t));
-    run_tasks(call, multiply_parts, &job, job.threads, job.panel_floats + BAND / TILE_ROWS * strip_floats(depth));
+    run_tasks(call, multiply_parts, &job, job.threads,
+              job.panel_floats + BAND / TILE_ROWS * strip_floats(depth));
 }

@@ -84,7 +84,7 @@ INLINE void multiply_tile(Format format, const Job *job, int64_t first_row, int 
     for (int64_t at = whole; at < depth; at += LANES) {
         add_products(format, &tile, &rows, n_inputs, at, lanes_at(at, depth));
     }
-    FOR_TILE(row, WEIGHT_ROWS, index, n_inputs) {
+    FOR_TILE (row, WEIGHT_ROWS, index, n_inputs) {
         if (row < n_columns) {
             int64_t place = (first_row + index) * matmul->columns + column + row;
             float sum = sum_lanes(tile.sums[row][index]);

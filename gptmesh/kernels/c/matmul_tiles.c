@@ -45,8 +45,7 @@ INLINE void pack_transposed(Format format, Matrix b, Range steps, Range columns,
     }
 }
 
-void pack_b(const Matmul *matmul, Range steps, Range columns,
-                                             float *panels) {
+void pack_b(const Matmul *matmul, Range steps, Range columns, float *panels) {
     if (matmul->transpose_b) {
         WITH_FORMAT(matmul->b.format, pack_transposed, matmul->b, steps, columns, panels);
     } else {
@@ -57,11 +56,12 @@ void pack_b(const Matmul *matmul, Range steps, Range columns,
 void pack_a(const Matmul *matmul, Range steps, Range rows, float *strips) {
     // Copying a whole register is one instruction. What is too much is overwritten next.
     enum { COPIED = 8 };
-    _Static_assert((int)TILE_ROWS <= (int)COPIED, "a strip's rows fit in one copy");
+    _Static_assert(COPIED - TILE_ROWS >= 0, "a strip's rows fit in one copy");
     const int64_t stride = matmul->rows;
     const int64_t strip = strip_floats(length(steps));
     const int64_t n_strips = divide_up(length(rows), TILE_ROWS);
-    const int64_t n_quick = smaller(n_strips, (stride - rows.start - COPIED + TILE_ROWS) / TILE_ROWS);
+    const int64_t n_quick =
+        smaller(n_strips, (stride - rows.start - COPIED + TILE_ROWS) / TILE_ROWS);
     const float *from = matmul->a + steps.start * stride + rows.start;
     for (int64_t step = 0; step < length(steps); step++, from += stride, strips += TILE_ROWS) {
         for (int64_t at = 0; at <= length(rows); at += CACHE_LINE / AS_FLOAT32) {
@@ -86,20 +86,20 @@ INLINE void write_tile(Tile *tile, const TileJob *job, int64_t first_row, int ro
     const int64_t stride = job->c_stride;
     const float *bias = job->bias;
     if (bias) {
-        FOR_TILE(row, rows, vector, vectors) {
+        FOR_TILE (row, rows, vector, vectors) {
             int64_t lanes = vector + 1 < vectors ? LANES : last;
             tile->sums[row][vector] += load_some(bias + vector * LANES, lanes);
         }
     }
     if (job->addend) {
         const float *addend = job->addend + first_row * stride;
-        FOR_TILE(row, rows, vector, vectors) {
+        FOR_TILE (row, rows, vector, vectors) {
             int64_t lanes = vector + 1 < vectors ? LANES : last;
             tile->sums[row][vector] += load_some(addend + row * stride + vector * LANES, lanes);
         }
     }
     float *c = job->c + first_row * stride;
-    FOR_TILE(row, rows, vector, vectors) {
+    FOR_TILE (row, rows, vector, vectors) {
         int64_t lanes = vector + 1 < vectors ? LANES : last;
         store_some(c + row * stride + vector * LANES, tile->sums[row][vector], lanes);
     }
@@ -114,7 +114,8 @@ INLINE void multiply_whole_rows(const TileJob *job, int vectors, int64_t a_strid
     const int64_t n_groups = job->depth / STEPS_UNROLLED;
     // Memory answers only a few requests at a time, so the result's rows are fetched one by one.
     _Pragma("GCC unroll 1") for (int64_t row = 0, group = 0; row < TILE_ROWS; row++) {
-        UNROLLED for (int64_t at = 0; at < (int64_t)vectors * LANES; at += CACHE_LINE / AS_FLOAT32) {
+        UNROLLED for (int64_t at = 0; at < (int64_t)vectors * LANES;
+                      at += CACHE_LINE / AS_FLOAT32) {
             prefetch_far(job->c + row * job->c_stride + at);
             if (job->addend) {
                 prefetch_far(job->addend + row * job->c_stride + at);

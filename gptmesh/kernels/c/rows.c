@@ -35,7 +35,10 @@ void for_each_row(Call *call, RowFunction function, const void *job, int64_t row
     }
     const int64_t n_tasks = divide_up(rows, all.rows_per_task);
     run_tasks(call, run_rows, &all, n_tasks, 0);
-    for (int64_t task = 1; all.sums && task < n_tasks; task++) {
+    if (!all.sums) {
+        return;
+    }
+    for (int64_t task = 1; task < n_tasks; task++) {
         for (int64_t at = 0; at < all.sums_per_task; at += LANES) {
             accumulate(all.sums + at, load(all.sums + task * all.sums_per_task + at));
         }

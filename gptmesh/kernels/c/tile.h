@@ -3,19 +3,23 @@
 
 #include "vector.h"
 
-enum { MOST_TILE_ROWS = 12, MOST_TILE_VECTORS = 4 };
+enum { MOST_TILE_ROWS = 8, MOST_TILE_VECTORS = 4 };
 
 typedef struct {
     Vector sums[MOST_TILE_ROWS][MOST_TILE_VECTORS];
 } Tile;
 
 // The sizes are constants wherever these are inlined, so their loops vanish.
+// clang-format off
 #define FOR_TILE(row, rows, vector, vectors)                                                       \
     UNROLLED for (int64_t row = 0; (row) < (rows); (row)++)                                        \
         UNROLLED for (int64_t vector = 0; (vector) < (vectors); (vector)++)
+// clang-format on
 
 INLINE void clear_tile(Tile *tile, int rows, int vectors) {
-    FOR_TILE(row, rows, vector, vectors) { tile->sums[row][vector] = splat(0); }
+    FOR_TILE (row, rows, vector, vectors) {
+        tile->sums[row][vector] = splat(0);
+    }
 }
 
 // Adds a column of `a`, whose elements are `a_stride` apart, times a row of `b`.
@@ -25,7 +29,7 @@ INLINE void add_outer_product(Tile *tile, int rows, int vectors, const float *a,
     UNROLLED for (int64_t vector = 0; vector < vectors; vector++) {
         b_row[vector] = load(b + vector * LANES);
     }
-    FOR_TILE(row, rows, vector, vectors) {
+    FOR_TILE (row, rows, vector, vectors) {
         tile->sums[row][vector] += splat(a[row * a_stride]) * b_row[vector];
     }
 }

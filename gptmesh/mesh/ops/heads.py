@@ -16,7 +16,7 @@ WHOLE_FEATURES = "whole_features"
 
 
 def heads_first(x: tf.Tensor) -> tf.Tensor:
-    """Swaps the sequence and the heads, since TensorFlow's batched products want the heads first."""
+    """Swaps the sequence and the heads: TensorFlow's batched products want the heads first."""
     return tf.transpose(x, (0, 2, 1, 3))
 
 

@@ -105,7 +105,9 @@ def _native_loss(
     rows, labels = as_matrix(hidden, 1), tf.reshape(labels, [-1])
     # Each chunk adds to all of the table's gradient. Without one, smaller chunks cost no more.
     chunks = _even_parts(rows.shape[0], CHUNK_TOKENS // 2 if frozen else CHUNK_TOKENS)
-    sums, d_rows, d_table = [], [], []
+    sums: list[tf.Tensor] = []
+    d_rows: list[tf.Tensor] = []
+    d_table: list[tf.Tensor] = []  # The sum so far, unless the table is frozen.
     for x, y in zip(tf.split(rows, chunks), tf.split(labels, chunks), strict=True):
         with tf.control_dependencies(d_rows[-1:] + d_table):  # One chunk's logits at a time.
             logits = matmul(kernels, x, table, transpose_b=True)

@@ -1,7 +1,8 @@
 """The element-wise work between products. A `bias` is a list of one tensor, or of none."""
 
+import dataclasses
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 from gptmesh.kernels.operation import ACTIVATIONS, Kernels, like
 from gptmesh.mesh.derived import derived
@@ -14,7 +15,8 @@ Activation = Callable[[tf.Tensor], tf.Tensor]
 Bias = Sequence[mtf.Tensor]
 
 
-class NativeActivation(NamedTuple):
+@dataclasses.dataclass(frozen=True)
+class NativeActivation:
     """An activation that the native kernels know too, by `name`."""
 
     name: str
