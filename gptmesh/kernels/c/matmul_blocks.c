@@ -13,6 +13,8 @@
 
 enum {
     MOST_DEPTH = 384,
+    // Shallower blocks are wider, so a transposed `a` is packed less often.
+    MOST_TRANSPOSED_DEPTH = 256,
     BAND = 8 * TILE_ROWS,
     BANDS_WORTH_PACKING = 2,
     MULTIPLICATIONS_WORTH_A_THREAD = 1 << 18,
@@ -165,7 +167,8 @@ void multiply_blocks(Call *call, const Matmul *matmul) {
             smaller(thread_count(call), 1 + (int64_t)(work / MULTIPLICATIONS_WORTH_A_THREAD)),
         .row_parts = 1,
         .column_parts = 1,
-        .depth_parts = divide_up(matmul->depth, MOST_DEPTH),
+        .depth_parts =
+            divide_up(matmul->depth, matmul->transpose_a ? MOST_TRANSPOSED_DEPTH : MOST_DEPTH),
     };
     const int64_t depth = round_up(divide_up(matmul->depth, job.depth_parts), LANES);
     choose_parts(&job, larger(1, block_bytes() / (depth * PANEL * AS_FLOAT32)));
