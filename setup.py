@@ -1,3 +1,4 @@
+import os
 import re
 import runpy
 import shutil
@@ -17,7 +18,11 @@ TEST_TOOLS = ["pytest", "pytest-xdist", "jsonschema"]
 PEERS = ["torch==2.13.0", "transformers>=4.56"]
 FINE_TUNING_PEERS = ["peft", "gguf"]
 # A C compiler, for a machine that has none.
-NEEDS_COMPILER = sys.platform in ("linux", "darwin") and not KERNELS["system_compiler"]()
+NEEDS_COMPILER = (
+    sys.platform in ("linux", "darwin")
+    and os.environ.get("GPTMESH_KERNELS") != "tensorflow"
+    and not KERNELS["system_compiler"]()
+)
 
 
 class BuildWithKernels(build_py):

@@ -81,7 +81,7 @@ def compare_speed(path: Path, spec: str) -> None:
 
 def compare_seeks(prepared: Path, cache: Path) -> None:
     config = Config.from_dict({"n_ctx": 64, "train_batch_size": 12, "datasets": [str(prepared)]})
-    print(f"first opening, which builds the index: {cost_of(open_corpus, config, str(cache))}")
+    print(f"opening without the stored index, which scans: {cost_of(open_corpus, config, None)}")
     corpus, steps = open_corpus(config, str(cache)), iter(range(10**9))
     jobs: dict[str, Callable[[], object]] = {
         "open and read step 10": lambda: open_corpus(config, str(cache)).train_batch(10),

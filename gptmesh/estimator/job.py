@@ -17,7 +17,7 @@ from gptmesh.config.layout import parse_mesh_shape
 from gptmesh.errors import InputError
 from gptmesh.estimator.mesh_choice import Auto, can_drive
 from gptmesh.estimator.sources import Step, StoredModel, is_ours, open_model
-from gptmesh.mesh.native import runs_natively
+from gptmesh.mesh.native import kernels_name
 from gptmesh.mesh.processes import peers
 from gptmesh.mesh.processes.cluster import find_cluster
 from gptmesh.waiting import waiting
@@ -86,6 +86,9 @@ def open_together(model: str, overrides: Sequence[str], step: Step) -> StoredMod
 
 
 def described(config: Config) -> dict[str, Any]:
-    """What all of a job's processes must agree on. The two kinds of kernels send other messages."""
+    """What all of a job's processes must agree on."""
+    # These two update weights to the same bits. Other kernels differ, or send other messages.
+    kernels = kernels_name(config.precision)
+    kernels = "avx2 or avx512" if kernels in ("avx2", "avx512") else kernels
     keys = {f'"{key}"': value for key, value in config.to_dict().items()}
-    return keys | {"having native kernels (see `gptmesh info`)": runs_natively(config)}
+    return keys | {"their kernels, which GPTMESH_KERNELS chooses": kernels}

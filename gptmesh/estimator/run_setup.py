@@ -100,6 +100,7 @@ def set_up(
     peers.require_same("the data", {"their data": corpus.fingerprint} | described(config))
     if resumed:
         _require_same_tokenizer(config, resumed.config, tokenizer)
+        _protect_frozen_base(config, resumed.config)
         _report_changes(config, corpus, resumed)
     start = resumed.snapshot() if resumed else initial_snapshot(config, source and source.merged())
     start = dataclasses.replace(start, memory={**start.memory, "data": corpus.fingerprint})
@@ -198,6 +199,20 @@ def _require_same_tokenizer(config: Config, before: Config, own: Tokenizer | Non
             f'{config.model_path}: was trained with "tokenizer" {before.tokenizer}, not {spec}. '
             "Set that again, or start afresh with --new."
         )
+
+
+def _protect_frozen_base(config: Config, before: Config) -> None:
+    """Checkpoints hold the base as it is rounded, and the older ones are pruned."""
+    if not config.lora_rank or config.weight_dtype == before.weight_dtype:
+        return
+    if config.rounds_weights:
+        raise InputError(
+            f'{config.model_path}: was trained with "weight_dtype" {before.weight_dtype}, and '
+            f"{config.weight_dtype} would round its base for good. Set that again, or start "
+            'another run with this one as "init_from".'
+        )
+    if before.rounds_weights:
+        logger.warning("The base stays rounded to %s, as it was saved.", before.weight_dtype)
 
 
 def _report_changes(config: Config, corpus: Corpus, checkpoint: Checkpoint) -> None:

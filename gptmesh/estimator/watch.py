@@ -105,13 +105,14 @@ class _Evaluator:
         self._config, self._journal = config, journal
         path = storage.join(config.model_path, "tokenizer.json")
         tokenizer = load_tokenizer(path, config.eos_id) if storage.exists(path) else None
-        self._model = LanguageModel(config, tokenizer, None)
+        trainer = load_config(config.model_path)
+        has_own_type = config.weight_dtype != trainer.weight_dtype
+        self._model = LanguageModel(config, tokenizer, None, frozen=has_own_type)
         self._validation = Validation.of_run(self._model)
         self._validation.check_best_metric()
         self._best = BestKeeper(config, tokenizer)
         self._started_at: float | None = None
-        trainer = load_config(config.model_path)
-        keys = ["n_ctx"]
+        keys = ["n_ctx", "weight_dtype"]
         if trainer.eval_steps != 0:
             keys += ["datasets", "best_metric", "best_mode", "eval_tasks", "eval_steps"]
             keys += ["eval_batch_size"] if trainer.eval_steps else []

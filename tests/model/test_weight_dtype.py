@@ -151,3 +151,13 @@ def test_a_run_on_an_int8_base_resumes_bit_for_bit(tmp_path):
         gptmesh.train(config, text)
         runs.append(stored_arrays(tmp_path / name / "run"))
     assert_same_bits(*runs)
+
+
+def test_neither_a_resume_nor_a_watcher_rounds_a_runs_base(tmp_path, cli):
+    config, text = write_run_inputs(tmp_path, lora_rank=2, train_steps=1, eval_steps=0)
+    gptmesh.train(config, text)
+    status, _, errors = cli("eval", tmp_path / "run", "--watch", "--set=weight_dtype=int8")
+    assert status == 0 and "`best` is left alone" in errors
+    assert not (tmp_path / "run/best").exists()
+    with pytest.raises(gptmesh.InputError, match="would round its base for good"):
+        gptmesh.train(config, text, train_steps=2, weight_dtype="int8")
