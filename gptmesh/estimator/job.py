@@ -87,8 +87,6 @@ def open_together(model: str, overrides: Sequence[str], step: Step) -> StoredMod
 
 def described(config: Config) -> dict[str, Any]:
     """What all of a job's processes must agree on."""
-    # These two update weights to the same bits. Other kernels differ, or send other messages.
-    kernels = kernels_name(config.precision)
-    kernels = "avx2 or avx512" if kernels in ("avx2", "avx512") else kernels
+    kernels = kernels_name(config.precision)  # Each rounds in its own way, so replicas would part.
     keys = {f'"{key}"': value for key, value in config.to_dict().items()}
     return keys | {"their kernels, which GPTMESH_KERNELS chooses": kernels}

@@ -132,4 +132,7 @@ def test_bad_input_is_told_once(unbroken):
 def test_the_chief_profiles_its_steps(tmp_path):
     config, text = write_run_inputs(tmp_path, **KEYS | {"train_steps": 4})
     result = launch(2, "train", config, "--data", text, "--profile")
-    assert result.returncode == 0 and "MatMul" in (tmp_path / "run/profile.json").read_text()
+    assert (
+        result.returncode == 0
+        and "dense_weight_gradient" in (tmp_path / "run/profile.json").read_text()
+    )
