@@ -16,7 +16,7 @@ MIB, GIB = 2**20, 2**30
 _SPARE_DEVICES = 16
 _CORE_FLOPS = 60e9
 _CORE_MEMORY_BANDWIDTH = 10e9
-# The runtime and the slack are fitted to `benchmarks.planning`. Without native kernels, the runtime
+# The runtime and the slack are fitted to measured peaks. Without native kernels, the runtime
 # includes XLA's compiler, and threads that share an operation wait for one another at its end.
 _ON_NATIVE_KERNELS = {"runtime": 730 * MIB, "slack": 1.2}
 _ON_TENSORFLOW = {"runtime": 970 * MIB, "slack": 1.4, "thread_efficiency": 0.9}
