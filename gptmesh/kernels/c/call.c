@@ -184,6 +184,7 @@ Tensor output(Call *call, int types, Shape shape) {
 }
 
 Tensor output_from(Call *call, Tensor source) {
+    REQUIRE(call, source.data, "an input to copy is missing");
     Tensor result = output_over(call, source, source.type, source.shape);
     if (result.data != source.data) {
         copy_floats(floats(result), floats(source), source.size);
