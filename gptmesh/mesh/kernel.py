@@ -3,6 +3,7 @@
 import contextlib
 import contextvars
 import functools
+import math
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -57,6 +58,10 @@ def to_float32(x: tf.Tensor) -> tf.Tensor:
 def sizes(x: tf.Tensor) -> list[Any]:
     """The size of each axis: an integer where it is known, else a tensor."""
     return [tf.shape(x)[axis] if size is None else size for axis, size in enumerate(x.shape)]
+
+
+def as_matrix(x: tf.Tensor, column_axes: int) -> tf.Tensor:
+    return tf.reshape(x, [-1, math.prod(x.shape[x.shape.rank - column_axes :])])
 
 
 def sum_leading(x: tf.Tensor, keep: int) -> tf.Tensor:

@@ -1,17 +1,12 @@
 """Products with weights. TensorFlow's are plain two-dimensional ones, which it runs fastest."""
 
-import math
 from collections.abc import Sequence
 
 from gptmesh.kernels.operation import Kernels
 from gptmesh.mesh.fused import Fused, Native, Output, again
-from gptmesh.mesh.kernel import sizes, to_float32
+from gptmesh.mesh.kernel import as_matrix, sizes, to_float32
 from gptmesh.mesh.ops.matmul import matmul
 from gptmesh.mesh.shim import mtf, tf
-
-
-def as_matrix(x: tf.Tensor, column_axes: int) -> tf.Tensor:
-    return tf.reshape(x, [-1, math.prod(x.shape[x.shape.rank - column_axes :])])
 
 
 def _with_rows_of(

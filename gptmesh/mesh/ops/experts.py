@@ -3,8 +3,7 @@
 from gptmesh.mesh.derived import derived
 from gptmesh.mesh.dimensions import gathered, rename, scattered
 from gptmesh.mesh.fused import Fused, Output
-from gptmesh.mesh.kernel import kernel, sizes, to_float32
-from gptmesh.mesh.ops.dense import as_matrix
+from gptmesh.mesh.kernel import as_matrix, kernel, sizes, to_float32
 from gptmesh.mesh.ops.pointwise import Activation
 from gptmesh.mesh.shim import mtf, tf
 

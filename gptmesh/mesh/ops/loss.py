@@ -6,8 +6,8 @@ from typing import NamedTuple
 from gptmesh.kernels.operation import Kernels, like
 from gptmesh.mesh.dimensions import indices
 from gptmesh.mesh.fused import Fused, Native, Output, Steps, Sum
-from gptmesh.mesh.kernel import kernel, to_float32
-from gptmesh.mesh.ops.dense import against_rows, as_matrix
+from gptmesh.mesh.kernel import as_matrix, kernel, to_float32
+from gptmesh.mesh.ops.dense import against_rows
 from gptmesh.mesh.ops.matmul import matmul
 from gptmesh.mesh.ops.objectives import CrossEntropy, Objective, Tile, tile_parts
 from gptmesh.mesh.ops.scores import native_score_parts

@@ -1,9 +1,7 @@
 """The native matrix product, over tensors with any number of axes."""
 
-import math
-
 from gptmesh.kernels.operation import Kernels
-from gptmesh.mesh.kernel import sizes, to_float32
+from gptmesh.mesh.kernel import as_matrix, sizes, to_float32
 from gptmesh.mesh.packed import Packed, matrix_input
 from gptmesh.runtime import tf
 
@@ -32,11 +30,11 @@ def matmul(
     # A sequence of one is decoding, which is as slow as its weights are wide.
     is_decoding = a.shape.rank > 2 and a.shape[1] == 1
     if a.dtype == tf.bfloat16 and kernels.multiplies_bfloat16 and not is_decoding:
-        left = _as_matrix(a, summed_axes if transpose_a else a.shape.rank - summed_axes)
+        left = as_matrix(a, a.shape.rank - summed_axes if transpose_a else summed_axes)
         if isinstance(b, Packed):
             right = b.as_stored(a.dtype)
         else:
-            right = tf.cast(_as_matrix(b, row_axes), a.dtype)
+            right = tf.cast(as_matrix(b, b.shape.rank - row_axes), a.dtype)
         product = tf.matmul(left, right, transpose_a, transpose_b)
         product = tf.reshape(product, [*sizes(a)[rows], *columns])
         terms = {"x": product, "bias": bias, "addend": addend}
@@ -60,7 +58,3 @@ def matmul(
         **settings,
     )
     return tf.cast(product, dtype or a.dtype)
-
-
-def _as_matrix(x: tf.Tensor, row_axes: int) -> tf.Tensor:
-    return tf.reshape(x, [-1, math.prod(x.shape[row_axes:])])

@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 from gptmesh.kernels.operation import Kernels
 from gptmesh.mesh.dimensions import indices
 from gptmesh.mesh.fused import Fused, Max, Native, Output, Steps, Sum
-from gptmesh.mesh.kernel import kernel, sizes, to_float32
-from gptmesh.mesh.ops.dense import against_rows, as_matrix, native_against_rows
+from gptmesh.mesh.kernel import as_matrix, kernel, sizes, to_float32
+from gptmesh.mesh.ops.dense import against_rows, native_against_rows
 from gptmesh.mesh.ops.objectives import Head, softmax_parts
 from gptmesh.mesh.shim import mtf, tf
 
