@@ -1,47 +1,41 @@
-"""Closing a process's port to all but the job's machines.
+"""Closing a process's port to all but the connections that it is told to admit.
 
 TensorFlow's server listens on every interface, and runs any graph that it is sent. So a decoy
-socket shares its port through SO_REUSEPORT, and a classic BPF program tells Linux which of the two
-gets each new connection: the server for the job's addresses, and the decoy for all others.
+socket shares its port through SO_REUSEPORT, and a program tells Linux which of the two gets each
+new connection.
 
 A filter on the server's own socket would come too late, since gRPC listens as soon as it has one.
 Recent kernels also refuse such a filter to ordinary users.
 """
 
 import contextlib
-import ctypes
 import dataclasses
 import errno
 import ipaddress
+import logging
 import os
 import socket
-import struct
 import sys
-import time
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterator
 
 import psutil
 
-from gptmesh.cluster.liveness import JOIN_SECONDS
-from gptmesh.cluster.members import ALLOW_VARIABLE, Cluster
+from gptmesh.cluster.members import ALLOW_VARIABLE
+from gptmesh.cluster.socket_filter import Connection, Network, attach, program_for
 from gptmesh.errors import InputError, RunError
 
-Network = ipaddress.IPv4Network | ipaddress.IPv6Network
-_Instruction = tuple[int, int, int, int]  # Operation, jump if true, jump if false, operand.
+logger = logging.getLogger(__name__)
 
-_SO_ATTACH_REUSEPORT_CBPF, _IP_MINTTL, _IPV6_MINHOPCOUNT = 51, 21, 73
-_LOAD_WORD, _LOAD_BYTE, _AND, _JUMP, _JUMP_IF_EQUAL, _RETURN = 0x20, 0x30, 0x54, 0x05, 0x15, 0x06
-_IP_HEADER = 2**32 - 0x100000  # SKF_NET_OFF: loads from here on read the packet's IP header.
-_SOURCE_OFFSETS = {4: 12, 6: 8}  # Of the source address, in each version's header.
-# The program returns a socket's index, and sockets are numbered as they begin to listen.
-_TO_DECOY, _TO_SERVER = (_RETURN, 0, 0, 0), (_RETURN, 0, 0, 1)
+_IP_MINTTL, _IPV6_MINHOPCOUNT = 21, 73
 _REUSE_PORT = "TF_GRPC_REUSE_PORT"
 
 
 @dataclasses.dataclass
 class Port:
     address: str
-    why_unguarded: str | None = None
+    trusted: list[Network]  # Whoever is in one of these may connect.
+    # Descriptors, not objects: Python would close those at exit, while the server still listens.
+    decoys: list[int] = dataclasses.field(default_factory=list)
 
     @property
     def number(self) -> int:
@@ -60,54 +54,52 @@ class Port:
                 with socket.socket(fileno=os.dup(found.fd)) as listener:
                     yield listener
 
+    def admit(self, connections: Collection[Connection]) -> None:
+        """In place of those that were admitted before. Established ones go on."""
+        for descriptor in self.decoys:
+            with socket.socket(fileno=os.dup(descriptor)) as decoy:
+                attach(decoy, program_for(self.trusted, connections))
+
+
+def trusted_networks() -> list[Network]:
+    try:
+        listed = os.environ.get(ALLOW_VARIABLE, "").replace(",", " ").split()
+        return [ipaddress.ip_network(text, strict=False) for text in listed]
+    except ValueError as error:
+        raise InputError(f"{ALLOW_VARIABLE}: {error}. Write it as 10.0.0.5,10.1.0.0/16.") from None
+
 
 @contextlib.contextmanager
-def admitting_only(cluster: Cluster) -> Iterator[Port]:
+def guarding(port: Port) -> Iterator[None]:
     """Guards the server that the block starts. No outsider reaches it, even while it starts."""
-    port = Port(cluster.addresses[cluster.index])
-    if sys.platform != "linux":
-        port.why_unguarded = "only Linux has socket filters"
-        yield port
-        return
-    program = _program_for(admitted_networks(cluster))
     with contextlib.ExitStack() as stack:
         try:
-            stack.enter_context(_diverted(port, program))
+            if sys.platform == "linux":
+                stack.enter_context(_diverted(port))
+            else:
+                _go_unguarded(port, "only Linux has socket filters")
         except OSError as error:
             if error.errno == errno.EADDRINUSE:
                 raise port.in_use() from None
-            port.why_unguarded = f"the system refuses a socket filter: {error.strerror}"
-        yield port
+            _go_unguarded(port, f"the system refuses a socket filter: {error.strerror}")
+        yield
 
 
-def admitted_networks(cluster: Cluster, patience: float = JOIN_SECONDS) -> set[Network]:
-    """Loopback, the addresses of the job's hosts, and what the user adds."""
-    try:
-        listed = os.environ.get(ALLOW_VARIABLE, "").replace(",", " ").split()
-        networks = {ipaddress.ip_network(text, strict=False) for text in listed}
-    except ValueError as error:
-        raise InputError(f"{ALLOW_VARIABLE}: {error}. Write it as 10.0.0.5,10.1.0.0/16.") from None
-    deadline = time.monotonic() + patience
-    found = [address for host in set(cluster.hosts) for address in _resolve(host, deadline)]
-    return networks | {ipaddress.ip_network(address) for address in ("127.0.0.1", "::1", *found)}
-
-
-def _resolve(host: str, deadline: float) -> list[str]:
-    while True:
-        try:
-            answers = socket.getaddrinfo(host.strip("[]"), None, type=socket.SOCK_STREAM)
-            return [str(address[0]).partition("%")[0] for *_, address in answers]
-        except socket.gaierror as error:  # A container's name may appear only once it has started.
-            if time.monotonic() > deadline:
-                raise RunError(
-                    f"{host}: this host of the job has no address ({error.strerror}). "
-                    "Check its name."
-                ) from None
-            time.sleep(1)
+def _go_unguarded(port: Port, reason: str) -> None:
+    problem = (
+        f"{port.address}: cannot be closed to outsiders ({reason}), and whoever reaches it can run "
+        "any code as you."
+    )
+    if not port.trusted:
+        raise InputError(
+            f"{problem} Use one process; or let a firewall admit only addresses whose users you "
+            f"all trust, and list them in {ALLOW_VARIABLE}."
+        )
+    logger.warning("%s Your firewall must hold it to %s.", problem, ALLOW_VARIABLE)
 
 
 @contextlib.contextmanager
-def _diverted(port: Port, program: Sequence[_Instruction]) -> Iterator[None]:
+def _diverted(port: Port) -> Iterator[None]:
     """Opens the decoys before the block opens the server's socket, so that they come first."""
     with contextlib.ExitStack() as stack:
         decoys = {}
@@ -119,7 +111,7 @@ def _diverted(port: Port, program: Sequence[_Instruction]) -> Iterator[None]:
         for decoy in decoys.values():
             decoy.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEPORT, 1)
             decoy.listen(0)
-            _attach(decoy, program)
+            attach(decoy, program_for(port.trusted))
         decoy_files = {os.fstat(decoy.fileno()).st_ino for decoy in decoys.values()}
         if _REUSE_PORT not in os.environ:
             stack.callback(os.environ.pop, _REUSE_PORT)
@@ -130,10 +122,9 @@ def _diverted(port: Port, program: Sequence[_Instruction]) -> Iterator[None]:
             for listener in port.listeners()
             if os.fstat(listener.fileno()).st_ino not in decoy_files
         }
-        for family in families:
-            decoys[family].detach()  # It stays open as long as the process, like the server.
+        port.decoys = [decoys[family].detach() for family in families or decoys]
         if not families:
-            port.why_unguarded = "the server's socket was not found"
+            _go_unguarded(port, "the server's socket was not found")
 
 
 def _bind_decoy(decoy: socket.socket, number: int) -> None:
@@ -144,47 +135,3 @@ def _bind_decoy(decoy: socket.socket, number: int) -> None:
         decoy.setsockopt(socket.IPPROTO_IPV6, socket.IPV6_V6ONLY, 0)
     decoy.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
     decoy.bind(("", number))
-
-
-def _program_for(networks: Iterable[Network]) -> list[_Instruction]:
-    """Chooses the server only if the source address is in one of the networks."""
-    checks: dict[int, list[_Instruction]] = {4: [], 6: []}
-    for network in networks:
-        checks[network.version] += _admit_if_in(network)
-    return [
-        (_LOAD_BYTE, 0, 0, _IP_HEADER),
-        (_AND, 0, 0, 0xF0),  # The upper four bits are the IP version.
-        (_JUMP_IF_EQUAL, 1, 0, 0x40),
-        (_JUMP, 0, 0, len(checks[4]) + 2),
-        (_LOAD_WORD, 0, 0, _IP_HEADER + _SOURCE_OFFSETS[4]),
-        *checks[4],
-        _TO_DECOY,
-        *checks[6],
-        _TO_DECOY,
-    ]
-
-
-def _admit_if_in(network: Network) -> list[_Instruction]:
-    """Compares the source address 32 bits at a time, and falls through if any differ."""
-    if network.version == 4 and network.num_addresses == 1:
-        # The usual case is kept short, since a program's size is limited.
-        return [(_JUMP_IF_EQUAL, 0, 1, int(network.network_address)), _TO_SERVER]
-    layout = f">{network.max_prefixlen // 32}I"
-    words = struct.unpack(layout, network.network_address.packed)
-    masks = struct.unpack(layout, network.netmask.packed)
-    source = _IP_HEADER + _SOURCE_OFFSETS[network.version]
-    program = [_TO_SERVER]
-    for index in reversed(range(len(words))):
-        program[:0] = [
-            (_LOAD_WORD, 0, 0, source + 4 * index),
-            (_AND, 0, 0, masks[index]),
-            (_JUMP_IF_EQUAL, 0, len(program), words[index]),
-        ]
-    # The short form above expects the unmasked IPv4 address to be loaded.
-    return [*program, (_LOAD_WORD, 0, 0, source)] if network.version == 4 else program
-
-
-def _attach(decoy: socket.socket, program: Sequence[_Instruction]) -> None:
-    code = ctypes.create_string_buffer(b"".join(struct.pack("HBBI", *x) for x in program))
-    described = struct.pack("HP", len(program), ctypes.addressof(code))
-    decoy.setsockopt(socket.SOL_SOCKET, _SO_ATTACH_REUSEPORT_CBPF, described)

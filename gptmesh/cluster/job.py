@@ -3,7 +3,6 @@
 import contextlib
 import dataclasses
 import json
-import logging
 import math
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -18,8 +17,6 @@ from gptmesh.errors import InputError, RunError
 if TYPE_CHECKING:
     from gptmesh.cluster.liveness import Watchdog
     from gptmesh.cluster.server import Server
-
-logger = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
@@ -160,7 +157,7 @@ def join(axes: Mapping[str, int]) -> Job:
         size = math.prod(axes.values()) if axes else found.size * max(1, count_gpus())
         server, watchdog = Server(found, size), Watchdog(found)
         _joined = job = Job(found, server, watchdog)
-        watchdog.start()
+        watchdog.start(server.admission.absent)
         if (ranks := job.gather("the ranks", job.rank)) != list(range(job.size)):
             raise RunError(
                 f"the processes were gathered in the order {ranks}, which would shuffle results. "
@@ -169,14 +166,4 @@ def join(axes: Mapping[str, int]) -> Job:
         job.require_same(
             "devices", {"the number of devices": size, "the use of GPUs": count_gpus() > 0}
         )
-        _warn_of_open_ports(found, job.gather("the ports", server.why_unguarded))
     return _joined
-
-
-def _warn_of_open_ports(cluster: Cluster, reasons: list[str | None]) -> None:
-    if open_ranks := [rank for rank, reason in enumerate(reasons) if reason]:
-        logger.warning(
-            "The ports of %d of the job's processes cannot be closed to outsiders (%s). Whoever "
-            "can reach one, such as %s, can run any code as you. Use a firewall.",
-            *(len(open_ranks), reasons[open_ranks[0]], cluster.addresses[open_ranks[0]]),
-        )

@@ -15,8 +15,9 @@ from collections.abc import Sequence
 from typing import IO, TypeVar
 
 from gptmesh.cluster import gpus
+from gptmesh.cluster.job_key import new_key
 from gptmesh.cluster.machine import cpus_by_core
-from gptmesh.cluster.members import Cluster
+from gptmesh.cluster.members import KEY_VARIABLE, Cluster
 from gptmesh.errors import InputError
 from gptmesh.signals import STOP_SIGNALS, catching_stop_signals
 
@@ -82,12 +83,13 @@ def _run_once(
     received: Sequence[int],
 ) -> int:
     running.clear()
+    key = new_key()
     with contextlib.ExitStack() as stack:
         logs = [None, *(stack.enter_context(tempfile.TemporaryFile()) for _ in range(count - 1))]
         for cluster, log in zip(local_clusters(count), logs, strict=True):
             if received:
                 return 1
-            running.append(stack.enter_context(_start(command, cluster, visible, log)))
+            running.append(stack.enter_context(_start(command, cluster, key, visible, log)))
             stack.callback(running[-1].kill)
         index = _wait_for_first_failure(running)
         status, log = running[index].returncode, logs[index]
@@ -106,9 +108,13 @@ def _log(level: int, message: str) -> None:
 
 
 def _start(
-    command: Sequence[str], cluster: Cluster, visible: Sequence[str], log: IO[bytes] | None
+    command: Sequence[str],
+    cluster: Cluster,
+    key: str,
+    visible: Sequence[str],
+    log: IO[bytes] | None,
 ) -> "subprocess.Popen[bytes]":
-    environment = os.environ | {"TF_CONFIG": cluster.to_tf_config()}
+    environment = os.environ | {"TF_CONFIG": cluster.to_tf_config(), KEY_VARIABLE: key}
     if visible:
         environment[gpus.VISIBLE] = ",".join(equal_share(visible, cluster.index, cluster.size))
     cpus = set().union(*equal_share(cpus_by_core(), cluster.index, cluster.size))

@@ -8,12 +8,13 @@ import signal
 import socket
 import threading
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import NoReturn
 
 import grpc
 
+from gptmesh.cluster.connections import is_closed
 from gptmesh.cluster.members import ALLOW_VARIABLE, Cluster
 from gptmesh.errors import RunError
 from gptmesh.signals import SAME_SIGNAL_SECONDS
@@ -49,13 +50,13 @@ class Watchdog:
         self._signal_writer.setblocking(False)
         self._signalled_at: float | None = None
 
-    def start(self, patience: float = JOIN_SECONDS) -> None:
-        """Waits for the watched ranks, and for one on each host, which must admit this one."""
+    def start(self, absent: Callable[[], list[int]], patience: float = JOIN_SECONDS) -> None:
+        """Waits until no rank is `absent`, and the watched ones and one on each host admit it."""
         deadline, tell_at = (time.monotonic() + wait for wait in (patience, _QUIET_SECONDS))
         hosts = self._cluster.hosts
         awaited = {*self._watched, *map(hosts.index, hosts)} - {self._cluster.index}
         probes = self._probes(sorted(awaited))
-        while silent := _silent(probes):
+        while silent := absent() or _silent(probes):
             if time.monotonic() > tell_at:
                 tell_at = math.inf
                 logger.warning(
@@ -65,8 +66,8 @@ class Watchdog:
             if time.monotonic() > deadline:
                 raise RunError(
                     f"{self._name(silent[0])} has not answered in {patience:.0f} s. Check that it "
-                    "was started, and that its port can be reached. If this machine sends from "
-                    f"another address than the job lists, add that one to {ALLOW_VARIABLE}."
+                    "was started with the same key, and that its port can be reached by TCP and "
+                    f"UDP. Behind NAT, or with no UDP, list the machines in {ALLOW_VARIABLE}."
                 )
             time.sleep(0.1)
         watched = {rank: probes[rank] for rank in self._watched}
@@ -145,7 +146,7 @@ class Watchdog:
     def _ended(self, ranks: Sequence[int]) -> list[int]:
         """Only a refused connection shows that a process is gone. Silence may be the network's."""
         with ThreadPoolExecutor(64) as pool:
-            refused = pool.map(_refuses, [self._cluster.addresses[rank] for rank in ranks])
+            refused = pool.map(is_closed, [self._cluster.addresses[rank] for rank in ranks])
             return [rank for rank, gone in zip(ranks, refused, strict=True) if gone]
 
     def _has_ended(self, rank: int) -> str:
@@ -162,15 +163,6 @@ class Watchdog:
 def _silent(probes: dict[int, grpc.UnaryUnaryMultiCallable]) -> list[int]:
     calls = {rank: probe.future(b"", timeout=_ANSWER_SECONDS) for rank, probe in probes.items()}
     return [rank for rank, call in calls.items() if call.code() in _NO_ANSWER]
-
-
-def _refuses(address: str) -> bool:
-    host, _, port = address.rpartition(":")
-    try:
-        socket.create_connection((host.strip("[]"), int(port)), _ANSWER_SECONDS).close()
-    except OSError as error:
-        return isinstance(error, ConnectionRefusedError)
-    return False
 
 
 def _exit(message: str, status: int) -> NoReturn:

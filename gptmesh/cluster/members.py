@@ -8,7 +8,8 @@ from collections.abc import Mapping
 
 from gptmesh.errors import InputError
 
-ALLOW_VARIABLE = "GPTMESH_ALLOW"  # More addresses that may reach the job's ports.
+ALLOW_VARIABLE = "GPTMESH_ALLOW"  # Addresses whose every user may reach the job's ports.
+KEY_VARIABLE = "GPTMESH_KEY"
 _EXAMPLE = '{"cluster": {"worker": ["a:2222", "b:2222"]}, "task": {"type": "worker", "index": 0}}'
 
 
@@ -31,6 +32,10 @@ class Cluster:
     @property
     def hosts(self) -> list[str]:
         return [address.rpartition(":")[0] for address in self.addresses]
+
+    @property
+    def ports(self) -> list[int]:
+        return [int(address.rpartition(":")[2]) for address in self.addresses]
 
     @property
     def size_on_this_host(self) -> int:

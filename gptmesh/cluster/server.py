@@ -7,10 +7,11 @@ import sys
 
 import numpy as np
 
+from gptmesh.cluster.admission import Admission
 from gptmesh.cluster.collectives import Group, Order
-from gptmesh.cluster.firewall import admitting_only
+from gptmesh.cluster.firewall import Port, guarding, trusted_networks
 from gptmesh.cluster.gpu_session import new_session
-from gptmesh.cluster.liveness import SILENCE_SECONDS
+from gptmesh.cluster.liveness import JOIN_SECONDS, SILENCE_SECONDS
 from gptmesh.cluster.members import Cluster
 from gptmesh.cluster.session_settings import session_settings
 from gptmesh.runtime import quietly, tf
@@ -57,7 +58,9 @@ class Server:
         # A call waits for a link that is down. The watchdog decides when to give up.
         os.environ.setdefault("GRPC_FAIL_FAST", "false")
         jobs = {"worker": dict(zip(tasks, cluster.addresses, strict=True))}
-        with admitting_only(cluster) as port:
+        port = Port(cluster.addresses[cluster.index], trusted_networks())
+        self.admission = Admission(cluster, port, JOIN_SECONDS)
+        with guarding(port):
             try:
                 with quietly():
                     self._server = tf.distribute.Server(
@@ -65,11 +68,11 @@ class Server:
                     )
             except tf.errors.UnknownError:
                 raise port.in_use() from None
-        self.why_unguarded = port.why_unguarded
         if sys.platform == "linux":
             # gRPC drops a connection after 20 s without an acknowledgement. 0 lifts that limit.
             for listener in port.listeners():
                 listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, 0)
+        self.admission.start()
         self._build_messages()
 
     def open_session(self, graph: tf.Graph, tf32: bool = False) -> tf.compat.v1.Session:
