@@ -33,7 +33,8 @@ class Order:
 class Group:
     """`members` are (rank, device name). All must build the same operations in the same order.
 
-    Tensors of 16 bits travel in 16 bits, and are added up in float32.
+    Tensors of 16 bits are added up in float32. NCCL adds as it sends, so there the terms travel in
+    float32 too.
     """
 
     def __init__(
@@ -61,10 +62,12 @@ class Group:
     def reduce_scatter(self, x: tf.Tensor, kind: str = "SUM") -> tf.Tensor:
         """Of floats [members, n], gives the i-th member the float32 total of everyone's row i."""
         with tf.device(self._device):
-            if self._uses_nccl and x.dtype == tf.float32:
+            if self._uses_nccl:
+                # Never an all-to-all: TensorFlow's divides the buffer by the number of this
+                # process's GPUs, not of the group's, and so sends all of it to itself.
                 reduce = _reducing(tf.raw_ops.CollectiveReduceScatterV2, kind)
-                return tf.reshape(self._exchange(reduce, x, 1), [-1])
-            # TensorFlow's own serves neither processors nor bfloat16. This sends just as much.
+                return tf.reshape(self._exchange(reduce, tf.cast(x, tf.float32), 1), [-1])
+            # TensorFlow's own does not serve processors. This sends just as much.
             rows = self._exchange(tf.raw_ops.CollectiveAllToAllV2, x, self.size)
             combine = {"SUM": tf.reduce_sum, "MAX": tf.reduce_max, "MIN": tf.reduce_min}[kind]
             return combine(tf.cast(rows, tf.float32), 0)
