@@ -10,16 +10,16 @@ from setuptools.command.bdist_wheel import bdist_wheel
 from setuptools.command.build_py import build_py
 
 ROOT = Path(__file__).parent
-[VERSION] = re.findall(r'__version__ = "(.+)"', (ROOT / "gptmesh/__init__.py").read_text("utf-8"))
+[VERSION] = re.findall(r'__version__ = "(.+)"', (ROOT / "gptmesh/version.py").read_text("utf-8"))
 KERNELS = runpy.run_path(str(ROOT / "gptmesh/kernels/build.py"))
 
 HARNESS = ["lm-eval>=0.4.9"]
-TEST_TOOLS = ["pytest", "pytest-xdist", "jsonschema"]
+TEST_TOOLS = ["pytest", "pytest-xdist>=3.8", "jsonschema"]
 PEERS = ["torch==2.13.0", "transformers>=4.56"]
 FINE_TUNING_PEERS = ["peft>=0.22", "trl"]
 WANDB = ["wandb>=0.19"]
 MLFLOW = ["mlflow-skinny>=3", "sqlalchemy", "alembic"]  # The last two are for a local store.
-S3 = ["s3fs>=2024.10"]  # An extra, since it ties botocore to a few versions.
+S3 = ["s3fs>=2024.12"]  # An extra, since it ties botocore to a few versions.
 # A C compiler, for a machine that has none.
 NEEDS_COMPILER = (
     sys.platform in ("linux", "darwin")
@@ -77,28 +77,28 @@ setup(
     setup_requires=["ziglang>=0.13"] if NEEDS_COMPILER else [],
     entry_points={"console_scripts": ["gptmesh = gptmesh.cli.main:main"]},
     install_requires=[
-        "tensorflow>=2.15,<2.23",  # gptmesh/tf_private.py is tested up to 2.22.
+        "tensorflow>=2.15.1,<2.23",  # gptmesh/tf_private.py is tested up to 2.22.
         "mesh-tensorflow==0.1.21",
-        "gin-config",  # Mesh TensorFlow imports it.
+        "gin-config>=0.5",  # Mesh TensorFlow imports it.
         "numpy>=1.26",
-        "ml_dtypes",
+        "ml_dtypes>=0.3.1",
         "tokenizers>=0.20,<1",  # 1.0 has another API, and no trainers.
         "safetensors>=0.4.1",
         "huggingface_hub>=0.26",
         "pydantic>=2.7",
-        "json5",
-        "google-crc32c",
-        "zstandard",
+        "json5>=0.9.14",
+        "google-crc32c>=1.5",
+        "zstandard>=0.22",
         "pyarrow>=15",  # Older ones cannot verify a page's checksum.
-        "tqdm",
+        "tqdm>=4.66",
         "psutil>=6",
-        "grpcio",
-        "ftfy",
+        "grpcio>=1.60",
+        "ftfy>=6.1",
         "jinja2>=3.1.6",  # Older ones have holes in their sandbox.
         "gguf>=0.19",
-        "pyyaml",
-        "fsspec>=2024.10",
-        "gcsfs>=2024.10",  # No extra, since gs:// needed none in 0.1.0.
+        "pyyaml>=6",
+        "fsspec>=2024.12",
+        "gcsfs>=2024.12",  # No extra, since gs:// needed none in 0.1.0.
     ],
     extras_require={
         "cuda": ['tensorflow[and-cuda]; sys_platform == "linux"'],

@@ -16,7 +16,7 @@ from pathlib import Path
 import tokenizers
 
 from benchmarks.isolation import cost_of
-from gptmesh import storage
+from gptmesh import ownership
 from gptmesh.config import Config
 from gptmesh.data import open_corpus, prepare
 from gptmesh.text_files import read_text
@@ -65,7 +65,7 @@ def compare_speed(path: Path, spec: str) -> None:
 
     def prepare_from(source: Path) -> None:
         prepare(source, output, tokenizer)
-        storage.remove(output)
+        ownership.remove(output, ownership.PREPARED)
 
     jobs: dict[str, Callable[[], object]] = {
         "encode_batch_fast": encode,

@@ -71,7 +71,7 @@ def run(job: Job, folder: Path) -> Result:
         if job.contender == "torch.compile":
             cache = Path(scratch) if job.task == "startup" else folder / f"{job.task}-cache"
             if job.cold and cache != Path(scratch):  # An earlier run may have used the folder.
-                shutil.rmtree(cache, ignore_errors=True)
+                shutil.rmtree(cache, ignore_errors=True)  # noqa: TID251
             cache.mkdir(exist_ok=True)
             # Precompiled headers go to the temporary folder, wherever the cache is.
             environment.update(TORCHINDUCTOR_CACHE_DIR=str(cache), TMPDIR=str(cache))

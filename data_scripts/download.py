@@ -1,6 +1,5 @@
 """Downloads Tiny Shakespeare and the LAMBADA test set, and checks them."""
 
-import argparse
 import hashlib
 import http.client
 import posixpath
@@ -8,7 +7,8 @@ import sys
 import urllib.request
 from typing import NamedTuple
 
-from gptmesh import storage
+from gptmesh import ownership, storage
+from gptmesh.cli import terminal
 from gptmesh.errors import GptMeshError, InputError, RunError
 
 _MAX_BYTES = 1 << 24  # Several times the largest file.
@@ -52,12 +52,13 @@ def download(file: PublicFile, folder: str, mirror: str | None = None) -> str:
     if hashlib.sha256(content).hexdigest() != file.sha256:
         raise RunError(f"{url}: what came has the wrong checksum, and was not kept. {fix}")
     storage.make_dirs(folder)
+    ownership.require_new(path)
     storage.write_bytes(path, content)
     return path
 
 
 def main(argv: list[str] | None = None) -> int:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = terminal.Parser(description=__doc__)
     parser.add_argument("names", nargs="*", metavar="NAME", help=f"{' or '.join(FILES)}; else both")
     parser.add_argument("--output", default="data", metavar="DIR", help="default: data")
     parser.add_argument("--mirror", metavar="URL", help="a folder that serves the same files")
@@ -66,9 +67,9 @@ def main(argv: list[str] | None = None) -> int:
         parser.error(f"there is no data set {unknown[0]!r}. Choose {' or '.join(FILES)}.")
     try:
         for name in args.names or FILES:
-            print(download(FILES[name], args.output, args.mirror))
+            terminal.write(f"{download(FILES[name], args.output, args.mirror)}\n")
     except (GptMeshError, OSError) as error:
-        print(f"error: {error}", file=sys.stderr)
+        print(terminal.printable(f"error: {error}"), file=sys.stderr)
         return 2 if isinstance(error, InputError) else 1
     return 0
 

@@ -7,7 +7,7 @@ does not load TensorFlow.
 import importlib
 from typing import TYPE_CHECKING, Any
 
-__version__ = "0.1.0"
+from gptmesh.version import __version__ as __version__
 
 if TYPE_CHECKING:
     from gptmesh.api import export_model, import_model, keras_layer, load, load_config, train

@@ -118,7 +118,7 @@ def keras_layer(model: Path, step: Step = "latest", **keys: Any) -> "GPTLayer":
 
 def _path(name: str, value: Path) -> str:
     require_type(name, value, str | os.PathLike, "a string or a path")
-    return os.fspath(value)
+    return os.path.expanduser(value)
 
 
 def _paths(name: str, value: Path | Sequence[Path]) -> list[str]:

@@ -87,6 +87,9 @@ class HarnessModel(LM):
         self._model = api.load(pretrained, step, **implied | _config_keys(keys))
         self.max_length, self.max_gen_toks = self._model.config.n_ctx, max_gen_toks
         self._tokenizer = tokenizer = copy.copy(self._model.tokenizer)
+        # The harness starts from the token that is named BOS, even if no text gets it.
+        named_bos = tokenizer.id_of(tokenizer.named_tokens().get("bos_token", ""))
+        tokenizer.start_id = tokenizer.start_id if named_bos is None else named_bos
         if add_bos_token is not None:
             tokenizer.bos_id = tokenizer.start_id if add_bos_token else None
         if prefix_token_id is not None:

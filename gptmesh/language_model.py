@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -93,7 +94,9 @@ class LanguageModel:
 
     @python_api()
     def lambada(self, path: str, limit: int | None = None) -> dict[str, float]:
-        return score_lambada(self.scorer, read_lambada(str(path), self.tokenizer, limit))
+        return score_lambada(
+            self.scorer, read_lambada(os.path.expanduser(path), self.tokenizer, limit)
+        )
 
     @python_api()
     def generate(
@@ -183,6 +186,8 @@ class LanguageModel:
         worth_it = worth_a_second_copy(self.config, len(prompts), options.max_tokens)
         if not self.job.anyone(not worth_it):
             features["many_rows"] = np.array(True)
+        if self.config.mask_documents and any(self.config.eos_id in x[1:] for x in prompts):
+            features["unbroken"] = np.array(True)  # A chat's turns may end in end-of-text.
         keep_cache &= options.max_tokens > 0 and can_keep_cache(decoder_of(self.config))
         if keep_cache:
             [prompt] = prompts
@@ -210,7 +215,10 @@ class LanguageModel:
     def _score_batch(self, tokens: np.ndarray, labels: np.ndarray) -> dict[str, np.ndarray]:
         self.require_causal("score text other than its validation sets")
         self._checked(np.maximum(labels, 0))
-        return self.estimator.run(ModeKeys.EVAL, {"tokens": self._checked(tokens)}, labels)
+        features = {"tokens": self._checked(tokens)}
+        if self.config.mask_documents:  # Each row is one document or conversation.
+            features["unbroken"] = np.array(True)
+        return self.estimator.run(ModeKeys.EVAL, features, labels)
 
     def _checked(self, tokens: Any) -> np.ndarray:
         ids = np.asarray(tokens)

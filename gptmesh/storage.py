@@ -1,4 +1,7 @@
-"""Files by name: local ones, and through fsspec those with a scheme. A failure is an `OSError`."""
+"""Files by name: local ones, and through fsspec those with a scheme. A failure is an `OSError`.
+
+Only `ownership` deletes or renames, since it knows which files are the user's.
+"""
 
 import contextlib
 import errno
@@ -9,19 +12,44 @@ import os
 import posixpath
 import re
 import shutil
+import stat
 import uuid
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from typing import IO, Any, Literal
 
-from gptmesh.errors import InputError, RunError
+from gptmesh.errors import InputError
 
 _OBJECT_STORES = re.compile(r"(s3a?|gc?s|az|abfss?)://")  # They have no folders, only buckets.
-_DRAFT_PREFIX = ".gptmesh-unfinished-"
-_DRAFT_NAMES = "names.json"
+DRAFT_OF_A_FILE = re.compile(r"(.+)\.[0-9a-f]{8}\.partial")
+_guards: list[tuple[str, Callable[[str], None]]] = []
 
 
 def is_remote(path: str) -> bool:
     return re.match(r"[a-z][a-z0-9]+://", path) is not None
+
+
+def on_disk(path: str) -> str | None:
+    """The operating system's name for a local or file:// path, where there are links to heed."""
+    if not is_remote(path):
+        return path
+    scheme, _, rest = path.partition("://")
+    return os.path.expanduser(rest) if scheme in ("file", "local") else None
+
+
+@contextlib.contextmanager
+def guarding(folder: str, check: Callable[[str], None]) -> Iterator[None]:
+    """Calls `check(path)` before each change to a path in the folder, which it may refuse."""
+    _guards.append(guard := (join(folder, ""), check))
+    try:
+        yield
+    finally:
+        _guards.remove(guard)
+
+
+def _before_changing(path: str) -> None:
+    for folder, check in tuple(_guards):
+        if path.startswith(folder):
+            check(path)
 
 
 def join(folder: str, *names: str) -> str:
@@ -75,12 +103,23 @@ class _RemoteFile(io.RawIOBase):
             return self._file.write(data)
 
     def close(self) -> None:
+        if self.closed:
+            return
         super().close()
+        try:
+            if self.writable():  # Only now does an object replace the one of its name.
+                _before_changing(self._path)
+        except Exception:
+            with contextlib.suppress(AttributeError):
+                self._file.closed = True  # Else it would be stored when it is collected.
+            raise
         with _remote(self._path):
             self._file.close()
 
 
 def open_binary(path: str, mode: Literal["rb", "wb"] = "rb") -> IO[bytes]:
+    if mode == "wb":
+        _before_changing(path)
     if not is_remote(path):
         return open(path, mode)
     from fsspec.spec import AbstractBufferedFile
@@ -107,15 +146,16 @@ def sync(file: IO[bytes]) -> None:
 
 def write_bytes(path: str, content: bytes) -> None:
     """Writes a whole file, so that a reader sees the old content or the new, never a part."""
-    if is_remote(path):  # An object store shows an object only once it is whole.
+    _before_changing(path)
+    if (local := on_disk(path)) is None:  # An object store shows an object only once it is whole.
         _call("pipe_file", path, content)
         return
-    partial = f"{path}.{uuid.uuid4().hex[:8]}.partial"
+    partial = f"{local}.{uuid.uuid4().hex[:8]}.partial"
     try:
         with open(partial, "wb") as file:
             file.write(content)
             sync(file)
-        os.replace(partial, path)
+        os.replace(partial, local)
     except OSError as error:
         raise OSError(error.errno, error.strerror, path) from None
     finally:
@@ -130,8 +170,24 @@ def read_json(path: str) -> Any:
         raise InputError(f"{path}: not valid JSON ({error}). Restore it from a copy.") from None
 
 
+def json_bytes(value: Any) -> bytes:
+    return json.dumps(value, indent=2).encode() + b"\n"
+
+
 def write_json(path: str, value: Any) -> None:
-    write_bytes(path, json.dumps(value, indent=2).encode() + b"\n")
+    write_bytes(path, json_bytes(value))
+
+
+def kind(path: str) -> str | None:
+    """ "file", "directory", "link" or "other"; None if nothing is there. It follows no link."""
+    if (local := on_disk(path)) is None:
+        return _kind(path)
+    try:
+        mode = os.lstat(local.rstrip("/") or local).st_mode
+    except (FileNotFoundError, NotADirectoryError):
+        return None
+    kinds = {stat.S_IFREG: "file", stat.S_IFDIR: "directory", stat.S_IFLNK: "link"}
+    return kinds.get(stat.S_IFMT(mode), "other")
 
 
 def _kind(path: str) -> str | None:
@@ -142,11 +198,11 @@ def _kind(path: str) -> str | None:
 
 
 def exists(path: str) -> bool:
-    return bool(_kind(path)) if is_remote(path) else os.path.exists(path)
+    return bool(_kind(path)) if (local := on_disk(path)) is None else os.path.exists(local)
 
 
 def is_dir(path: str) -> bool:
-    return _kind(path) == "directory" if is_remote(path) else os.path.isdir(path)
+    return _kind(path) == "directory" if (local := on_disk(path)) is None else os.path.isdir(local)
 
 
 def size(path: str) -> int:
@@ -162,8 +218,8 @@ def modified_at(path: str) -> int:
 
 def list_dir(path: str) -> list[str]:
     """The sorted names in a folder; none if it does not exist."""
-    if not is_remote(path):
-        return sorted(os.listdir(path)) if os.path.isdir(path) else []
+    if (local := on_disk(path)) is not None:
+        return sorted(os.listdir(local)) if os.path.isdir(local) else []
     with contextlib.suppress(FileNotFoundError), _remote(path) as (system, own):
         # A file lists itself, and so does the empty object that some tools write for a folder.
         names = {name.rstrip("/") for name in system.ls(own, detail=False)} - {own.rstrip("/")}
@@ -187,24 +243,22 @@ def glob(pattern: str) -> list[str]:
 
 
 def make_dirs(path: str) -> None:
-    if not is_remote(path):
-        os.makedirs(path, exist_ok=True)
+    if (local := on_disk(path)) is not None:
+        os.makedirs(local, exist_ok=True)
     elif not _OBJECT_STORES.match(path):  # There fsspec would create a mistyped bucket.
         _call("makedirs", path, exist_ok=True)
 
 
-def remove(path: str, first: Collection[str] = ()) -> None:
-    """Removes a file or a whole folder, if it is there. Remote files named `first` go first."""
-    with contextlib.suppress(FileNotFoundError):
-        if not is_remote(path):
-            shutil.rmtree(path) if os.path.isdir(path) else os.remove(path)
-        elif (kind := _kind(path)) == "directory":
-            for name in sorted(list_dir(path), key=lambda name: name not in first):
-                remove(join(path, name), first)
-            if not _OBJECT_STORES.match(path):
-                _call("rmdir", path)
-        elif kind:
-            _call("rm_file", path)
+def delete_file(path: str) -> None:
+    _before_changing(path)
+    _call("rm_file", path) if (local := on_disk(path)) is None else os.remove(local)
+
+
+def delete_folder_if_empty(path: str) -> None:
+    if _OBJECT_STORES.match(path) or list_dir(path):
+        return
+    with contextlib.suppress(OSError):  # It may be a mount point, or have been filled meanwhile.
+        _call("rmdir", path) if (local := on_disk(path)) is None else os.rmdir(local)
 
 
 def copy(source: str, target: str, last: Collection[str] = ()) -> None:
@@ -214,31 +268,38 @@ def copy(source: str, target: str, last: Collection[str] = ()) -> None:
         for name in sorted(list_dir(source), key=lambda name: name in last):
             copy(join(source, name), join(target, name), last)
     elif (store := _OBJECT_STORES.match(source)) and target.startswith(store[0]):
+        _before_changing(target)
         _call("cp_file", source, target)
     else:
         with open_binary(source) as reader, open_binary(target, "wb") as writer:
             shutil.copyfileobj(reader, writer, 1 << 22)
 
 
-def move(source: str, target: str) -> None:
-    """Moves a file or folder. Only a local move is atomic."""
-    if is_remote(source) or is_remote(target):
-        copy(source, target)
-        remove(source)
+def rename(source: str, target: str) -> None:
+    """Without a disk, this copies and then deletes."""
+    _before_changing(target)
+    if (old := on_disk(source)) and (new := on_disk(target)):
+        os.rename(old, new)
     else:
-        os.rename(source, target)
+        copy(source, target)
+        delete_copied(source, target)
 
 
-def require_empty(folder: str) -> None:
-    """Refuses an output folder that already holds something, other than a killed `publishing`."""
-    if set(list_dir(folder)) - set(_leftovers(folder)) or (exists(folder) and not is_dir(folder)):
-        raise InputError(f"{folder}: already holds something. Choose a new or empty folder.")
+def delete_copied(source: str, copied: str, first: Collection[str] = ()) -> None:
+    """Deletes the files that `copied` has too. In each folder, those named `first` go first."""
+    if kind(source) == "directory":
+        for name in sorted(list_dir(copied), key=lambda name: name not in first):
+            delete_copied(join(source, name), join(copied, name), first)
+        delete_folder_if_empty(source)
+    elif kind(source) == "file" and size(source) == size(copied):
+        delete_file(source)
 
 
 def append_bytes(path: str, content: bytes) -> None:
     if is_remote(path):  # An object cannot grow, so it is written anew.
         write_bytes(path, (read_bytes(path) if exists(path) else b"") + content)
         return
+    _before_changing(path)
     try:
         with open(path, "ab", buffering=0) as file:
             size_before, rest = file.tell(), content
@@ -251,81 +312,3 @@ def append_bytes(path: str, content: bytes) -> None:
                 raise
     except OSError as error:
         raise OSError(error.errno, error.strerror, path) from None
-
-
-@contextlib.contextmanager
-def publishing(folder: str, last: str) -> Iterator[str]:
-    """Gives a draft folder, whose content moves into the new or empty `folder` once it is whole.
-
-    The file `last`, without which nothing loads the result, moves last. A failure leaves `folder`
-    as it was, and the next call clears what a kill left. The draft is inside `folder`, which may
-    be a mount point.
-    """
-    require_empty(folder)
-    for name in _leftovers(folder):
-        remove(join(folder, name))
-    existed, own = exists(folder), join(folder, _DRAFT_PREFIX + uuid.uuid4().hex[:8])
-    draft, listing = join(own, "files"), join(own, _DRAFT_NAMES)
-    names: list[str] = []
-    try:
-        make_dirs(draft)
-        write_json(listing, [])
-        yield draft
-        if not exists(listing):
-            raise RunError(f"{folder}: another process has begun to write here. Choose another.")
-        require_empty(folder)
-        names = sorted(list_dir(draft), key=lambda name: name == last)
-        write_json(listing, names)
-        for name in names:
-            move(join(draft, name), join(folder, name))
-    except BaseException:
-        with contextlib.suppress(OSError):  # The first error is the one to report.
-            for path in [*(join(folder, name) for name in reversed(names)), own]:
-                remove(path)
-            if not existed and not list_dir(folder):
-                remove(folder)
-        raise
-    remove(own)
-
-
-def require_new_file(path: str) -> None:
-    if is_remote(path):
-        raise InputError(f"{path}: is remote. Write a local file, and copy it there.")
-    if os.path.lexists(path) or not os.path.basename(path):
-        raise InputError(f"{path}: already exists, or is a folder. Give the name of a new file.")
-
-
-@contextlib.contextmanager
-def publishing_file(path: str) -> Iterator[str]:
-    """`publishing` for one new local file."""
-    require_new_file(path)
-    folder, name = os.path.split(os.path.abspath(path))
-    make_dirs(folder)
-    for other in list_dir(folder):
-        if re.fullmatch(rf"{re.escape(_DRAFT_PREFIX)}\w{{8}}-{re.escape(name)}", other):
-            remove(join(folder, other))
-    draft = join(folder, f"{_DRAFT_PREFIX}{uuid.uuid4().hex[:8]}-{name}")
-    try:
-        yield draft
-        with open(draft, "r+b") as file:
-            sync(file)
-        require_new_file(path)
-        move(draft, path)
-    except OSError as error:
-        if error.filename in (None, draft):
-            raise OSError(error.errno, error.strerror or str(error), path) from None
-        raise
-    finally:
-        with contextlib.suppress(OSError):
-            remove(draft)
-
-
-def _leftovers(folder: str) -> list[str]:
-    """The names that an unfinished `publishing` had moved into the folder, and then its drafts."""
-    present, moved = list_dir(folder), []
-    drafts = [name for name in present if name.startswith(_DRAFT_PREFIX)]
-    for listing in (join(folder, draft, _DRAFT_NAMES) for draft in drafts):
-        names = read_json(listing) if exists(listing) else []
-        if names and names[-1] not in present:
-            moved += [name for name in present if name in names]
-    return moved + drafts

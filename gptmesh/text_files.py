@@ -12,6 +12,7 @@ from typing import Any, cast
 from gptmesh import compression, storage
 from gptmesh.errors import InputError
 
+MAX_ROW_NESTING = 100
 MAX_HELD_CHARACTERS = 1 << 26  # Of a line, of a JSON object, or of a file that is read whole.
 _BLOCK_CHARACTERS = 1 << 16
 _TOO_DEEP = "nested too deeply, or a number is too long."
@@ -132,6 +133,7 @@ class _JsonCursor:
             except (ValueError, RecursionError):
                 raise InputError(f"{where}: {_TOO_DEEP} Correct it.") from None
             else:
+                require_shallow(fields, where)
                 self._move_to(end)
                 return line, fields
 
@@ -151,6 +153,25 @@ class _JsonCursor:
         if more := "".join(itertools.islice(self._blocks, n_blocks)):
             self._text, self._position = self._text[self._position :] + more, 0
         return bool(more)
+
+
+def is_nested_past(levels: int, value: Any) -> bool:
+    containers = [value]
+    for _ in range(levels):
+        items = (x.values() if isinstance(x, dict) else x for x in containers if _is_container(x))
+        if not (containers := list(filter(_is_container, itertools.chain.from_iterable(items)))):
+            return False
+    return True
+
+
+def _is_container(value: Any) -> bool:
+    return isinstance(value, (dict, list, tuple))
+
+
+def require_shallow(value: Any, where: str) -> None:
+    """Code that walks a row recurses, and Python's parser takes far deeper ones than that can."""
+    if is_nested_past(MAX_ROW_NESTING, value):
+        raise InputError(f"{where}: is nested past {MAX_ROW_NESTING} levels. Check its brackets.")
 
 
 def _no_object(where: str, text: str, fix: str) -> InputError:
@@ -223,10 +244,12 @@ def _parse_object(line: str, where: str) -> dict[str, Any]:
     if not line.startswith("{"):
         raise _no_object(where, line, fix)
     try:
-        return dict(json.loads(line, strict=False))
+        fields = dict(json.loads(line, strict=False))
     except json.JSONDecodeError as error:
         raise InputError(
             f"{where}: not valid JSON ({error.msg}: column {error.colno}). {fix}"
         ) from None
     except (ValueError, RecursionError):
         raise InputError(f"{where}: {_TOO_DEEP} {fix}") from None
+    require_shallow(fields, where)
+    return fields

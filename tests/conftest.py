@@ -1,16 +1,42 @@
 import os
+import secrets
 from pathlib import Path
 
 import fsspec
 import pytest
 
 
+def pytest_collection_modifyitems(config, items):
+    """Tests with one of these marks run only if `-m` names it."""
+    unasked = {x for x in ("release", "tensorflow_2_15") if x not in config.option.markexpr}
+    left_out = {item for item in items if unasked & {mark.name for mark in item.iter_markers()}}
+    config.hook.pytest_deselected(items=list(left_out))
+    items[:] = [item for item in items if item not in left_out]
+
+
+def _without_skips_in_ci(report):
+    if report.skipped and os.environ.get("CI"):
+        report.outcome, report.longrepr = "failed", f"CI skips nothing. {report.longrepr}"
+    return report
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport():
+    return _without_skips_in_ci((yield))
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_make_collect_report():
+    return _without_skips_in_ci((yield))
+
+
 @pytest.fixture(scope="session", autouse=True)
 def own_environment(tmp_path_factory):
-    """Here and in subprocesses, stderr is the same at any speed, and the user's cache is spared."""
+    """Here and in subprocesses, stderr is the same at any speed, and the user's home is spared."""
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("GPTMESH_ANNOUNCE_AFTER", "inf")
         patch.setenv("GPTMESH_CACHE", str(tmp_path_factory.mktemp("user-cache")))
+        patch.setenv("GPTMESH_KEY", secrets.token_hex(16))
         yield
 
 
@@ -29,8 +55,7 @@ def no_google_storage():
 def test_data():
     """The folder with tinyshakespeare.txt, lambada_test.jsonl, gpt-neo-configs/ and so on."""
     if not os.path.isdir(os.environ.get("GPTMESH_TEST_DATA", "")):
-        give_up = pytest.fail if os.environ.get("CI") else pytest.skip
-        give_up("set GPTMESH_TEST_DATA to a folder with the public test data")
+        pytest.skip("set GPTMESH_TEST_DATA to a folder with the public test data")
     return Path(os.environ["GPTMESH_TEST_DATA"])
 
 
@@ -43,6 +68,19 @@ def uncompiled():
         yield
 
 
+@pytest.fixture(scope="session")
+def short_run(tmp_path_factory):
+    """A finished run of `TEXT_RUN`. Copy it before changing it."""
+    import gptmesh
+    from gptmesh.mesh.kernel import inline_kernels
+    from tests.helpers import write_run_inputs
+
+    folder = tmp_path_factory.mktemp("short")
+    with inline_kernels():
+        gptmesh.train(*write_run_inputs(folder))
+    return folder / "run"
+
+
 @pytest.fixture
 def tensorflow_kernels(monkeypatch):
     monkeypatch.setenv("GPTMESH_KERNELS", "tensorflow")
@@ -50,11 +88,11 @@ def tensorflow_kernels(monkeypatch):
 
 @pytest.fixture
 def native_kernels(monkeypatch):
-    """The fastest build. CI must have one."""
+    """The fastest build."""
     from gptmesh.kernels import library
 
     if library.available() == [library.TENSORFLOW]:
-        (pytest.fail if os.environ.get("CI") else pytest.skip)("the native kernels are not built")
+        pytest.skip("the native kernels are not built")
     monkeypatch.delenv(library.VARIABLE, raising=False)
 
 

@@ -4,9 +4,11 @@ import contextlib
 import dataclasses
 import json
 import math
+import os
 import subprocess
 import sys
 import tempfile
+from pathlib import Path
 
 import numpy as np
 
@@ -154,6 +156,17 @@ def write_run_inputs(folder, **changes):
     config.write_text(json.dumps(TEXT_RUN | {"model_path": str(folder / "run")} | changes))
     text.write_text(TEXT, "utf-8")
     return config, text
+
+
+def contents(folder):
+    """Each file's bytes and each link's target, by its path within the folder."""
+    found = {}
+    for above, folders, files in os.walk(folder):
+        for path in (Path(above, name) for name in folders + files):
+            if path.is_symlink() or path.is_file():
+                own = os.readlink(path) if path.is_symlink() else path.read_bytes()
+                found[path.relative_to(folder).as_posix()] = own
+    return found
 
 
 def logged(model_path, split, name="metrics.jsonl"):

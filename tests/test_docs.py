@@ -12,18 +12,23 @@ import pytest
 import zstandard
 
 from tests.chat_data import conversations, preferences, save_chat_model, write_rows
-from tests.helpers import TEXT, TEXT_RUN, run_command
+from tests.forked import start, status_of
+from tests.helpers import TEXT, TEXT_RUN
 from tests.processes import in_private_network
 
 ROOT = Path(__file__).parent.parent
-PAGES = {path.stem: path for path in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]}
+PAGES = {
+    path.stem: path
+    for path in [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md"))]
+}
 NOT_RUN = (
     *("pip install", "tests/run"),  # `.ci/run` does these itself.
     "python -m benchmarks",  # These take an hour, on an idle machine.
     "gptmesh.harness",  # It fetches a task's data; test_real_models.py gives it local tasks.
     "--tpu ",
 )
-# Stands in for the command, and makes each job short.
+# Stands in for the command, and makes each job short. It only notes the words and the input of one
+# that starts no job, which then runs without a new import of TensorFlow.
 SHORTENED = """\
 set -euo pipefail
 gptmesh() {
@@ -35,7 +40,11 @@ gptmesh() {
     *" train "* | " --model "*)
       short=(--set train_steps=2 --set eval_steps=1 --set n_ctx=32 --set train_batch_size=2) ;;
   esac
-  python -m gptmesh "$@" "${short[@]}"
+  if [ "$1" = launch ]; then
+    python -m gptmesh "$@" "${short[@]}"
+  else
+    printf '%s\\0' "$@" "${short[@]}" >../words && cat >../input
+  fi
 }
 """
 
@@ -64,7 +73,7 @@ def test_links_lead_somewhere(page):
 
 
 def test_the_readme_lists_every_page():
-    listed = re.findall(r"\(docs/([\w-]+)\.md\) \|", PAGES["README"].read_text("utf-8"))
+    listed = re.findall(r"\((?:docs/)?([\w-]+)\.md\) \|", PAGES["README"].read_text("utf-8"))
     assert {"README", *listed} == set(PAGES)
 
 
@@ -93,6 +102,14 @@ def readers_files(tmp_path_factory):
     return folder
 
 
+@pytest.fixture(scope="module")
+def quickstart_run(tmp_path_factory):
+    run = tmp_path_factory.mktemp("quickstart")
+    keys = "train_steps=2", "eval_steps=1", f"model_path={run}"
+    assert status_of(start("quickstart", *(f"--set={key}" for key in keys))) == 0
+    return run
+
+
 def write_gpt_neo_checkpoint(folder):
     from tests.interop.test_neo_import import CONFIG, neo_variables, save
     from tests.interop.tiny_models import their_model
@@ -108,7 +125,7 @@ def write_gpt_neo_checkpoint(folder):
 @pytest.mark.parametrize(
     "page", [name for name in PAGES if commands(name) + blocks(name, "python")]
 )
-def test_a_pages_commands_and_programs_run(page, readers_files, request, tmp_path):
+def test_a_pages_commands_and_programs_run(page, readers_files, request, tmp_path, monkeypatch):
     folder = shutil.copytree(readers_files, tmp_path / "project")
     script, program = "\n".join(commands(page)), "\n".join(blocks(page, "python"))
     if "download.py" in script:  # With the files there, it fetches nothing.
@@ -120,14 +137,20 @@ def test_a_pages_commands_and_programs_run(page, readers_files, request, tmp_pat
         "PYTHONPATH": str(ROOT),
     }
     options = {"cwd": folder, "env": environment, "stdin": subprocess.DEVNULL}
-    if "runs/quickstart" in script + program:
-        run_command(
-            "quickstart", "--set=train_steps=2", "--set=eval_steps=1", check=True, **options
-        )
-    shell = ["bash", "-c", SHORTENED + script]
-    for arguments in (
-        in_private_network(shell) if "gptmesh launch" in script else shell,
-        [sys.executable, "-c", program],
-    ):
+    monkeypatch.chdir(folder)
+    words, log = tmp_path / "words", tmp_path / "log"
+
+    def run(*arguments):
         result = subprocess.run(arguments, capture_output=True, text=True, **options)
         assert result.returncode == 0, result.stderr
+
+    if "runs/quickstart" in script + program:
+        shutil.copytree(request.getfixturevalue("quickstart_run"), folder / "runs/quickstart")
+    for line in commands(page):
+        shell = ["bash", "-c", SHORTENED + line]
+        run(*in_private_network(shell) if "gptmesh launch" in line else shell)
+        if words.exists():
+            started = start(*words.read_text().split("\0")[:-1], stdin=tmp_path / "input", log=log)
+            assert status_of(started) == 0, log.read_text()
+            words.unlink()
+    run(sys.executable, "-c", program)

@@ -1,5 +1,7 @@
 """The adapter under lm-evaluation-harness, beside the harness's own Hugging Face back end."""
 
+import shutil
+
 import numpy as np
 import pytest
 from lm_eval.api.instance import Instance
@@ -9,6 +11,7 @@ from lm_eval.models.huggingface import HFLM
 from gptmesh.errors import InputError
 from gptmesh.harness import HarnessModel
 from tests.chat_data import CHATML, save_chat_model, turn
+from tests.interop.tiny_models import edit_json
 from tests.test_real_models import QUESTIONS, local_task
 
 pytestmark = pytest.mark.usefixtures("uncompiled")
@@ -148,3 +151,19 @@ def test_model_arguments_shape_the_prompt_and_the_answer(both, folder, tmp_path)
 def test_a_model_argument_that_cannot_be_served_is_refused_by_name(argument, folder):
     with pytest.raises(InputError, match=rf"\b{next(iter(argument))}\b"):
         HarnessModel(folder, **argument)
+
+
+def test_text_with_no_context_starts_from_the_token_that_is_named_bos(folder, tmp_path):
+    """As in SmolLM2-Instruct, it is neither end-of-text nor put before a text."""
+    named = shutil.copytree(folder, tmp_path / "named")
+    edit_json(named / "tokenizer_config.json", bos_token="<|im_start|>")
+    ours, theirs = (
+        HarnessModel(str(named), max_length=16),
+        HFLM(str(named), device="cpu", max_length=16),
+    )
+    text = requests(("a cat sat on a mat, and on a café",))
+    assert ours.loglikelihood_rolling(text) == pytest.approx(theirs.loglikelihood_rolling(text))
+    [(found, _)], [(expected, _)] = (
+        x.loglikelihood(requests(("", "a cat"))) for x in (ours, theirs)
+    )
+    assert found == pytest.approx(expected, rel=1e-5)

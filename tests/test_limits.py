@@ -2,6 +2,7 @@
 
 import bz2
 import gzip
+import json
 import lzma
 import os
 import subprocess
@@ -16,16 +17,24 @@ from gptmesh.config import layout, syntax
 from gptmesh.data import records
 from gptmesh.interop import safetensors_files
 from gptmesh.tokenizer import tokenizer
+from tests.chat_data import save_chat_tokenizer, turn, write_rows
 
 ROOT = Path(__file__).parents[1]
-# Runs a command with 500 MB of memory and 20 s of processor time.
 CAPPED = """
 import resource, sys
-resource.setrlimit(resource.RLIMIT_DATA, (500_000_000,) * 2)
-resource.setrlimit(resource.RLIMIT_CPU, (20,) * 2)
+resource.setrlimit(resource.RLIMIT_DATA, (int(sys.argv[1]) * 10**6,) * 2)
+resource.setrlimit(resource.RLIMIT_CPU, (int(sys.argv[2]),) * 2)
 from gptmesh.cli.main import main
-sys.exit(main(sys.argv[1:]))
+sys.exit(main(sys.argv[3:]))
 """
+
+
+def run_capped(command, folder, megabytes=500, seconds=20):
+    """The seconds are of processor time."""
+    arguments = [sys.executable, "-c", CAPPED, str(megabytes), str(seconds), *command.split()]
+    few_threads = {"OPENBLAS_NUM_THREADS": "1", "RAYON_NUM_THREADS": "2"}  # Each has a stack.
+    env = os.environ | few_threads
+    return subprocess.run(arguments, cwd=folder, env=env, capture_output=True, text=True)
 
 
 def test_the_manual_states_the_limits_that_hold():
@@ -36,6 +45,7 @@ def test_the_manual_states_the_limits_that_hold():
         f"{syntax.MAX_NESTING} levels",
         f"{layout.MAX_DEVICES:,} devices",
         f"{text_files.MAX_HELD_CHARACTERS:,} characters",
+        f"{text_files.MAX_ROW_NESTING} levels",
         f"{compression.MAX_EXPANSION} times its packed size",
         f"{records.MAX_RECORD_BYTES >> 20} MiB",
         f"{tokenizer.MAX_VOCAB_SIZE:,} ids",
@@ -92,12 +102,58 @@ def test_a_refusal_takes_little_time_and_memory(tmp_path, name, content, command
     (tmp_path / "text").write_text("text")
     with (tmp_path / name).open("wb") as file:
         file.writelines(content())
-    arguments = [sys.executable, "-c", CAPPED, *command.format(name).split()]
-    few_threads = {"OPENBLAS_NUM_THREADS": "1", "RAYON_NUM_THREADS": "2"}  # Each has a stack.
-    env = os.environ | few_threads
-    result = subprocess.run(arguments, cwd=tmp_path, env=env, capture_output=True, text=True)
+    result = run_capped(command.format(name), tmp_path)
     (tmp_path / name).unlink()
     assert result.returncode == 2, result.stderr
     assert result.stderr.startswith(f"error: {name}")
     assert words in result.stderr
     assert [path.name for path in tmp_path.iterdir()] == ["text"]
+
+
+LONG_ROWS = {
+    "conversation": lambda text: {"messages": [turn("user", "Hi"), turn("assistant", text)]},
+    "completion": lambda text: {"prompt": text, "completion": "so"},
+    "preference": lambda text: {"prompt": "Hi", "chosen": text, "rejected": "no"},
+}
+
+
+@pytest.mark.parametrize(
+    ("shape", "megabytes", "cap"),
+    [
+        *(pytest.param(shape, 3, 500, marks=pytest.mark.slow) for shape in LONG_ROWS),
+        pytest.param("conversation", 20, 2000, marks=pytest.mark.release),
+    ],
+)
+def test_a_row_within_the_limit_is_prepared_in_bounded_memory(tmp_path, shape, megabytes, cap):
+    write_rows(tmp_path / "a.jsonl", [LONG_ROWS[shape]("word " * (megabytes * 200_000))])
+    save_chat_tokenizer(tmp_path / "chat")
+    result = run_capped("prepare a.jsonl --tokenizer chat --output out", tmp_path, cap, 600)
+    assert result.returncode == 0, result.stderr
+    n_tokens = json.loads((tmp_path / "out/dataset.json").read_text())["train"]["n_tokens"]
+    assert 0 < n_tokens - megabytes * 10**6 < 40
+
+
+DEEP = "[" * 900 + "]" * 900
+TURNS = '[{"role": "user", "content": "a"}, {"role": "assistant", "content": "b"%s}]'
+CALL = ', "tool_calls": [{"function": {"name": "f", "arguments": %s}}]'
+
+
+@pytest.mark.parametrize("name", ["a.jsonl", "a.json"])
+@pytest.mark.parametrize(
+    "fields",
+    [
+        '"messages": ' + TURNS % f', "extra": {DEEP}',
+        '"messages": ' + json.dumps(TURNS % f', "extra": {DEEP}'),
+        '"messages": ' + TURNS % (CALL % json.dumps(f'{{"a": {DEEP}}}')),
+        f'"messages": {TURNS % ""}, "tools": ' + json.dumps(f'[{{"a": {DEEP}}}]'),
+        f'"prompt": "a", "completion": "b", "label": {DEEP}',
+    ],
+    ids=["field", "in a string", "arguments", "tools", "label"],
+)
+def test_a_deeply_nested_row_is_refused_in_one_line(tmp_path, cli, name, fields):
+    (tmp_path / name).write_text(f"{{{fields}}}")
+    chat = save_chat_tokenizer(tmp_path / "chat")
+    status, _, errors = cli(
+        "prepare", tmp_path / name, "--tokenizer", chat, "--output", tmp_path / "o"
+    )
+    assert status == 2 and f"{name}, line 1" in errors and "nested" in errors

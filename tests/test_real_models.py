@@ -11,8 +11,7 @@ import transformers
 import gptmesh
 from gptmesh.sampling.options import SamplingOptions
 from tests.helpers import on_mesh
-
-pytestmark = pytest.mark.slow
+from tests.sizes import sized
 
 NEO, GPT2, DISTILLED = "EleutherAI/gpt-neo-125m", "openai-community/gpt2", "distilbert/distilgpt2"
 TEXTS = ["Déjà vu: a naïve façade. " * 12, "日本語のテキストと中文。", "Emoji 😀👩‍🚀 end", "x"]
@@ -27,7 +26,7 @@ QUESTIONS = [
 ]
 
 
-@pytest.mark.parametrize("name", [NEO, GPT2, DISTILLED])
+@pytest.mark.parametrize("name", sized(slow=[DISTILLED], release=[NEO, GPT2]))
 def test_logits_and_greedy_tokens_match_transformers(name, test_data):
     text = (test_data / "tinyshakespeare.txt").read_text()[:4000]
     tokens = transformers.AutoTokenizer.from_pretrained(name)(text, return_tensors="pt").input_ids[
@@ -55,6 +54,7 @@ def test_logits_and_greedy_tokens_match_transformers(name, test_data):
             assert model.generate_tokens(tokens[:, :240].tolist(), options) == greedy
 
 
+@pytest.mark.release
 @pytest.mark.parametrize(
     ("name", "expected"), [(NEO, (0.34, 34.827, 0.43)), (GPT2, (0.36, 45.220, 0.47))]
 )
@@ -80,6 +80,7 @@ def local_task(folder, name, rows, **settings):
     } | settings
 
 
+@pytest.mark.release
 def test_harness_tasks_score_the_same_as_with_its_own_back_end(tmp_path):
     import lm_eval
     import lm_eval.tasks

@@ -1,6 +1,7 @@
 """Remote folders, against an S3 server on this computer."""
 
 import contextlib
+import json
 import os
 import signal
 import subprocess
@@ -18,7 +19,7 @@ from moto.server import DomainDispatcherApplication, create_backend_app
 from werkzeug.serving import make_server
 
 import gptmesh
-from gptmesh import storage
+from gptmesh import ownership, storage
 from gptmesh.cluster.job import ONE_PROCESS
 from gptmesh.errors import InputError
 from gptmesh.runs import lock
@@ -31,6 +32,7 @@ from tests.helpers import (
     TEXT,
     assert_same_bits,
     command,
+    contents,
     small_config,
     stored_arrays,
     write_run_inputs,
@@ -100,7 +102,7 @@ def test_every_store_behaves_like_a_local_folder(root):
     assert storage.size(f"{folder}/empty") == 0 < storage.modified_at(f"{folder}/empty")
     with storage.open_binary(f"{folder}/a.txt") as file:
         assert (file.seek(-2, os.SEEK_END), file.read(), file.read()) == (4, b"wo", b"")
-    storage.move(folder, f"{root}/moved")
+    ownership.move(folder, f"{root}/moved")
     assert storage.read_bytes(f"{root}/moved/in [1]/d") == b"one" and not storage.exists(folder)
     for read in (storage.open_binary, storage.read_bytes, storage.size):
         with pytest.raises(FileNotFoundError) as raised:
@@ -195,17 +197,47 @@ def test_of_two_that_both_found_the_folder_free_at_most_one_gets_it(bucket, monk
     assert storage.list_dir(f"{bucket}/run") == []
 
 
-def test_a_lease_from_elsewhere_holds_until_it_runs_out(bucket, monkeypatch, caplog):
-    monkeypatch.setattr(lock, "LEASE_SECONDS", 0.2)
-    path, lease = f"{bucket}/lease-{'0' * 32}.json", {"space": "elsewhere", "pid": 2**30}
-    storage.write_json(path, lease | {"until": 2**40})
+ELSEWHERE = f"lease-{'0' * 32}.json", {"space": "elsewhere", "pid": 2**30, "until": 2**40}
+
+
+def test_a_lease_from_elsewhere_holds_until_it_runs_out(bucket):
+    path, lease = f"{bucket}/{ELSEWHERE[0]}", ELSEWHERE[1]
+    storage.write_json(path, lease)
     with pytest.raises(lock.FolderInUse, match="try again in"), lock.locked(bucket):
         pass
     storage.write_json(path, lease | {"until": 1})
     with lock.locked(bucket):
         assert not storage.exists(path)
-        storage.write_json(path, lease | {"until": 2**40})
-        wait_until(lambda: "another process has taken over" in caplog.text)
+
+
+def test_an_upload_that_began_before_the_lease_was_lost_is_never_stored(bucket, server):
+    with lock.locked(f"{bucket}/run"):
+        file = storage.open_binary(f"{bucket}/run/arrays", "wb")
+        file.write(b"stale")
+        server.other.rm_file(server.other.ls(f"{bucket}/run")[0])
+        with pytest.raises(gptmesh.RunError, match="taken over"):
+            file.close()
+    del file
+    assert storage.list_dir(f"{bucket}/run") == []
+
+
+@pytest.mark.parametrize(("step", "other_has_ended"), [(2, False), (4, True)])
+def test_a_trainer_whose_lease_is_taken_over_writes_no_more(
+    step, other_has_ended, tmp_path, uncompiled
+):
+    run, left = tmp_path / "run", []
+
+    class TakeOver(gptmesh.Hook):
+        def after_step(self, state):
+            if state.step == step:
+                next(run.glob("lease-*")).unlink()
+                if not other_has_ended:
+                    (run / ELSEWHERE[0]).write_text(json.dumps(ELSEWHERE[1]))
+                left.append(contents(run))
+
+    with pytest.raises(gptmesh.RunError, match="another process has taken over"):
+        gptmesh.train(*write_run_inputs(tmp_path), hooks=[TakeOver()], model_path=f"file://{run}")
+    assert [contents(run)] == left
 
 
 @pytest.mark.slow
@@ -219,7 +251,7 @@ def test_after_any_request_a_checkpoint_with_a_manifest_is_whole(bucket, server)
         states.extend([state] if [state] != states[-1:] else [])
 
     server.before, checkpoints = record, Checkpoints(run)
-    storage.write_json(f"{run}/config.json", {"format_version": 1})
+    storage.write_json(f"{run}/config.json", {"format_version": 1, "model_path": ""})
     for step in (1, 2, 2):
         pieces = [("w", (slice(0, 2),), np.full(2, len(states), np.float32))]
         keys = {"step": step, "config": small_config(), "tokenizer": tokenizer, "memory": {}}
@@ -241,7 +273,7 @@ def test_after_any_request_a_checkpoint_with_a_manifest_is_whole(bucket, server)
 
 
 def test_new_does_not_move_a_run_into_another_bucket(bucket):
-    storage.write_json(f"{bucket}/config.json", {"format_version": 1})
+    storage.write_json(f"{bucket}/config.json", {"format_version": 1, "model_path": ""})
     with pytest.raises(InputError, match="whole bucket"), claimed(bucket, True, False):
         pass
 

@@ -193,12 +193,12 @@ def test_the_harness_scores_every_token_that_holds_some_of_the_continuation(
     assert not is_greedy
 
 
-def test_the_harness_scores_a_first_token_after_eos_if_there_is_no_bos(tmp_path):
+def test_the_harness_scores_a_first_token_after_the_named_bos_if_none_is_added(tmp_path):
     inner = byte_level()
     theirs, ids = save_model(tmp_path, inner), inner.encode("walking").ids
     [(found, _)] = HarnessModel(str(tmp_path)).loglikelihood(requests(("walk", "ing")))
     assert len(ids) == 1
-    assert found == pytest.approx(log_likelihood(theirs, [EOS, *ids], 1), rel=1e-5)
+    assert found == pytest.approx(log_likelihood(theirs, [BOS, *ids], 1), rel=1e-5)
 
 
 def test_the_harness_rolls_and_generates_from_bos(source, harness):

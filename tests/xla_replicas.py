@@ -1,11 +1,9 @@
 """Runs a TensorFlow function as XLA replicas on the CPU, with XLA's own collectives."""
 
+import jax
 import numpy as np
-import pytest
 
 from gptmesh.runtime import tf
-
-jax = pytest.importorskip("jax")
 
 
 class Replicas:

@@ -107,7 +107,7 @@ class _Conversation:
             if interrupted.is_set():
                 raise _Interrupted
             pieces.append(piece)
-            terminal.write(piece)
+            terminal.write_sample(piece)
 
         def sample() -> int:
             with contextlib.suppress(_Interrupted):

@@ -27,7 +27,9 @@ def print_samples(config: Config) -> None:
         ids = tokens.tolist()
         text = _decode(tokenizer, ids) if tokenizer else " ".join(map(str, ids))
         scored = (labels >= 0).sum()
-        terminal.write(f"\n--- row {number}: {len(ids):,} tokens, {scored:,} scored ---\n{text}\n")
+        terminal.write_sample(
+            f"\n--- row {number}: {len(ids):,} tokens, {scored:,} scored ---\n{text}\n"
+        )
 
 
 def _tokenizer(corpus: Corpus) -> Tokenizer | None:

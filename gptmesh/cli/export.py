@@ -32,4 +32,5 @@ def run(args: argparse.Namespace) -> None:
     check_request(args.format, args.output, args.dtype)
     model = open_model(args.model, args.overrides, args.step, job=ONE_PROCESS)
     model.export(args.format, args.output, args.dtype)
-    terminal.write(f"Exported to {args.output}\n")
+    what = "" if model.step is None else f" step {model.step}"
+    terminal.write(f"Exported{what} to {args.output}\n")

@@ -23,7 +23,9 @@ _ADVICE = {
     errno.EROFS: "Use a folder that can be written to; what was saved before is intact.",
     errno.EACCES: "Check its permissions; what was saved before is intact.",
     errno.ENOENT: "Check the name.",
+    **dict.fromkeys([errno.EEXIST, errno.ENOTDIR], "A file is in the way: choose another folder."),
 }
+_BAD_NAMES = (errno.ENOENT, errno.EEXIST, errno.ENOTDIR)
 
 
 class _Messages(logging.Handler):
@@ -101,7 +103,7 @@ def run_command(command: Callable[[], int | None]) -> int:
     except OSError as error:
         where = f"{error.filename}: " if error.filename else ""
         message = f"{where}{error.strerror or error}. {_ADVICE.get(error.errno or 0, '')}"
-        return _fail(message.strip(), 2 if error.errno == errno.ENOENT else 1)
+        return _fail(message.strip(), 2 if error.errno in _BAD_NAMES else 1)
     except MemoryError:
         _fail("out of memory. Use a smaller model, batch or context.", 1)
         flush_or_discard()

@@ -6,7 +6,7 @@ import os
 import re
 from collections.abc import Sequence
 
-from gptmesh import storage
+from gptmesh import ownership, storage
 from gptmesh.cli import arguments, terminal
 from gptmesh.cli.gpt_neo import CONFIG_FOLDER
 from gptmesh.cli.main import main, run_command
@@ -87,7 +87,7 @@ def _write_records(args: argparse.Namespace) -> None:
     from gptmesh.tokenizer import load_tokenizer
 
     description = os.path.join(CONFIG_FOLDER, "dataset_configs", f"{args.name}.json")
-    if args.write_dataset_config and storage.exists(description):
+    if args.write_dataset_config and storage.kind(description):
         raise InputError(f"{description}: already exists. Move it, or choose another --name.")
     files = records.files_in(args.input_dir, records.INPUT_SUFFIXES)
     spec = "gpt2" if args.use_gpt2_tokenizer else args.encoder_path or "gpt2"
@@ -121,6 +121,7 @@ def _write_records(args: argparse.Namespace) -> None:
             "eos_id": tokenizer.eos_id,
         }
         storage.make_dirs(os.path.dirname(description))
+        ownership.require_new(description)
         storage.write_json(description, fields)
         terminal.write(f"  dataset config: {description}\n")
 

@@ -54,8 +54,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> None:
     from gptmesh.config import read_config_values
     from gptmesh.plan.hardware import described
-    from gptmesh.plan.input_config import config_to_plan
     from gptmesh.plan.summary import as_text, make_plan
+    from gptmesh.runs.plan_inputs import config_to_plan
 
     given = read_config_values(args.model, args.overrides)
     resized = args.devices or args.nodes

@@ -136,18 +136,18 @@ def stream(
         nonlocal started
         if not started:
             shown = prompts[current].text if echo else ""
-            terminal.write(("\n" if current else "") + shown)
+            terminal.write_sample(("\n" if current else "") + shown)
         started = True
 
     def on_text(number: int, piece: str) -> None:
         if number == current:
             start()
-            terminal.write(piece)
+            terminal.write_sample(piece)
 
     for generation in model.iterate_samples(prompts, options, stop, on_text):
         rest = "" if started else generation.text
         start()
-        terminal.write(rest + "\n")
+        terminal.write_sample(rest + "\n")
         current, started = current + 1, False
 
 

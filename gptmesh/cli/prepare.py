@@ -3,7 +3,7 @@
 import argparse
 import os
 
-from gptmesh.cli import arguments
+from gptmesh.cli import arguments, terminal
 from gptmesh.errors import InputError
 
 HELP = "Turn text or conversations into a folder of TFRecords, for any context length."
@@ -78,8 +78,8 @@ def run(args: argparse.Namespace) -> None:
         chat_template=args.chat_template and read_text(args.chat_template),
         preferred_shape=args.preferred_shape,
     )
-    print(f"{args.output}: a vocabulary of {made.n_vocab:,}")
+    terminal.write(f"{args.output}: a vocabulary of {made.n_vocab:,}\n")
     noun = "document" if made.shape == "text" else made.shape.removesuffix("s")
     for label, part in (("training", made.train), ("validation", made.eval)):
         documents = f"{part.n_documents:,} {noun}{'' if part.n_documents == 1 else 's'}"
-        print(f"  {label}: {part.n_tokens:,} tokens in {documents}")
+        terminal.write(f"  {label}: {part.n_tokens:,} tokens in {documents}\n")

@@ -4,10 +4,11 @@ import argparse
 import os
 import re
 import sys
-from typing import NoReturn
+from typing import Any, NoReturn
 
 # Control characters but tab and newline, and halves of surrogate pairs.
 _UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
+_PATHS = ("MODEL", "RUN", "SOURCE", "INPUT", "FILE", "DIR", "PATH", "T", "FILE_OR_MODULE")
 
 
 def printable(text: str) -> str:
@@ -15,11 +16,17 @@ def printable(text: str) -> str:
 
 
 def write(text: str) -> None:
-    """To stdout, at once. A file or pipe gets the text as it is."""
-    text, encoding = (
-        printable(text) if sys.stdout.isatty() else text,
-        sys.stdout.encoding or "utf-8",
-    )
+    """To stdout, at once. Names in it are escaped in a pipe too, which may end in a terminal."""
+    _print(printable(text))
+
+
+def write_sample(text: str) -> None:
+    """`write` for a model's text, which a file or pipe gets as it is."""
+    _print(printable(text) if sys.stdout.isatty() else text)
+
+
+def _print(text: str) -> None:
+    encoding = sys.stdout.encoding or "utf-8"
     print(text.encode(encoding, "backslashreplace").decode(encoding), end="", flush=True)
 
 
@@ -33,7 +40,15 @@ def flush_or_discard() -> None:
 
 
 class Parser(argparse.ArgumentParser):
-    """argparse repeats a stray argument, such as a file's name, as it is."""
+    """argparse repeats a stray argument, such as a file's name, as it is.
+
+    No shell expands the ~ in `--output=~/x`, so that is done for each argument that names a path.
+    """
+
+    def add_argument(self, *names: str, **options: Any) -> argparse.Action:
+        if options.get("metavar") in _PATHS:
+            options.setdefault("type", os.path.expanduser)
+        return super().add_argument(*names, **options)
 
     def error(self, message: str) -> NoReturn:
         super().error(printable(message))

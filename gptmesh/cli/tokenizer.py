@@ -3,7 +3,8 @@
 import argparse
 import posixpath
 
-from gptmesh import storage
+from gptmesh import ownership, storage
+from gptmesh.cli import terminal
 from gptmesh.cli.prepare import add_input_arguments, limit_workers
 from gptmesh.errors import InputError
 
@@ -22,10 +23,20 @@ def run(args: argparse.Namespace) -> None:
     limit_workers(args.workers)
     from gptmesh.data import train_tokenizer
 
-    if storage.exists(args.output) or args.output.endswith("/"):
-        raise InputError(f"{args.output}: already exists, or is a folder. Name a new file.")
+    _require_new(args.output)
     tokenizer = train_tokenizer(args.inputs, args.vocab_size, args.text_key)
+    _require_new(args.output)  # Training takes a while.
     storage.make_dirs(posixpath.dirname(args.output) or ".")
     tokenizer.save(args.output)
     fewer = ", all that this text gives" if tokenizer.n_vocab < args.vocab_size else ""
-    print(f"{args.output}: a vocabulary of {tokenizer.n_vocab:,}{fewer}")
+    terminal.write(f"{args.output}: a vocabulary of {tokenizer.n_vocab:,}{fewer}\n")
+
+
+def _require_new(output: str) -> None:
+    from gptmesh.tokenizer.settings import settings_path
+
+    ownership.require_new(output)
+    if storage.kind(settings := settings_path(output)):
+        raise InputError(
+            f"{settings}: would be read as the settings of {output}. Move it, or change --output."
+        )

@@ -54,7 +54,7 @@ def run(args: argparse.Namespace) -> int | None:
         return _run_here(args)
     from gptmesh.cluster import gpus
     from gptmesh.config import read_config_values
-    from gptmesh.plan.gpu_count import gpus_to_start_on
+    from gptmesh.runs.plan_inputs import gpus_to_start_on
 
     given = read_config_values(args.model, args.overrides)
     count = gpus_to_start_on(given, len(visible), args.auto, args.new)

@@ -9,7 +9,7 @@ from typing import Any
 
 from gptmesh import storage
 from gptmesh.config.messages import show, suggest
-from gptmesh.config.run_folder import is_run_folder, run_config_path, unpack_run_config
+from gptmesh.config.run_folder import find_run, run_config_path, unpack_run_config
 from gptmesh.config.schema import Config, check_keys
 from gptmesh.config.syntax import read_json_object
 from gptmesh.errors import InputError
@@ -37,6 +37,7 @@ class ConfigValues:
     source: str
     config_dir: str
     is_run_folder: bool
+    step: int | str | None = None  # If MODEL names one of the run's checkpoints.
 
     @property
     def model_path(self) -> str:
@@ -71,8 +72,9 @@ def load_config(model: str, overrides: Sequence[str] = ()) -> Config:
 
 def read_config_values(model: str, overrides: Sequence[str] = ()) -> ConfigValues:
     """Reads a config file, a shipped config or a run folder, then `key=value` overrides."""
-    from_run = is_run_folder(model) if model else False
-    path = run_config_path(model) if from_run else _find_config_file(model)
+    run, step = (model and find_run(model)) or ("", None)
+    from_run = bool(run)
+    path = run_config_path(run) if from_run else _find_config_file(model)
     folder = os.path.dirname(path) or "."
     values, config_dir = read_json_object(path), None
     values.pop("$schema", None)  # For editors.
@@ -92,6 +94,7 @@ def read_config_values(model: str, overrides: Sequence[str] = ()) -> ConfigValue
         path,
         config_dir or folder,
         is_run_folder=from_run,
+        step=step,
     )
 
 

@@ -17,12 +17,22 @@ from gptmesh.config.validation import check_values
 ADAPTER_KEYS = ("lora_rank", "lora_alpha", "lora_targets")
 
 
+@dataclasses.dataclass(frozen=True)
+class Sources:
+    """What the planner must know of the models that a config only names."""
+
+    start_fits_bfloat16: bool = False  # Whether that holds the first matrices exactly.
+    teacher: "Config | None" = None
+    teacher_fits_bfloat16: bool = False
+
+
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Config(RunKeys, MeshKeys, DataKeys, OptimizerKeys, ModelKeys):
     """All that decides a run. An instance is always valid: a bad value raises `InputError`."""
 
     # Not a key: the folder that holds this config's `dataset_configs/`.
     config_dir: str | None = dataclasses.field(default=None, compare=False)
+    sources: Sources = dataclasses.field(default=Sources(), compare=False, repr=False)
 
     def __post_init__(self) -> None:
         values = check_keys({key: getattr(self, key) for key in KEYS}, self.source)
@@ -47,10 +57,9 @@ class Config(RunKeys, MeshKeys, DataKeys, OptimizerKeys, ModelKeys):
         return {key: to_json(getattr(self, key)) for key in KEYS}
 
     def replace(self, **changes: Any) -> "Config":
-        """A validated copy with some keys, or `source` or `config_dir`, changed."""
-        source = changes.pop("source", self.source)
-        config_dir = changes.pop("config_dir", self.config_dir)
-        return self.from_dict(self.to_dict() | changes, source, config_dir)
+        """A validated copy with some keys, or `source`, `config_dir` or `sources`, changed."""
+        others = {x: changes.pop(x, getattr(self, x)) for x in ("source", "config_dir", "sources")}
+        return type(self)(**check_keys(self.to_dict() | changes, others["source"]), **others)
 
     @property
     def shape_to_prefer(self) -> str:

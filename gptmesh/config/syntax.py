@@ -7,6 +7,7 @@ from typing import Any
 from gptmesh import storage
 from gptmesh.config.messages import show
 from gptmesh.errors import InputError
+from gptmesh.text_files import is_nested_past
 
 MAX_CONFIG_BYTES = 4 << 20  # A prepared folder's description lists each of its files.
 MAX_LENIENT_CHARACTERS = 64 << 10  # The parser for comments and the like takes a second for this.
@@ -20,7 +21,7 @@ def read_json_object(path: str) -> dict[str, Any]:
         raise InputError(f'{path}: is empty. Write a JSON object, such as {{"n_layer": 4}}.')
     try:
         value = _parse(text, path)
-        too_deep = _is_too_deep(value)
+        too_deep = is_nested_past(MAX_NESTING, value)
     except RecursionError:
         too_deep = True
     if too_deep:
@@ -30,14 +31,6 @@ def read_json_object(path: str) -> dict[str, Any]:
     if not isinstance(value, dict):
         raise InputError(f'{path}: holds {show(value)}. Write an object, such as {{"n_layer": 4}}.')
     return value
-
-
-def _is_too_deep(value: Any) -> bool:
-    level = [value]
-    for _ in range(MAX_NESTING):
-        containers = (item for item in level if isinstance(item, dict | list))
-        level = [item for c in containers for item in (c.values() if isinstance(c, dict) else c)]
-    return any(isinstance(item, dict | list) for item in level)
 
 
 def _read_text(path: str) -> str:

@@ -15,6 +15,41 @@ _NESTED_FORMS = {
     "rotary_scaling": '{"rope_type": "linear", "factor": 2}',
     "datasets": '["folder", ["name", 25, "documents_random", 1.0]]',
 }
+# What transformers, TRL, Axolotl and nanoGPT call ours.
+_OTHER_TRAINERS_KEYS = {
+    theirs: ours
+    for ours, names in {
+        "lr": "learning_rate max_lr",
+        "lr_decay": "lr_scheduler lr_scheduler_type",
+        "warmup_steps": "warmup_iters warmup_ratio",
+        "train_steps": "max_steps max_iters steps",
+        "train_epochs": "num_train_epochs num_epochs epochs",
+        "train_batch_size": "batch_size per_device_train_batch_size micro_batch_size",
+        "tokens_per_mb_per_replica": "gradient_accumulation_steps",
+        "gradient_clipping": "max_grad_norm grad_clip",
+        "recompute_grad": "gradient_checkpointing",
+        "opt_name": "optim optimizer",
+        "beta1": "adam_beta1",
+        "beta2": "adam_beta2",
+        "epsilon": "adam_epsilon",
+        "precision": "bf16 fp16 dtype",
+        "n_ctx": "max_length max_seq_length sequence_len block_size max_position_embeddings",
+        "n_layer": "num_hidden_layers",
+        "n_head": "num_attention_heads",
+        "n_embd": "hidden_size",
+        "n_vocab": "vocab_size",
+        "model_path": "output_dir out_dir",
+        "init_from": "base_model model_name_or_path",
+        "lora_rank": "lora_r r",
+        "lora_targets": "target_modules lora_target_modules",
+        "pack_examples": "packing sample_packing",
+        "steps_per_checkpoint": "save_steps",
+        "keep_checkpoints": "save_total_limit",
+        "log_every": "logging_steps log_interval",
+        "eval_every": "eval_interval",
+    }.items()
+    for theirs in names.split()
+}
 _EXPECTATIONS = {
     "tuple_type": "it should be a list",
     "too_short": "it has too few items",
@@ -46,7 +81,9 @@ def check_values(
     checked, unknown = {}, []
     for key, value in values.items():
         if key not in annotations:
-            advice = suggest(str(key), annotations, f"Remove it; {where_keys_are}")
+            ours = _OTHER_TRAINERS_KEYS.get(key, "")
+            meant = ours if ours in annotations else str(key)
+            advice = suggest(meant, annotations, f"Remove it; {where_keys_are}")
             raise InputError(f"{source}: unknown key {show(key)}. {advice}")
         try:
             checked[key] = _adapter(annotations[key]).validate_python(value)

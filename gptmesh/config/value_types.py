@@ -84,8 +84,11 @@ OptionalId = Annotated[
     Count | None, _also_taking(lambda v: None if v is False else v, {"const": False})
 ]
 Switch = Annotated[bool, off_means(False)]
-Name = Annotated[str, Field(min_length=1), AfterValidator(_nameable)]
-Path = Annotated[str, AfterValidator(_nameable)]
+# No shell expands the ~ in a config file, or in `--set model_path=~/run`.
+Path = Annotated[str, AfterValidator(_nameable), AfterValidator(os.path.expanduser)]
+Name = Annotated[
+    str, Field(min_length=1), AfterValidator(_nameable), AfterValidator(os.path.expanduser)
+]
 
 _MATRICES = ("q", "k", "v", "o", "c_fc", "c_gate", "c_proj")
 _MATRICES_BY_NAME = {

@@ -50,7 +50,9 @@ class PackedBatch(NamedTuple):
 
     tokens: Tokens
     labels: Tokens
-    positions: Tokens  # [rows, n_ctx]: 0 begins an example, and the padding after the last.
+    # [rows, n_ctx]: 0 begins an example, and the padding after the last. In a row of text, ~p
+    # begins a document at position p, if documents are masked.
+    positions: Tokens
 
     @property
     def features(self) -> dict[str, Tokens]:
@@ -144,6 +146,7 @@ class Corpus:
         self._batch_size, self._train_parts = config.train_batch_size, train
         parts = [*train, *validation.values()]
         self._is_packed = any(isinstance(part.rows, ExampleRows) for part in parts)
+        self._masks_documents = config.mask_documents
         self._template_users = [p.dataset for p in parts if "chat_template" in _source(p.dataset)]
         self._marked_bos = [~p.dataset.bos_id for p in parts if p.dataset.bos_id is not None]
         self._mixture, self._train = _training_order(config, train)
@@ -254,7 +257,7 @@ class Corpus:
 
     def _batch(self, rows: Sequence[Any], masking_keys: Sequence[int]) -> Batch | PackedBatch:
         if self._is_packed:  # A row of text is then one example.
-            return self._packed_batch([row if isinstance(row, list) else [row] for row in rows])
+            return self._packed_batch(rows)
         marked = np.full((len(rows), self._n_ctx + 1), ~self._padding, np.int32)
         for padded, row in zip(marked, rows, strict=True):
             padded[: len(row)] = row
@@ -263,16 +266,19 @@ class Corpus:
             return Batch(*self._masking.apply(own, masking_keys))
         return Batch(unmark(marked[:, :-1]), np.maximum(marked[:, 1:], -1))
 
-    def _packed_batch(self, rows: Sequence[ExampleRow]) -> PackedBatch:
+    def _packed_batch(self, rows: Sequence[ExampleRow | Tokens]) -> PackedBatch:
         shape = len(rows), self._n_ctx
         batch = PackedBatch(*(np.full(shape, value, np.int32) for value in (self._padding, -1, 0)))
         for tokens, labels, positions, row in zip(*batch, rows, strict=True):
             end = 0
-            for example in row:
+            for example in row if isinstance(row, list) else [row]:
                 start, end = end, end + len(example) - 1
                 tokens[start:end] = unmark(example[:-1])
                 labels[start:end] = np.maximum(example[1:], -1)
                 positions[start:end] = np.arange(end - start)
+            if self._masks_documents and not isinstance(row, list):
+                begins = np.flatnonzero(tokens[1:end] == self.eos_id) + 1
+                positions[begins] = ~begins
             positions[end:] = np.arange(self._n_ctx - end)
         return batch
 

@@ -6,7 +6,6 @@ Conversations and preferences are encoded one by one.
 import functools
 import hashlib
 import json
-import os
 from collections.abc import Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import TYPE_CHECKING, NamedTuple
@@ -62,7 +61,7 @@ def _jobs(documents: Iterable[tuple[str, Document]], tokenizer: Tokenizer) -> It
             completion = Piece("".join(document.blocks()), 0)
             yield _Job(part, True, document.origin, completion, document.prompt)
             continue
-        for number, piece in enumerate(cut_for_tokenizer(document.blocks(), tokenizer)):
+        for number, piece in enumerate(cut_for_tokenizer(document.blocks(), tokenizer.encode)):
             yield _Job(part, number == 0, document.origin, piece)
 
 
@@ -141,24 +140,31 @@ class ExampleEncoder:
         if not trained.any():
             return []
         # What follows the last trained token has no effect on the loss.
-        return [np.where(trained, ids, ~ids)[: np.flatnonzero(trained)[-1] + 1]]
+        return [np.where(trained, ids, ~ids)[: len(ids) - int(trained[::-1].argmax())]]
 
     def _preference(self, example: Preference) -> list[Tokens]:
         """As in TRL, the answers begin where either side's ids leave the prompt's own."""
         tokenizer, answers = self._tokenizer, (example.chosen, example.rejected)
         if example.is_plain:
             texts = [example.prompt + x.removesuffix(tokenizer.eos_token) for x in ("", *answers)]
-            prompt, *sides = map(tokenizer.with_bos, tokenizer.encode_batch(texts))
-            sides = [[*side, tokenizer.eos_id] for side in sides]
+            prompt, *sides = (
+                np.array(tokenizer.with_bos(tokenizer.encode(x)), "i4") for x in texts
+            )
+            sides = [np.append(side, np.int32(tokenizer.eos_id)) for side in sides]
         else:
-            prompt = self._template.encode(example.prompt, example.tools, True)
-            sides = [self._template.encode(example.prompt + x, example.tools) for x in answers]
-        n_prompt = len(os.path.commonprefix([prompt, *sides]))  # noqa: RUF071 (These are no paths.)
+            encode, asked, tools = self._template.encode, example.prompt, example.tools
+            prompt = np.array(encode(asked, tools, True), np.int32)
+            sides = [np.array(encode(asked + x, tools), np.int32) for x in answers]
+        n_prompt = min(_shared_length(prompt, side) for side in sides)
         if not n_prompt:
-            n_prompt, sides = 1, [[tokenizer.start_id, *side] for side in sides]
+            n_prompt, sides = 1, [np.insert(side, 0, tokenizer.start_id) for side in sides]
         if min(map(len, sides)) == n_prompt:
             return []
-        marked = [np.array(side, np.int32) for side in sides]
-        for side in marked:
+        for side in sides:
             side[:n_prompt] = ~side[:n_prompt]
-        return marked
+        return sides
+
+
+def _shared_length(first: Tokens, second: Tokens) -> int:
+    differs = first[: len(second)] != second[: len(first)]
+    return int(differs.argmax()) if differs.any() else len(differs)

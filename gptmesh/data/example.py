@@ -34,7 +34,7 @@ def unscored_edges(tokens: Tokens) -> NDArray[np.int64]:
     """The start and the end of each run of marked tokens."""
     if not (marked := tokens < 0).any():
         return np.zeros(0, np.int64)
-    return np.flatnonzero(np.diff(marked, prepend=0, append=0))
+    return np.flatnonzero(np.diff(marked, prepend=False, append=False))
 
 
 def encode_example(tokens: Tokens) -> bytes:

@@ -6,7 +6,7 @@ import re
 import zlib
 from typing import Any
 
-from gptmesh import storage
+from gptmesh import ownership, storage
 from gptmesh.config.messages import show
 from gptmesh.errors import InputError
 
@@ -95,7 +95,7 @@ def parse_manifest(fields: Any, path: str) -> Manifest:
 
 def is_unfinished(folder: str) -> bool:
     flag, manifest = storage.join(folder, UNFINISHED), storage.join(folder, MANIFEST)
-    return storage.exists(flag) and not storage.exists(manifest)
+    return ownership.is_own(flag, ownership.EMPTY) and not storage.exists(manifest)
 
 
 def require_not_unfinished(folder: str) -> None:

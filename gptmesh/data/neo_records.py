@@ -12,12 +12,13 @@ from collections.abc import Iterable, Iterator, Sequence
 import numpy as np
 from tqdm import tqdm
 
-from gptmesh import compression, storage
+from gptmesh import compression, ownership, storage
 from gptmesh.data.encoding import encode_documents
 from gptmesh.data.example import Tokens, unmark
 from gptmesh.data.readers.documents import Document, Entry, documents_in
 from gptmesh.data.records import encode_record
 from gptmesh.errors import InputError
+from gptmesh.publishing import new_draft
 from gptmesh.tokenizer.tokenizer import Tokenizer
 
 INPUT_SUFFIXES = (".txt", ".jsonl", ".parquet", ".tar", ".tgz", *compression.SUFFIXES)
@@ -158,10 +159,7 @@ def _write_files(
     try:
         for number, first in enumerate(records):
             storage.make_dirs(folder)
-            draft, before = (
-                storage.join(folder, f".{options.name}_{number}.partial"),
-                counts.records,
-            )
+            draft, before = new_draft(folder, f"{options.name}_{number}"), counts.records
             names[draft] = ""
             rest = itertools.islice(records, options.records_per_file - 1)
             with storage.open_binary(draft, "wb") as file:
@@ -175,8 +173,8 @@ def _write_files(
     except BaseException:
         with contextlib.suppress(OSError):  # The first error is the one to report.
             for draft in names:
-                storage.remove(draft)
+                ownership.remove(draft, ownership.FILE)
         raise
     for draft, name in names.items():
-        storage.move(draft, storage.join(folder, name))
+        ownership.move(draft, storage.join(folder, name))
     counts.files = len(names)

@@ -9,15 +9,13 @@ from typing import Any, cast
 
 from tqdm import tqdm
 
-from gptmesh import storage
+from gptmesh import ownership, storage
 from gptmesh.config import read_json_object
 from gptmesh.data.encoding import ExampleEncoder, encode_documents, template_digest
 from gptmesh.data.holdout import hold_out
 from gptmesh.data.manifest import (
     FORMAT_VERSION,
-    INDEXES,
     MANIFEST,
-    RECORD_FILE_NAME,
     TOKENIZER,
     UNFINISHED,
     Manifest,
@@ -31,6 +29,7 @@ from gptmesh.data.readers.conversations import Conversation
 from gptmesh.data.readers.documents import Document, Entry, documents_in
 from gptmesh.data.readers.inputs import Inputs, TextFiles, files_of_version_1, find_text_files
 from gptmesh.errors import InputError, RunError
+from gptmesh.publishing import require_empty
 from gptmesh.text_files import OnProgress, open_input
 from gptmesh.tokenizer.builders import chars_tokenizer
 from gptmesh.tokenizer.loading import load_tokenizer
@@ -65,7 +64,7 @@ def prepare(
     if record_tokens < 1:
         raise InputError(f"a record cannot hold {record_tokens} tokens. Make it 1 or more.")
     require_not_unfinished(folder)
-    storage.require_empty(folder)
+    require_empty(folder)
     files = find_text_files(inputs, text_key, to_score)
     if files.validation and eval_fraction and not fraction_is_fallback:
         raise InputError(
@@ -120,7 +119,7 @@ def prepare_once(
 
     def prepare_anew() -> Manifest:
         if is_unfinished(folder):
-            _remove_own_files(folder)
+            ownership.remove_within(folder, ownership.PREPARED)
         return prepare(
             inputs,
             folder,
@@ -154,8 +153,7 @@ def prepare_once(
         wanted["tokenizer"] = "chars"
     changed = [key for key, value in wanted.items() if manifest.source.get(key) != value]
     if replace and (changed or is_outdated):
-        storage.write_bytes(storage.join(folder, UNFINISHED), b"")
-        storage.remove(path)
+        discard_prepared(folder)
         return prepare_anew()
     if changed:
         raise InputError(
@@ -164,6 +162,15 @@ def prepare_once(
             "or fine-tune this run with init_from."
         )
     return manifest
+
+
+def discard_prepared(folder: str) -> None:
+    """Marked as unfinished meanwhile, so that what a kill leaves is cleared the next time."""
+    if storage.exists(storage.join(folder, MANIFEST)):
+        ownership.require_own(folder, ownership.PREPARED)  # A link may lead to another run's data.
+        ownership.replace(storage.join(folder, UNFINISHED), b"", ownership.EMPTY)
+    if ownership.is_own(storage.join(folder, UNFINISHED), ownership.EMPTY):
+        ownership.remove(folder, ownership.PREPARED)
 
 
 def _describe_source(files: TextFiles, eval_fraction: float, text_key: str) -> dict[str, Any]:
@@ -244,7 +251,10 @@ def _write_examples(
     encode, dropped, silent, n_trained = ExampleEncoder(tokenizer), [], [], 0
     for part, example in examples:
         if records := encode(example):
-            writers[part].add_example(records)
+            try:
+                writers[part].add_example(records)
+            except InputError as error:
+                raise InputError(f"{example.origin}: {error}") from None
             n_trained += part == "train"
             if isinstance(example, Conversation) and example.trains_an_empty_answer:
                 silent.append(example.origin)
@@ -309,21 +319,10 @@ def _filling(folder: str) -> Iterator[None]:
         yield
     except BaseException as error:
         with contextlib.suppress(OSError):
-            _remove_own_files(folder)
-            if not existed and not storage.list_dir(folder):
-                storage.remove(folder)
+            (ownership.remove_within if existed else ownership.remove)(folder, ownership.PREPARED)
         if isinstance(error, OSError):
             raise RunError(
                 f"{folder}: writing failed ({error.strerror}). Make room, or choose another folder."
             ) from None
         raise
-    storage.remove(flag)
-
-
-def _remove_own_files(folder: str) -> None:
-    for name in storage.list_dir(folder):
-        # The prefixes also catch a file that was being written when the process died.
-        if RECORD_FILE_NAME.fullmatch(name) or name.startswith(("tokenizer.", MANIFEST)):
-            storage.remove(storage.join(folder, name))
-    storage.remove(storage.join(folder, INDEXES))
-    storage.remove(storage.join(folder, UNFINISHED))
+    ownership.remove(flag, ownership.EMPTY)

@@ -6,7 +6,7 @@ import uuid
 from collections.abc import Callable
 from pathlib import Path
 
-from gptmesh import storage
+from gptmesh import ownership, storage
 from gptmesh.cluster.job import Job
 from gptmesh.doctor.findings import Finding, of_all_processes
 from gptmesh.errors import InputError
@@ -68,7 +68,6 @@ def _problems_of(step: Callable[[], None], folder: str) -> list[str]:
 
 def _remove(scratch: str, made: list[Path]) -> None:
     with contextlib.suppress(OSError):
-        storage.remove(scratch)
-    for path in made:
-        with contextlib.suppress(OSError):
-            path.rmdir()  # Only if it is empty.
+        ownership.remove(scratch, ownership.SCRATCH)
+        for path in made:
+            ownership.remove(str(path), {})

@@ -20,8 +20,9 @@ from gptmesh.mesh.session import make_mesh
 from gptmesh.mesh.variables import VariableStore
 from gptmesh.model.binding import BoundModel
 from gptmesh.model.objectives import Objective, objective_of
+from gptmesh.model.second_model import needs_second_model
 from gptmesh.optim.memory import bind_weights
-from gptmesh.runs.reference import needs_second_model, open_reference
+from gptmesh.runs.reference import open_reference
 from gptmesh.runtime import tf
 
 
@@ -39,6 +40,7 @@ def model_fn(
             With `many_rows` present, it samples from a transposed copy of the kernels.
             With `n_reused`, one row's KV cache is kept, and that much of the last is reused.
             To train or evaluate on packed examples, add `positions`, like `tokens`: 0 begins one.
+            They, or a present `unbroken`, keep `mask_documents` from cutting at end-of-text.
             With `preferences` present too, EVAL gives DPO's figures, summed over the pairs.
             In a job of several processes, TRAIN takes only this one's rows.
         labels: For TRAIN and EVAL, each token's successor, or -1 where none is scored.
@@ -57,6 +59,8 @@ def model_fn(
         model = tpu.model_on_host()
     else:
         model = bind_weights(config, store, _make_mesh(config, mode, job), frozen)
+    if "unbroken" in features:
+        model = dataclasses.replace(model, config=config.replace(mask_documents=False))
     hooks = [RestoreHook(store, params, training=mode == ModeKeys.TRAIN)]
     objective, positions = objective_of(config), features.get("positions")
     if config.objective in ("dpo", "distill") and (
@@ -64,7 +68,7 @@ def model_fn(
     ):
         if tpu:
             raise InputError(f'the "objective" {config.objective} cannot train on a TPU.')
-        model, objective = _with_reference(model, params, hooks)
+        model, objective = _with_reference(model, params, hooks, mode == ModeKeys.TRAIN)
     if mode == ModeKeys.TRAIN:
         rows = Rows(features["tokens"], labels, positions)
         if tpu:
@@ -85,17 +89,17 @@ def model_fn(
 
 
 def _with_reference(
-    model: BoundModel, params: Mapping[str, Any], hooks: list[Any]
+    model: BoundModel, params: Mapping[str, Any], hooks: list[Any], training: bool
 ) -> tuple[BoundModel, Objective]:
     """Adds the frozen model that the objective compares with, and the hook that loads it."""
     config = model.config
     if not needs_second_model(config):
         return dataclasses.replace(model, reference=model.without_adapters()), objective_of(config)
-    own_config, weights, n_ids = open_reference(config, params.get("start"), Job.of(params))
+    opened = open_reference(config, params.get("start"), Job.of(params))
     store = VariableStore.of_default_graph("reference")
-    reference = bind_weights(own_config, store, model.mesh, frozen=True)
-    hooks.append(ReferenceHook(store, weights))
-    return dataclasses.replace(model, reference=reference), objective_of(config, n_ids)
+    reference = bind_weights(opened.config, store, model.mesh, frozen=True)
+    hooks.append(ReferenceHook(store, opened, training))
+    return dataclasses.replace(model, reference=reference), objective_of(config, opened.n_ids)
 
 
 def _make_mesh(config: Config, mode: str, job: Job) -> PlacementMesh:

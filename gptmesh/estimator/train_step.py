@@ -14,7 +14,7 @@ from gptmesh.mesh.program import slices_of
 from gptmesh.mesh.random import Noise, make_key
 from gptmesh.mesh.shim import mtf, tf
 from gptmesh.mesh.variables import VariableStore
-from gptmesh.model.binding import BoundModel, number_examples
+from gptmesh.model.binding import BoundModel, number_examples, plain_positions
 from gptmesh.model.cost import count_microbatches
 from gptmesh.model.objectives import Microbatch, Model, Objective
 from gptmesh.optim.combination import combine
@@ -62,6 +62,8 @@ def loss_and_gradients(
     examples = None if positions is None else number_examples(positions)
     if positions is None:
         positions = tf.range(config.n_ctx) + tf.zeros_like(tokens)
+    else:
+        positions = plain_positions(positions)
     columns = [x for x in (tokens, positions, labels, examples) if x is not None]
     # The count is known before the loop, so microbatches add up to the mean with no more scaling.
     counted = objective.counted(labels, examples)

@@ -24,7 +24,7 @@ def score_documents(
         nonlocal n_bytes
         for text in documents:
             n_bytes += len(text.encode())
-            tokens = encode_in_pieces(text, tokenizer)
+            tokens = encode_in_pieces(text, tokenizer.encode)
             yield from rolling_requests(tokens, tokenizer.start_id, scorer.n_ctx)
 
     totals = Totals()

@@ -11,6 +11,7 @@ from gptmesh.interop.families.family import Family
 from gptmesh.interop.hf_export import check_hf_export, export_hf
 from gptmesh.model.adapters import merge_adapters
 from gptmesh.model.weights import Weights, count_parameters, without_adapters
+from gptmesh.publishing import publishing, publishing_file, require_empty, require_new_local_file
 from gptmesh.tokenizer import Tokenizer
 
 _FLOATS = ("float32", "bfloat16", "float16")
@@ -25,7 +26,7 @@ def check_request(kind: str, output: str, dtype: str) -> None:
         raise InputError(f'"{kind}" is not a format. Use one of {", ".join(DTYPES)}.')
     if dtype not in DTYPES[kind]:
         raise InputError(f'{kind} has no dtype "{dtype}". Use {" or ".join(DTYPES[kind])}.')
-    (storage.require_new_file if kind == "gguf" else storage.require_empty)(output)
+    (require_new_local_file if kind == "gguf" else require_empty)(output)
 
 
 def export(
@@ -35,6 +36,7 @@ def export(
     tokenizer: Tokenizer | None,
     output: str,
     dtype: str = "float32",
+    step: int | None = None,
 ) -> None:
     """Writes a new folder or file, whole or not at all. All formats but PEFT's merge adapters."""
     check_request(kind, output, dtype)
@@ -42,14 +44,14 @@ def export(
     if kind == "gguf":
         from gptmesh.interop.gguf_export import export_gguf
 
-        with storage.publishing_file(output) as draft:
-            export_gguf(*merged, _required(tokenizer, config), draft, dtype)
+        with publishing_file(output) as draft:
+            export_gguf(*merged, _required(tokenizer, config), draft, dtype, step)
         return
-    with storage.publishing(output, last=_LAST_FILES[kind]) as draft:
+    with publishing(output, last=_LAST_FILES[kind]) as draft:
         if kind == "savedmodel":
             from gptmesh.interop.savedmodel import export_savedmodel
 
-            export_savedmodel(*merged, tokenizer, draft)
+            export_savedmodel(*merged, tokenizer, draft, step)
             return
         tokenizer = _required(tokenizer, config)
         if kind == "hf":
@@ -58,7 +60,7 @@ def export(
             from gptmesh.interop.peft_adapters import export_peft
 
             family = export_peft(config, weights, tokenizer, draft, dtype)
-        card = _model_card(kind, family, config, tokenizer, dtype)
+        card = _model_card(kind, family, config, tokenizer, dtype, step)
         storage.write_bytes(storage.join(draft, "README.md"), card.encode())
 
 
@@ -77,7 +79,9 @@ def _required(tokenizer: Tokenizer | None, config: Config) -> Tokenizer:
     return tokenizer
 
 
-def _model_card(kind: str, family: Family, config: Config, tokenizer: Tokenizer, dtype: str) -> str:
+def _model_card(
+    kind: str, family: Family, config: Config, tokenizer: Tokenizer, dtype: str, step: int | None
+) -> str:
     """The only text of the user's in it is a name on the hub, which holds no markup."""
     base = config.init_from or ""
     on_hub = re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", base, re.ASCII) and not os.path.exists(base)
@@ -91,6 +95,7 @@ def _model_card(kind: str, family: Family, config: Config, tokenizer: Tokenizer,
     has_template = tokenizer.settings.tokenizer_config.get("chat_template")
     facts = {
         "Base model": on_hub and f"`{base}`",
+        "Weights": step is not None and f"those of training step {step}",
         "Architecture": f"`{family.class_name}`, {config.n_layer} layers",
         "Parameters, adapters aside": f"{count_parameters(without_adapters(config)):,}",
         "LoRA adapters": config.lora_rank and f"trained at {adapters}",

@@ -41,7 +41,12 @@ _GEMMA_27B_LAYERS = 62
 
 
 def export_gguf(
-    config: Config, weights: Weights, tokenizer: Tokenizer, path: str, dtype: str = "float32"
+    config: Config,
+    weights: Weights,
+    tokenizer: Tokenizer,
+    path: str,
+    dtype: str = "float32",
+    step: int | None = None,
 ) -> None:
     """Adapters must be merged into `weights`."""
     family, theirs = check_hf_export(config, tokenizer, weights)
@@ -55,6 +60,8 @@ def export_gguf(
     writer = gguf.GGUFWriter(path, gguf.MODEL_ARCH_NAMES[architecture])
     writer.add_file_type(_TYPES[dtype][1])
     writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
+    if step is not None:
+        writer.add_uint32("gptmesh.step", step)
     _add_sizes(writer, theirs)
     notes = _add_context(writer, architecture, theirs, exported_context(config, tokenizer))
     extra = _add_rope(writer, architecture, theirs)

@@ -1,8 +1,8 @@
 """A Hugging Face model's files, in a local folder or fetched one by one from the hub."""
 
 import functools
-import logging
 import os
+from pathlib import Path
 
 from gptmesh import storage
 from gptmesh.config import read_json_object
@@ -11,9 +11,7 @@ from gptmesh.hub import HubModel
 from gptmesh.interop.safetensors_files import INDEX_FILE, SINGLE_FILE
 from gptmesh.tokenizer import Tokenizer
 from gptmesh.tokenizer.hf_files import Locate, read_hf_tokenizer
-from gptmesh.tokenizer.loading import warn_of_missing_settings
-
-logger = logging.getLogger(__name__)
+from gptmesh.tokenizer.loading import require_known_to_lack
 
 ADAPTER_CONFIG = "adapter_config.json"
 
@@ -44,8 +42,11 @@ class ModelSource:
             return self.config_path
         path = self.fetch(ADAPTER_CONFIG)
         if path and (self.fetch(SINGLE_FILE) or self.fetch(INDEX_FILE)):
-            logger.warning("%s: holds a whole model, so its adapters are not used.", self.name)
-            return None
+            raise InputError(
+                f"{self.name}: holds both a whole model and adapters, which may or may not be "
+                f"merged into it. Give a folder without {ADAPTER_CONFIG}, or one with the adapters "
+                "alone."
+            )
         return path
 
     def base(self) -> "ModelSource":
@@ -100,7 +101,13 @@ class ModelSource:
                 f"{n_vocab}. Use the tokenizer that the model was trained with."
             )
         if not fetch("tokenizer_config.json") and self._hub.trouble:
-            warn_of_missing_settings(self.name)
+            cache = Path(self.folder).parents[2]  # Above the model and its snapshots.
+            require_known_to_lack(self.name, "tokenizer_config.json", self._hub.trouble, cache)
+        if tokenizer.n_put_before > 1:
+            raise InputError(
+                f"{self.name}: its tokenizer puts {tokenizer.n_put_before} tokens before each "
+                "text, and gptmesh can put only one. Use another model."
+            )
         return tokenizer
 
     def missing(self, files: str, advice: str) -> InputError:

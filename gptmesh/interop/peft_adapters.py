@@ -246,14 +246,14 @@ def _require_base(config: Config, weights: Weights) -> Config:
                 f'{config.source}: "{key}" is {show(plain.to_dict()[key])}, but PEFT would take '
                 f"{show(base.to_dict()[key])} from {name}. Export it as hf."
             )
+    for weight, shape in weight_shapes(config).items():
+        ours, named = (of.read(weight, whole(shape)) for of in (weights, pretrained.weights))
+        rounding = np.abs(named).max() / 127 if config.rounds_weights else 0
+        if np.abs(ours - named).max() > rounding:
+            raise InputError(f'{config.source}: its "{weight}" is not that of {name}. {advice}')
     if config.rounds_weights:
         logger.warning(
             "The adapters were trained on a base rounded to %s, which PEFT does not round.",
             config.weight_dtype,
         )
-        return base
-    for weight, shape in weight_shapes(config).items():
-        ours, named = (of.read(weight, whole(shape)) for of in (weights, pretrained.weights))
-        if not np.array_equal(ours, named):
-            raise InputError(f'{config.source}: its "{weight}" is not that of {name}. {advice}')
     return base

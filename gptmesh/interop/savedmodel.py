@@ -19,7 +19,7 @@ _DEFAULTS = SamplingOptions()
 
 
 def export_savedmodel(
-    config: Config, weights: Weights, tokenizer: Tokenizer | None, output: str
+    config: Config, weights: Weights, tokenizer: Tokenizer | None, output: str, step: int | None
 ) -> None:
     # Whoever loads it may have no XLA, and no fast 16-bit products.
     config = config.replace(precision="float32", recompute_grad=False)
@@ -36,7 +36,7 @@ def export_savedmodel(
         if tokenizer:
             tokenizer.save(storage.join(output, "tokenizer.json"))
         description = {key: getattr(config, key) for key in ("n_ctx", "n_vocab", "eos_id")}
-        description |= {"bos_id": ids.bos, "eos_ids": ids.eos}
+        description |= {"bos_id": ids.bos, "eos_ids": ids.eos, "step": step}
         storage.write_json(
             storage.join(output, "gptmesh.json"), {"format_version": FORMAT_VERSION, **description}
         )

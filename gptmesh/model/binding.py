@@ -160,15 +160,23 @@ class BoundModel:
         examples = None
         if packed is not None:
             positions, examples = (
-                self.take_rows(program, self.pad_rows(x)) for x in (packed, number_examples(packed))
+                self.take_rows(program, self.pad_rows(x))
+                for x in (plain_positions(packed), number_examples(packed))
             )
         keys = self.decoder.own_sequence(ids, places, examples)
         return self.decoder((ids, positions), dataclasses.replace(scope, keys=keys))
 
 
 def number_examples(positions: tf.Tensor) -> tf.Tensor:
-    """[batch, sequence]: which of its row's packed examples each token is in, from 0."""
-    return tf.cumsum(tf.cast(tf.equal(positions, 0), tf.int32), 1) - 1
+    """[batch, sequence]: which of its row's packed examples each token is in, from 0.
+
+    One begins at position 0, or at ~p if it goes on counting from p, as masked documents do.
+    """
+    return tf.cumsum(tf.cast(positions <= 0, tf.int32), 1) - 1
+
+
+def plain_positions(positions: tf.Tensor) -> tf.Tensor:
+    return tf.maximum(positions, -1 - positions)
 
 
 def _transposed(slices: list[tf.Tensor], order: list[int]) -> list[tf.Tensor]:

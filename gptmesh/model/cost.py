@@ -80,6 +80,7 @@ class Slices:
         self._shards = dict.fromkeys(DIMENSIONS, 1)
         self._shards |= {name: axes[axis] for name, axis in config.layout_rules.items()}
         self._rules, self.tiling = config.layout_rules, Tiling(gpu_memory)
+        self._on_gpus = gpu_memory > 0
         self.n_ctx, self.n_embd = config.n_ctx, config.n_embd
         self.microbatches = count_microbatches(config)
         self.rows = config.train_batch_size // self.shards("batch") // self.microbatches
@@ -111,14 +112,20 @@ class Slices:
         return self._collective(n_bytes, split, all_to_all=False)
 
     def all_reduce(self, n_bytes: float, *split: str, itemsize: float = FLOAT) -> Work:
-        """Sums of 16-bit numbers are made in float32, which a ring cannot do."""
-        scatter = self._collective(n_bytes, split, all_to_all=itemsize < FLOAT)
+        """Sums of 16-bit numbers are made in float32, and then gathered in 16 bits."""
+        scatter = self.reduce_scatter(
+            n_bytes, *split, itemsize=itemsize, all_to_all=itemsize < FLOAT
+        )
         return scatter + self.all_gather(n_bytes, *split)
 
     def sum_activations(self, elements: float, *split: str) -> Work:
         return self.all_reduce(elements * self._sum_itemsize, *split, itemsize=self._sum_itemsize)
 
-    def reduce_scatter(self, n_bytes: float, *split: str, all_to_all: bool) -> Work:
+    def reduce_scatter(
+        self, n_bytes: float, *split: str, itemsize: float, all_to_all: bool
+    ) -> Work:
+        if self._on_gpus:  # NCCL's goes around a ring, in float32.
+            n_bytes, all_to_all = n_bytes * FLOAT / itemsize, False
         return self._collective(n_bytes, split, all_to_all)
 
     def _collective(self, n_bytes: float, split: tuple[str, ...], all_to_all: bool) -> Work:

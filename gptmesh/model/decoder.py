@@ -101,11 +101,9 @@ class Decoder(Layer):
 
     def own_sequence(self, ids: Tensor, places: Tensor, examples: Tensor = None) -> OwnSequence:
         """What attention sees when there is no cache. Packed `examples` cannot see one another."""
-        documents = examples
-        if self.boundary_id is not None:
-            # Both numbers only rise along a row, so their sum changes wherever either does.
-            own = ops.number_documents(ids, self.boundary_id)
-            documents = own if examples is None else own + examples
+        documents = examples  # A conversation's turns may end in the end-of-text token.
+        if examples is None and self.boundary_id is not None:
+            documents = ops.number_documents(ids, self.boundary_id)
         return OwnSequence(places, documents, self.causal)
 
     @property

@@ -5,9 +5,11 @@ import functools
 from typing import NamedTuple
 
 from gptmesh.config import Config
-from gptmesh.model.cost import FLOAT, Slices, Work
+from gptmesh.errors import InputError
+from gptmesh.model.cost import FLOAT, Cost, Slices, Work
 from gptmesh.model.decoder import decoder_of, flops_per_token
 from gptmesh.model.objectives import objective_of
+from gptmesh.model.second_model import needs_second_model, placed_beside
 from gptmesh.plan import state
 from gptmesh.plan.hardware import Hardware
 from gptmesh.plan.links import transfer_seconds
@@ -105,16 +107,39 @@ class Planner:
     def __init__(self, config: Config, hardware: Hardware) -> None:
         self.hardware = hardware
         self._decoder, self._objective = decoder_of(config), objective_of(config)
-        self._inventory = state.Inventory(config, hardware)
+        sources = config.sources
+        self._inventory = state.Inventory(config, hardware, sources.start_fits_bfloat16)
+        self._second = (sources.teacher or config) if needs_second_model(config) else None
+        if self._second:
+            narrow = (
+                sources.teacher_fits_bfloat16 if config.teacher else sources.start_fits_bfloat16
+            )
+            second = placed_beside(self._second, config.replace(mesh_shape=None, layout=None))
+            self._second_inventory = state.Inventory(second, hardware, narrow, is_second=True)
+
+    def can_lay_out(self, config: Config) -> bool:
+        """The layout splits a teacher too, whose sizes it may not divide."""
+        try:
+            return not self._second or bool(placed_beside(self._second, config))
+        except InputError:
+            return False
+
+    def _slices(self, config: Config) -> Slices:
+        gpu_memory = self.hardware.memory if self.hardware.is_gpu else 0
+        return Slices(config, self.hardware.name == "tpu", gpu_memory)
 
     def estimate(self, config: Config) -> Estimate:
-        gpu_memory = self.hardware.memory if self.hardware.is_gpu else 0
-        on = Slices(config, self.hardware.name == "tpu", gpu_memory)
+        on = self._slices(config)
         shared = self.hardware.shared_cores is not None
         decoder, held = self._decoder, self._inventory.state(config, on)
         body = decoder.blocks_cost(on, config.recompute_grad or config.fetches_weights)
         whole = body + decoder.embedding.cost(on) + decoder.final_norm.cost(on)
         whole += self._objective.cost(on, decoder)
+        if self._second:
+            second = placed_beside(self._second, config)
+            held = held.with_second(self._second_inventory.state(second, self._slices(second)))
+            if config.teacher:  # DPO counts its reference's pass, which adapters need too.
+                whole += _teaching(second, self._slices(second))
         work = whole.forward + whole.backward
         activations = whole.kept + whole.scratch
         # The output table's gradient is held from the loss until the embedding's is added to it.
@@ -148,3 +173,12 @@ class Planner:
         return Estimate(
             config, self.hardware, weights, slots, gradients, activations, peak, work, overlaps
         )
+
+
+def _teaching(teacher: Config, on: Slices) -> Cost:
+    """A forward pass that keeps nothing, and the teacher's logits."""
+    decoder = decoder_of(teacher)
+    blocks = decoder.blocks_cost(on, recomputes=True)
+    ends = decoder.embedding.cost(on) + decoder.final_norm.cost(on)
+    logits = Work(flops=2 * on.tokens * on.vocab * on.embd)
+    return Cost(on.branch, blocks.scratch, blocks.forward + ends.forward + logits)

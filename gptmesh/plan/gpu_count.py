@@ -1,16 +1,12 @@
 """How many of a machine's GPUs a run uses. By rule, never by timing, so the choice repeats."""
 
 import logging
-import math
-from typing import Literal
 
-from gptmesh.config import Config, ConfigValues, is_run_folder, load_config
-from gptmesh.config.layout import parse_mesh_shape
+from gptmesh.config import Config
 from gptmesh.model.cost import divisors
 from gptmesh.model.decoder import flops_per_token
 from gptmesh.plan import search
 from gptmesh.plan.hardware import own_gpus
-from gptmesh.plan.input_config import config_to_plan
 from gptmesh.plan.layouts import required_replicas
 
 logger = logging.getLogger(__name__)
@@ -18,24 +14,6 @@ logger = logging.getLogger(__name__)
 # A GPU's share of a step. An H100 needs about 15 ms for this in float32. Below that, launching
 # kernels and collectives is assumed to take as long as the arithmetic.
 _LEAST_FLOPS = 1e12
-
-
-def gpus_to_start_on(
-    given: ConfigValues, visible: int, auto: Literal["layout", "mesh"] | None, new: bool
-) -> int:
-    """From the config alone, before any data is read. A given mesh may exceed `visible`."""
-    if auto:
-        given = given.for_planning(keep_mesh=auto == "layout")
-    shape, folder = given.values.get("mesh_shape"), given.model_path
-    is_stored = given.is_run_folder and "mesh_shape" not in given.overridden
-    if "mesh_shape" not in given.values and not new and is_run_folder(folder):
-        shape, is_stored = load_config(folder).mesh_shape, True
-    count = math.prod(parse_mesh_shape(shape, given.source).values())
-    if shape is None or auto == "mesh" or (is_stored and count > visible):
-        return gpus_worth_using(config_to_plan(given, warn=False), visible)
-    if count < visible:
-        logger.info('Using %d of %d GPUs, as the mesh is "%s".', count, visible, shape)
-    return count
 
 
 def gpus_worth_using(config: Config, visible: int) -> int:

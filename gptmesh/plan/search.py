@@ -25,7 +25,8 @@ _CORES_PER_DEVICE = 8
 
 def rank(planner: Planner, configs: Iterable[Config]) -> list[Estimate]:
     """Each layout at its best: those that fit by speed, then the rest by memory."""
-    return sorted((make_fit(planner, config) for config in configs), key=_sort_key)
+    possible = filter(planner.can_lay_out, configs)
+    return sorted((make_fit(planner, config) for config in possible), key=_sort_key)
 
 
 def make_fit(planner: Planner, config: Config) -> Estimate:

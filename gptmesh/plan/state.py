@@ -54,12 +54,21 @@ class State:
     hidden: Traffic  # Can go on while the device computes.
     exposed: Traffic
 
+    def with_second(self, second: "State") -> "State":
+        return dataclasses.replace(
+            self,
+            weights=self.weights + second.weights,
+            fetched_bytes=max(self.fetched_bytes, second.fetched_bytes),
+            hidden=self.hidden + second.hidden,
+            exposed=self.exposed + second.exposed,
+        )
+
 
 class _Use(NamedTuple):
     """A weight, and where the model reads it."""
 
     spec: WeightSpec
-    in_block: bool
+    is_recomputed: bool
     first_reads: int  # By the embedding or the first block, which no arithmetic comes before.
     later_reads: int
 
@@ -80,14 +89,24 @@ def _uses(config: Config) -> dict[str, _Use]:
     return uses
 
 
+def _frozen(use: _Use) -> _Use:
+    return use._replace(spec=dataclasses.replace(use.spec, trainable=False), is_recomputed=False)
+
+
 class Inventory:
     """A model's weights. Those with equal specs and uses are costed once."""
 
-    def __init__(self, config: Config, hardware: Hardware) -> None:
+    def __init__(
+        self, config: Config, hardware: Hardware, fits_bfloat16: bool, is_second: bool = False
+    ) -> None:
+        """A second model, a teacher or a reference, is frozen and has no backward pass."""
         self._hardware = hardware
-        # Native kernels hold frozen matrices as `weight_dtype` says; `auto` counts in full.
+        # Native kernels hold frozen matrices as `weight_dtype` says.
         packs = hardware.is_cpu and runs_natively(config)
+        self._lossless_dtype = "bfloat16" if fits_bfloat16 else "float32"
         uses, groups = _uses(config), collections.defaultdict(list)
+        if is_second:
+            uses = {name: _frozen(use) for name, use in uses.items()}
         for name, use in uses.items():
             groups[name.split("/")[0]].append(use)
         self._packable = {
@@ -98,8 +117,9 @@ class Inventory:
 
     def state(self, config: Config, on: Slices) -> State:
         each = {use: _of_weight(config, on, use, self._hardware) for use in self._counts}
-        if config.rounds_weights and not config.fetches_weights:
-            share = BYTES_PER_ELEMENT[config.weight_dtype] / FLOAT
+        if not config.fetches_weights:
+            dtype = self._lossless_dtype if config.weight_dtype == "auto" else config.weight_dtype
+            share = BYTES_PER_ELEMENT[dtype] / FLOAT
             for use in self._packable:
                 each[use] = dataclasses.replace(each[use], weights=each[use].weights * share)
         counted = [(each[use], count) for use, count in self._counts.items()]
@@ -158,9 +178,7 @@ def _traffic(config: Config, on: Slices, use: _Use, hardware: Hardware) -> tuple
     if not spec.trainable:
         summed = rest = Work()
     elif is_sharded:
-        # NCCL has a ring for float32 alone.
-        all_to_all = hardware.is_cpu or itemsize < FLOAT
-        summed = on.reduce_scatter(gradient, "batch", all_to_all=all_to_all)
+        summed = on.reduce_scatter(gradient, "batch", itemsize=itemsize, all_to_all=hardware.is_cpu)
         rest = on.all_reduce(gradient / on.shards("batch"), "sequence", itemsize=itemsize)
     else:
         summed, rest = on.all_reduce(gradient, "batch", "sequence", itemsize=itemsize), Work()
@@ -177,7 +195,7 @@ def _traffic(config: Config, on: Slices, use: _Use, hardware: Hardware) -> tuple
         fetch, summed = fetch + copy, summed + (copy + rest) * spec.trainable
         rest = Work()
     # A block is recomputed, and that second fetch always has a later block's work to hide behind.
-    again = Traffic(backward=fetch * (use.in_block * (use.first_reads + use.later_reads)))
+    again = Traffic(backward=fetch * (use.is_recomputed * (use.first_reads + use.later_reads)))
     read = Traffic(fetch, summed)
     return read * use.later_reads + again, read * use.first_reads + Traffic(buckets=rest)
 

@@ -4,10 +4,12 @@ import dataclasses
 import json
 import math
 import os
+import re
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from gptmesh import storage
+from gptmesh.config.keys.run import higher_is_better
 from gptmesh.errors import InputError
 
 # Steps in rising order, each with its value: None where that was not finite.
@@ -29,6 +31,21 @@ class History:
     train: dict[str, Series]
     eval: dict[str, Series]
     samples: list[Sample]
+    best_step: int | None = None  # Of the weights that --step best gives.
+
+    @property
+    def best_metric(self) -> str:
+        return str(self.config.get("best_metric", "loss"))
+
+    @property
+    def best(self) -> tuple[int, float] | None:
+        points = dict(finite(self.eval.get(self.best_metric, [])))
+        step = self.best_step
+        return (step, points[step]) if step is not None and step in points else None
+
+    def is_better(self, value: float, than: float) -> bool:
+        higher = higher_is_better(self.best_metric, self.config.get("best_mode"))
+        return value > than if higher else value < than
 
     @property
     def last_step(self) -> int:
@@ -42,7 +59,8 @@ def read_history(folder: str | os.PathLike[str]) -> History:
     try:
         config = _read_config(folder)
         metrics = _read_metrics(folder)
-        return History(folder, config, metrics["train"], metrics["eval"], _read_samples(folder))
+        samples, best = _read_samples(folder), _best_step(folder)
+        return History(folder, config, metrics["train"], metrics["eval"], samples, best)
     except OSError as error:
         raise InputError(
             f"{error.filename or folder}: cannot be read ({error.strerror}). "
@@ -63,6 +81,13 @@ def _read_config(folder: str) -> dict[str, Any]:
             'Name the folder that is the run\'s "model_path".'
         )
     return config
+
+
+def _best_step(folder: str) -> int | None:
+    best = storage.join(folder, "best")
+    names = filter(re.compile(r"step-\d+").fullmatch, storage.list_dir(best))
+    whole = (name for name in names if storage.exists(storage.join(best, name, "manifest.json")))
+    return max((int(name.removeprefix("step-")) for name in whole), default=None)
 
 
 def _read_metrics(folder: str) -> dict[str, dict[str, Series]]:

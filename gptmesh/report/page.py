@@ -4,13 +4,13 @@ import os
 from collections.abc import Sequence
 from html import escape
 
-from gptmesh import storage
+from gptmesh import ownership, storage
 from gptmesh.errors import InputError
 from gptmesh.report import sections
 from gptmesh.report.history import History, read_history
 from gptmesh.report.style import STYLE, colour_class
 
-# This identifies a file as a report that may be overwritten, so it must never change.
+# By this, `ownership` knows a report that may be overwritten.
 _OPENING = "<!doctype html>\n<!-- Written by gptmesh report. -->\n"
 # A second guard behind the escaping: the browser may run nothing and fetch nothing.
 _POLICY = "default-src 'none'; style-src 'unsafe-inline'"
@@ -22,24 +22,17 @@ def write_report(folders: Sequence[str], output: str) -> None:
         raise InputError("No run to report on. Name at least one run folder.")
     page = _render([read_history(folder) for folder in folders])
     try:
-        if storage.exists(output) and not _is_report(output):
+        if storage.kind(output) and not ownership.is_own(output, ownership.REPORT):
             raise InputError(
                 f"{output}: already exists and is not a report. Choose another name for the output."
             )
         # JSON and file names can hold lone surrogates, which UTF-8 cannot.
-        storage.write_bytes(output, page.encode(errors="backslashreplace"))
+        ownership.replace(output, page.encode(errors="backslashreplace"), ownership.REPORT)
     except (FileNotFoundError, NotADirectoryError, PermissionError) as error:
         raise InputError(
             f"{output}: cannot be written ({error.strerror}). "
             "Choose a file in a folder that exists and is writable."
         ) from None
-
-
-def _is_report(path: str) -> bool:
-    if storage.is_dir(path) or storage.size(path) < len(_OPENING):
-        return False
-    with storage.open_binary(path) as file:
-        return file.read(len(_OPENING)) == _OPENING.encode()
 
 
 def _render(histories: Sequence[History]) -> str:

@@ -27,7 +27,7 @@ _EVAL_TITLES = {
     "lambada_acc": "LAMBADA accuracy",
 }
 _NORMS = ("grad_norm", "weight_norm")
-_NOT_SETTINGS = ("format_version", "model_path", "config_dir")
+_NOT_SETTINGS = ("format_version", "gptmesh_version", "model_path", "config_dir")
 _MOST_EARLIER_SAMPLES = 20
 _ABSENT = "–"
 
@@ -74,6 +74,10 @@ def final_figures(runs: Sequence[Run]) -> str:
         "Step": [f"{history.last_step:,}" for history in histories],
         "Training loss": [_last(history.train.get("loss"), history) for history in histories],
         "Best validation loss": [_extreme(history.eval.get("loss")) for history in histories],
+        "Kept as best (--step best)": [
+            _ABSENT if history.best_step is None else f"step {history.best_step:,}"
+            for history in histories
+        ],
     }
     titles = {"loss": "Validation loss", "perplexity": "Validation perplexity"} | _eval_titles(runs)
     for metric, title in titles.items():

@@ -2,6 +2,7 @@
 
 import statistics
 
+from gptmesh.errors import InputError
 from gptmesh.report.axis import Axis, short
 from gptmesh.report.history import History, finite, read_history
 
@@ -47,7 +48,10 @@ def summarize(folder: str, step: int) -> str:
     def when(logged_at: int) -> str:
         return "" if logged_at == step else f" at step {logged_at}"
 
-    history = read_history(folder)
+    try:
+        history = read_history(folder)
+    except InputError:  # The run has warned of that log, and has not failed.
+        return f"{folder} is at step {step}.\n"
     lines = [loss_plot(history).rstrip("\n"), f"{folder} is at step {step}."]
     speeds = [value for _, value in finite(history.train.get("tokens_per_second", []))]
     if losses := finite(history.train.get("loss", [])):
@@ -58,4 +62,19 @@ def summarize(folder: str, step: int) -> str:
         last = max(steps)
         figures = [f"{name} {value[last]:.4f}" for name, value in values.items() if last in value]
         lines.append(f"Validation{when(last)}: {', '.join(figures)}.")
+    lines.append(_verdict(history))
     return "".join(f"{line}\n" for line in lines if line)
+
+
+def _verdict(history: History) -> str:
+    """Sets the last validation beside the first and the best, unless it is the best."""
+    name, best = history.best_metric, history.best
+    points = finite(history.eval.get(name, []))
+    if not best or not points or best == points[-1]:
+        return ""
+    (first_step, first), (_, last) = points[0], points[-1]
+    verdict = f"The best {name} is {best[1]:.4f}, at step {best[0]} (--step best)."
+    if first_step == 0 and history.is_better(first, last):
+        worse = f"Training has made the model worse: its {name} was {first:.4f} at step 0."
+        return f"{worse} {verdict}" if best[0] else f"{worse} --step best gives that model."
+    return verdict

@@ -5,7 +5,7 @@ import logging
 import math
 from collections.abc import Callable, Iterable, Mapping
 
-from gptmesh import storage
+from gptmesh import ownership, storage
 from gptmesh.cluster.job import Job
 from gptmesh.config import Config
 from gptmesh.errors import InputError
@@ -13,6 +13,7 @@ from gptmesh.runs.checkpoint import (
     Checkpoint,
     DamagedCheckpoint,
     Piece,
+    clear_checkpoint,
     remove_checkpoint,
     write_checkpoint,
 )
@@ -44,6 +45,13 @@ def improves(config: Config, value: float, best: float | None, by: float = 0.0) 
     if not math.isfinite(value) or best is None:
         return math.isfinite(value)
     return (value - best if config.higher_is_better else best - value) > by
+
+
+def _has_beaten(newer: Checkpoint, older: Checkpoint) -> bool:
+    config, ours, theirs = newer.config, newer.memory["metrics"], older.memory["metrics"]
+    if basis(config, ours) != basis(older.config, theirs):
+        return False
+    return not improves(config, theirs[config.best_metric], ours[config.best_metric])
 
 
 class BestKeeper:
@@ -85,13 +93,15 @@ class BestKeeper:
             # A step that is scored again, after a resume or on another mesh, is no better.
             record = value if best.step == step else best.memory["metrics"][config.best_metric]
         elif best:
-            logger.warning("The evaluation has changed, so the best is chosen anew.")
+            logger.warning(
+                "The evaluation has changed, so the best is chosen anew. %s is kept.", best.folder
+            )
         if better := improves(config, value, record):
-            remove_checkpoint(self._kept.path(step))
+            clear_checkpoint(self._kept.path(step))
         return better
 
     def _settle(self) -> Checkpoint | None:
-        """Removes all but the newest, which is the best. A kill may have left older ones."""
+        """The newest is the best. Removes those that it has beaten, which a kill may have left."""
         whole = []
         for step in self._kept.steps():
             try:
@@ -104,8 +114,9 @@ class BestKeeper:
                 logger.warning("%s It is no longer kept as the best.", fault)
         self._verified = True
         best = max(whole, key=lambda checkpoint: checkpoint.saved_at, default=None)
+        kept = {x.step for x in whole if x is best or not (best and _has_beaten(best, x))}
         for step in self._kept.begun_steps():
-            if best is None or step != best.step:
+            if step not in kept:
                 remove_checkpoint(self._kept.path(step))
         return best
 
@@ -113,11 +124,13 @@ class BestKeeper:
         folder = storage.join(self._config.model_path, "best-export")
         name, marker = f"step-{best.step}", storage.join(folder, "best.json")
         finished = {"folder": name, "format": kind, "saved_at": best.saved_at}
+        is_own = ownership.is_own(folder, {})  # Behind a link may lie other runs' exports.
+        ownership.require_own(marker, ownership.BEST_NOTE)
         if not storage.exists(marker) or storage.read_json(marker) != finished:
-            storage.remove(storage.join(folder, name))
+            if is_own:
+                ownership.make_room(storage.join(folder, name), ownership.EXPORT)
             model = StoredModel(self._config, self._tokenizer, best.snapshot())
             model.export(kind, storage.join(folder, name))
             storage.write_json(marker, finished)
-        for other in storage.list_dir(folder):
-            if other.startswith("step-") and other != name:
-                storage.remove(storage.join(folder, other))
+        if is_own:
+            ownership.remove_within(folder, {rf"step-(?!{best.step}$)\d+": ownership.EXPORT})

@@ -18,7 +18,7 @@ from typing import IO, Any
 
 import numpy as np
 
-from gptmesh import storage
+from gptmesh import ownership, storage
 from gptmesh.cluster import machine
 from gptmesh.cluster.members import ALONE, Cluster
 from gptmesh.config import Config
@@ -27,6 +27,7 @@ from gptmesh.mesh.regions import Region, overlap, within
 from gptmesh.model.weights import Shape, Weights, weight_specs, whole
 from gptmesh.tokenizer import Tokenizer
 from gptmesh.tokenizer.settings import Settings
+from gptmesh.version import __version__
 
 FORMAT_VERSION = 2
 MANIFEST = "manifest.json"
@@ -76,7 +77,7 @@ def write_checkpoint(
     that holds the frozen weights.
     """
     if writers.size == 1:
-        remove_checkpoint(folder)
+        clear_checkpoint(folder)
     try:
         storage.make_dirs(folder)
         arrays = _write_arrays(folder, writers.index, pieces)
@@ -87,6 +88,7 @@ def write_checkpoint(
             for name, parts in _take_index(_index_path(folder, other)).items():
                 arrays.setdefault(name, []).extend(parts)
         manifest = {
+            "gptmesh_version": __version__,
             "step": step,
             "saved_at": time.time(),
             "config": config.to_dict(),
@@ -112,9 +114,13 @@ def write_checkpoint(
 
 
 def remove_checkpoint(folder: str) -> None:
-    # The manifest goes first, so that a kill leaves an unfinished save, not a damaged one.
-    storage.remove(storage.join(folder, MANIFEST))
-    storage.remove(folder)
+    """The manifest goes first, so that a kill leaves an unfinished save, not a damaged one."""
+    ownership.remove(folder, ownership.CHECKPOINT)
+
+
+def clear_checkpoint(folder: str) -> None:
+    """`remove_checkpoint`, before another is written there."""
+    ownership.make_room(folder, ownership.CHECKPOINT)
 
 
 def _write_arrays(folder: str, writer: int, pieces: Iterable[Piece]) -> _Index:
@@ -158,7 +164,7 @@ def _take_index(path: str) -> _Index:
     while not storage.exists(path):
         time.sleep(0.02)
     index = storage.read_json(path)
-    storage.remove(path)
+    ownership.remove(path, ownership.FILE)
     return dict(index)
 
 

@@ -4,7 +4,7 @@ import contextlib
 import logging
 import re
 
-from gptmesh import storage
+from gptmesh import ownership, storage
 from gptmesh.cluster.job import Job
 from gptmesh.errors import InputError
 from gptmesh.runs.checkpoint import MANIFEST, Checkpoint, DamagedCheckpoint, remove_checkpoint
@@ -81,7 +81,9 @@ class Checkpoints:
         return checkpoint
 
     def note_latest(self, step: int) -> None:
-        storage.write_json(self._latest_note, {"step": step})
+        ownership.replace(
+            self._latest_note, storage.json_bytes({"step": step}), ownership.STEP_NOTE
+        )
 
     def prune(self, newest: int, keep: int, keep_every_hours: float = 0) -> None:
         """Keeps the last `keep` up to step `newest`, and older ones that many hours apart."""

@@ -6,12 +6,13 @@ import logging
 import os
 import time
 import uuid
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
 
-from gptmesh import storage
+from gptmesh import ownership, storage
 from gptmesh.cluster.job import Job
 from gptmesh.config import Config, is_run_folder
+from gptmesh.config.run_folder import is_claimed
 from gptmesh.data import DATA_ORDER, Corpus, open_corpus
 from gptmesh.data.manifest import INDEXES, MANIFEST, UNFINISHED
 from gptmesh.data.record_index import user_caches
@@ -22,11 +23,6 @@ from gptmesh.waiting import waiting
 
 logger = logging.getLogger(__name__)
 
-# What training writes over or prunes, and what marks a TensorFlow checkpoint.
-_CLAIMED_NAMES = (
-    *("config.json", "tokenizer.json", "metrics.jsonl", "samples.jsonl", "profile.json"),
-    *("checkpoints", "latest.json", "best", "best-export", "evaluator", "checkpoint"),
-)
 # Every rank reads or writes these, and each may be a link to somewhere else.
 _SHARED_SUBFOLDERS = ("checkpoints", "best", "prepared-text", "prepared-validation")
 _MANIFESTS = (MANIFEST, checkpoint.MANIFEST)  # Each says that its folder is whole.
@@ -48,7 +44,7 @@ def has_own_validation(model_path: str) -> bool:
 
 
 def has_datasets(config: Config) -> bool:
-    return bool(config.datasets) or storage.exists(text_folder(config.model_path))
+    return bool(config.datasets or storage.list_dir(text_folder(config.model_path)))
 
 
 def open_run_corpus(config: Config, eval_only: bool = False, order: int = DATA_ORDER) -> Corpus:
@@ -92,7 +88,7 @@ def require_shared(folder: str, job: Job) -> None:
             apart = [names.index(name) for name in missing]
     finally:
         with contextlib.suppress(OSError):
-            storage.remove(own)
+            ownership.remove(own, ownership.EMPTY)
     if apart:
         raise InputError(
             f"{folder}: is not the same folder in processes 0 ({cluster.hosts[0]}) and {apart[0]} "
@@ -115,27 +111,68 @@ def _not_appearing(folder: str, names: Sequence[str]) -> list[str]:
         time.sleep(0.1)
 
 
+def require_usable(folder: str, other_names: Collection[str] = ()) -> None:
+    """A run begins only where none of its names is taken, so all that later has one is its own."""
+    if storage.kind(folder) and not storage.is_dir(folder):
+        what = "a file" if storage.exists(folder) else "a link that leads nowhere"
+        raise InputError(f'{folder}: is {what}. Set "model_path" to a folder.')
+    if not is_claimed(folder):
+        taken = [x for x in storage.list_dir(folder) if x in other_names or _is_taken(folder, x)]
+        if taken and not is_claimed(folder):  # Another trainer may have begun meanwhile.
+            raise InputError(
+                f'{folder}: holds "{taken[0]}", and is not a gptmesh run. Choose another '
+                '"model_path"; `gptmesh import` turns other checkpoints into a run.'
+            )
+    # A run can do without a log whose name the user has taken since.
+    needed = {name: x for name, x in ownership.RUN.items() if name not in ownership.LOGS}
+    ownership.require_own_files(folder, needed)
+
+
+def _is_taken(folder: str, name: str) -> bool:
+    path = storage.join(folder, name)
+    if not ownership.uses_name(ownership.RUN, name) or LEASE_FILE.fullmatch(name):
+        return False  # A lease is known by its content.
+    return not storage.is_dir(path) or bool(storage.list_dir(path))  # An empty one may be a disk.
+
+
 @contextlib.contextmanager
 def claimed(folder: str, new: bool, keep_text: bool) -> Iterator[None]:
     """Holds the folder's lock. `new` moves its run aside, and back if the new one never starts."""
-    _refuse_foreign(folder)
-    aside = _move_aside(folder) if new and is_run_folder(folder) else None
-    existed = storage.exists(folder)
+    aside = _move_aside(folder) if new and is_run_folder(folder) and is_claimed(folder) else None
+    require_usable(folder, ["checkpoint"])  # That file marks TensorFlow's checkpoints.
+    existed, claim = storage.exists(folder), storage.join(folder, ownership.CLAIM)
     try:
+        if not is_claimed(folder):
+            storage.make_dirs(folder)
+            storage.open_binary(claim, "wb").close()
         with locked(folder):
-            if aside and keep_text and storage.exists(text_folder(aside)):
+            if aside and keep_text and storage.list_dir(text_folder(aside)):
                 _copy_prepared(text_folder(aside), text_folder(folder))
             if aside and keep_text and has_own_validation(aside):
                 _copy_prepared(validation_folder(aside), validation_folder(folder))
             yield
     except BaseException:
-        if aside and not is_run_folder(folder) and not is_locked(folder):
-            storage.remove(folder, _MANIFESTS)
-            _move_run(aside, folder)
-            logger.info("Moved it back.")
-        elif not existed and storage.is_dir(folder) and not storage.list_dir(folder):
-            storage.remove(folder)
+        with contextlib.suppress(OSError, InputError):  # The first error is the one to report.
+            _leave(folder, aside, existed)
         raise
+    _leave(folder, None, existed)
+
+
+def _leave(folder: str, aside: str | None, existed: bool) -> None:
+    """Tidies up after a run that never started."""
+    if is_run_folder(folder) or is_locked(folder):
+        return
+    if aside:
+        run = _behind_link(folder)
+        ownership.remove(run, ownership.RUN)
+        _move_run(aside, run)
+        logger.info("Moved it back.")
+        return
+    # Text that was prepared stays for the next attempt, and so does the proof that it is ours.
+    if not any(_is_taken(folder, x) for x in storage.list_dir(folder) if x != ownership.CLAIM):
+        ownership.remove(storage.join(folder, ownership.CLAIM), ownership.EMPTY)
+    if not existed:
+        ownership.remove(folder, {})
 
 
 def _copy_prepared(source: str, target: str) -> None:
@@ -143,43 +180,49 @@ def _copy_prepared(source: str, target: str) -> None:
     flag = storage.join(target, UNFINISHED)
     storage.make_dirs(target)
     storage.write_bytes(flag, b"")
-    storage.copy(source, target, last=_MANIFESTS)
-    storage.remove(flag)
+    for name in sorted(storage.list_dir(source), key=lambda name: name == MANIFEST):
+        if ownership.uses_name(ownership.PREPARED, name):
+            storage.copy(storage.join(source, name), storage.join(target, name))
+    ownership.remove(flag, ownership.EMPTY)
+
+
+def lies_in(path: str, folder: str) -> bool:
+    """Whether `path` is the folder or something in it, by whatever links either is named."""
+    path, folder = (os.path.realpath(y) if (y := storage.on_disk(x)) else x for x in (path, folder))
+    return storage.join(path, "").startswith(storage.join(folder, ""))
+
+
+def _behind_link(folder: str) -> str:
+    """A name by which the folder itself can be moved."""
+    local, folder = storage.on_disk(folder), folder.rstrip("/")
+    is_indirect = storage.kind(folder) == "link" or os.path.basename(folder) in (".", "..")
+    return os.path.realpath(local) if local and is_indirect else folder
 
 
 def _move_aside(folder: str) -> str:
-    if storage.is_remote(folder) and "/" not in folder.partition("://")[2].rstrip("/"):
+    run, local = _behind_link(folder), storage.on_disk(folder)
+    if local is None and "/" not in run.partition("://")[2]:
         raise InputError(f"{folder}: is a whole bucket, which --new cannot move. Choose a folder.")
-    names = (f"{folder.rstrip('/')}.old-{number}" for number in itertools.count(1))
-    aside = next(name for name in names if not storage.exists(name))
-    _move_run(folder, aside)
+    if local and (lies_in(os.getcwd(), folder) or os.path.ismount(os.path.realpath(local))):
+        raise InputError(
+            f"{folder}: --new moves the whole run folder aside, and cannot move the working folder "
+            'or a mount point. Set "model_path" to a new folder.'
+        )
+    aside = next(x for n in itertools.count(1) if not storage.kind(x := f"{run}.old-{n}"))
+    _move_run(run, aside)
+    if run != folder.rstrip("/"):  # The link must lead somewhere.
+        storage.make_dirs(run)
     logger.info("Moved the earlier run to %s.", aside)
     return aside
 
 
 def _move_run(source: str, target: str) -> None:
-    """A remote run goes file by file. After a kill, what has a manifest is whole in both places."""
-    if not storage.is_remote(source):
-        with locked(source):
-            pass  # No other trainer is using it.
-        storage.move(source, target)
-        return
     with locked(source):
-        names = [name for name in storage.list_dir(source) if not LEASE_FILE.fullmatch(name)]
-        names.sort(key=lambda name: name == "config.json")  # It makes a folder a run.
-        storage.make_dirs(target)
-        for name in names:
-            storage.copy(storage.join(source, name), storage.join(target, name), _MANIFESTS)
-        for name in names:
-            storage.remove(storage.join(source, name), _MANIFESTS)
-
-
-def _refuse_foreign(folder: str) -> None:
-    if storage.exists(folder) and not storage.is_dir(folder):
-        raise InputError(f'{folder}: is a file. Set "model_path" to a folder.')
-    taken = [name for name in storage.list_dir(folder) if name in _CLAIMED_NAMES]
-    if taken and not is_run_folder(folder):
-        raise InputError(
-            f'{folder}: holds "{taken[0]}", and is not a gptmesh run. Choose another '
-            '"model_path"; `gptmesh import` turns other checkpoints into a run.'
-        )
+        if storage.on_disk(source) is None:
+            names = [name for name in storage.list_dir(source) if not LEASE_FILE.fullmatch(name)]
+            names.sort(key=lambda name: name == "config.json")  # It makes a folder a run.
+            ownership.move_files(source, target, names, _MANIFESTS)
+    if storage.on_disk(source):
+        ownership.move(source, target)
+    else:
+        ownership.remove(source, {})

@@ -15,7 +15,7 @@ from gptmesh.runs.checkpoint import (
     DamagedCheckpoint,
     Piece,
     base_path,
-    remove_checkpoint,
+    clear_checkpoint,
     write_checkpoint,
 )
 from gptmesh.runs.checkpoints import Checkpoints
@@ -77,7 +77,10 @@ class FrozenBase:
         """Removes what is stored, unless it may still be needed. Gives whether it did."""
         if digest is not None and (not self._may_replace or self._is_needed()):
             return False
-        remove_checkpoint(self._folder)
+        is_linked = storage.kind(storage.join(self._config.model_path, BASE_FOLDER)) == "link"
+        if is_linked and storage.list_dir(self._folder):  # It may be another run's.
+            return False
+        clear_checkpoint(self._folder)
         return True
 
     def _is_needed(self) -> bool:

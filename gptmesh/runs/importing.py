@@ -8,9 +8,10 @@ from gptmesh import storage
 from gptmesh.cluster.job import ONE_PROCESS
 from gptmesh.config import Config, parse_overrides, read_config_values, write_run_config
 from gptmesh.config.loading import NEO_DEFAULTS
-from gptmesh.data.datasets import find_dataset
+from gptmesh.data.datasets import find_dataset, find_description
 from gptmesh.errors import InputError
 from gptmesh.model.weights import weight_specs, whole
+from gptmesh.publishing import publishing, require_empty
 from gptmesh.runs.checkpoint import TOKENIZER, Snapshot, write_checkpoint
 from gptmesh.runs.checkpoints import Checkpoints
 from gptmesh.runs.sources import StoredModel, is_ours, open_model
@@ -18,6 +19,8 @@ from gptmesh.tokenizer import Tokenizer, load_tokenizer
 from gptmesh.waiting import waiting
 
 logger = logging.getLogger(__name__)
+
+_GPT2_VOCABULARIES = range(50257, 50305)  # As it is, or padded to a multiple of 128.
 
 
 def import_model(
@@ -31,7 +34,7 @@ def import_model(
 
     If `resume` is None, they are kept if it has slots.
     """
-    storage.require_empty(output)
+    require_empty(output)
     if config_file:
         model = _open_gpt_neo(source, config_file, overrides)
         has_slots = "wte/adam_m" in model.snapshot.weights.shapes
@@ -50,7 +53,7 @@ def import_model(
     config, weights = model.config.replace(model_path=output), model.snapshot.weights
     shapes = {name: spec.shape for name, spec in weight_specs(config).items()}
     regions = {name: whole(shape) for name, shape in (weights.shapes if resume else shapes).items()}
-    with storage.publishing(output, last="config.json") as draft:
+    with publishing(output, last="config.json") as draft:
         write_checkpoint(
             Checkpoints(draft).path(model.snapshot.step),
             ((name, region, weights.read(name, region)) for name, region in regions.items()),
@@ -75,7 +78,7 @@ def _open_gpt_neo(source: str, config_file: str, overrides: Sequence[str]) -> St
     with waiting(f"Opening {source}"):
         checkpoint = open_neo_checkpoint(source, config)
     shapes = checkpoint.weights.shapes
-    tokenizer = _gpt_neo_tokenizer(config, "tokenizer" in given.values)
+    tokenizer = _gpt_neo_tokenizer(config, "tokenizer" in given.values, shapes["wte"][0])
     if tokenizer.n_vocab > shapes["wte"][0]:
         raise InputError(
             f"{config_file}: its tokenizer has {tokenizer.n_vocab} ids, but the model only "
@@ -85,16 +88,23 @@ def _open_gpt_neo(source: str, config_file: str, overrides: Sequence[str]) -> St
     return StoredModel(config, tokenizer, Snapshot(checkpoint.weights, checkpoint.step))
 
 
-def _gpt_neo_tokenizer(config: Config, named: bool) -> Tokenizer:
-    """The one named by `tokenizer`, else by the first dataset config, else GPT-2's."""
+def _gpt_neo_tokenizer(config: Config, named: bool, n_vocab: int) -> Tokenizer:
+    """The one named by `tokenizer` or by the first dataset config, else GPT-2's if that fits."""
     if named:
         return load_tokenizer(config.tokenizer, config.eos_id)
-    try:
-        datasets = [
-            find_dataset(ref.name, config.config_dir, need_train=False) for ref in config.datasets
-        ]
-    except InputError as error:
-        logger.warning("%s Using GPT-2's tokenizer; --set tokenizer=FILE names another.", error)
-        datasets = []
-    own = [load_tokenizer(d.tokenizer, d.eos_id) for d in datasets[:1] if d.tokenizer]
-    return own[0] if own else load_tokenizer("openai-community/gpt2")
+    reason = f"{config.source}: names no tokenizer."
+    for ref in config.datasets[:1]:
+        try:
+            find_description(ref.name, config.config_dir)
+        except InputError as error:  # EleutherAI's checkpoints come without theirs.
+            reason = str(error)
+            break
+        if (dataset := find_dataset(ref.name, config.config_dir, need_train=False)).tokenizer:
+            return load_tokenizer(dataset.tokenizer, dataset.eos_id)
+    if n_vocab not in _GPT2_VOCABULARIES:
+        raise InputError(
+            f"{reason} The model's {n_vocab:,} ids are not GPT-2's, so name its tokenizer with "
+            "--set tokenizer=FILE."
+        )
+    logger.warning("%s Using GPT-2's tokenizer; --set tokenizer=FILE names another.", reason)
+    return load_tokenizer("openai-community/gpt2")

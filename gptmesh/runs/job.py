@@ -32,6 +32,11 @@ def join_to_train(given: ConfigValues, auto: Auto | None) -> tuple[Job, ConfigVa
             'TF_CONFIG: this task is an "evaluator", which does not train. '
             "Run `gptmesh eval MODEL --watch` in it."
         )
+    if given.step is not None:
+        raise InputError(
+            f"{given.model_path}: a run goes on from its newest checkpoint, so give its folder. "
+            'To train from another one, start a new run with that as "init_from".'
+        )
     if auto:
         given = given.for_planning(keep_mesh=auto == "layout")
     axes = parse_mesh_shape(given.values.get("mesh_shape"), given.source)

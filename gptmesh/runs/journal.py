@@ -1,19 +1,22 @@
 """What a run writes down as it goes: `metrics.jsonl`, `samples.jsonl` and TensorBoard events."""
 
 import contextlib
+import errno
 import json
 import logging
 import math
+import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
-from gptmesh import storage
+from gptmesh import ownership, storage
 from gptmesh.runs.events import EventWriter
 from gptmesh.runs.trackers import Tracker
 
 logger = logging.getLogger(__name__)
 
 METRICS, SAMPLES, EVENTS = "metrics.jsonl", "samples.jsonl", "events"
+DAMAGED = "damaged-lines.txt"
 
 
 def to_json_line(values: Mapping[str, Any]) -> str:
@@ -27,13 +30,41 @@ def read_lines(path: str) -> list[dict[str, Any]]:
     """The whole lines of a log, which a kill may have left with a torn one at its end."""
     lines, texts = [], storage.read_bytes(path).splitlines() if storage.exists(path) else []
     for number, text in enumerate(texts, 1):
-        with contextlib.suppress(ValueError, RecursionError):
-            if isinstance(line := json.loads(text), dict) and isinstance(line.get("step"), int):
-                lines.append(line)
-                continue
-        if text.strip() and number < len(texts):
+        if line := _parse(text):
+            lines.append(line)
+        elif text.strip() and number < len(texts):
             logger.warning("%s, line %d: is damaged, and is left out.", path, number)
     return lines
+
+
+def _parse(text: bytes) -> dict[str, Any] | None:
+    with contextlib.suppress(ValueError, RecursionError):
+        if isinstance(line := json.loads(text), dict) and isinstance(line.get("step"), int):
+            return line
+    return None
+
+
+def _drop_lines_past(step: int, folder: str, name: str) -> None:
+    """A line that is not whole, or not ours, moves to a file of its own."""
+    path, aside = storage.join(folder, name), storage.join(folder, DAMAGED)
+    texts = storage.read_bytes(path).splitlines()
+    if texts and not _parse(texts[-1]) and re.match(ownership.LOG, texts[-1]):
+        texts.pop()  # A kill tore it.
+    lines = [(text + b"\n", _parse(text)) for text in texts]
+    damaged = {n: text for n, (text, line) in enumerate(lines, 1) if text.strip() and not line}
+    if damaged:
+        ownership.require_own(aside, ownership.FILE)
+        storage.append_bytes(aside, b"".join(damaged.values()))
+    for number in damaged:
+        logger.warning(
+            "%s, line %d: is damaged, and is left out. %s has it.", path, number, DAMAGED
+        )
+    storage.write_bytes(path, b"".join(text for text, x in lines if x and x["step"] <= step))
+
+
+def _require_ours(path: str) -> None:
+    if storage.kind(path) and not ownership.is_own(path, ownership.LOG):
+        raise FileExistsError(errno.EEXIST, "something else has its name", path)
 
 
 class Journal:
@@ -48,9 +79,9 @@ class Journal:
         self._events: EventWriter | None = None
         for name in (METRICS, SAMPLES):
             with self._writing(name) as path:
-                if storage.exists(path):
-                    kept = [line for line in read_lines(path) if line["step"] <= resumed_step]
-                    storage.write_bytes(path, "".join(f"{json.dumps(x)}\n" for x in kept).encode())
+                if storage.kind(path):
+                    _require_ours(path)
+                    _drop_lines_past(resumed_step, folder, name)
         with self._writing(EVENTS) as path:
             self._events = EventWriter(path, resumed_step)
 
@@ -72,6 +103,8 @@ class Journal:
 
     def _append(self, name: str, line: Mapping[str, Any]) -> None:
         with self._writing(name) as path:
+            if name in self._failed:  # It may have been the user's all along.
+                _require_ours(path)
             storage.append_bytes(path, f"{to_json_line(line)}\n".encode())
 
     def _add_event(self, write: Callable[[EventWriter], None]) -> None:

@@ -8,7 +8,6 @@ no atomic operation, only a listing that shows every finished write, as those of
 import contextlib
 import itertools
 import json
-import logging
 import os
 import random
 import re
@@ -22,12 +21,11 @@ from pathlib import Path
 
 import psutil
 
-from gptmesh import storage
-from gptmesh.errors import InputError
-
-logger = logging.getLogger(__name__)
+from gptmesh import ownership, storage
+from gptmesh.errors import InputError, RunError
 
 LEASE_SECONDS = 120.0
+_GIVING_WAY_SECONDS = 1.0  # For a contender that came second to remove its own lease.
 LEASE_FILE = re.compile(r"lease(-[0-9a-f]{32})?\.json")  # Version 0.1.0 has one for all.
 LOCK_FILE = ".lock"
 # With these mount options of NFS and Lustre, a lock succeeds but only its own machine sees it.
@@ -40,6 +38,7 @@ class FolderInUse(InputError):
 
 @contextlib.contextmanager
 def locked(folder: str, wait: bool = False) -> Iterator[None]:
+    ownership.require_own_files(folder, ownership.LOCKS)
     storage.make_dirs(folder)
     for attempt in itertools.count():
         try:
@@ -74,7 +73,7 @@ def _acquire(folder: str) -> contextlib.ExitStack:
             on_this_machine = held.enter_context(_locked_file(folder))
             on_all_machines = on_this_machine and not _mounted_with_local_locks(folder)
         if not on_all_machines:
-            held.enter_context(_lease(folder))
+            held.enter_context(_Lease(folder).held())
         return held.pop_all()
 
 
@@ -127,8 +126,10 @@ def _locked_file(folder: str) -> Iterator[bool]:
         try:
             yield supported
         finally:
-            with contextlib.suppress(OSError):  # A file that is left behind blocks nobody.
-                os.remove(path)
+            with contextlib.suppress(
+                OSError, RunError
+            ):  # A file that is left behind blocks nobody.
+                ownership.remove(path, ownership.EMPTY)
 
 
 def _in_use(folder: str, advice: str = "") -> FolderInUse:
@@ -164,36 +165,73 @@ def _is_running(pid: int) -> bool:
     return psutil.pid_exists(pid)  # It may be another user's, and hidden.
 
 
-@contextlib.contextmanager
-def _lease(folder: str) -> Iterator[None]:
-    """A file that its holder keeps renewing. One that a killed process left runs out."""
-    own, released = f"lease-{uuid.uuid4().hex}.json", threading.Event()
-    holder = {"space": _process_space(), "pid": os.getpid()}
+class _Lease:
+    """A file that its holder keeps renewing. One that a killed process left runs out.
 
-    def refuse_other_holders() -> None:
-        for name, seconds in _leases(folder, own).items():
+    So does that of a holder which is suspended or cut off, and whoever takes over removes it. The
+    holder therefore looks for it before each write.
+    """
+
+    def __init__(self, folder: str) -> None:
+        self._folder, self._name = folder, f"lease-{uuid.uuid4().hex}.json"
+        self._path = storage.join(folder, self._name)
+        self._until, self._is_lost = 0.0, False
+        self._released = threading.Event()
+
+    @contextlib.contextmanager
+    def held(self) -> Iterator[None]:
+        self._refuse_other_holders()
+        with contextlib.ExitStack() as stack:
+            self._renew()
+            stack.callback(ownership.remove, self._path, ownership.LEASE)
+            self._refuse_other_holders()
+            renewer = threading.Thread(target=self._keep_renewing, daemon=True)
+            renewer.start()
+            stack.callback(renewer.join)
+            stack.callback(self._released.set)
+            with storage.guarding(self._folder, self._before_writing):
+                yield
+
+    def _refuse_other_holders(self) -> None:
+        for name, seconds in _leases(self._folder, self._name).items():
             if seconds > 0:
-                raise _in_use(folder, f" If it was killed, try again in {seconds:.0f} s.")
-            storage.remove(storage.join(folder, name))
+                raise _in_use(self._folder, f" If it was killed, try again in {seconds:.0f} s.")
+            ownership.remove(storage.join(self._folder, name), ownership.LEASE)
 
-    def renew() -> None:
+    def _renew(self) -> None:
         until = time.time() + LEASE_SECONDS
-        storage.write_json(storage.join(folder, own), holder | {"until": until})
+        holder = {"space": _process_space(), "pid": os.getpid(), "until": until}
+        storage.write_json(self._path, holder)
+        self._until = until
 
-    def keep_renewing() -> None:
-        while not released.wait(LEASE_SECONDS / 4):
-            with contextlib.suppress(OSError):  # The next turn tries again.
-                renew()
-                if any(seconds > 0 for seconds in _leases(folder, own).values()):
-                    logger.warning("%s: another process has taken over. Stop one of them.", folder)
+    def _keep_renewing(self) -> None:
+        while not self._released.wait(LEASE_SECONDS / 4):
+            # The next turn tries again, and the next write reports a loss.
+            with contextlib.suppress(OSError, RunError):
+                self._require_held()
+                self._renew()
 
-    refuse_other_holders()
-    with contextlib.ExitStack() as held:
-        renew()
-        held.callback(storage.remove, storage.join(folder, own))
-        refuse_other_holders()
-        renewer = threading.Thread(target=keep_renewing, daemon=True)
-        renewer.start()
-        held.callback(renewer.join)
-        held.callback(released.set)
-        yield
+    def _before_writing(self, path: str) -> None:
+        if LEASE_FILE.fullmatch(os.path.basename(path)):
+            return
+        self._require_held()
+        if self._until - time.time() < LEASE_SECONDS / 2:  # Another clock may say it has run out.
+            self._renew()
+            self._require_held()
+
+    def _require_held(self) -> None:
+        if not self._is_lost and self._is_contested():
+            time.sleep(_GIVING_WAY_SECONDS)
+            self._is_lost = self._is_contested()
+        if self._is_lost:
+            raise RunError(
+                f"{self._folder}: another process has taken over while this one was suspended or "
+                "cut off, so this one stops. Let the other go on, or run the command again."
+            )
+
+    def _is_contested(self) -> bool:
+        leases = [x for x in storage.list_dir(self._folder) if LEASE_FILE.fullmatch(x)]
+        return leases != [self._name] and (
+            self._name not in leases
+            or any(seconds > 0 for seconds in _leases(self._folder, self._name).values())
+        )

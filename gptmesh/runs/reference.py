@@ -1,53 +1,51 @@
-"""The frozen second model that an objective compares with: a teacher, or DPO's reference.
+"""A run's copy of its teacher or DPO reference, so that it resumes whatever becomes of the source.
 
-A run keeps its own copy, so that it resumes on the same weights whatever becomes of their source.
+Each checkpoint records a digest of those weights. If the copy is gone, only a source that has the
+same digest stands in for it.
 """
+
+import contextlib
+import zlib
+from typing import NamedTuple
 
 import numpy as np
 
-from gptmesh import storage
+from gptmesh import ownership
 from gptmesh.cluster.job import ONE_PROCESS, Job
-from gptmesh.config import SHAPE_KEYS, Config
+from gptmesh.config import Config
 from gptmesh.errors import InputError
+from gptmesh.model.second_model import needs_second_model, placed_beside
 from gptmesh.model.weights import Region, Weights, weight_shapes, whole, without_adapters
-from gptmesh.runs.checkpoint import Snapshot, write_checkpoint
+from gptmesh.runs.checkpoint import Checkpoint, DamagedCheckpoint, Snapshot, write_checkpoint
 from gptmesh.runs.checkpoints import Checkpoints
 from gptmesh.runs.sources import StoredModel, initial_snapshot, open_model
 from gptmesh.tokenizer import Tokenizer
 from gptmesh.waiting import waiting
 
-_FOLDER = "reference"
-# How the trained model is held and split, which goes for the second one too.
-_SHARED_KEYS = (
-    *("mesh_shape", "layout", "train_batch_size", "n_ctx", "precision"),
-    *("split_weights", "offload", "mask_documents", "eos_id"),
-)
+DIGEST = "reference_crc32"  # In a checkpoint's memory.
 
 
-def needs_second_model(config: Config) -> bool:
-    """With adapters, DPO's reference is the trained model without them."""
-    return config.objective == "distill" or (config.objective == "dpo" and not config.lora_rank)
+class Reference(NamedTuple):
+    config: Config  # On the run's mesh.
+    weights: Weights  # Its tables are cut or padded to the run's vocabulary.
+    n_ids: int  # How many of the run's ids it has.
+    stored: StoredModel
 
 
-def check_reference(
-    config: Config, tokenizer: Tokenizer | None, resumed: Config | None, job: Job
-) -> None:
-    """Refuses, before anything is written, what could not be trained."""
-    if resumed:
-        before, now = ((of.objective, of.teacher) for of in (resumed, config))
-        if before != now and {"dpo", "distill"} & {before[0], now[0]}:
-            raise InputError(
-                f'{config.model_path}: was trained with another "objective" or "teacher". Set '
-                'those again, or start another run with this one as "init_from".'
-            )
-    elif config.teacher:
-        teacher = open_model(config.teacher, job=job)
-        if tokenizer and teacher.tokenizer and not _has_same_ids(teacher.tokenizer, tokenizer):
-            raise InputError(
-                f'{config.source}: the "teacher", {config.teacher}, has another tokenizer. Choose '
-                "one with the model's, or train with the teacher's."
-            )
-        _placed(teacher.config, config)
+def kept_reference(model_path: str) -> Checkpoints:
+    return Checkpoints(model_path, "reference")
+
+
+def open_teacher(config: Config, tokenizer: Tokenizer | None, job: Job) -> StoredModel:
+    """Refuses, before anything is written, one that could not teach this model."""
+    assert config.teacher
+    teacher = open_model(config.teacher, job=job)
+    if tokenizer and teacher.tokenizer and not _has_same_ids(teacher.tokenizer, tokenizer):
+        raise InputError(
+            f'{config.source}: the "teacher", {config.teacher}, has another tokenizer. Choose '
+            "one with the model's, or train with the teacher's."
+        )
+    return teacher.merged()
 
 
 def _has_same_ids(theirs: Tokenizer, ours: Tokenizer) -> bool:
@@ -59,62 +57,75 @@ def _has_same_ids(theirs: Tokenizer, ours: Tokenizer) -> bool:
 
 
 def keep_reference(config: Config, start: Snapshot) -> None:
-    """Copies the second model into the folder of a run that begins. One process does this."""
-    if start.step:
-        return
-    kept = Checkpoints(config.model_path, _FOLDER)
-    storage.remove(kept.folder)  # It may be from an attempt with other settings.
+    """Copies the second model into the run folder, unless it is there. One process does this."""
+    kept = kept_reference(config.model_path)
     if not needs_second_model(config):
+        if not start.step:  # It may be from an attempt with other settings.
+            ownership.remove(kept.folder, ownership.CHECKPOINTS)
+        return
+    if start.step and kept.is_finished(0):
         return
     model = _from_source(config, start, ONE_PROCESS)
     weights, shapes = model.snapshot.weights, weight_shapes(model.config)
     pieces = ((name, whole(x), weights.read(name, whole(x))) for name, x in shapes.items())
+    ownership.make_room(kept.folder, ownership.CHECKPOINTS)
     with waiting("Copying the reference model"):
         write_checkpoint(
             kept.path(0), pieces, step=0, config=model.config, tokenizer=None, memory={}
         )
 
 
-def open_reference(config: Config, start: Snapshot | None, job: Job) -> tuple[Config, Weights, int]:
-    """Its config on the run's mesh, its weights, and how many ids it has.
-
-    Its tables are cut or padded to the run's vocabulary.
-    """
-    kept = Checkpoints(config.model_path, _FOLDER)
+def open_reference(config: Config, start: Snapshot | None, job: Job) -> Reference:
+    kept = kept_reference(config.model_path)
     if kept.is_finished(0):
         checkpoint = kept.open(0, job, weights_only=True)
         model = StoredModel(checkpoint.config, None, checkpoint.snapshot())
     else:
         model = _from_source(config, start, job)
     assert config.n_vocab is not None and model.config.n_vocab is not None
-    weights = _ZeroPadded(model.snapshot.weights)
-    return _placed(model.config, config), weights, min(config.n_vocab, model.config.n_vocab)
+    weights, n_ids = _ZeroPadded(model.snapshot.weights), min(config.n_vocab, model.config.n_vocab)
+    return Reference(placed_beside(model.config, config), weights, n_ids, model)
+
+
+@waiting("Identifying the reference model")
+def digest_of(model: StoredModel) -> int:
+    digest = 0
+    for name, shape in weight_shapes(model.config).items():
+        values = model.snapshot.weights.read(name, whole(shape))
+        digest = zlib.crc32(np.ravel(values.astype("<f4", copy=False)).data, digest)
+    return digest
 
 
 def _from_source(config: Config, start: Snapshot | None, job: Job) -> StoredModel:
-    if config.teacher:
-        return open_model(config.teacher, job=job).merged()
-    plain = without_adapters(config)
+    plain, checkpoints = without_adapters(config), Checkpoints(config.model_path)
     if start and not start.step:
-        return StoredModel(plain, None, start)
-    # A run that was loaded has its adapters merged, but its checkpoints have the base apart.
-    latest = Checkpoints(config.model_path).latest(job, weights_only=True)
-    if latest and latest.config.lora_rank:
+        return _teacher(config, job) or StoredModel(plain, None, start)
+    latest = checkpoints.latest(job, weights_only=True)
+    if not config.teacher and latest and (latest.config.lora_rank or not latest.step):
+        # A run that was loaded has its adapters merged, but its checkpoints have the base apart.
         return StoredModel(plain, None, latest.snapshot())
-    return StoredModel(plain, None, initial_snapshot(plain, job))
+    if not latest or not latest.step:
+        return _teacher(config, job) or StoredModel(plain, None, initial_snapshot(plain, job))
+    with contextlib.suppress(InputError):  # The source may be gone too.
+        model = _teacher(config, job) or StoredModel(plain, None, _first_weights(plain, job))
+        if DIGEST in latest.memory and digest_of(model) == latest.memory[DIGEST]:
+            return model
+    source = config.teacher or config.init_from or "the run's start"
+    raise InputError(
+        f"{kept_reference(config.model_path).folder}: is missing, and nothing shows that {source} "
+        'is still the same model. Restore it from a copy, or start another run with "init_from".'
+    )
 
 
-def _placed(reference: Config, config: Config) -> Config:
-    if reference.n_ctx < config.n_ctx and not reference.rotary_emb:
-        raise InputError(
-            f'{config.source}: "n_ctx" is {config.n_ctx}, but the "teacher" has '
-            f"{reference.n_ctx} positions. Lower it."
-        )
-    values = {key: getattr(reference, key) for key in SHAPE_KEYS}
-    values |= {key: getattr(config, key) for key in (*_SHARED_KEYS, "n_vocab")}
-    # Rounding DPO's reference alone would give rewards before any training.
-    values["weight_dtype"] = config.weight_dtype if config.teacher else "auto"
-    return Config.from_dict(values, f'the "teacher" of {config.source}')
+def _teacher(config: Config, job: Job) -> StoredModel | None:
+    return open_model(config.teacher, job=job).merged() if config.teacher else None
+
+
+def _first_weights(config: Config, job: Job) -> Snapshot:
+    """An import has them as its step 0."""
+    with contextlib.suppress(DamagedCheckpoint):
+        return Checkpoint(Checkpoints(config.model_path).path(0)).snapshot()
+    return initial_snapshot(config, job)
 
 
 class _ZeroPadded:

@@ -43,6 +43,12 @@ class StoredModel:
     snapshot: Snapshot
     overridden: frozenset[str] = frozenset()  # The keys that the user set on opening it.
 
+    @property
+    def step(self) -> int | None:
+        """None for a model that came from elsewhere, and was not trained here."""
+        is_checkpoint = isinstance(self.snapshot.weights, Checkpoint)
+        return self.snapshot.step if is_checkpoint or self.snapshot.step else None
+
     def merged(self) -> "StoredModel":
         """The same model with its adapters folded in."""
         config, weights = merge_adapters(self.config, self.snapshot.weights)
@@ -55,7 +61,7 @@ class StoredModel:
     def export(self, kind: str, output: str, dtype: str = "float32") -> None:
         weights, tokenizer = self.snapshot.weights, self._exported_tokenizer()
         with waiting(f"Exporting to {output}"):
-            export(kind, self.config, weights, tokenizer, output, dtype)
+            export(kind, self.config, weights, tokenizer, output, dtype, self.step)
 
     def _exported_tokenizer(self) -> Tokenizer | None:
         """An `eos_id` or `n_ctx` that the user set replaces the stored one."""
@@ -73,7 +79,10 @@ def open_model(
     """A model to evaluate, sample or export. A run's own mesh is dropped unless asked for."""
     overridden = frozenset(parse_overrides(overrides))
     if is_ours(model):
-        config = run_config(model, overrides)
+        config, named = run_config(model, overrides), read_config_values(model, overrides).step
+        if named is not None and step not in ("latest", named):
+            raise InputError(f"{model}: names a checkpoint already. Drop --step.")
+        step = step if named is None else named
         checkpoint = choose_checkpoint(config.model_path, step, job)
         require_same_shape(config, checkpoint.config, checkpoint.folder)
         opened = StoredModel(config, checkpoint.tokenizer(), checkpoint.snapshot())

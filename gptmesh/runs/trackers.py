@@ -18,7 +18,7 @@ import uuid
 from collections.abc import Iterator, Mapping
 from typing import IO, Any, cast
 
-from gptmesh import storage
+from gptmesh import ownership, storage
 from gptmesh.config import Config
 from gptmesh.errors import InputError
 from gptmesh.runs import tracker_process
@@ -127,7 +127,7 @@ def _run_id(folder: str, keep: bool) -> str:
     """Kept in the run folder, so that a resumed run finds its run in the tracker."""
     path = storage.join(folder, RUN_ID)
     if not (keep and storage.exists(path)):
-        storage.write_bytes(path, uuid.uuid4().hex.encode())
+        ownership.replace(path, uuid.uuid4().hex.encode(), ownership.TRACKER_ID)
     return storage.read_bytes(path).decode(errors="replace").strip()
 
 

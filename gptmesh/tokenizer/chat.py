@@ -14,8 +14,9 @@ from numpy.typing import NDArray
 from gptmesh.errors import InputError
 from gptmesh.tokenizer import jinja_sandbox
 from gptmesh.tokenizer.messages import Message, Tools, normalized, normalized_tools
+from gptmesh.tokenizer.offsets import encode_pair, ids_of, located
 from gptmesh.tokenizer.special_tokens import Markers
-from gptmesh.tokenizer.tokenizer import Tokenizer, count_prompt_tokens
+from gptmesh.tokenizer.tokenizer import Tokenizer
 
 logger = logging.getLogger(__name__)
 
@@ -107,7 +108,7 @@ class ChatTemplate:
         self, messages: Messages, tools: Any = None, add_generation_prompt: bool = False
     ) -> list[int]:
         text = self._render(*self._escaped(messages, tools), add_generation_prompt)
-        return list(self._encode(text).ids)
+        return list(ids_of(text, self._encode).tolist())
 
     def render_for_encoding(self, messages: Messages, continue_last: bool = False) -> str:
         """A prompt that must travel as text. Unlike `render`, it breaks the markers in messages.
@@ -131,14 +132,13 @@ class ChatTemplate:
 
     def encode_rendered(self, text: str) -> list[int]:
         """The ids of a text from `render_for_encoding`."""
-        return list(self._encode(self._with_stand_ins(text)).ids)
+        return list(ids_of(self._with_stand_ins(text), self._encode).tolist())
 
     def encode_pair(self, rendered: str, completion: str) -> tuple[list[int], int]:
         """Like `Tokenizer.encode_pairs`, for a text from `render_for_encoding` and a plain one."""
         prompt = self._with_stand_ins(rendered)
         rest = self._markers.with_stand_ins(self._markers.escaped(completion, self._assistants_own))
-        whole, alone = self._encode(prompt + rest), self._encode(prompt).ids
-        return list(whole.ids), count_prompt_tokens(whole, len(prompt), alone)
+        return encode_pair(prompt, rest, self._encode)
 
     def _with_stand_ins(self, rendered: str) -> str:
         return self._markers.with_stand_ins(rendered).replace(_BREAK, "")
@@ -152,19 +152,24 @@ class ChatTemplate:
         """
         turns, tools = self._escaped(messages, tools)
         text = self._render(turns, tools)
-        encoding = self._encode(text)
-        ids = np.array(encoding.ids, np.int32)
-        starts, ends = np.array(encoding.offsets, np.int64).reshape(-1, 2).T
-        trained = np.zeros(len(ids), np.bool_)
-        for i, (start, end) in self._assistant_spans(turns, tools, text).items():
-            if i >= first_trained_turn and turns[i].get("weight") != 0:
+        spans = [
+            span
+            for i, span in self._assistant_spans(turns, tools, text).items()
+            if i >= first_trained_turn and turns[i].get("weight") != 0
+        ]
+        all_ids, all_trained = [], []
+        for ids, starts, ends in located(text, self._encode):
+            trained = np.zeros(len(ids), np.bool_)
+            for start, end in spans:
                 # A token that straddles the start is the answer's, unless it is the header's
                 # marker, which may have taken in the answer's leading space.
                 inside = np.flatnonzero((ends > start) & (starts < end))
                 if len(inside) and self._markers.pattern.search(text, starts[inside[0]], start):
                     inside = inside[1:]
                 trained[inside] = True
-        return ids, trained
+            all_ids.append(ids)
+            all_trained.append(trained)
+        return np.concatenate(all_ids), np.concatenate(all_trained)
 
     def _escaped(self, messages: Messages, tools: Any) -> tuple[list[Message], Tools]:
         escape, given = self._markers.escaped, normalized(messages)

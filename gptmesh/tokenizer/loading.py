@@ -1,7 +1,7 @@
 """Finds a tokenizer by name: built in, in a file or folder, or on the Hugging Face hub."""
 
-import logging
 import re
+from pathlib import Path
 
 from gptmesh import storage
 from gptmesh.errors import InputError
@@ -12,8 +12,6 @@ from gptmesh.tokenizer.hf_files import Locate, read_hf_tokenizer
 from gptmesh.tokenizer.settings import SETTINGS_FILE, read_settings
 from gptmesh.tokenizer.tokenizer import Tokenizer
 from gptmesh.waiting import waiting
-
-logger = logging.getLogger(__name__)
 
 BUILT_IN_TOKENIZERS = ("bytes", "chars")  # These names are never paths.
 # GPT-Neo's dataset configs use the short name, which the hub's cache keeps apart from the full one.
@@ -54,12 +52,15 @@ def _from_file(path: str, eos_id: int | None) -> Tokenizer:
     return Tokenizer.from_json(read_text(path), eos_id, read_settings(path))
 
 
-def warn_of_missing_settings(model: str) -> None:
-    logger.warning(
-        "%s: the Hugging Face hub gives no answer, and the cache has no tokenizer_config.json. "
-        "The chat template and some special tokens may be missing.",
-        model,
-    )
+def require_known_to_lack(model: str, file: str, trouble: str, cache: Path | None = None) -> None:
+    """While the hub fails, only the cache can say that a model has no such file."""
+    import huggingface_hub
+
+    if huggingface_hub.try_to_load_from_cache(model, file, cache) is None:
+        raise InputError(
+            f"{model}: its {file}, with the special tokens and the chat template, is not in the "
+            f"cache, and the Hugging Face hub {trouble}. Check the network, or give a folder."
+        )
 
 
 def _in_folder(folder: str, name: str) -> str | None:
@@ -90,7 +91,7 @@ def _on_hub(spec: str) -> Locate:
                     "Check the name and the network, or give a tokenizer.json."
                 )
             if name == "tokenizer_config.json":
-                warn_of_missing_settings(spec)
+                require_known_to_lack(model, name, hub.trouble)
         return path
 
     return locate

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from gptmesh.errors import InputError
+from gptmesh.text_files import require_shallow
 
 Message = dict[str, Any]
 Tools = list[dict[str, Any]] | None
@@ -21,6 +22,7 @@ def normalized(messages: Any) -> list[Message]:
             '"messages" is not a list of messages, or is empty. '
             'Give one such as [{"role": "user", "content": "Hello"}].'
         )
+    require_shallow(messages, '"messages"')
     return [_message(message, f"message {i}") for i, message in enumerate(messages, 1)]
 
 
@@ -36,10 +38,11 @@ def normalized_tools(tools: Any) -> Tools:
     if isinstance(tools, str):
         try:
             tools = json.loads(tools.strip() or "null")
-        except ValueError as error:
+        except (ValueError, RecursionError) as error:
             raise InputError(f'"tools" is not valid JSON ({error}). Correct it.') from None
     if tools is None:
         return None
+    require_shallow(tools, '"tools"')
     if not _is_list_of_objects(tools):
         raise InputError('"tools" is not a list of objects. Give a JSON schema for each tool.')
     return [dict(tool) for tool in tools]

@@ -11,7 +11,6 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
 from gptmesh.errors import InputError
-from gptmesh.tokenizer.tokenizer import Tokenizer
 
 PIECE_CHARACTERS = 1 << 13  # Longer pieces encode more slowly, and shorter ones need more cuts.
 LONGEST_WORD = 1 << 20  # A longer one is cut anywhere, to bound memory. No text is lost.
@@ -23,36 +22,39 @@ _WORD_EDGES = (  # The safest kind first.
     re.compile(r"(?<=\s)(?=\S)"),
 )
 
+_Encode = Callable[[str], list[int]]
 _Accept = Callable[[str, str], bool]  # Judges a cut by the text before and after it.
 
 
 class Piece(NamedTuple):
     text: str
     n_repeated: int  # Its first tokens, which belong to the piece before it.
+    start: int = 0  # Of its text, in the whole.
 
 
-def encode_in_pieces(text: str, tokenizer: Tokenizer) -> Iterator[int]:
+def encode_in_pieces(text: str, encode: _Encode) -> Iterator[int]:
     """A text's tokens. Given the text whole, the library would take many times its memory."""
-    for piece in cut_for_tokenizer([text], tokenizer):
-        yield from tokenizer.encode(piece.text)[piece.n_repeated :]
+    for piece in cut_for_tokenizer([text], encode):
+        yield from encode(piece.text)[piece.n_repeated :]
 
 
-def cut_for_tokenizer(blocks: Iterable[str], tokenizer: Tokenizer) -> Iterator[Piece]:
+def cut_for_tokenizer(blocks: Iterable[str], encode: _Encode) -> Iterator[Piece]:
     accepted: dict[str, int] = {}  # The text before the latest cut, and its number of tokens.
 
     def no_token_spans(before: str, after: str) -> bool:
         try:
-            alone = tokenizer.encode(before)
-            if tokenizer.encode(before + after)[: len(alone)] != alone:
+            alone = encode(before)
+            if encode(before + after)[: len(alone)] != alone:
                 return False
         except InputError:  # The excerpt may part a letter from its accent. Else it recurs later.
             return False
         accepted[before] = len(alone)
         return True
 
-    context, n_repeated = "", 0
+    context, n_repeated, done = "", 0, 0
     for text in cut_between_words(blocks, no_token_spans):
-        yield Piece(context + text, n_repeated)
+        yield Piece(context + text, n_repeated, done - len(context))
+        done += len(text)
         context, n_repeated = accepted.popitem() if accepted else ("", 0)  # A forced cut has none.
 
 

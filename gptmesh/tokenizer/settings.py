@@ -3,7 +3,7 @@
 import dataclasses
 from typing import Any
 
-from gptmesh import storage
+from gptmesh import ownership, storage
 from gptmesh.errors import InputError, require_known_version
 
 FORMAT_VERSION = 1
@@ -42,7 +42,8 @@ def settings_path(tokenizer_path: str) -> str:
 
 def write_settings(tokenizer_path: str, settings: Settings) -> None:
     fields = {key: getattr(settings, key) for key in ("bos_id", "eos_ids", "tokenizer_config")}
-    storage.write_json(settings_path(tokenizer_path), {"format_version": FORMAT_VERSION, **fields})
+    content = storage.json_bytes({"format_version": FORMAT_VERSION, **fields})
+    ownership.replace(settings_path(tokenizer_path), content, ownership.VERSIONED)
 
 
 def read_settings(tokenizer_path: str) -> Settings | None:

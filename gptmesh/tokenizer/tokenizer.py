@@ -15,8 +15,15 @@ import numpy as np
 import tokenizers
 from numpy.typing import NDArray
 
-from gptmesh import storage
+from gptmesh import ownership
 from gptmesh.errors import InputError
+from gptmesh.tokenizer.offsets import (
+    WHOLE_CHARACTERS,
+    Located,
+    count_prompt_tokens,
+    encode_pair,
+    ids_of,
+)
 from gptmesh.tokenizer.settings import SETTINGS_FILE, Settings, settings_path, write_settings
 from gptmesh.tokenizer.special_tokens import for_plain_text
 
@@ -68,7 +75,7 @@ class Tokenizer:
         changed = _mark_as_special(inner, self.eos_id) | _drop_encoding_options(inner)
         # Where ids are missing, `to_str` prints a warning to stdout, so it is avoided.
         self._json: str = inner.to_str() if changed or text is None else text
-        self._file_adds_tokens = bool(ids_before_text(inner))
+        self.n_put_before = len(ids_before_text(inner))  # By the file's post-processor.
         self._inner = inner
         self._encoder = for_plain_text(inner, self._json)
 
@@ -110,18 +117,21 @@ class Tokenizer:
             named["eos_token"] = self.eos_token
         return {key: value for key, value in named.items() if isinstance(value, str)}
 
+    def id_of(self, token: str) -> int | None:
+        return self._vocab.get(token)
+
     def added_tokens(self) -> dict[int, tokenizers.AddedToken]:
         return dict(self._inner.get_added_tokens_decoder())
 
     def save(self, path: str) -> None:
         """Writes the settings beside it, unless there are none and it needs none."""
         settings = self.settings.without_model()
-        if settings != Settings() or self._file_adds_tokens:
+        if settings != Settings() or self.n_put_before:
             eos_ids = tuple(dict.fromkeys((self.eos_id, *self.eos_ids)))
             write_settings(path, dataclasses.replace(settings, eos_ids=eos_ids))
         else:
-            storage.remove(settings_path(path))
-        storage.write_bytes(path, self.to_json().encode())
+            ownership.make_room(settings_path(path), ownership.VERSIONED)
+        ownership.replace(path, self.to_json().encode(), ownership.FILE)
 
     def to_json(self) -> str:
         return self._json
@@ -155,6 +165,8 @@ class Tokenizer:
 
     def encode_batch(self, texts: Sequence[str]) -> list[list[int]]:
         """Encodes on all cores, and adds no BOS or other special token."""
+        if any(len(text) > WHOLE_CHARACTERS for text in texts):
+            return [ids_of(text, self._encode_whole).tolist() for text in texts]
         return [encoding.ids for encoding in self._run(self._encoder.encode_batch_fast, texts)]
 
     def encode_pairs(self, pairs: Sequence[tuple[str, str]]) -> list[tuple[list[int], int]]:
@@ -162,14 +174,19 @@ class Tokenizer:
 
         A token that straddles the boundary belongs to the completion.
         """
-        wholes = self._run(self._encoder.encode_batch, ["".join(pair) for pair in pairs])
-        prompts = [prompt for prompt, _ in pairs]
+        texts, prompts = ["".join(pair) for pair in pairs], [prompt for prompt, _ in pairs]
+        if any(len(text) > WHOLE_CHARACTERS for text in texts):
+            return [encode_pair(*pair, self._encode_whole) for pair in pairs]
+        wholes = self._run(self._encoder.encode_batch, texts)
         return [
-            (whole.ids, count_prompt_tokens(whole, len(prompt), alone))
+            (whole.ids, count_prompt_tokens(Located.of(whole), len(prompt), np.array(alone)))
             for whole, prompt, alone in zip(
                 wholes, prompts, self.encode_batch(prompts), strict=True
             )
         ]
+
+    def _encode_whole(self, text: str) -> tokenizers.Encoding:
+        return self._run(self._encoder.encode_batch, [text])[0]
 
     def _run(
         self, encode: Callable[..., list[tokenizers.Encoding]], texts: Sequence[str]
@@ -283,15 +300,6 @@ def choose_bos_id(inner: tokenizers.Tokenizer) -> int | None:
 
 def usual_eos_id(vocab: dict[str, int]) -> int | None:
     return next((vocab[marker] for marker in _USUAL_END_MARKERS if marker in vocab), None)
-
-
-def count_prompt_tokens(whole: tokenizers.Encoding, n_characters: int, alone: list[int]) -> int:
-    """`alone` has the ids of the prompt by itself, which may end in other tokens."""
-    # Offsets do not suffice: in a run of fallback bytes, each has the offsets of the whole run.
-    for i, (token, (start, end)) in enumerate(zip(whole.ids, whole.offsets, strict=True)):
-        if (start >= n_characters or end > n_characters) and alone[i : i + 1] != [token]:
-            return i
-    return len(whole)
 
 
 def require_ids_in_range(vocab: dict[str, int]) -> None:

@@ -9,6 +9,7 @@ from gptmesh.config import Config, read_json_object
 from gptmesh.data import prepare_once
 from gptmesh.data.datasets import find_datasets
 from gptmesh.data.manifest import MANIFEST, parse_manifest
+from gptmesh.data.preparation import discard_prepared
 from gptmesh.data.vocabulary import Vocabulary
 from gptmesh.errors import InputError
 from gptmesh.runs.folder import has_datasets, has_own_validation, text_folder, validation_folder
@@ -43,7 +44,7 @@ def prepare_run_data(
             place = validation_folder(folder)
             prepare_once(eval_data, place, of_data, replace=replace, to_score=True, **options)
         elif replace:  # It is from an attempt with other data.
-            storage.remove(validation_folder(folder))
+            discard_prepared(validation_folder(folder))
 
     job.from_chief("the text", lambda: prepare(replace=not resuming))
     differs = False

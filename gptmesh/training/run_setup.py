@@ -1,13 +1,11 @@
 """All that is settled and checked before training: config, data, tokenizer and starting point."""
 
 import dataclasses
-import json
 import logging
 import os
 from collections.abc import Iterator, Sequence
-from typing import Any
 
-from gptmesh import storage
+from gptmesh import ownership, storage
 from gptmesh.cluster.job import Job
 from gptmesh.config import (
     ADAPTER_KEYS,
@@ -18,10 +16,12 @@ from gptmesh.config import (
     load_config,
     write_run_config,
 )
+from gptmesh.config.schema import Sources
 from gptmesh.config.unused import keys_without_effect
 from gptmesh.data import Corpus, order_of
 from gptmesh.data.datasets import absolute_entry, reads_bare_token_files
 from gptmesh.errors import InputError
+from gptmesh.model.second_model import needs_second_model, placed_beside
 from gptmesh.plan.mesh_choice import Auto, check_machine, fit_for_training
 from gptmesh.plan.search import PLANNED_KEYS
 from gptmesh.runs.checkpoint import TOKENIZER, Checkpoint, Snapshot
@@ -30,11 +30,13 @@ from gptmesh.runs.folder import (
     open_run_corpus,
 )
 from gptmesh.runs.job import described, has_devices_for, require_same_weights
-from gptmesh.runs.reference import check_reference, keep_reference
+from gptmesh.runs.plan_inputs import matrices_fit_bfloat16, sources_of_run
+from gptmesh.runs.reference import keep_reference, open_teacher
 from gptmesh.runs.sources import StoredModel, initial_snapshot, open_model, require_same_shape
 from gptmesh.text_files import read_text
-from gptmesh.tokenizer import Tokenizer, load_tokenizer
+from gptmesh.tokenizer import Tokenizer
 from gptmesh.tokenizer.loading import BUILT_IN_TOKENIZERS
+from gptmesh.training import resuming
 from gptmesh.training.run_data import prepare_run_data
 from gptmesh.waiting import waiting
 
@@ -48,6 +50,7 @@ class Run:
     corpus: Corpus
     tokenizer: Tokenizer | None
     start: Snapshot
+    has_other_data: bool  # Than the checkpoint that it resumes from.
     resumed_config: Config | None  # What the checkpoint that it resumes from was trained with.
     notes: Sequence[str]  # Settings that have no effect. Shown once nothing more can be refused.
 
@@ -61,12 +64,12 @@ class Run:
 
     def _write_description(self) -> None:
         folder = self.config.model_path
-        write_run_config(folder, self.config)
         if not self.start.step:  # It may be from an attempt with other settings.
-            storage.remove(Checkpoints(folder, "best").folder)
+            ownership.make_room(Checkpoints(folder, "best").folder, ownership.CHECKPOINTS)
+        keep_reference(self.config, self.start)
+        write_run_config(folder, self.config)
         if self.tokenizer:
             self.tokenizer.save(storage.join(folder, TOKENIZER))
-        keep_reference(self.config, self.start)
 
 
 @waiting("Setting up the run")
@@ -80,14 +83,19 @@ def set_up(
 ) -> Run:
     folder, notes = given.model_path, []
     earlier = load_config(folder) if is_run_folder(folder) and not given.is_run_folder else None
+    source: StoredModel | None
     checkpoint = Checkpoints(folder).to_resume_from(job)
     # An import's checkpoint is at step 0, and is fine-tuned like any other source of weights.
     resumed = checkpoint if checkpoint and checkpoint.step else None
     init_from = given.values.get("init_from", earlier.init_from if earlier else None)
-    source = _source_of_weights(job, checkpoint, init_from)
-    if checkpoint and init_from:  # Its source may have moved since.
-        init_from = checkpoint.config.init_from
-    config = _settle_config(job, given, source, init_from, resuming=resumed is not None)
+    if checkpoint:
+        resuming.require_same_start(checkpoint, folder, init_from)
+        source = StoredModel(checkpoint.config, checkpoint.tokenizer(), checkpoint.snapshot())
+        if init_from and not os.path.exists(init_from):
+            init_from = checkpoint.config.init_from
+    else:
+        source = open_model(init_from, job=job) if init_from else None
+    config = _settle_config(job, given, source, init_from, resumes=resumed is not None)
     config = _with_one_length(given, config)
     if config.mesh_shape is not None and auto != "mesh":
         check_machine(config)
@@ -109,24 +117,26 @@ def set_up(
     with job.chief_first():
         corpus = open_run_corpus(config, order=order_of(resumed.memory if resumed else {}))
     config = config.replace(n_vocab=config.n_vocab or corpus.n_vocab, eos_id=corpus.eos_id)
-    with waiting("Fitting the model to the machine"):
-        config = fit_for_training(config, auto)
-    if config.train_epochs:
-        config = config.replace(train_steps=corpus.steps_for(config.train_epochs))
     tokenizer = _settle_tokenizer(corpus, source)
     if tokenizer:
         chosen = tokenizer if template is None else tokenizer.with_chat_template(template)
         tokenizer = corpus.with_own_template(chosen)
-    job.require_same("the data", {"their data": corpus.fingerprint} | described(config))
-    check_reference(config, tokenizer, resumed.config if resumed else None, job)
     if resumed:
-        _require_same_tokenizer(config, resumed.config, tokenizer)
-        _protect_frozen_base(config, resumed.config)
-        _report_changes(config, corpus, resumed)
+        resuming.require_same_run(config, resumed, given.values.get("teacher"), tokenizer)
+    sources = sources_of_run(config) if resumed else _sources(config, source, tokenizer, job)
+    with waiting("Fitting the model to the machine"):
+        config = fit_for_training(config.replace(sources=sources), auto)
+    if sources.teacher:
+        placed_beside(sources.teacher, config)
+    if config.train_epochs:
+        config = config.replace(train_steps=corpus.steps_for(config.train_epochs))
+    job.require_same("the data", {"their data": corpus.fingerprint} | described(config))
     start = (
         resumed.snapshot() if resumed else initial_snapshot(config, job, source and source.merged())
     )
-    start = dataclasses.replace(start, memory={**start.memory, **corpus.memory})
+    other_data = start.memory.get("data", corpus.fingerprint) != corpus.fingerprint
+    memory = {**resuming.names_as_given(given), **start.memory, **corpus.memory}
+    start = dataclasses.replace(start, memory=memory)
     for key in {"layout": ["layout"], "mesh": ["mesh_shape", "layout"]}.get(auto or "", []):
         if key in given.overridden and given.values[key] not in (None, getattr(config, key)):
             notes.append(f'"{key}" has no effect: the planner was asked to choose it.')
@@ -136,40 +146,42 @@ def set_up(
     notes += _unused_settings(
         given, config, bool(data), bool(eval_data), text_key, source, tokenizer
     )
-    return Run(job, config, corpus, tokenizer, start, resumed.config if resumed else None, notes)
+    before = resumed.config if resumed else None
+    return Run(job, config, corpus, tokenizer, start, other_data, before, notes)
 
 
-def _source_of_weights(
-    job: Job, checkpoint: Checkpoint | None, init_from: str | None
-) -> StoredModel | None:
-    if checkpoint is None:
-        return open_model(init_from, job=job) if init_from else None
-    if init_from and checkpoint.config.init_from not in (init_from, os.path.abspath(init_from)):
-        raise InputError(
-            f'{checkpoint.folder}: did not start from "init_from" {init_from}. To fine-tune that '
-            'model, add --new or choose another "model_path".'
-        )
-    return StoredModel(checkpoint.config, checkpoint.tokenizer(), checkpoint.snapshot())
+def _sources(
+    config: Config, start: StoredModel | None, tokenizer: Tokenizer | None, job: Job
+) -> Sources:
+    def fits_bfloat16(model: StoredModel) -> bool:
+        return matrices_fit_bfloat16(model.config, model.snapshot.weights)
+
+    keeps_start = config.lora_rank or (needs_second_model(config) and not config.teacher)
+    narrow = bool(start and keeps_start and fits_bfloat16(start.merged()))
+    if not config.teacher:
+        return Sources(narrow)
+    teacher = open_teacher(config, tokenizer, job)
+    return Sources(narrow, teacher.config, fits_bfloat16(teacher))
 
 
 def _settle_config(
-    job: Job, given: ConfigValues, source: StoredModel | None, init_from: str | None, resuming: bool
+    job: Job, given: ConfigValues, source: StoredModel | None, init_from: str | None, resumes: bool
 ) -> Config:
     if source is None:
         return _with_absolute_paths(given.build(), None)
     inherited = [*SHAPE_KEYS, "eos_id", "family"]
-    if resuming:
+    if resumes:
         inherited += ADAPTER_KEYS
         if "mesh_shape" not in given.values and has_devices_for(source.config, job):
             inherited += PLANNED_KEYS  # The same mesh gives the same bits.
     config = given.build(**{key: getattr(source.config, key) for key in inherited})
     config = config.replace(n_vocab=config.n_vocab or source.config.n_vocab, init_from=init_from)
-    if resuming:
+    if resumes:
         require_same_shape(config, source.config, config.model_path, resuming=True)
     else:
         where = init_from or config.model_path
         require_same_shape(config, source.config, where, keys=SHAPE_KEYS)
-    return _with_absolute_paths(config, source.config if resuming else None)
+    return _with_absolute_paths(config, source.config if resumes else None)
 
 
 def _with_one_length(given: ConfigValues, config: Config) -> Config:
@@ -230,55 +242,6 @@ def _settle_tokenizer(corpus: Corpus, source: StoredModel | None) -> Tokenizer |
             *(of_data.n_vocab, own.n_vocab),
         )
     return own or of_data
-
-
-def _require_same_tokenizer(config: Config, before: Config, own: Tokenizer | None) -> None:
-    """The key counts only for raw text, and may give another name for the same tokenizer."""
-    spec = config.tokenizer
-    if config.datasets or config.init_from or own is None or spec == before.tokenizer:
-        return
-    if spec == "chars" or load_tokenizer(spec).fingerprint != own.fingerprint:
-        raise InputError(
-            f'{config.model_path}: was trained with "tokenizer" {before.tokenizer}, not {spec}. '
-            "Set that again, or start afresh with --new."
-        )
-
-
-def _protect_frozen_base(config: Config, before: Config) -> None:
-    """Checkpoints store LoRA's base weights as rounded, so a lossy type could not be undone."""
-    if not config.lora_rank or config.weight_dtype == before.weight_dtype:
-        return
-    if config.rounds_weights:
-        raise InputError(
-            f'{config.model_path}: was trained with "weight_dtype" {before.weight_dtype}, and '
-            f"{config.weight_dtype} would round its base for good. Set that again, or start "
-            'another run with this one as "init_from".'
-        )
-    if before.rounds_weights:
-        logger.warning("The base stays rounded to %s, as it was saved.", before.weight_dtype)
-
-
-def _report_changes(config: Config, corpus: Corpus, checkpoint: Checkpoint) -> None:
-    before, now = checkpoint.config.to_dict(), config.to_dict()
-    changed = [key for key in now if now[key] != before[key] and key != "model_path"]
-    for key in changed:
-        logger.info("Changed: %s from %s to %s", key, *map(json.dumps, (before[key], now[key])))
-    other_data = checkpoint.memory.get("data", corpus.fingerprint) != corpus.fingerprint
-    repacked = config.pack_examples != checkpoint.config.pack_examples
-    if other_data or repacked or _data_order(config) != _data_order(checkpoint.config):
-        logger.warning("The data or its order has changed, so some text will repeat or be skipped.")
-
-
-def _data_order(config: Config) -> list[Any]:
-    """All that decides the rows of each step, apart from the content of the data sets."""
-    refs = config.datasets
-    if config.reads_in_order:
-        shuffled = config.seed if config.shuffle_input_filenames else None
-        return [config.train_batch_size, shuffled, [ref.mode == "chunks" for ref in refs]]
-    total = sum(ref.weight for ref in refs)
-    shares = [round(ref.weight / total, 12) for ref in refs]
-    mixture = "rotation" if config.dataset_mixing == "rotation" and len(refs) > 1 else shares
-    return [config.train_batch_size, config.seed, mixture, [(x.mode, x.stitch) for x in refs]]
 
 
 def _why_no_samples(config: Config, tokenizer: Tokenizer | None) -> str | None:

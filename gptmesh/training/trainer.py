@@ -7,8 +7,9 @@ from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import TYPE_CHECKING, Any
 
+from gptmesh import storage
 from gptmesh.cluster.job import Job
-from gptmesh.config import Config, ConfigValues
+from gptmesh.config import Config, ConfigValues, is_run_folder
 from gptmesh.data import Corpus
 from gptmesh.errors import InputError
 from gptmesh.interop.formats import check_exportable
@@ -16,8 +17,9 @@ from gptmesh.mesh.native import describe_device
 from gptmesh.model.weights import count_parameters
 from gptmesh.plan.mesh_choice import Auto
 from gptmesh.runs.checkpoints import Checkpoints
-from gptmesh.runs.folder import claimed_by_job, has_own_validation
+from gptmesh.runs.folder import claimed_by_job, has_own_validation, lies_in
 from gptmesh.runs.trackers import require_trackers
+from gptmesh.training.resuming import refuse_idle_changes, report_changes
 from gptmesh.training.run_setup import Run, set_up
 from gptmesh.waiting import waiting
 
@@ -48,6 +50,8 @@ def train(
     eval_data: Sequence[str] = (),
 ) -> TrainResult:
     """`job` and `given` are those that `join_to_train` gave."""
+    if new:
+        _require_inputs_outside(given, [*data, *eval_data])
     deferred = []
     if job.size > 1:
         from gptmesh.training.hooks.stopping import DeferredFailureHook
@@ -62,6 +66,18 @@ def train(
         if hook.failure:
             raise hook.failure
     return result
+
+
+def _require_inputs_outside(given: ConfigValues, files: Sequence[str]) -> None:
+    """--new moves the whole run folder aside."""
+    folder, keys = given.model_path, given.values
+    named = [keys.get(key) for key in ("init_from", "teacher", "chat_template", "lambada_path")]
+    for path in filter(None, [*named, *files]):
+        if storage.exists(path) and lies_in(path, folder) and is_run_folder(folder):
+            raise InputError(
+                f"{path}: is needed for the new run, and --new would move it aside with the old "
+                'one. Drop --new, and set "model_path" to another folder.'
+            )
 
 
 def train_batches(
@@ -83,7 +99,7 @@ def _train(run: Run, extra_hooks: Sequence["Hook"], profile: bool) -> TrainResul
         check_exportable(config.export_on_best, config, run.tokenizer)
     if first >= config.train_steps:
         key = "train_epochs" if config.train_epochs else "train_steps"
-        logger.info('The run is already at step %d. Raise "%s" to go on.', first, key)
+        _say_it_is_over(run, f'The run is already at step {first}. Raise "{key}" to go on.')
         return TrainResult(config.model_path, first)
     # Imported here so that bad input is refused before TensorFlow loads.
     with waiting("Importing Mesh TensorFlow"):
@@ -96,7 +112,7 @@ def _train(run: Run, extra_hooks: Sequence["Hook"], profile: bool) -> TrainResul
         from gptmesh.training.validation import Validation
 
     if reason := out_of_patience(config, run.start.memory):
-        logger.info('The run has stopped early. Raise "early_stopping_patience" to go on.')
+        _say_it_is_over(run, 'The run has stopped early. Raise "early_stopping_patience" to go on.')
         return TrainResult(config.model_path, first, stop_reason=reason)
     with contextlib.ExitStack() as stack:
         model = stack.enter_context(
@@ -112,6 +128,8 @@ def _train(run: Run, extra_hooks: Sequence["Hook"], profile: bool) -> TrainResul
         if evaluates:
             validation.check_best_metric()
         run.write_description()
+        if run.resumed_config:
+            report_changes(config, run.resumed_config, run.has_other_data)
         _announce(config, first, job)
         if run.tokenizer and not first:
             run.corpus.log_examples(run.tokenizer)
@@ -141,6 +159,12 @@ def _train(run: Run, extra_hooks: Sequence["Hook"], profile: bool) -> TrainResul
             state.stop_reason,
             state.signal or interruption.signal,
         )
+
+
+def _say_it_is_over(run: Run, ending: str) -> None:
+    if run.resumed_config:
+        refuse_idle_changes(run.config, run.resumed_config, run.has_other_data, ending)
+    logger.info("%s", ending)
 
 
 def _announce(config: Config, step: int, job: Job) -> None:

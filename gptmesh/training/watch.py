@@ -5,9 +5,10 @@ import logging
 import time
 from collections.abc import Iterator, Sequence
 
-from gptmesh import storage
+from gptmesh import ownership, storage
 from gptmesh.cluster.job import ONE_PROCESS
 from gptmesh.config import Config, is_run_folder, load_config, read_config_values, shipped_configs
+from gptmesh.config.run_folder import find_run
 from gptmesh.errors import InputError, RunError
 from gptmesh.language_model import LanguageModel
 from gptmesh.plan.mesh_choice import check_machine
@@ -30,11 +31,14 @@ _PLAN_KEYS = ("train_steps", "early_stopping_patience")
 
 def watch(model: str, overrides: Sequence[str], initial: bool) -> Iterator[dict[str, float]]:
     """Gives each new checkpoint's step and metrics, and ends after the run's last."""
+    if (found := find_run(model)) and found[1] is not None:
+        raise InputError(f"{model}: is one checkpoint. Give --watch the run folder.")
     checkpoints = _wait_for_first_checkpoint(model, overrides)
     config = run_config(model, overrides)
     check_machine(config)
     folder = storage.join(config.model_path, "evaluator")
     with locked(folder), contextlib.ExitStack() as stack:
+        ownership.require_own(storage.join(folder, METRICS), ownership.LOG)
         seen = {line["step"] for line in read_lines(storage.join(folder, METRICS))}
         journal = stack.enter_context(contextlib.closing(Journal(folder, max(seen, default=-1))))
         evaluator = _Evaluator(config, _saved_tokenizer(checkpoints), journal)

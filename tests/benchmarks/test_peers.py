@@ -7,6 +7,7 @@ from benchmarks import inputs, jobs
 from benchmarks.contender import Shape
 from gptmesh.config import Config
 from gptmesh.model.weights import weight_shapes
+from tests.sizes import sized
 
 SIZES = {"n_layer": 1, "n_head": 2, "n_embd": 16, "n_ctx": 8, "n_vocab": 31}
 SHAPE = Shape("test", batch=3, **SIZES)
@@ -37,7 +38,6 @@ def folder(tmp_path_factory):
 
 
 def losses(name, task, folder, count):
-    pytest.importorskip(name)
     steps = Steps(count)
     getattr(importlib.import_module(jobs.TRAINERS[name]), task)(SHAPE, folder, steps)
     return steps.losses
@@ -51,8 +51,7 @@ def test_pytorch_and_jax_compute_the_same_losses(task, folder):
     assert (first[-1] < first[0] - 0.1) == (task == "train")
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("name", ["torch", "torch.compile"])
+@pytest.mark.parametrize("name", sized(slow=["torch"], release=["torch.compile"]))
 def test_a_process_of_its_own_gives_every_figure_and_the_same_losses(name, folder):
     expected = losses("torch", "train", folder, 5)
     result = jobs.run(jobs.Job("train", name, SHAPE), folder)

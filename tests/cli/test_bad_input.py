@@ -99,3 +99,18 @@ def test_a_command_that_cannot_work_says_why(arguments, words, tmp_path, monkeyp
     monkeypatch.chdir(tmp_path)
     (tmp_path / "notes.txt").write_text("mine")
     assert_refused(cli(*arguments), *words)
+
+
+def test_escape_codes_in_an_outputs_name_stay_text(short_run, tmp_path, cli):
+    text, name = short_run.parent / "text.txt", str(tmp_path / "\x1b[2J{}")
+    for number, command in enumerate(
+        [
+            ("prepare", text, "--tokenizer=bytes"),
+            ("tokenizer", text, "--vocab-size=260"),
+            ("import", short_run),
+            ("export", short_run, "--format=hf"),
+            ("report", short_run),
+        ]
+    ):
+        status, *shown = cli(*command, "--output", name.format(number))
+        assert status == 0 and "\x1b" not in "".join(shown) and "\\x1b[2J" in shown[0]

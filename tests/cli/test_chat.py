@@ -204,7 +204,7 @@ def test_several_processes_hold_the_same_conversation(tiny):
     assert result.stdout.decode() == printed(tiny.theirs.converse(QUESTIONS)), result.stderr
 
 
-@pytest.mark.slow
+@pytest.mark.release
 def test_smollm2_answers_as_in_transformers_and_stops_by_itself(cli, monkeypatch):
     name = "HuggingFaceTB/SmolLM2-135M-Instruct"
     questions = ["What is the capital of France?", "And what is the capital of Italy?"]

@@ -74,7 +74,7 @@ def test_control_characters_do_not_reach_a_terminal(monkeypatch, capsys):
     assert capsys.readouterr().out == "é\\x1b[2J\\x9b\n"
 
 
-@pytest.mark.slow
+@pytest.mark.release
 def test_the_shakespeare_recipe_reaches_its_loss(test_data, tmp_path):
     text = test_data / "tinyshakespeare.txt"
     result = run_command(

@@ -129,7 +129,7 @@ def test_the_tokenizer_script_leaves_its_output_folder_as_it_is():
     assert Path("text/a.txt").read_text() == TEXTS[0]
 
 
-@pytest.mark.parametrize("count", [200, pytest.param(10_000, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("count", [200, pytest.param(10_000, marks=pytest.mark.release)])
 def test_a_damaged_archive_is_named_and_never_read_in_part(count):
     whole = tar_of({f"{number}.txt": text.encode() for number, text in enumerate(TEXTS)})
     forms = [whole[: 5 * 1024], lzma.compress(whole, preset=0)]

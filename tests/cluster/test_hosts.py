@@ -61,6 +61,22 @@ class ScannedHosts(Hosts):
         targets = [(address, port) for address in addresses_of(host) for port in ports]
         return self.call(OUTSIDER, lambda: list(filter(connects, targets)))
 
+    def reached_by_another_user(self, ports):
+        """From each member host, through loopback and through either host's addresses."""
+        names = ["127.0.0.1", "::1", *(x for host in MEMBERS for x in addresses_of(host))]
+        targets = [f"/dev/tcp/{name}/{port}" for name in names for port in ports]
+        # TCP's second try, which the job's own connections get through on, comes after a second.
+        script = 'for x; do (timeout 2.5 bash -c ": <$x" 2>/dev/null && echo "$x") & done; wait'
+        # Only root can be another user. To the guard, any process outside the job is the same.
+        is_root = Path("/proc/self/uid_map").read_text().split()[2] != "1"
+        nobody = {"user": 65534, "group": 65534, "extra_groups": []} if is_root else {}
+        options = {"stdout": subprocess.PIPE, "text": True, "cwd": "/", **nobody}
+        tries = [
+            self.call(host, subprocess.Popen, ["bash", "-c", script, "-", *targets], **options)
+            for host in MEMBERS
+        ]
+        return [line for process in tries for line in process.communicate()[0].split()]
+
 
 def connects(target):
     with contextlib.suppress(OSError), socket.create_connection(target, 1):
@@ -146,9 +162,10 @@ def scan_under_tf_config(hosts, folder):
         knocking.result()
         ports = [hosts.open_ports(host) for host in MEMBERS]
         reached = [x for host in MEMBERS for x in hosts.reached(host, ports[host])]
+        from_inside = hosts.reached_by_another_user(ports[0])
         (folder / "scanned").touch()
         wait_for_success(ranks)
-    return {"ports": ports, "reached": [*reached, *opened]}
+    return {"ports": ports, "reached": [*reached, *opened], "from inside": from_inside}
 
 
 def scan_under_launch(hosts, folder):
@@ -164,9 +181,12 @@ def scan_under_launch(hosts, folder):
         wait_until(lambda: launcher.poll() is not None or (log.exists() and log.read_text()))
         launcher.stdout.close()
         ports = hosts.open_ports(0)
-        reached = hosts.reached(0, ports)
+        found = {
+            "reached": hosts.reached(0, ports),
+            "from inside": hosts.reached_by_another_user(ports),
+        }
         launcher.send_signal(signal.SIGHUP)
-        return {"ports": ports, "reached": reached, "status": launcher.wait(PATIENCE)}
+        return found | {"ports": ports, "status": launcher.wait(PATIENCE)}
     finally:
         launcher.kill()
 
@@ -179,6 +199,7 @@ def run_jobs(folder):
         dual = {"family": socket.AF_INET6, "dualstack_ipv6": True}
         with hosts.call(0, socket.create_server, ("", 80), **dual):
             wait_until(lambda: len(hosts.reached(0, [80])) == 2)  # The outsider's network works.
+            assert len(hosts.reached_by_another_user([80])) == 6  # And so do the other user's.
         report["launch"] = scan_under_launch(hosts, folder)
         report["TF_CONFIG"] = scan_under_tf_config(hosts, folder)
         with hosts.job(OVER_IPV6, lose_the_link, folder) as ranks:
@@ -222,6 +243,11 @@ def test_two_hosts_give_one_processs_losses_across_an_outage_of_20_seconds(folde
 def test_a_third_host_reaches_none_of_the_jobs_ports(report, start):
     assert len(report[start]["ports"]) == 2 and all(report[start]["ports"])
     assert report[start]["reached"] == []
+
+
+@pytest.mark.parametrize("start", ["launch", "TF_CONFIG"])
+def test_another_user_of_the_jobs_own_hosts_reaches_none_of_them(report, start):
+    assert report[start]["from inside"] == []
 
 
 @pytest.mark.parametrize(

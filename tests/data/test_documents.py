@@ -64,7 +64,9 @@ def test_another_field_can_hold_the_text(write):
 
 
 def test_parquet_rows_are_documents(tmp_path, write):
-    pyarrow, parquet = pytest.importorskip("pyarrow"), pytest.importorskip("pyarrow.parquet")
+    import pyarrow
+    from pyarrow import parquet
+
     parquet.write_table(pyarrow.table({"text": TEXTS}), tmp_path / "a.parquet")
     assert list(read_documents(tmp_path / "a.parquet")) == TEXTS
     parquet.write_table(pyarrow.table({"text": ["a" * 10**5] * 300}), tmp_path / "bomb.parquet")

@@ -116,10 +116,12 @@ def test_a_masked_row_keeps_its_bos(opened):
 
 @pytest.mark.slow
 def test_fine_tuning_has_transformers_loss_from_bos(write, tmp_path, uncompiled):
+    import torch
+    import transformers
+
     import gptmesh
     from tests.helpers import logged
 
-    torch, transformers = pytest.importorskip("torch"), pytest.importorskip("transformers")
     tokenizer = transformers.PreTrainedTokenizerFast(
         tokenizer_file=SPACED, bos_token="<s>", eos_token="</s>"
     )

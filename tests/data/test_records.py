@@ -199,7 +199,6 @@ def test_a_remote_file_that_is_replaced_is_indexed_again(scans, tmp_path, monkey
     monkeypatch.setattr(record_index, "_SAMPLE_BYTES", 8)
     path = f"ram://{tmp_path.name}.tfrecords"
     for token in (2, 2, 3):
-        storage.remove(path)
         storage.write_bytes(path, records_around(token))
         monkeypatch.setattr(storage, "modified_at", lambda _, time=token: time)
         assert record_index.load_index(path, 0, str(tmp_path)).largest_id == token

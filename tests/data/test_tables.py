@@ -234,7 +234,8 @@ def test_a_data_sets_folder_is_used_by_its_splits(
 
 
 def test_a_folder_that_datasets_saved_is_read(tmp_path, read_with_tensorflow):
-    datasets = pytest.importorskip("datasets")
+    import datasets
+
     texts = {"train": ["a", "b", "c"], "validation": ["d"], "test": ["e"]}
     splits = {name: datasets.Dataset.from_dict({"text": rows}) for name, rows in texts.items()}
     datasets.DatasetDict(splits).save_to_disk(tmp_path / "in", num_shards={"train": 2})

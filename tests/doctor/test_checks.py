@@ -31,6 +31,7 @@ def assert_plan_takes_the_flags(report, cli):
     return flags
 
 
+@pytest.mark.slow
 def test_it_passes_alone_and_leaves_nothing(cli, tmp_path):
     status, report, _ = cli("doctor", "--folder", tmp_path / "new/runs")
     assert status == 0 and report.count("\nok ") == 4 and report.count("\nskipped ") == 2, report
@@ -45,7 +46,7 @@ def test_it_passes_under_launch(cli, tmp_path):
     assert "--bandwidth" in assert_plan_takes_the_flags(result.stdout, cli)
 
 
-@pytest.mark.slow
+@pytest.mark.release
 def test_it_passes_on_the_kernels_that_gpus_use(cli, tmp_path, tensorflow_kernels):
     status, report, _ = cli("doctor", "--folder", tmp_path)
     assert status == 0 and "Kernels: tensorflow" in report and report.count("\nok ") == 4, report

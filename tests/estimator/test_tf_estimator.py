@@ -43,7 +43,7 @@ def test_model_fn_trains_evaluates_and_predicts_under_our_estimator(tmp_path):
     exercise(lambda config: gptmesh.Estimator(gptmesh.model_fn, {"config": config}), tmp_path)
 
 
-@pytest.mark.skipif(not hasattr(tf, "estimator"), reason="tf.estimator needs TensorFlow 2.15")
+@pytest.mark.tensorflow_2_15
 def test_model_fn_gives_the_same_under_the_original_estimator(tmp_path):
     def original(config):
         settings = tf.estimator.RunConfig(session_config=gptmesh.session_config(config))

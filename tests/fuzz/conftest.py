@@ -8,7 +8,7 @@ from gptmesh.errors import InputError
 HANG_SECONDS = 20  # Of processor time, for one input that should take milliseconds.
 
 
-@pytest.fixture(params=[200, pytest.param(10_000, marks=pytest.mark.slow)])
+@pytest.fixture(params=[200, pytest.param(10_000, marks=pytest.mark.release)])
 def fuzz(request, tmp_path, monkeypatch):
     """Gives each input to `read`. It must refuse it with our error, or pass `check`."""
     monkeypatch.chdir(tmp_path)

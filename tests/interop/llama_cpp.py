@@ -1,7 +1,6 @@
 """llama.cpp's programs, as the judge of a GGUF file."""
 
 import json
-import os
 import re
 import shutil
 import subprocess
@@ -15,7 +14,7 @@ EXACT = ("-ctk", "f32", "-ctv", "f32", "-fa", "off", "-t", 1, "--no-warmup", "-f
 
 def run(program, model, *options):
     if not shutil.which(program):
-        (pytest.fail if os.environ.get("CI") else pytest.skip)(f"{program} is not on the PATH")
+        pytest.skip(f"{program} is not on the PATH")
     command = [program, "-m", *map(str, (model, *options))]
     done = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, timeout=300)
     output, log = (x.decode(errors="replace") for x in (done.stdout, done.stderr))

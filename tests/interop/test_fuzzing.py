@@ -21,7 +21,7 @@ from gptmesh.interop.hf_tensors import HfTensor, Part
 from gptmesh.interop.safetensors_files import MAX_INDEX_BYTES, TensorFiles, shard_names
 from tests.interop.tiny_models import refusal, their_model
 
-COUNTS = pytest.mark.parametrize("count", [200, pytest.param(10_000, marks=pytest.mark.slow)])
+COUNTS = pytest.mark.parametrize("count", [200, pytest.param(10_000, marks=pytest.mark.release)])
 EPSILONS = ("layer_norm_epsilon", "rms_norm_eps")
 ODD_VALUES = [
     *(None, True, False, 0, 1, 2, 4, 8, -1, 2**31, 2**64, 10**400, 0.5, 2.0, 1e-300),

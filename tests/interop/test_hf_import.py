@@ -220,7 +220,7 @@ assert not {"torch", "transformers", "tensorflow"} & set(sys.modules)
     np.testing.assert_array_equal(imported_logits(tmp_path / "copy"), imported_logits(source))
 
 
-@pytest.mark.slow
+@pytest.mark.release
 @pytest.mark.parametrize(
     "name", ["EleutherAI/gpt-neo-125m", "openai-community/gpt2", "distilbert/distilgpt2"]
 )

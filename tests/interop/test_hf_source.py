@@ -10,8 +10,10 @@ import threading
 import huggingface_hub
 import pytest
 
+import gptmesh
 from gptmesh.interop.hf_import import open_hf_model
 from tests.interop.tiny_models import edit_json, refusal, save_their_model, their_model
+from tests.tokenizer.hf_folders import byte_level, save_tokenizer
 
 
 class HubHandler(http.server.BaseHTTPRequestHandler):
@@ -123,3 +125,25 @@ def test_following_the_advice_mends_a_damaged_file_in_the_cache(hub, tmp_path):
     os.truncate(next((tmp_path / "cache").rglob("model-00001-*.safetensors")), 100)
     os.remove(re.search("Delete (.+) and fetch", refusal(open_hf_model, "someone/tiny"))[1])
     assert (open_hf_model("someone/tiny").weights.read("wte") == expected).all()
+
+
+def test_offline_a_model_is_not_read_without_its_tokenizers_settings(hub, monkeypatch, tmp_path):
+    (hub.folder / "tokenizer_config.json").write_text('{"chat_template": "x"}')
+    open_hf_model("someone/tiny")
+    next((tmp_path / "cache").rglob("tokenizer_config.json")).unlink()
+    go_offline(monkeypatch)
+    assert "tokenizer_config.json, with the special tokens" in refusal(
+        open_hf_model, "someone/tiny"
+    )
+
+
+def test_a_folder_with_both_a_whole_model_and_adapters_is_refused(tmp_path):
+    folder = save_their_model(their_model("gpt2"), tmp_path)
+    (tmp_path / "adapter_config.json").write_text("{}")
+    assert "both a whole model and adapters" in refusal(gptmesh.load, folder)
+
+
+def test_a_model_whose_texts_begin_with_two_tokens_is_refused(tmp_path):
+    their_model("gpt2", vocab_size=320).save_pretrained(tmp_path)
+    folder = save_tokenizer(tmp_path, byte_level("<s> </s> $A"))
+    assert "puts 2 tokens before each text" in refusal(open_hf_model, folder)

@@ -189,3 +189,13 @@ def test_gpt_neos_command_line_goes_on_from_its_checkpoint_and_leaves_it_alone(
     status, output, errors = cli("--model", config, "--predict")
     assert status == 0 and output and "Importing" not in errors
     assert {path: path.read_bytes() for path in theirs} == theirs
+
+
+def test_gpt2s_tokenizer_is_not_assumed_for_another_vocabulary(variables, tmp_path, cli):
+    save(tmp_path / "neo", variables)
+    keys = {"n_layer": 2, "n_head": 2, "n_embd": 32, "n_ctx": 12, **LOCAL}
+    config, _ = write_run_inputs(tmp_path, **keys, datasets=["lost"])
+    status, _, errors = cli(
+        "import", tmp_path / "neo", "--config", config, "--output", tmp_path / "o"
+    )
+    assert status == 2 and "257 ids are not GPT-2's" in errors

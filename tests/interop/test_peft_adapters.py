@@ -1,5 +1,7 @@
 """Adapters in and out, held to PEFT; and what `hf` and `peft` folders share."""
 
+import dataclasses
+
 import huggingface_hub
 import numpy as np
 import peft
@@ -129,6 +131,8 @@ def test_adapters_are_not_exported_for_a_base_that_is_not_theirs(tmp_path):
     base.model.norm.weight.data += 1
     base.save_pretrained(tmp_path / "base")
     assert '"ln_f/g" is not that of' in refusal(ours.export, "peft", output)
+    rounded = dataclasses.replace(ours, config=ours.config.replace(weight_dtype="int8"))
+    assert '"ln_f/g" is not that of' in refusal(rounded.export, "peft", output)
     assert not (tmp_path / "peft").exists()
 
 

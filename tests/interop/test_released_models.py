@@ -20,7 +20,7 @@ from tests.helpers import gradients, on_mesh
 from tests.interop import llama_cpp
 from tests.interop.tiny_models import their_logits
 
-pytestmark = pytest.mark.slow
+pytestmark = pytest.mark.release
 
 PYTHIA, SMOLLM = "EleutherAI/pythia-70m", "HuggingFaceTB/SmolLM2-135M-Instruct"
 TEXT = "It was the best of times, it was the worst of times: naïve, 日本語, 1859. " * 2

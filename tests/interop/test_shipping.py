@@ -76,6 +76,7 @@ def transformers_logits(folder):
     return theirs(torch.tensor(TOKENS).long()).logits.detach()
 
 
+@pytest.mark.slow
 def test_the_savedmodel_scores_and_samples_with_tensorflow_alone(run, model, tmp_path, cli):
     assert cli("export", run, "--format", "savedmodel", "--output", tmp_path)[0] == 0
     arguments = tmp_path, json.dumps(TOKENS.tolist()), json.dumps(SAMPLING)
@@ -123,6 +124,7 @@ def test_adapters_alone_are_trained_and_are_merged_on_export(run, model, tmp_pat
     np.testing.assert_allclose(transformers_logits(tmp_path / "hf"), unmerged, atol=1e-4)
 
 
+@pytest.mark.slow
 def test_the_keras_layer_trains_and_survives_save_and_load(run, model, tmp_path):
     keras, layer = tf.keras, gptmesh.keras_layer(run)
     np.testing.assert_allclose(layer(TOKENS), model.logits(TOKENS), atol=1e-4)

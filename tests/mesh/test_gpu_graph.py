@@ -7,9 +7,12 @@ import gptmesh
 from benchmarks.graph_size import training_graph
 from gptmesh.cluster.job import ONE_PROCESS
 from gptmesh.mesh import session
+from gptmesh.mesh.kernel import inline_kernels
 from gptmesh.mesh.placement import PlacementMesh
 from gptmesh.mesh.variables import VariableStore
 from gptmesh.model.weights import weight_specs
+from gptmesh.plan.estimate import Planner
+from gptmesh.plan.hardware import gpu
 from gptmesh.runtime import tf
 from tests.helpers import (
     EXPERTS,
@@ -70,6 +73,43 @@ def test_with_a_process_for_each_of_8_gpus_the_loop_sends_and_casts_no_weight(mo
     assert narrowed_weights(body, config) == []
 
 
+def all_operations(graph):
+    inside = (function.graph.get_operations() for function in graph._functions.values())
+    return [*graph.get_operations(), *(op for operations in inside for op in operations)]
+
+
+def sent_by(op):
+    """The bytes that one device sends, around a ring."""
+    n = int(tf.get_static_value(op.inputs[1]))
+    size = op.inputs[0].shape.num_elements() * op.inputs[0].dtype.size
+    rounds = {"CollectiveReduceV2": 2, "CollectiveReduceScatterV2": 1, "CollectiveGatherV2": n}
+    return rounds[op.type] * size * (n - 1) / n
+
+
+@pytest.mark.parametrize(
+    ("mesh", "keys"),
+    [
+        ("x:2,y:2 batch:x,heads:y,intermediate_expanded:y,vocab:y", {"split_slots": True}),
+        ("x:4 batch:x", {}),
+        ("x:4 batch:x", {"split_weights": True}),
+        ("x:2,y:2 sequence:x,embd:y", {"precision": "float16"}),
+    ],
+)
+def test_nccl_gets_no_all_to_all_and_the_plan_counts_what_it_does_get(mesh, keys, monkeypatch):
+    with_gpus(monkeypatch)
+    narrow = {"precision": "bfloat16", "reduce_dtype": "bfloat16", "n_ctx": 64, "n_embd": 64}
+    config = small_config(**narrow | keys | on_mesh(mesh), n_layer=1, attention_types=None)
+    with inline_kernels():
+        graph = training_graph(config, 4)
+    collectives = [op for op in all_operations(graph) if op.type.startswith("Collective")]
+    assert {op.get_attr("communication_hint") for op in collectives} == {b"nccl"}
+    assert not [op for op in collectives if "AllToAll" in op.type]
+    sums = [op for op in collectives if "Reduce" in op.type and op.inputs[0].dtype.is_floating]
+    assert {op.inputs[0].dtype for op in sums} == {tf.float32}
+    planned = Planner(config, gpu()).estimate(config).work.sent
+    assert planned == pytest.approx(sum(map(sent_by, collectives)), rel=0.05)
+
+
 def test_a_gpu_with_no_room_for_a_16_bit_copy_casts_at_each_use(monkeypatch):
     with_gpus(monkeypatch, GIB // 4)
     config = gpt2_on_8_gpus()
@@ -81,6 +121,7 @@ def launches(operations):
     return sum(op.type not in NO_LAUNCH for op in operations)
 
 
+@pytest.mark.slow
 def test_a_steps_launches_are_few_and_follow_the_gpus_memory(monkeypatch):
     with_gpus(monkeypatch, 4 * GIB)
     on_small_gpu = launches(loop_body(training_graph(gpt2_on_8_gpus(), 8)))
@@ -121,6 +162,7 @@ def weights_sent_in_the_loop(config):
     return sent
 
 
+@pytest.mark.slow
 def test_one_process_with_8_gpus_copies_weights_before_the_loop(
     monkeypatch, uncompiled, tensorflow_kernels
 ):

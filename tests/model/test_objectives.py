@@ -8,7 +8,7 @@ import torch
 from torch.nn import functional as F
 
 import gptmesh
-from gptmesh.config import Config
+from gptmesh.config import Config, write_run_config
 from gptmesh.estimator.spec import ModeKeys
 from gptmesh.interop.hf_import import open_hf_model
 from gptmesh.model.weights import weight_shapes, without_adapters
@@ -127,6 +127,7 @@ def test_dpos_loss_and_gradients_are_trls(tmp_path):
     _, frozen = imported(reference, tmp_path / "reference")
     keys = {"objective": "dpo", "dpo_beta": 0.4, "beta1": 0, "gradient_clipping": None}
     config, arrays = imported(policy, tmp_path / "policy", **keys, model_path=str(tmp_path / "run"))
+    write_run_config(config.model_path, config)
     keep_reference(config, snapshot_of(frozen))
     trained = train_steps(config, 1, arrays, pair_batch, tmp_path / "run")
     expected = trl_step(policy, reference, tmp_path / "policy", 0.4)

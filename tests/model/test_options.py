@@ -132,13 +132,16 @@ def test_entmax_sampling_has_entmaxs_probabilities(spread):
 class TestUncompiled:
     @pytest.mark.slow
     @pytest.mark.parametrize("name", OPTIONS)
-    def test_an_option_matches_pytorch_and_learns(self, name):
-        config = small_config(**OPTIONS[name])
-        assert_matches_pytorch(config)
-        losses = train_steps(config, 60).series("loss")
+    def test_an_option_matches_pytorch(self, name):
+        assert_matches_pytorch(small_config(**OPTIONS[name]))
+
+    @pytest.mark.release
+    @pytest.mark.parametrize("name", OPTIONS)
+    def test_a_model_learns_with_each_option(self, name):
+        losses = train_steps(small_config(**OPTIONS[name]), 60).series("loss")
         assert losses[-1] < losses[0] / 4
 
-    @pytest.mark.slow
+    @pytest.mark.release
     @pytest.mark.parametrize("name", ACTIVATIONS)
     def test_a_model_learns_with_each_activation(self, name):
         config = small_config(n_layer=1, attention_types=[[["none"], 1]], activation_function=name)

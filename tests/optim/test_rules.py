@@ -54,7 +54,8 @@ def as_matrices(name, x):
 
 
 def with_pytorch(make_optimizers):
-    torch = pytest.importorskip("torch")
+    import torch
+
     weights = {name: x.copy() for name, x in WEIGHTS.items()}
     views = {name: list(map(torch.from_numpy, as_matrices(name, x))) for name, x in weights.items()}
     optimizers = make_optimizers(torch, views)
@@ -73,7 +74,8 @@ def with_pytorch(make_optimizers):
 
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_adafactor_matches_transformers(layout):
-    reference = pytest.importorskip("transformers.optimization").Adafactor
+    from transformers.optimization import Adafactor as reference
+
     beta1 = 0.0 if layout.get("split_slots") else 0.9
     settings = {"lr": 0.01, "eps": (1e-4, 0.5), "beta1": beta1 or None, "relative_step": False}
     expected = with_pytorch(
@@ -113,7 +115,7 @@ def muon_and_adamw(torch, views):
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_muon_matches_pytorch(layout, monkeypatch):
     # PyTorch iterates in bfloat16, which would hide a fault of a hundredth.
-    monkeypatch.setattr(pytest.importorskip("torch").Tensor, "bfloat16", lambda x: x.clone())
+    monkeypatch.setattr("torch.Tensor.bfloat16", lambda x: x.clone())
     if layout:
         monkeypatch.setattr(optimizer, "ROUND_ELEMENTS", 0)
     settings = {"muon_lr": 0.03, "muon_momentum": 0.9, "muon_steps": 4, "weight_decay": 0.1}

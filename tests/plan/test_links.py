@@ -105,17 +105,33 @@ def test_traffic_of_each_way_to_keep_weights():
     def relative(**keys):
         return estimate(no_bias=True, **keys).work.sent / plain
 
-    assert relative(reduce_dtype="bfloat16") == 0.5
+    # NCCL sums in float32, so only the gather is narrow.
+    assert relative(reduce_dtype="bfloat16") == 0.75
+    assert relative(reduce_dtype="bfloat16", kind="cpu-cluster") == 0.5
     assert relative(split_slots=True) == 1
-    assert relative(split_slots=True, reduce_dtype="bfloat16") == pytest.approx(0.75, abs=0.01)
+    both = {"split_slots": True, "reduce_dtype": "bfloat16"}
+    assert relative(**both) == pytest.approx(1, abs=0.01)
+    assert relative(**both, kind="cpu-cluster") == pytest.approx(0.75, abs=0.01)
     assert relative(split_weights=True) == pytest.approx(1.5, abs=0.02)
     assert relative(split_weights=True, tokens_per_mb_per_replica=16) == pytest.approx(3, abs=0.04)
     assert relative(reduce_dtype="bfloat16", kind="cpu") == 1
 
 
-def test_a_tpu_sums_16_bit_activations_as_float32():
+def test_accelerators_sum_16_bit_activations_as_float32():
     wide, narrow = (
         [estimate("x:2 heads:x", kind, precision=precision).work.sent for kind in ("gpu", "tpu")]
         for precision in ("float32", "bfloat16")
     )
-    assert narrow == [wide[0] / 2, wide[1]]
+    assert narrow == [wide[0] * 3 / 4, wide[1]]
+
+
+def test_the_manuals_projection_is_the_planners(cli, request):
+    printed = cli("plan", "llama_8B", "--hardware=h100", "--nodes=8")[1].splitlines()
+    pages = [
+        (request.config.rootpath / f"docs/{x}.md").read_text("utf-8")
+        for x in ("planning", "scaling")
+    ]
+    shown = pages[0].split("```text\n")[1].split("```")[0].splitlines()
+    assert len(shown) > 10 and [x for x in shown if x not in (*printed, "...")] == []
+    speed = next(x for x in reversed(shown) if x.startswith("config")).split()[-5]
+    assert f"projects {speed} tokens a second" in pages[1]

@@ -1,4 +1,5 @@
 import json
+import shutil
 from concurrent.futures import ThreadPoolExecutor, wait
 
 import numpy as np
@@ -84,7 +85,7 @@ def test_an_unfinished_save_is_ignored_and_later_cleared(folder):
     checkpoints = Checkpoints(folder)
     for step in (1, 2):
         save(checkpoints, step)
-    storage.remove(storage.join(checkpoints.path(2), "manifest.json"))
+    storage.delete_file(storage.join(checkpoints.path(2), "manifest.json"))
     assert checkpoints.latest(ONE_PROCESS).step == 1
     save(checkpoints, 3)
     checkpoints.prune(3, keep=5)
@@ -147,7 +148,7 @@ def test_an_opened_checkpoint_stays_readable_when_it_is_pruned(tmp_path):
     checkpoints = Checkpoints(str(tmp_path))
     save(checkpoints, 1)
     opened = checkpoints.latest(ONE_PROCESS)
-    storage.remove(checkpoints.path(1))
+    shutil.rmtree(checkpoints.path(1))
     np.testing.assert_array_equal(opened.read("w"), VALUES)
 
 
@@ -156,5 +157,5 @@ def test_the_best_is_chosen_anew_when_the_evaluation_changes(tmp_path):
     kept = []
     for step, (loss, tokens) in enumerate([(2, 9), (3, 9), (np.nan, 9), (5, 7), (4, 7)]):
         keeper.offer(step, {"loss": loss, "tokens": tokens}, lambda: [("w", (), np.float32(0))])
-        kept += Checkpoints(str(tmp_path), "best").steps()
-    assert kept == [0, 0, 0, 3, 4]
+        kept.append(Checkpoints(str(tmp_path), "best").steps())
+    assert kept == [[0], [0], [0], [0, 3], [0, 4]]

@@ -5,12 +5,11 @@ import time
 from xml.etree import ElementTree
 
 import pytest
+from tensorboard.backend.event_processing import plugin_event_accumulator as loader
 
 from gptmesh import storage
 from gptmesh.runs.events import EventWriter
 from gptmesh.runtime import tf
-
-loader = pytest.importorskip("tensorboard.backend.event_processing.plugin_event_accumulator")
 
 
 def load(folder, tag, plugin):
@@ -64,12 +63,13 @@ def test_a_remote_folder_works_like_a_local_one(tmp_path):
     remote = f"ram://{tmp_path.name}"
     log(remote, 0, {1: 9, 2: 8})
     log(remote, 1, {2: 7})
-    storage.move(remote, str(tmp_path))
+    storage.copy(remote, str(tmp_path))
     assert load(tmp_path, "loss", "scalars") == [(1, 9), (2, 7)]
 
 
 def test_a_write_that_fails_is_an_os_error_that_names_the_file(tmp_path):
-    resource = pytest.importorskip("resource")
+    import resource
+
     writer = EventWriter(str(tmp_path), 0)
     limits = resource.getrlimit(resource.RLIMIT_FSIZE)
     resource.setrlimit(resource.RLIMIT_FSIZE, (1 << 20, limits[1]))

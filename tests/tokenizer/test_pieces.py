@@ -3,6 +3,9 @@ import tokenizers
 from tokenizers import models, normalizers, pre_tokenizers, trainers
 
 from gptmesh.tokenizer import Tokenizer, load_tokenizer, pieces
+from gptmesh.tokenizer.chat import ChatTemplate
+from tests.chat_data import turn
+from tests.tokenizer import hf_folders
 
 STYLES = {
     "gpt2": (None, pre_tokenizers.ByteLevel(add_prefix_space=False)),
@@ -14,8 +17,8 @@ STYLES = {
 
 
 def encode_in_pieces(text, tokenizer):
-    cut = list(pieces.cut_for_tokenizer([text[:777], text[777:]], tokenizer))
-    return cut, [token for text, n_repeated in cut for token in tokenizer.encode(text)[n_repeated:]]
+    cut = list(pieces.cut_for_tokenizer([text[:777], text[777:]], tokenizer.encode))
+    return cut, [token for x in cut for token in tokenizer.encode(x.text)[x.n_repeated :]]
 
 
 @pytest.mark.parametrize("style", STYLES)
@@ -40,3 +43,25 @@ def test_text_with_no_word_ends_is_still_cut_and_kept_whole(monkeypatch):
     cut, ids = encode_in_pieces("ACGT" * 2000, load_tokenizer("bytes"))
     assert max(len(piece.text) for piece in cut) < 1400
     assert bytes(ids) == b"ACGT" * 2000
+
+
+@pytest.mark.parametrize("make", [hf_folders.byte_level, hf_folders.spaced])
+def test_a_long_conversation_or_pair_is_the_same_in_pieces(make, tmp_path, monkeypatch):
+    source = "{% for m in messages %}<s>{{ m.role }}\n{{ m.content }}<end_of_turn>{% endfor %}"
+    source += "{% if add_generation_prompt %}<s>assistant\n{% endif %}"
+    tokenizer = load_tokenizer(hf_folders.save_tokenizer(tmp_path, make(), chat_template=source))
+    template = ChatTemplate.of(tokenizer)
+    texts = ["".join(hf_folders.random_texts(1 + seed % 20, seed)) for seed in range(40)]
+    messages = [turn(["user", "assistant"][i % 2], text) for i, text in enumerate(texts)]
+    pair = "".join(texts[:20]), "".join(texts[20:])
+
+    def encoded():
+        ids, trained = template.encode_for_training(messages)
+        whole = template.encode(messages), template.encode_pair(*pair)
+        return ids.tolist(), trained.tolist(), whole, tokenizer.encode_pairs([pair])
+
+    at_once = encoded()
+    monkeypatch.setattr(pieces, "PIECE_CHARACTERS", 300)
+    for module in ("offsets", "tokenizer"):
+        monkeypatch.setattr(f"gptmesh.tokenizer.{module}.WHOLE_CHARACTERS", 300)
+    assert len(pair[0]) > 3000 and encoded() == at_once

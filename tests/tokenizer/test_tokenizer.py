@@ -149,7 +149,8 @@ def test_stored_truncation_and_padding_do_not_touch_the_text():
 
 @pytest.mark.slow
 def test_transformers_reads_the_json(tokenizer, write, tmp_path):
-    transformers = pytest.importorskip("transformers")
+    import transformers
+
     write("hf/tokenizer.json", tokenizer.to_json())
     write("hf/tokenizer_config.json", '{"tokenizer_class": "PreTrainedTokenizerFast"}')
     theirs = transformers.AutoTokenizer.from_pretrained(tmp_path / "hf")

@@ -1,65 +1,57 @@
-"""Real processes, killed with SIGKILL. GPTMESH_TEST_KILLS sets how often."""
+"""Real processes, killed with SIGKILL."""
 
 import json
-import os
 import random
-import subprocess
 import time
 
 import pytest
 
 from gptmesh.runs.checkpoints import Checkpoints
+from tests.forked import start, status_of
 from tests.helpers import (
     DROPOUT,
     assert_same_bits,
-    command,
     logged,
-    run_command,
     stored_arrays,
     write_run_inputs,
 )
-
-pytestmark = pytest.mark.slow
-
-KILLS = int(os.environ.get("GPTMESH_TEST_KILLS", 4))
-
-
-def start(*arguments):
-    return subprocess.Popen(command(*arguments), stdout=subprocess.DEVNULL)
+from tests.sizes import sized
 
 
 def wait_until(condition, process):
     deadline = time.monotonic() + 600
     while not condition():
-        assert process.poll() is None and time.monotonic() < deadline
+        assert process.is_alive() and time.monotonic() < deadline
         time.sleep(0.001)
 
 
 def kill(process):
     process.kill()
-    assert process.wait() == -9
+    assert status_of(process) == -9
 
 
-def test_a_run_killed_at_random_moments_ends_with_the_same_bits_and_losses(tmp_path):
-    keys = DROPOUT | {"n_embd": 128, "train_steps": 100 + 20 * KILLS, "steps_per_checkpoint": 3}
+@pytest.mark.parametrize("kills", sized(slow=[4], release=[24]))
+def test_a_run_killed_at_random_moments_ends_with_the_same_bits_and_losses(kills, tmp_path):
+    keys = DROPOUT | {"n_embd": 128, "train_steps": 100 + 20 * kills, "steps_per_checkpoint": 3}
     keys |= {"keep_checkpoints": 2, "eval_steps": 0}
     config, text = write_run_inputs(tmp_path / "unbroken", **keys)
-    assert run_command("train", config, "--data", text).returncode == 0
+    assert status_of(start("train", config, "--data", text)) == 0
     config, text = write_run_inputs(tmp_path / "killed", **keys)
     run, unbroken = tmp_path / "killed/run", tmp_path / "unbroken/run"
     checkpoints, generator = Checkpoints(str(run)), random.Random(0)
-    for number in range(KILLS):
+    for number in range(kills):
         last, process = (
             max(checkpoints.begun_steps(), default=0),
             start("train", config, "--data", text),
         )
         if number % 4 == 0:  # While it prepares data, restores or compiles.
-            time.sleep(generator.uniform(0.2, 4))
+            wait_until((run / ".lock").exists, process)
+            time.sleep(generator.uniform(0, 0.3))
         else:
             wait_until(lambda last=last: max(checkpoints.begun_steps(), default=0) > last, process)
             time.sleep(generator.uniform(0, 0.08) if number % 2 == 0 else 0)
         kill(process)
-    assert run_command("train", config, "--data", text).returncode == 0
+    assert status_of(start("train", config, "--data", text)) == 0
     assert_same_bits(stored_arrays(run), stored_arrays(unbroken))
     found, expected = (
         [(x["step"], x["loss"]) for x in logged(r, "train")] for r in (run, unbroken)
@@ -67,6 +59,7 @@ def test_a_run_killed_at_random_moments_ends_with_the_same_bits_and_losses(tmp_p
     assert found == expected
 
 
+@pytest.mark.slow
 def test_trainer_and_evaluator_each_killed_once_agree_with_one_off_evaluations(tmp_path, cli):
     # So little text is soon learnt by heart, which makes an early step the best.
     keys = {"train_steps": 600, "steps_per_checkpoint": 200, "eval_steps": 0, "log_every": 100}
@@ -81,7 +74,7 @@ def test_trainer_and_evaluator_each_killed_once_agree_with_one_off_evaluations(t
         wait_until(scores.exists, evaluator)
         kill(evaluator)
         trainer, evaluator = start(*train), start(*watch)
-        assert (trainer.wait(600), evaluator.wait(600)) == (0, 0)
+        assert (status_of(trainer), status_of(evaluator)) == (0, 0)
     finally:
         trainer.kill()
         evaluator.kill()

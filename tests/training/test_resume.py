@@ -16,6 +16,7 @@ from tests.helpers import (
     StopAt,
     assert_all_close,
     assert_same_bits,
+    contents,
     logged,
     on_mesh,
     stored_arrays,
@@ -70,10 +71,6 @@ def test_a_checkpoint_continues_on_other_meshes_and_the_changes_are_listed(runs,
     assert_all_close(stored_arrays(run), stored_arrays(runs[0]), atol=1e-4)
 
 
-def contents(folder):
-    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
-
-
 def test_with_every_checkpoint_damaged_nothing_is_written(runs, tmp_path, cli):
     run = shutil.copytree(runs[0], tmp_path / "run")
     (run / "checkpoints/step-8/manifest.json").write_text("{")
@@ -109,8 +106,8 @@ def test_new_moves_the_old_run_aside(runs, tmp_path):
 def test_a_kill_after_new_has_moved_the_run_loses_nothing(runs, tmp_path, monkeypatch, cli):
     run, killed, copy = shutil.copytree(runs[1], tmp_path / "a/run"), tmp_path / "b", storage.copy
 
-    def copy_until_killed(source, target, last):
-        copy(source, target, last)
+    def copy_until_killed(source, target):
+        copy(source, target)
         shutil.copytree(run.parent, killed)  # What a kill at this moment leaves.
         raise KeyboardInterrupt
 

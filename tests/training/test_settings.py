@@ -9,6 +9,7 @@ import gptmesh
 from gptmesh.cluster.job import ONE_PROCESS
 from gptmesh.config import read_config_values
 from gptmesh.data import prepare
+from gptmesh.training.resuming import report_changes
 from gptmesh.training.run_setup import set_up
 from tests.helpers import TEXT, logged, write_run_inputs
 
@@ -49,9 +50,9 @@ def test_resuming_warns_exactly_when_the_batches_change(
     first, second, keys, reorders, folder, caplog
 ):
     def next_batches():
-        corpus = set_up(
-            ONE_PROCESS, read_config_values(str(folder / "model.json")), [], "text"
-        ).corpus
+        run = set_up(ONE_PROCESS, read_config_values(str(folder / "model.json")), [], "text")
+        report_changes(run.config, run.resumed_config, run.has_other_data)
+        corpus = run.corpus
         return [corpus.train_batch(step).tokens.tolist() for step in (8, 9)]
 
     write_run_inputs(folder, datasets=mixture(folder))

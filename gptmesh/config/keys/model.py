@@ -104,7 +104,9 @@ class ModelKeys(KeyGroup):
     num_mem_kv: Annotated[Count, off_means(0)] = model_key(
         0, "Learned keys and values that every position of a global or local layer sees."
     )
-    mask_documents: Switch = key(False, "Attention does not reach back past an end-of-text token.")
+    mask_documents: Switch = key(
+        False, "In text, attention does not reach back past an end-of-text token."
+    )
     rotary_emb: Switch = model_key(False, "Rotary positions (RoPE), in place of a learned table.")
     rotary_base: Positive = model_key(10000.0, "The base of RoPE's wavelengths.", tunable=True)
     rotary_scaling: Annotated[Scaling | None, off_means(None)] = model_key(

@@ -71,8 +71,8 @@ class OptimizerKeys(KeyGroup):
     )
     reduce_dtype: Literal["float32", "bfloat16"] = key(
         "float32",
-        "The type in which gradients travel between processes. `bfloat16` halves their traffic, "
-        "and its rounding depends on the layout.",
+        "The type in which gradients travel between processes. `bfloat16` halves their traffic "
+        "between processors, and its rounding depends on the layout.",
     )
 
     split_slots: bool = key(

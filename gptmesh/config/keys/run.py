@@ -27,6 +27,10 @@ _METRICS = (
 )
 
 
+def higher_is_better(metric: str, mode: str | None) -> bool:
+    return mode == "max" if mode else any(part in _HIGHER_IS_BETTER for part in metric.split("/"))
+
+
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class RunKeys(KeyGroup):
     model_path: Path = key("", "The run folder; `runs/<config's name>` if empty.", "Run")
@@ -83,9 +87,7 @@ class RunKeys(KeyGroup):
     @property
     def higher_is_better(self) -> bool:
         """The direction of `best_metric`."""
-        if self.best_mode is not None:
-            return self.best_mode == "max"
-        return any(part in _HIGHER_IS_BETTER for part in self.best_metric.split("/"))
+        return higher_is_better(self.best_metric, self.best_mode)
 
     def _check_run(self) -> None:
         if "lambada" in self.eval_tasks and self.lambada_path is None:

@@ -14,6 +14,7 @@ import numpy as np
 
 from gptmesh.data.readers.containers import Row, fold
 from gptmesh.errors import InputError
+from gptmesh.text_files import require_shallow
 from gptmesh.tokenizer.messages import normalized, with_system
 
 Messages = list[dict[str, Any]]
@@ -264,6 +265,7 @@ def _with_parsed_arguments(call: Any) -> Any:
 
 def _list(row: Row, key: str) -> list[Any]:
     value = _parsed(row, key, row.get(key))
+    require_shallow(value, f'{row.origin}: "{key}"')
     if isinstance(value, dict):
         if value and all(isinstance(column, list) for column in value.values()):
             # `datasets` may store a list of objects as an object of lists.

@@ -1,5 +1,6 @@
 """The files that a user's paths, patterns and hub names stand for, and a data set's splits."""
 
+import contextlib
 import dataclasses
 import itertools
 import logging
@@ -9,7 +10,8 @@ import re
 import shlex
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
-from gptmesh import storage
+from gptmesh import ownership, storage
+from gptmesh.config.run_folder import is_claimed
 from gptmesh.data.readers.containers import JSON_LINES, READERS
 from gptmesh.data.readers.documents import (
     ADVICE_BY_SUFFIX,
@@ -150,9 +152,24 @@ def _names(inputs: Inputs) -> list[str]:
 
 def _matches(inputs: Inputs) -> Iterator[str]:
     for name in _names(inputs):
-        if not (matches := storage.glob(os.path.expanduser(name))):
+        pattern = os.path.expanduser(name)
+        if not (matches := [x for x in storage.glob(pattern) if not _strays_into_run(x, pattern)]):
             raise InputError(f"{name}: no file has this name or matches it. Check the path.")
         yield from matches
+
+
+def _is_a_runs(folder: str, name: str) -> bool:
+    """Whether gptmesh keeps this in a run folder. A run may lie in the folder of its own data."""
+    with contextlib.suppress(InputError):  # Some other program's config.json.
+        return ownership.uses_name(ownership.RUN, name) and is_claimed(folder)
+    return False
+
+
+def _strays_into_run(match: str, pattern: str) -> bool:
+    """Whether a wildcard has led to a run's own files."""
+    parts, named = match.split("/"), pattern.split("/")
+    wild = (i for i, part in enumerate(parts) if part not in named)
+    return any(_is_a_runs("/".join(parts[:i]) or ".", parts[i]) for i in wild)
 
 
 def _is_token_file(path: str, entry: str) -> InputError:
@@ -389,6 +406,6 @@ def _walk(folder: str, visited: set[str]) -> Iterator[str]:
     except OSError as error:
         raise InputError(f"{folder}: cannot be listed ({error.strerror}). Check it.") from None
     for name in names:
-        if not name.startswith(".") and name != "__MACOSX":
+        if not name.startswith(".") and name != "__MACOSX" and not _is_a_runs(folder, name):
             path = storage.join(folder, name)
             yield from _walk(path, visited) if storage.is_dir(path) else [path]

@@ -7,8 +7,8 @@ from gptmesh.cluster.job import Job
 from gptmesh.errors import InputError
 from gptmesh.estimator.hooks.state import TrainState
 from gptmesh.mesh.variables import VariableStore
-from gptmesh.model.weights import Weights
 from gptmesh.optim.resuming import starting_values
+from gptmesh.runs.reference import DIGEST, Reference, digest_of
 from gptmesh.runs.sources import check_shapes, starting_point
 from gptmesh.runtime import tf
 from gptmesh.waiting import waiting
@@ -48,10 +48,15 @@ class RestoreHook(tf.compat.v1.train.SessionRunHook):
 class ReferenceHook(tf.compat.v1.train.SessionRunHook):
     """Loads a teacher or DPO's reference, which never change."""
 
-    def __init__(self, store: VariableStore, weights: Weights) -> None:
-        self._store, self._weights = store, weights
+    def __init__(self, store: VariableStore, reference: Reference, training: bool) -> None:
+        self._store, self._reference, self._training = store, reference, training
+
+    def begin(self) -> None:
+        self._state = TrainState.of_default_graph() if self._training else None
 
     def after_create_session(self, session: tf.compat.v1.Session, coord: Any) -> None:
         if missing := [name for name in self._store.variables if name not in self._store.loaded]:
             with waiting("Loading the reference model"):
-                self._store.load(session, missing, self._weights.read)
+                self._store.load(session, missing, self._reference.weights.read)
+        if self._state and self._state.job.is_chief and DIGEST not in self._state.memory:
+            self._state.memory[DIGEST] = digest_of(self._reference.stored)

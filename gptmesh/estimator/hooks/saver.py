@@ -12,8 +12,9 @@ from gptmesh.estimator.hooks.base import Every, Hook, paused
 from gptmesh.estimator.hooks.replicas import require_equal_replicas
 from gptmesh.estimator.hooks.state import TrainState
 from gptmesh.mesh.variables import VariableStore
-from gptmesh.runs.checkpoint import Piece, remove_checkpoint, write_checkpoint
+from gptmesh.runs.checkpoint import Piece, clear_checkpoint, write_checkpoint
 from gptmesh.runs.checkpoints import Checkpoints
+from gptmesh.runs.folder import require_usable
 from gptmesh.runs.frozen_base import FrozenBase
 
 _MEMORY_SHARE = 0.7  # A copy must leave room for the next step's activations.
@@ -32,6 +33,8 @@ class SaverHook(Hook):
         self._base_digest: int | None = None
 
     def before_training(self, state: TrainState) -> None:
+        if not is_run_folder(self._config.model_path):  # A bare Estimator has claimed nothing.
+            require_usable(self._config.model_path)
         self._saved_step = state.step
         state.wait_for_saves = self._wait
         state.save_now = lambda: self.after_training(state)
@@ -72,18 +75,21 @@ class SaverHook(Hook):
         return machine.memory_in_use() + size < _MEMORY_SHARE * machine.usable_memory()
 
     def _begin(self, state: TrainState) -> tuple[int, dict[str, Any]]:
-        folder = Checkpoints(self._config.model_path).path(state.step)
-        self._job.from_chief("a save", lambda: remove_checkpoint(folder))
+        self._job.from_chief("a save", lambda: self._make_room(state.step))
         self._saved_step, state.save_requested = state.step, False
         self._base_digest = self._base.share(
             lambda: self._store.fetch(state.session, self._base.names)
         )
         return state.step, copy.deepcopy(state.memory) | {"final": state.is_final_step}
 
+    def _make_room(self, step: int) -> None:
+        folder = self._config.model_path
+        if not is_run_folder(folder):
+            write_run_config(folder, self._config)
+        clear_checkpoint(Checkpoints(folder).path(step))
+
     def _save(self, pieces: Iterable[Piece], step: int, memory: dict[str, Any]) -> None:
         config, checkpoints = self._config, Checkpoints(self._config.model_path)
-        if self._job.is_chief and not is_run_folder(config.model_path):
-            write_run_config(config.model_path, config)
         write_checkpoint(
             checkpoints.path(step),
             pieces,

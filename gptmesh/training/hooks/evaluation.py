@@ -27,11 +27,11 @@ class EvaluationHook(PeriodicHook):
         self._evaluate, self._journal, self._best = evaluate, journal, best
 
     def before_training(self, state: TrainState) -> None:
-        """A fine-tune logs where it starts. That is never the best, and uses up no patience."""
+        """A fine-tune's start is the best until a step beats it. It uses up no patience."""
         config = state.config
         if not state.step and (config.init_from or Checkpoints(config.model_path).is_finished(0)):
             with paused(state):
-                self._evaluate_and_log(0)
+                self._best.offer(0, self._evaluate_and_log(0), state.weight_pieces)
             self._every.restart_clock()
 
     def act(self, state: TrainState) -> None:

@@ -5,7 +5,7 @@ import logging
 import re
 from typing import Any
 
-from gptmesh import storage
+from gptmesh import ownership, storage
 from gptmesh.estimator.hooks.base import Hook
 from gptmesh.estimator.hooks.state import TrainState
 from gptmesh.runtime import tf
@@ -42,7 +42,9 @@ class ProfileHook(Hook):
         if state.step != self._steps[-1]:
             return
         path = storage.join(state.config.model_path, "profile.json")
-        storage.write_json(path, {"traceEvents": self._events})
+        ownership.replace(
+            path, storage.json_bytes({"traceEvents": self._events}), ownership.PROFILE
+        )
         costs: collections.Counter[str] = collections.Counter()
         for event in self._events:
             costs[event["name"]] += event["dur"]

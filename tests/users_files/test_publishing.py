@@ -10,8 +10,9 @@ import pytest
 
 import gptmesh
 from gptmesh import storage
+from gptmesh.publishing import publishing
 
-RUN = Path(__file__).parent / "fixtures/0.1.0/run"
+RUN = Path(__file__).parents[1] / "fixtures/0.1.0/run"
 WRITERS = {
     "import": (lambda output: gptmesh.import_model(RUN, output), "config.json"),
     "hf": (lambda output: gptmesh.export_model(RUN, output, "hf"), "config.json"),
@@ -48,7 +49,7 @@ def test_a_kill_at_any_moment_is_recovered_from(kind, tmp_path, monkeypatch):
 
 
 def test_a_file_put_beside_a_killed_export_is_kept(tmp_path):
-    killed = storage.publishing(str(tmp_path), last="config.json")
+    killed = publishing(str(tmp_path), last="config.json")
     killed.__enter__()
     (tmp_path / "notes.txt").write_text("mine")
     with pytest.raises(gptmesh.InputError, match="already holds"):
@@ -56,10 +57,26 @@ def test_a_file_put_beside_a_killed_export_is_kept(tmp_path):
     assert (tmp_path / "notes.txt").read_text() == "mine"
 
 
+def test_a_file_under_a_name_that_a_killed_export_had_yet_to_move_is_kept(tmp_path, monkeypatch):
+    output, rename = tmp_path / "out", os.rename
+
+    def keep_a_copy(source, target):
+        rename(source, target)
+        if not (tmp_path / "killed").exists():
+            shutil.copytree(output, tmp_path / "killed")
+
+    monkeypatch.setattr(os, "rename", keep_a_copy)
+    gptmesh.export_model(RUN, output, "hf")
+    (tmp_path / "killed/tokenizer.json").write_text("mine")
+    with pytest.raises(gptmesh.InputError, match="already holds"):
+        gptmesh.export_model(RUN, tmp_path / "killed", "hf")
+    assert (tmp_path / "killed/tokenizer.json").read_text() == "mine"
+
+
 def test_of_two_writers_to_one_folder_only_one_publishes(tmp_path):
-    first = storage.publishing(str(tmp_path), last="first")
+    first = publishing(str(tmp_path), last="first")
     with pytest.raises(gptmesh.RunError, match="another process"), first as draft:
-        with storage.publishing(str(tmp_path), last="second") as other:
+        with publishing(str(tmp_path), last="second") as other:
             Path(other, "second").touch()
         os.makedirs(draft)
         Path(draft, "first").touch()

@@ -1,0 +1,138 @@
+"""What may change when a run resumes, and what is said of it."""
+
+import dataclasses
+import json
+import logging
+import os
+from typing import Any
+
+from gptmesh.config import Config, ConfigValues
+from gptmesh.config.keys.data import DataKeys
+from gptmesh.config.keys.model import ModelKeys
+from gptmesh.config.keys.optimizer import OptimizerKeys
+from gptmesh.errors import InputError
+from gptmesh.plan.search import PLANNED_KEYS
+from gptmesh.runs.checkpoint import Checkpoint
+from gptmesh.runs.folder import lies_in
+from gptmesh.tokenizer import Tokenizer, load_tokenizer
+
+logger = logging.getLogger(__name__)
+
+_AS_GIVEN = "named_as"  # In a checkpoint's memory.
+# A change to one of these says how long to train, where, or from which folder, and not what.
+_CIRCUMSTANCES = {
+    *("train_steps", "train_epochs", "model_path", "init_from", "teacher", *PLANNED_KEYS),
+    *("datasets", "tokenizer", "chat_template", "lambada_path"),
+}
+_DECIDE_THE_WEIGHTS = {
+    *(x.name for keys in (ModelKeys, OptimizerKeys, DataKeys) for x in dataclasses.fields(keys)),
+    *("seed", "precision", "tf32", "weight_dtype"),
+} - {"eval_batch_size", "predict_batch_size", "remove_partial_sequences", "entmax_sampling"}
+
+
+def names_as_given(given: ConfigValues) -> dict[str, Any]:
+    """The config holds absolute paths, which change when the project's folder is renamed."""
+    return {_AS_GIVEN: {key: given.values.get(key) for key in ("init_from", "teacher")}}
+
+
+def _is_the_same_name(checkpoint: Checkpoint, key: str, name: str) -> bool:
+    earlier = getattr(checkpoint.config, key), checkpoint.memory.get(_AS_GIVEN, {}).get(key)
+    return name in earlier or os.path.abspath(name) in earlier
+
+
+def require_same_start(checkpoint: Checkpoint, folder: str, init_from: str | None) -> None:
+    if not init_from or _is_the_same_name(checkpoint, "init_from", init_from):
+        return
+    afresh = "" if lies_in(init_from, folder) else "add --new or "
+    raise InputError(
+        f'{checkpoint.folder}: did not start from "init_from" {init_from}. To go on with this run, '
+        f"give {folder} in place of the config. To fine-tune that model, {afresh}choose another "
+        '"model_path".'
+    )
+
+
+def require_same_run(
+    config: Config, checkpoint: Checkpoint, teacher: str | None, tokenizer: Tokenizer | None
+) -> None:
+    """`teacher` is the name as the user gave it."""
+    before = checkpoint.config
+    same_teacher = _is_the_same_name(checkpoint, "teacher", teacher) if teacher else True
+    objectives = {before.objective, config.objective}
+    if not same_teacher or (len(objectives) > 1 and objectives & {"dpo", "distill"}):
+        raise InputError(
+            f'{config.model_path}: was trained with another "objective" or "teacher". Set '
+            'those again, or start another run with this one as "init_from".'
+        )
+    _require_same_tokenizer(config, before, tokenizer)
+    _protect_frozen_base(config, before)
+
+
+def _require_same_tokenizer(config: Config, before: Config, own: Tokenizer | None) -> None:
+    """The key counts only for raw text, and may give another name for the same tokenizer."""
+    spec = config.tokenizer
+    if config.datasets or config.init_from or own is None or spec == before.tokenizer:
+        return
+    if spec == "chars" or load_tokenizer(spec).fingerprint != own.fingerprint:
+        raise InputError(
+            f'{config.model_path}: was trained with "tokenizer" {before.tokenizer}, not {spec}. '
+            "Set that again, or start afresh with --new."
+        )
+
+
+def _protect_frozen_base(config: Config, before: Config) -> None:
+    """Checkpoints store LoRA's base weights as rounded, so a lossy type could not be undone."""
+    if not config.lora_rank or config.weight_dtype == before.weight_dtype:
+        return
+    if config.rounds_weights:
+        raise InputError(
+            f'{config.model_path}: was trained with "weight_dtype" {before.weight_dtype}, and '
+            f"{config.weight_dtype} would round its base for good. Set that again, or start "
+            'another run with this one as "init_from".'
+        )
+    if before.rounds_weights:
+        logger.warning("The base stays rounded to %s, as it was saved.", before.weight_dtype)
+
+
+def _changed_keys(config: Config, before: Config) -> list[str]:
+    then, now = before.to_dict(), config.to_dict()
+    return [key for key in now if now[key] != then[key] and key != "model_path"]
+
+
+def _reads_other_rows(config: Config, before: Config) -> bool:
+    repacked = config.pack_examples != before.pack_examples
+    return repacked or _data_order(config) != _data_order(before)
+
+
+def report_changes(config: Config, before: Config, has_other_data: bool) -> None:
+    then, now = before.to_dict(), config.to_dict()
+    for key in _changed_keys(config, before):
+        logger.info("Changed: %s from %s to %s", key, *map(json.dumps, (then[key], now[key])))
+    if has_other_data or _reads_other_rows(config, before):
+        logger.warning("The data or its order has changed, so some text will repeat or be skipped.")
+
+
+def refuse_idle_changes(config: Config, before: Config, has_other_data: bool, ending: str) -> None:
+    """For a run that takes no more steps. `ending` says why not, and how to go on."""
+    changed = [key for key in _changed_keys(config, before) if key not in _CIRCUMSTANCES]
+    wanted = [f'the new "{key}"' for key in changed if key in _DECIDE_THE_WEIGHTS]
+    if not wanted and (has_other_data or _reads_other_rows(config, before)):
+        wanted = ["the new data"]
+    if wanted:
+        raise InputError(
+            f"{config.model_path}: nothing would be trained with {wanted[0]}. {ending} To train "
+            "again from the start, add --new."
+        )
+    for key in changed:
+        logger.warning('"%s" has no effect: the run is over.', key)
+
+
+def _data_order(config: Config) -> list[Any]:
+    """All that decides the rows of each step, apart from the content of the data sets."""
+    refs = config.datasets
+    if config.reads_in_order:
+        shuffled = config.seed if config.shuffle_input_filenames else None
+        return [config.train_batch_size, shuffled, [ref.mode == "chunks" for ref in refs]]
+    total = sum(ref.weight for ref in refs)
+    shares = [round(ref.weight / total, 12) for ref in refs]
+    mixture = "rotation" if config.dataset_mixing == "rotation" and len(refs) > 1 else shares
+    return [config.train_batch_size, config.seed, mixture, [(x.mode, x.stitch) for x in refs]]
