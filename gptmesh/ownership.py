@@ -28,7 +28,7 @@ PROFILE = rb'\W*traceEvents"'
 TRACKER_ID = rb"[0-9a-f]{32}\s*\Z"
 REPORT = rb"<!doctype html>\n<!-- Written by gptmesh report\. -->\n"
 
-LOCKS: Folder = {r"\.lock": EMPTY, r"lease(-[0-9a-f]{32})?\.json": LEASE}
+LOCKS: Folder = {r"\.lock": EMPTY, r"lease-[0-9a-f]{32}\.json": FILE, r"lease\.json": LEASE}
 CHECKPOINT: Folder = {r"manifest\.json": FILE, r"arrays-\d+\.(bin|json)|tokenizer\.json": FILE}
 CHECKPOINTS: Folder = {r"step-\d+": CHECKPOINT}
 TOKENIZER: Folder = {r"tokenizer\.json": FILE, r"tokenizer\.settings\.json": VERSIONED}

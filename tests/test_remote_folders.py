@@ -221,6 +221,16 @@ def test_an_upload_that_began_before_the_lease_was_lost_is_never_stored(bucket, 
     assert storage.list_dir(f"{bucket}/run") == []
 
 
+def test_a_jobs_other_processes_write_only_while_the_chiefs_lease_is_there(tmp_path):
+    folder = f"file://{tmp_path}"
+    with lock.locked(folder):
+        lease = lock.lease_in(folder)
+    assert lease and lock.lease_in(folder) is None
+    with lock.under_lease(folder, lease), pytest.raises(gptmesh.RunError, match="taken over"):
+        storage.open_binary(f"{folder}/arrays-1.bin", "wb")
+    assert os.listdir(tmp_path) == []
+
+
 @pytest.mark.parametrize(("step", "other_has_ended"), [(2, False), (4, True)])
 def test_a_trainer_whose_lease_is_taken_over_writes_no_more(
     step, other_has_ended, tmp_path, uncompiled
@@ -251,7 +261,7 @@ def test_after_any_request_a_checkpoint_with_a_manifest_is_whole(bucket, server)
         states.extend([state] if [state] != states[-1:] else [])
 
     server.before, checkpoints = record, Checkpoints(run)
-    storage.write_json(f"{run}/config.json", {"format_version": 1, "model_path": ""})
+    storage.write_json(f"{run}/config.json", {"format_version": 1})
     for step in (1, 2, 2):
         pieces = [("w", (slice(0, 2),), np.full(2, len(states), np.float32))]
         keys = {"step": step, "config": small_config(), "tokenizer": tokenizer, "memory": {}}
@@ -273,7 +283,8 @@ def test_after_any_request_a_checkpoint_with_a_manifest_is_whole(bucket, server)
 
 
 def test_new_does_not_move_a_run_into_another_bucket(bucket):
-    storage.write_json(f"{bucket}/config.json", {"format_version": 1, "model_path": ""})
+    storage.write_json(f"{bucket}/config.json", {"format_version": 1})
+    storage.write_bytes(f"{bucket}/checkpoints/step-1/arrays-0.bin", b"")
     with pytest.raises(InputError, match="whole bucket"), claimed(bucket, True, False):
         pass
 

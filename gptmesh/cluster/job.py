@@ -158,6 +158,8 @@ def join(axes: Mapping[str, int]) -> Job:
         server, watchdog = Server(found, size), Watchdog(found)
         _joined = job = Job(found, server, watchdog)
         watchdog.start(server.admission.absent)
+        with job.depending_on_others():
+            server.connect_to_all()
         if (ranks := job.gather("the ranks", job.rank)) != list(range(job.size)):
             raise RunError(
                 f"the processes were gathered in the order {ranks}, which would shuffle results. "

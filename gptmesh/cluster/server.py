@@ -14,6 +14,7 @@ from gptmesh.cluster.gpu_session import new_session
 from gptmesh.cluster.liveness import JOIN_SECONDS, SILENCE_SECONDS
 from gptmesh.cluster.members import Cluster
 from gptmesh.cluster.session_settings import session_settings
+from gptmesh.cluster.socket_filter import MAX_CONNECTIONS
 from gptmesh.runtime import quietly, tf
 
 # What a session raises when its connection to another process breaks.
@@ -79,6 +80,12 @@ class Server:
         """A session that sees only this process's devices. Tensors reach it without a copy."""
         return new_session(self._server.target, graph, self._settings, tf32)
 
+    def connect_to_all(self) -> None:
+        """At once, since each connection takes a second, and they would open one after another."""
+        if self.cluster.size <= MAX_CONNECTIONS:
+            # TensorFlow runs an all-to-all only beside another collective.
+            self._session.run([self._from_everyone, self._maximum], {self._number: 0})
+
     def maximum(self, number: int) -> int:
         return int(self._session.run(self._maximum, {self._number: number}))
 
@@ -104,5 +111,6 @@ class Server:
             self._words = tf.compat.v1.placeholder(tf.int64, [None])
             self._maximum = everyone().reduce(self._number, "MAX")
             self._gathered = everyone().concat(self._words[None], 0)
+            self._from_everyone = everyone().reduce_scatter(tf.zeros([len(members), 1]))
             self._exit_barrier = everyone(SILENCE_SECONDS).reduce(self._number)
         self._session = self.open_session(graph)

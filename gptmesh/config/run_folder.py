@@ -1,5 +1,6 @@
 """The `config.json` that makes a folder a run folder."""
 
+import math
 import os
 import re
 from collections.abc import Mapping
@@ -13,7 +14,7 @@ from gptmesh.errors import InputError, require_known_version
 from gptmesh.version import __version__
 
 FORMAT_VERSION = 1
-_WRITER = "gptmesh_version"
+_WRITER, _PLACE = "gptmesh_version", "real_path"
 _IN_A_RUN = re.compile(
     r"((?P<folder>.*[^/])/+)?"
     r"((?P<config>config\.json)|best/*|(best|checkpoints)/+step-(?P<step>\d{1,18})/*)",
@@ -44,22 +45,55 @@ def find_run(model: str) -> tuple[str, int | str | None] | None:
     if not is_run_folder(folder):
         return None
     if match["config"]:  # Copied out of a run, it is a config like any other.
-        has_begun = {"checkpoints", "best", "events"} & set(storage.list_dir(folder))
-        return (folder, None) if has_begun else None
+        return (folder, None) if is_claimed(folder) else None
     return folder, int(match["step"]) if match["step"] else "best"
 
 
+def is_starting(folder: str) -> bool:
+    return ownership.is_own(storage.join(folder, ownership.CLAIM), ownership.EMPTY)
+
+
+def has_begun(folder: str) -> bool:
+    """Whether a run has logged or saved here. Its config alone may be a copy of another's."""
+    events = storage.list_dir(storage.join(folder, "events"))
+    saves = (
+        storage.join(folder, name, step, "arrays-0.bin")
+        for name in ("checkpoints", "best", "frozen-base")
+        for step in storage.list_dir(storage.join(folder, name))
+    )
+    return any(name.endswith(".gptmesh") for name in events) or any(map(storage.exists, saves))
+
+
 def is_claimed(folder: str) -> bool:
-    """Whether a run's names in the folder are gptmesh's: it holds a run, or one is starting."""
-    if ownership.is_own(storage.join(folder, ownership.CLAIM), ownership.EMPTY):
-        return True
-    # Other programs' configs have a "format_version" too.
-    return is_run_folder(folder) and "model_path" in read_json_object(run_config_path(folder))
+    """Whether all that has one of a run's names in the folder is gptmesh's."""
+    return is_run_folder(folder) and (has_begun(folder) or is_starting(folder))
+
+
+def last_trained_in(folder: str) -> str:
+    """Where the run was then, which for a copy is the original."""
+    stored = read_json_object(run_config_path(folder))
+    return str(stored.get(_PLACE) or stored.get("model_path") or folder)
+
+
+def best_steps(folder: str) -> list[int]:
+    """The finished ones in `best`, as they were saved. The last is the best by today's measure."""
+    best, saved_at = storage.join(folder, "best"), {}
+    for name in filter(re.compile(r"step-\d+").fullmatch, storage.list_dir(best)):
+        try:
+            when = float(storage.read_json(storage.join(best, name, "manifest.json"))["saved_at"])
+        except (FileNotFoundError, NotADirectoryError):
+            continue
+        except (InputError, KeyError, TypeError, ValueError):
+            when = math.inf  # So that it is tried, and its damage is told.
+        saved_at[int(name.removeprefix("step-"))] = when
+    return sorted(saved_at, key=saved_at.__getitem__)
 
 
 def write_run_config(folder: str, config: Config) -> None:
     stored: dict[str, Any] = {"format_version": FORMAT_VERSION, _WRITER: __version__}
     stored |= config.to_dict()
+    if local := storage.on_disk(config.model_path):
+        stored[_PLACE] = os.path.realpath(local)
     # Data sets given by name must still be found when the run resumes from its folder.
     home = config.config_dir
     if home is not None and storage.is_dir(storage.join(home, "dataset_configs")):
@@ -69,12 +103,11 @@ def write_run_config(folder: str, config: Config) -> None:
             stored["config_dir"] = home
     storage.make_dirs(folder)
     ownership.replace(run_config_path(folder), storage.json_bytes(stored), ownership.FILE)
-    ownership.remove(storage.join(folder, ownership.CLAIM), ownership.EMPTY)
 
 
 def unpack_run_config(stored: Mapping[str, Any], path: str) -> tuple[dict[str, Any], str | None]:
     """The keys in a run's `config.json`, and where its dataset configs lie, if elsewhere."""
-    values = {key: value for key, value in stored.items() if key != _WRITER}
+    values = {key: value for key, value in stored.items() if key not in (_WRITER, _PLACE)}
     version, config_dir = values.pop("format_version"), values.pop("config_dir", None)
     if type(version) is not int or version < 1:
         raise InputError(f'{path}: "format_version" is {show(version)}. Restore the file.')

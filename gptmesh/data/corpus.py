@@ -146,6 +146,7 @@ class Corpus:
         self._batch_size, self._train_parts = config.train_batch_size, train
         parts = [*train, *validation.values()]
         self._is_packed = any(isinstance(part.rows, ExampleRows) for part in parts)
+        self.has_text = not all(isinstance(part.rows, ExampleRows) for part in parts)
         self._masks_documents = config.mask_documents
         self._template_users = [p.dataset for p in parts if "chat_template" in _source(p.dataset)]
         self._marked_bos = [~p.dataset.bos_id for p in parts if p.dataset.bos_id is not None]

@@ -61,8 +61,8 @@ class _Sampler(tf.Module):
                 self._generate, [tokens, lengths, *options], autograph=False
             )
 
-    def _bound(self) -> BoundModel:
-        return BoundModel.on_one_device(self._config, self.weights)
+    def _bound(self, **changes: Any) -> BoundModel:
+        return BoundModel.on_one_device(self._config.replace(**changes), self.weights)
 
     def _logits(self, tokens: tf.Tensor) -> dict[str, tf.Tensor]:
         n_ctx = self._config.n_ctx
@@ -90,7 +90,8 @@ class _Sampler(tf.Module):
         if self._ids.bos is not None:
             tokens, lengths = _starting_with(self._ids.bos, tokens, lengths)
         options = dict(zip(OPTION_TYPES, values, strict=True))
-        return generate(self._bound(), tokens, lengths, options, row_numbers=rows, ids=self._ids)
+        bound = self._bound(mask_documents=False)  # A chat's turns may end in end-of-text.
+        return generate(bound, tokens, lengths, options, row_numbers=rows, ids=self._ids)
 
 
 def _starting_with(

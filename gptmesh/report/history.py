@@ -4,12 +4,12 @@ import dataclasses
 import json
 import math
 import os
-import re
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from gptmesh import storage
 from gptmesh.config.keys.run import higher_is_better
+from gptmesh.config.run_folder import best_steps
 from gptmesh.errors import InputError
 
 # Steps in rising order, each with its value: None where that was not finite.
@@ -59,7 +59,7 @@ def read_history(folder: str | os.PathLike[str]) -> History:
     try:
         config = _read_config(folder)
         metrics = _read_metrics(folder)
-        samples, best = _read_samples(folder), _best_step(folder)
+        samples, best = _read_samples(folder), next(reversed(best_steps(folder)), None)
         return History(folder, config, metrics["train"], metrics["eval"], samples, best)
     except OSError as error:
         raise InputError(
@@ -81,13 +81,6 @@ def _read_config(folder: str) -> dict[str, Any]:
             'Name the folder that is the run\'s "model_path".'
         )
     return config
-
-
-def _best_step(folder: str) -> int | None:
-    best = storage.join(folder, "best")
-    names = filter(re.compile(r"step-\d+").fullmatch, storage.list_dir(best))
-    whole = (name for name in names if storage.exists(storage.join(best, name, "manifest.json")))
-    return max((int(name.removeprefix("step-")) for name in whole), default=None)
 
 
 def _read_metrics(folder: str) -> dict[str, dict[str, Series]]:

@@ -6,6 +6,7 @@ import re
 
 from gptmesh import ownership, storage
 from gptmesh.cluster.job import Job
+from gptmesh.config.run_folder import best_steps
 from gptmesh.errors import InputError
 from gptmesh.runs.checkpoint import MANIFEST, Checkpoint, DamagedCheckpoint, remove_checkpoint
 from gptmesh.waiting import waiting
@@ -17,6 +18,7 @@ class Checkpoints:
     """A run has two such folders: `checkpoints`, and `best`, which holds weights alone."""
 
     def __init__(self, model_path: str, name: str = "checkpoints") -> None:
+        self._model_path, self._name = model_path, name
         self.folder = storage.join(model_path, name)
         # Kept outside the folder, to tell deleted checkpoints from a run that has none yet.
         self._latest_note = storage.join(model_path, "latest.json")
@@ -29,6 +31,8 @@ class Checkpoints:
 
     def steps(self) -> list[int]:
         """The steps of the finished checkpoints, oldest first."""
+        if self._name == "best":
+            return best_steps(self._model_path)
         return list(filter(self.is_finished, self.begun_steps()))
 
     def verified(self, step: int, job: Job, weights_only: bool = False) -> Checkpoint:

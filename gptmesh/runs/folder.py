@@ -11,20 +11,24 @@ from pathlib import Path
 
 from gptmesh import ownership, storage
 from gptmesh.cluster.job import Job
-from gptmesh.config import Config, is_run_folder
-from gptmesh.config.run_folder import is_claimed
+from gptmesh.config import Config, ConfigValues, is_run_folder
+from gptmesh.config.run_folder import has_begun, is_claimed, is_starting, last_trained_in
 from gptmesh.data import DATA_ORDER, Corpus, open_corpus
 from gptmesh.data.manifest import INDEXES, MANIFEST, UNFINISHED
 from gptmesh.data.record_index import user_caches
 from gptmesh.errors import InputError
 from gptmesh.runs import checkpoint
-from gptmesh.runs.lock import LEASE_FILE, is_locked, locked
+from gptmesh.runs.lock import LEASE_FILE, LOCK_FILE, is_locked, lease_in, locked, under_lease
 from gptmesh.waiting import waiting
 
 logger = logging.getLogger(__name__)
 
 # Every rank reads or writes these, and each may be a link to somewhere else.
 _SHARED_SUBFOLDERS = ("checkpoints", "best", "prepared-text", "prepared-validation")
+_CLEARED_AT_A_START = ("reference", "best-export")  # So they cannot be links.
+_BEFORE_THE_CONFIG = (
+    *("prepared-text", "prepared-validation", INDEXES, "reference", LOCK_FILE, ownership.CLAIM),
+)
 _MANIFESTS = (MANIFEST, checkpoint.MANIFEST)  # Each says that its folder is whole.
 SHARING_SECONDS = 10.0  # How long a new file may take to show on another machine.
 
@@ -58,17 +62,22 @@ def open_run_corpus(config: Config, eval_only: bool = False, order: int = DATA_O
 
 
 @contextlib.contextmanager
-def claimed_by_job(folder: str, job: Job, new: bool, keep_text: bool) -> Iterator[None]:
+def claimed_by_job(given: ConfigValues, job: Job, new: bool, keep_text: bool) -> Iterator[None]:
     """Every rank enters this. The chief claims the folder, and all must see that same folder."""
+    folder = given.model_path
+    is_named = given.is_run_folder and "model_path" not in given.overridden
     with contextlib.ExitStack() as stack:
         with waiting(f"Opening {folder}"):
-            claim = claimed(folder, new, keep_text)
+            claim = claimed(folder, new, keep_text, is_named)
             job.from_chief("the run folder", lambda: stack.enter_context(claim))
             if job.size > 1:
                 require_shared(folder, job)
                 for path in (storage.join(folder, name) for name in _SHARED_SUBFOLDERS):
                     if job.anyone(os.path.islink(path) or os.path.ismount(path)):
                         require_shared(path, job)
+                lease = job.from_chief("the lease", lambda: lease_in(folder))
+                if lease and not job.is_chief:
+                    stack.enter_context(under_lease(folder, lease))
         yield
 
 
@@ -111,13 +120,19 @@ def _not_appearing(folder: str, names: Sequence[str]) -> list[str]:
         time.sleep(0.1)
 
 
-def require_usable(folder: str, other_names: Collection[str] = ()) -> None:
+def require_usable(
+    folder: str, also: Collection[str] = (), apart_from: Collection[str] = ()
+) -> None:
     """A run begins only where none of its names is taken, so all that later has one is its own."""
     if storage.kind(folder) and not storage.is_dir(folder):
         what = "a file" if storage.exists(folder) else "a link that leads nowhere"
         raise InputError(f'{folder}: is {what}. Set "model_path" to a folder.')
-    if not is_claimed(folder):
-        taken = [x for x in storage.list_dir(folder) if x in other_names or _is_taken(folder, x)]
+    if is_claimed(folder):
+        _require_unshared(folder)
+    else:
+        names = set(storage.list_dir(folder)) - set(apart_from)
+        names -= set(_BEFORE_THE_CONFIG if is_starting(folder) else ())
+        taken = sorted(name for name in names if name in also or _is_taken(folder, name))
         if taken and not is_claimed(folder):  # Another trainer may have begun meanwhile.
             raise InputError(
                 f'{folder}: holds "{taken[0]}", and is not a gptmesh run. Choose another '
@@ -128,18 +143,36 @@ def require_usable(folder: str, other_names: Collection[str] = ()) -> None:
     ownership.require_own_files(folder, needed)
 
 
+def _require_unshared(folder: str) -> None:
+    """A copy of a run has copies of its links, which lead to the original's files."""
+    original = last_trained_in(folder)
+    for name in _SHARED_SUBFOLDERS:
+        link, theirs = storage.join(folder, name), storage.join(original, name)
+        if storage.kind(link) == "link" and lies_in(link, theirs) and not lies_in(folder, original):
+            raise InputError(
+                f"{link}: is a link to the files of another run, {original}. Put a copy of that "
+                "folder in its place."
+            )
+
+
 def _is_taken(folder: str, name: str) -> bool:
     path = storage.join(folder, name)
     if not ownership.uses_name(ownership.RUN, name) or LEASE_FILE.fullmatch(name):
         return False  # A lease is known by its content.
+    if name in _CLEARED_AT_A_START and storage.kind(path) == "link":
+        return True
     return not storage.is_dir(path) or bool(storage.list_dir(path))  # An empty one may be a disk.
 
 
 @contextlib.contextmanager
-def claimed(folder: str, new: bool, keep_text: bool) -> Iterator[None]:
-    """Holds the folder's lock. `new` moves its run aside, and back if the new one never starts."""
-    aside = _move_aside(folder) if new and is_run_folder(folder) and is_claimed(folder) else None
-    require_usable(folder, ["checkpoint"])  # That file marks TensorFlow's checkpoints.
+def claimed(folder: str, new: bool, keep_text: bool, is_named: bool = False) -> Iterator[None]:
+    """Holds the folder's lock. `new` moves its run aside, and back if the new one never starts.
+
+    A folder that `is_named` as the run may have no more of one than a config.
+    """
+    aside = _move_aside(folder) if new and is_claimed(folder) else None
+    # A file called "checkpoint" marks TensorFlow's checkpoints.
+    require_usable(folder, also=["checkpoint"], apart_from=["config.json"] * is_named)
     existed, claim = storage.exists(folder), storage.join(folder, ownership.CLAIM)
     try:
         if not is_claimed(folder):
@@ -158,9 +191,18 @@ def claimed(folder: str, new: bool, keep_text: bool) -> Iterator[None]:
     _leave(folder, None, existed)
 
 
+def settle_claim(folder: str) -> None:
+    """A run that has logged or saved needs no other proof that the folder is its own."""
+    if has_begun(folder):
+        ownership.remove(storage.join(folder, ownership.CLAIM), ownership.EMPTY)
+
+
 def _leave(folder: str, aside: str | None, existed: bool) -> None:
     """Tidies up after a run that never started."""
-    if is_run_folder(folder) or is_locked(folder):
+    if is_locked(folder):
+        return
+    if is_run_folder(folder):
+        settle_claim(folder)
         return
     if aside:
         run = _behind_link(folder)

@@ -30,6 +30,7 @@ LEASE_FILE = re.compile(r"lease(-[0-9a-f]{32})?\.json")  # Version 0.1.0 has one
 LOCK_FILE = ".lock"
 # With these mount options of NFS and Lustre, a lock succeeds but only its own machine sees it.
 _LOCAL_LOCKS = {"nolock", "local_lock=all", "local_lock=flock", "localflock"}
+_held: dict[str, str] = {}
 
 
 class FolderInUse(InputError):
@@ -138,6 +139,28 @@ def _in_use(folder: str, advice: str = "") -> FolderInUse:
     )
 
 
+def _taken_over(folder: str) -> RunError:
+    return RunError(
+        f"{folder}: another process has taken over while this one was suspended or cut off, so "
+        "this one stops. Let the other go on, or run the command again."
+    )
+
+
+def lease_in(folder: str) -> str | None:
+    """The name of the lease that this process holds there, if it needs one."""
+    return _held.get(folder)
+
+
+def under_lease(folder: str, name: str) -> contextlib.AbstractContextManager[None]:
+    """For a job's other processes, which write only while the chief's lease is there."""
+
+    def check(_: str) -> None:
+        if not storage.exists(storage.join(folder, name)):
+            raise _taken_over(folder)
+
+    return storage.guarding(folder, check)
+
+
 def _process_space() -> str | None:
     """The same for processes that can look up one another's ids, which a host name is not."""
     try:
@@ -183,12 +206,14 @@ class _Lease:
         self._refuse_other_holders()
         with contextlib.ExitStack() as stack:
             self._renew()
-            stack.callback(ownership.remove, self._path, ownership.LEASE)
+            stack.callback(ownership.remove, self._path, ownership.FILE)
             self._refuse_other_holders()
             renewer = threading.Thread(target=self._keep_renewing, daemon=True)
             renewer.start()
             stack.callback(renewer.join)
             stack.callback(self._released.set)
+            _held[self._folder] = self._name
+            stack.callback(_held.pop, self._folder)
             with storage.guarding(self._folder, self._before_writing):
                 yield
 
@@ -224,10 +249,7 @@ class _Lease:
             time.sleep(_GIVING_WAY_SECONDS)
             self._is_lost = self._is_contested()
         if self._is_lost:
-            raise RunError(
-                f"{self._folder}: another process has taken over while this one was suspended or "
-                "cut off, so this one stops. Let the other go on, or run the command again."
-            )
+            raise _taken_over(self._folder)
 
     def _is_contested(self) -> bool:
         leases = [x for x in storage.list_dir(self._folder) if LEASE_FILE.fullmatch(x)]

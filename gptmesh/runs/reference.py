@@ -64,6 +64,13 @@ def keep_reference(config: Config, start: Snapshot) -> None:
             ownership.remove(kept.folder, ownership.CHECKPOINTS)
         return
     if start.step and kept.is_finished(0):
+        copy = Checkpoint(kept.path(0))
+        recorded = start.memory.get(DIGEST)  # An earlier version recorded none.
+        if recorded and recorded != digest_of(StoredModel(copy.config, None, copy.snapshot())):
+            raise InputError(
+                f"{kept.folder}: is not the model that this run began with. Restore the run's "
+                "own, or delete it if its source is unchanged."
+            )
         return
     model = _from_source(config, start, ONE_PROCESS)
     weights, shapes = model.snapshot.weights, weight_shapes(model.config)

@@ -19,15 +19,15 @@ from gptmesh.tokenizer import Tokenizer, load_tokenizer
 logger = logging.getLogger(__name__)
 
 _AS_GIVEN = "named_as"  # In a checkpoint's memory.
-# A change to one of these says how long to train, where, or from which folder, and not what.
-_CIRCUMSTANCES = {
-    *("train_steps", "train_epochs", "model_path", "init_from", "teacher", *PLANNED_KEYS),
-    *("datasets", "tokenizer", "chat_template", "lambada_path"),
-}
+# These say how long to train, on which devices, or where the same data lies now.
+_CIRCUMSTANCES = {"train_steps", "train_epochs", "datasets", "tokenizer", *PLANNED_KEYS}
 _DECIDE_THE_WEIGHTS = {
     *(x.name for keys in (ModelKeys, OptimizerKeys, DataKeys) for x in dataclasses.fields(keys)),
     *("seed", "precision", "tf32", "weight_dtype"),
-} - {"eval_batch_size", "predict_batch_size", "remove_partial_sequences", "entmax_sampling"}
+} - {
+    *("eval_batch_size", "predict_batch_size", "remove_partial_sequences", "entmax_sampling"),
+    "chat_template",  # It may only have moved.
+}
 
 
 def names_as_given(given: ConfigValues) -> dict[str, Any]:

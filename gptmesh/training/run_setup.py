@@ -65,7 +65,7 @@ class Run:
     def _write_description(self) -> None:
         folder = self.config.model_path
         if not self.start.step:  # It may be from an attempt with other settings.
-            ownership.make_room(Checkpoints(folder, "best").folder, ownership.CHECKPOINTS)
+            ownership.remove_within(Checkpoints(folder, "best").folder, ownership.CHECKPOINTS)
         keep_reference(self.config, self.start)
         write_run_config(folder, self.config)
         if self.tokenizer:
@@ -91,7 +91,7 @@ def set_up(
     if checkpoint:
         resuming.require_same_start(checkpoint, folder, init_from)
         source = StoredModel(checkpoint.config, checkpoint.tokenizer(), checkpoint.snapshot())
-        if init_from and not os.path.exists(init_from):
+        if init_from:  # Its source may have moved since.
             init_from = checkpoint.config.init_from
     else:
         source = open_model(init_from, job=job) if init_from else None
@@ -117,12 +117,16 @@ def set_up(
     with job.chief_first():
         corpus = open_run_corpus(config, order=order_of(resumed.memory if resumed else {}))
     config = config.replace(n_vocab=config.n_vocab or corpus.n_vocab, eos_id=corpus.eos_id)
+    if config.mask_documents and not corpus.has_text:
+        notes.append('"mask_documents" has no effect: examples never see one another.')
+        config = config.replace(mask_documents=False)  # Or exports would cut their turns apart.
     tokenizer = _settle_tokenizer(corpus, source)
     if tokenizer:
         chosen = tokenizer if template is None else tokenizer.with_chat_template(template)
         tokenizer = corpus.with_own_template(chosen)
     if resumed:
         resuming.require_same_run(config, resumed, given.values.get("teacher"), tokenizer)
+        config = config.replace(teacher=resumed.config.teacher)
     sources = sources_of_run(config) if resumed else _sources(config, source, tokenizer, job)
     with waiting("Fitting the model to the machine"):
         config = fit_for_training(config.replace(sources=sources), auto)

@@ -17,7 +17,7 @@ from gptmesh.mesh.native import describe_device
 from gptmesh.model.weights import count_parameters
 from gptmesh.plan.mesh_choice import Auto
 from gptmesh.runs.checkpoints import Checkpoints
-from gptmesh.runs.folder import claimed_by_job, has_own_validation, lies_in
+from gptmesh.runs.folder import claimed_by_job, has_own_validation, lies_in, settle_claim
 from gptmesh.runs.trackers import require_trackers
 from gptmesh.training.resuming import refuse_idle_changes, report_changes
 from gptmesh.training.run_setup import Run, set_up
@@ -59,7 +59,7 @@ def train(
         hooks = deferred = [DeferredFailureHook(hook) for hook in hooks]
     logger.info("%s", describe_device(given.values.get("precision")), extra={"heading": True})
     with job.depending_on_others(), contextlib.ExitStack() as stack:
-        stack.enter_context(claimed_by_job(given.model_path, job, new, keep_text=not data))
+        stack.enter_context(claimed_by_job(given, job, new, keep_text=not data))
         result = _train(set_up(job, given, data, text_key, auto, eval_data), hooks, profile)
         job.barrier()
     for hook in deferred:
@@ -72,8 +72,11 @@ def _require_inputs_outside(given: ConfigValues, files: Sequence[str]) -> None:
     """--new moves the whole run folder aside."""
     folder, keys = given.model_path, given.values
     named = [keys.get(key) for key in ("init_from", "teacher", "chat_template", "lambada_path")]
+    if files and not keys.get("init_from"):
+        named.append(keys.get("tokenizer"))
+    named += [ref.name for ref in keys.get("datasets", ())]
     for path in filter(None, [*named, *files]):
-        if storage.exists(path) and lies_in(path, folder) and is_run_folder(folder):
+        if lies_in(path, folder) and storage.glob(path) and is_run_folder(folder):
             raise InputError(
                 f"{path}: is needed for the new run, and --new would move it aside with the old "
                 'one. Drop --new, and set "model_path" to another folder.'
@@ -143,6 +146,8 @@ def _train(run: Run, extra_hooks: Sequence["Hook"], profile: bool) -> TrainResul
             logger.warning("There is no validation data, so nothing is evaluated or kept as best.")
         journal = Journal(config.model_path, first or -1) if job.is_chief else NoJournal()
         stack.callback(journal.close)
+        if job.is_chief:
+            settle_claim(config.model_path)
         interruption = stack.enter_context(InterruptionHook())
         hooks = standard_hooks(run, model, validation if evaluates else None, journal, stack)
         hooks += [ProfileHook()] if profile and job.is_chief else []

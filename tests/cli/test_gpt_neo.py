@@ -16,6 +16,7 @@ from gptmesh.config import load_config
 from gptmesh.config.loading import NEO_DEFAULTS
 from gptmesh.tokenizer import load_tokenizer
 from tests.helpers import TEXT, TEXT_RUN, command, logged
+from tests.sizes import sized
 
 pytestmark = pytest.mark.usefixtures("uncompiled")
 
@@ -174,8 +175,7 @@ def test_the_published_example_of_a_dataset_config_is_told_that_its_ids_are_swap
     assert "is the tokenizer's <|padding|>" in cli("--model", "tiny", "--check_dataset")[2]
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("name", WITH_A_DATASET_CONFIG + WITHOUT_ONE)
+@pytest.mark.parametrize("name", sized(slow=WITH_A_DATASET_CONFIG, release=WITHOUT_ONE))
 def test_a_published_config_trains_three_steps_in_its_own_layout(name, test_data, cli):
     path = test_data / f"gpt-neo-configs/{name}.json"
     published = load_config(str(path))

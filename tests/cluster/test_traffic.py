@@ -18,8 +18,7 @@ from tests.helpers import (
     write_run_inputs,
 )
 from tests.processes import outcomes, record, require_private_network, run_in_job
-
-pytestmark = pytest.mark.slow
+from tests.sizes import sized
 
 KEYS = {"n_layer": 2, "n_embd": 192, "n_ctx": 8, "train_batch_size": 24, "train_steps": 4}
 KEYS |= {"eval_steps": 0, "epsilon": 1e-6, "lr": 1e-3, "steps_per_checkpoint": 100}
@@ -78,7 +77,7 @@ def each_rank(folder):
         (folder / "sent.json").write_text(json.dumps(sent))
 
 
-@pytest.fixture(scope="module", params=[3, 4])
+@pytest.fixture(scope="module", params=sized(slow=[3], release=[4]))
 def job(request, tmp_path_factory, uncompiled):
     require_private_network()
     folder = tmp_path_factory.mktemp("traffic")

@@ -12,6 +12,7 @@ import pytest
 
 from gptmesh.kernels import build, library
 from tests.helpers import DROPOUT, run_command, small_config, train_steps, write_run_inputs
+from tests.sizes import sized
 
 
 def test_info_names_the_kernels(cli, monkeypatch):
@@ -72,14 +73,19 @@ def test_libraries_from_other_sources_are_not_used(tmp_path, monkeypatch):
     assert not build.is_current(library.FOLDER)
 
 
-@pytest.mark.slow
-def test_the_kernels_pass_under_address_sanitizer(tmp_path, monkeypatch):
+@pytest.mark.parametrize("builds", sized(slow=["the fastest"], release=["all"]))
+def test_the_kernels_pass_under_address_sanitizer(builds, tmp_path, monkeypatch):
     def runtime(name):
         return subprocess.check_output(["gcc", f"-print-file-name={name}"], text=True).strip()
 
     if not shutil.which("gcc") or not os.path.isabs(runtime("libasan.so")):
         pytest.skip("it needs gcc with libasan")
     monkeypatch.setenv("CC", "gcc")
+    if builds != "all":
+        for path in build.products(library.FOLDER):
+            shutil.copy(path, tmp_path)
+        fastest = library.available()[:1]
+        monkeypatch.setattr(build, "instruction_sets", lambda: fastest)
     build.build(tmp_path, ["-fsanitize=address", "-O1"])
     environment = {
         "GPTMESH_KERNELS_FOLDER": str(tmp_path),
@@ -91,8 +97,9 @@ def test_the_kernels_pass_under_address_sanitizer(tmp_path, monkeypatch):
     }
     names = ("arithmetic", "packing", "refusals")
     files = [str(Path(__file__).with_name(f"test_{name}.py")) for name in names]
+    chosen = [] if builds == "all" else ["-k", "not long_context"]
     result = subprocess.run(
-        [sys.executable, "-m", "pytest", "-qxs", "-p", "no:cacheprovider", *files],
+        [sys.executable, "-m", "pytest", "-qxs", "-p", "no:cacheprovider", *chosen, *files],
         env=os.environ | environment,
         capture_output=True,
         text=True,

@@ -30,8 +30,9 @@ MESHES = [
     "x:2,y:2,z:2 batch:x,heads:y,memory_length:z,intermediate_expanded:z,vocab:y",
 ]
 THOROUGH = [
-    pytest.param(mesh, (2, 4, 1)[number % 3], (0.5, None)[number % 2], marks=pytest.mark.slow)
+    pytest.param(mesh, (2, 4, 1)[number % 3], (0.5, None)[number % 2], marks=mark)
     for number, mesh in enumerate(MESHES)
+    for mark in [pytest.mark.slow if "y:2" in mesh or "features" in mesh else pytest.mark.release]
 ]
 
 

@@ -12,7 +12,7 @@ from gptmesh.model.objectives import objective_of
 from gptmesh.model.weights import weight_specs
 from gptmesh.optim.memory import bind_weights
 from gptmesh.plan.estimate import Planner
-from gptmesh.plan.hardware import gpu, this_machine, tpu
+from gptmesh.plan.hardware import cpu_cluster, gpu, this_machine, tpu
 from gptmesh.runtime import tf
 from tests.helpers import on_mesh, small_config
 
@@ -91,7 +91,9 @@ def test_state_traffic_and_arithmetic_are_those_of_the_graph(mesh, keys, uncompi
     estimate = Planner(config, gpu()).estimate(config)
     assert estimate.weights == sum(sizes[name] for name in weights)
     assert estimate.slots == sum(n for k, n in sizes.items() if k.rpartition("/")[0] in weights)
-    assert estimate.work.sent == pytest.approx(counting.sent, rel=0.05)
+    # As on processors. tests/mesh/test_gpu_graph.py counts what NCCL is given.
+    sent = Planner(config, cpu_cluster()).estimate(config).work.sent
+    assert sent == pytest.approx(counting.sent, rel=0.05)
     if not config.moe_layers:  # How many tokens an expert gets is not in the graph.
         flops = sum(product_flops(op) for op in graph.get_operations() if "MatMul" in op.type)
         assert estimate.work.flops == pytest.approx(flops, rel=0.05)

@@ -30,7 +30,7 @@ def kill(process):
     assert status_of(process) == -9
 
 
-@pytest.mark.parametrize("kills", sized(slow=[4], release=[24]))
+@pytest.mark.parametrize("kills", sized(slow=[4], release=[50]))
 def test_a_run_killed_at_random_moments_ends_with_the_same_bits_and_losses(kills, tmp_path):
     keys = DROPOUT | {"n_embd": 128, "train_steps": 100 + 20 * kills, "steps_per_checkpoint": 3}
     keys |= {"keep_checkpoints": 2, "eval_steps": 0}

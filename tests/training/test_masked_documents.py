@@ -23,8 +23,10 @@ def test_it_never_cuts_a_conversation(tmp_path, cli):
         keys = {"init_from": base, "n_ctx": 128, "train_steps": 1, "mask_documents": masked}
         gptmesh.train("chat", data, eval_data=data, model_path=run, **keys)
         losses = [line["loss"] for split in ("train", "eval") for line in logged(run, split)]
-        losses.append(json.loads(cli("eval", run, "--data", data, "--json")[1])["loss"])
-        with contextlib.closing(gptmesh.load(run)) as model:
+        scores = cli("eval", run, "--data", data, "--json", f"--set=mask_documents={masked}")[1]
+        losses.append(json.loads(scores)["loss"])
+        assert not gptmesh.load_config(run).mask_documents
+        with contextlib.closing(gptmesh.load(run, mask_documents=masked)) as model:
             answer = model.chat([turn("user", "a cat")], max_tokens=8, temperature=0)
         results.append((pytest.approx(losses, abs=1e-5), answer.tokens))
     assert (results[0][0].expected, results[0][1]) == results[1]

@@ -34,3 +34,5 @@ def test_only_the_very_same_model_stands_in_for_it(objective, tmp_path, cli):
         status, _, errors = cli(command, run)
         assert status == 2 and "reference: is missing, and nothing shows that" in errors
     assert contents(run) == before
+    shutil.copytree(intact / "checkpoints/step-2", run / "reference/step-0")
+    assert "is not the model that this run began with" in cli("train", run)[2]

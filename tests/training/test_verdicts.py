@@ -8,7 +8,10 @@ import gguf
 import pytest
 
 import gptmesh
+from gptmesh.cluster.job import ONE_PROCESS
+from gptmesh.report.history import read_history
 from gptmesh.runs.checkpoints import Checkpoints
+from gptmesh.runs.sources import open_model
 from tests.chat_data import save_chat_model
 from tests.helpers import TEXT, contents, logged, write_run_inputs
 
@@ -59,6 +62,11 @@ def test_the_best_of_another_evaluation_is_not_deleted(short_run, tmp_path):
     run = shutil.copytree(short_run, tmp_path / "run")
     gptmesh.train(run, train_steps=10, eval_every=1, best_metric="bits_per_byte")
     assert Checkpoints(str(run), "best").steps() == [8, 10]
+    for step in (8, 10):  # As if it had been killed before those saves.
+        shutil.rmtree(run / f"checkpoints/step-{step}")
+    gptmesh.train(run, train_steps=5, eval_steps=1, eval_batch_size=1)
+    assert open_model(str(run), step="best", job=ONE_PROCESS).step == 5
+    assert read_history(run).best_step == 5
 
 
 def test_each_export_names_its_step(tmp_path, cli):

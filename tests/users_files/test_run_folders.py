@@ -43,6 +43,10 @@ def test_a_run_trains_among_the_users_other_files_and_after_a_refused_start(proj
     before = contents(project)
     assert train(cli, "--set=model_path=.", "--set=train_batch_size=4000")[0] == 2
     assert (project / "prepared-text/dataset.json").exists()
+    for name in ("tokenizer.json", "config.json", "metrics.jsonl"):
+        (project / name).write_text('{"step": 1}')
+        assert f'holds "{name}"' in train(cli, "--set=model_path=.")[2]
+        os.remove(name)
     assert train(cli, "--set=model_path=.", *ONE_STEP)[0] == 0
     assert before.items() <= contents(project).items()
     assert [name for name in os.listdir(project) if name.startswith(".")] == []
@@ -76,8 +80,38 @@ def test_a_runs_own_config_means_the_folder_that_it_lies_in(project, cli):
     assert cli("train", "b/config.json", "--set=train_steps=9", "--set=keep_checkpoints=1")[0] == 0
     assert contents(project / "a") == before and Checkpoints("b").steps() == [9]
     assert json.loads(cli("eval", "b/config.json", "--json")[1])["step"] == 9
-    os.mkdir("template")
-    assert gptmesh.load_config(shutil.copy("a/config.json", "template")).model_path == "a"
+
+
+def test_a_config_that_is_copied_out_of_a_run_makes_no_folder_a_run(project, cli):
+    shutil.copy("a/config.json", ".")
+    os.mkdir("checkpoints")
+    (project / "checkpoints/mine.pt").write_text("mine")
+    before = contents(project)
+    assert gptmesh.load_config("config.json").model_path == "a"
+    assert cli("train", ".")[0] == train(cli, "--set=model_path=.", "--new")[0] == 2
+    assert contents(project) == before
+
+
+def test_a_copy_does_not_prune_the_originals_checkpoints_through_a_link(project, cli):
+    shutil.move("a/checkpoints", "disk")
+    os.symlink(project / "disk", "a/checkpoints")
+    gptmesh.train("a", train_steps=9, keep_checkpoints=1)
+    shutil.copytree("a", "b", symlinks=True)
+    status, _, errors = cli("train", "b", "--set=train_steps=10")
+    assert status == 2 and "another run" in errors and os.listdir("disk") == ["step-9"]
+    os.rename("a", "moved")
+    assert cli("train", "moved", "--set=train_steps=10")[0] == 0
+
+
+def test_a_fine_tune_with_a_linked_best_starts_again_after_a_kill(project, cli):
+    os.makedirs("b")
+    os.mkdir("disk")
+    os.symlink(project / "disk", "b/best")
+    keys = "--set=model_path=b", "--set=init_from=a", "--set=train_steps=1"
+    assert train(cli, *keys)[0] == 0 and os.listdir("disk")
+    shutil.rmtree("b/checkpoints")
+    os.remove("b/latest.json")
+    assert train(cli, *keys)[0] == 0
 
 
 @pytest.mark.parametrize("scheme", ["", "file://"])
@@ -133,7 +167,8 @@ def test_a_renamed_project_goes_on_with_its_relative_names(project, cli, monkeyp
     assert train(cli, *keys, *ONE_STEP)[0] == 0
     monkeypatch.chdir(project.rename(project.with_name("renamed")))
     assert train(cli, *keys, "--set=train_steps=2", "--set=eval_steps=0")[0] == 0
-    assert gptmesh.load_config("b").init_from == os.path.abspath("a")
+    shutil.rmtree("b/checkpoints/step-2")  # As if it had been killed before that save.
+    assert cli("train", "b")[0] == 0
     shutil.copytree("a", "other")
     status, _, errors = train(cli, *keys, "--set=init_from=other")
     assert status == 2 and "To go on with this run, give b in place of the config" in errors

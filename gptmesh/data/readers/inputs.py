@@ -11,7 +11,7 @@ import shlex
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from gptmesh import ownership, storage
-from gptmesh.config.run_folder import is_claimed
+from gptmesh.config.run_folder import is_claimed, is_starting
 from gptmesh.data.readers.containers import JSON_LINES, READERS
 from gptmesh.data.readers.documents import (
     ADVICE_BY_SUFFIX,
@@ -161,8 +161,10 @@ def _matches(inputs: Inputs) -> Iterator[str]:
 def _is_a_runs(folder: str, name: str) -> bool:
     """Whether gptmesh keeps this in a run folder. A run may lie in the folder of its own data."""
     with contextlib.suppress(InputError):  # Some other program's config.json.
-        return ownership.uses_name(ownership.RUN, name) and is_claimed(folder)
-    return False
+        if ownership.uses_name(ownership.RUN, name):
+            return is_starting(folder) or is_claimed(folder)
+    # With `report_to`, W&B keeps text files of each start in the working folder.
+    return name == "wandb" and bool(storage.kind(storage.join(folder, name, "latest-run")))
 
 
 def _strays_into_run(match: str, pattern: str) -> bool:

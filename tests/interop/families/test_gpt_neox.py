@@ -13,7 +13,7 @@ SHAPE = {"num_key_value_heads": ..., "head_dim": ..., "num_attention_heads": 2, 
         pytest.param(
             2,
             SHAPE | {"use_parallel_residual": False, "attention_bias": False},
-            marks=pytest.mark.slow,
+            marks=pytest.mark.release,
         ),
     ],
 )

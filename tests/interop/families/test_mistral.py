@@ -12,7 +12,7 @@ from tests.interop.tiny_models import save_their_model
     ("seed", "settings"),
     [
         (0, {"sliding_window": 5}),
-        pytest.param(2, {"sliding_window": 7}, marks=pytest.mark.slow),
+        pytest.param(2, {"sliding_window": 7}, marks=pytest.mark.release),
     ],
 )
 def test_it_agrees_with_transformers(seed, settings, tmp_path):

@@ -7,7 +7,7 @@ from tests.interop.families.checks import assert_refused_by_name, check_family, 
     ("seed", "settings"),
     [
         (0, {"sliding_window": 5, "head_dim": ...}),
-        pytest.param(3, {"head_dim": 12, "partial_rotary_factor": 0.5}, marks=pytest.mark.slow),
+        pytest.param(3, {"head_dim": 12, "partial_rotary_factor": 0.5}, marks=pytest.mark.release),
     ],
 )
 def test_it_agrees_with_transformers(seed, settings, tmp_path):

@@ -18,7 +18,7 @@ TUNED = YARN | {"beta_fast": 1.5, "beta_slow": 0.3, "truncate": False, "attentio
         pytest.param(
             3,
             {"rope_parameters": TUNED, "head_dim": 18, "attention_bias": True},
-            marks=pytest.mark.slow,
+            marks=pytest.mark.release,
         ),
     ],
 )

@@ -10,7 +10,9 @@ EXPERTS = {"num_experts": 30, "num_experts_per_tok": 3, "moe_intermediate_size":
     [
         (0, EXPERTS | {"mlp_only_layers": [0]}),
         pytest.param(
-            2, EXPERTS | {"norm_topk_prob": True, "decoder_sparse_step": 2}, marks=pytest.mark.slow
+            2,
+            EXPERTS | {"norm_topk_prob": True, "decoder_sparse_step": 2},
+            marks=pytest.mark.release,
         ),
     ],
 )
