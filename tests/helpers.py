@@ -8,6 +8,7 @@ import os
 import subprocess
 import sys
 import tempfile
+from hashlib import sha256
 from pathlib import Path
 
 import numpy as np
@@ -159,12 +160,16 @@ def write_run_inputs(folder, **changes):
 
 
 def contents(folder):
-    """Each file's bytes and each link's target, by its path within the folder."""
+    """Each file's digest and each link's target, by its path within the folder."""
     found = {}
     for above, folders, files in os.walk(folder):
         for path in (Path(above, name) for name in folders + files):
             if path.is_symlink() or path.is_file():
-                own = os.readlink(path) if path.is_symlink() else path.read_bytes()
+                own = (
+                    os.readlink(path)
+                    if path.is_symlink()
+                    else sha256(path.read_bytes()).hexdigest()
+                )
                 found[path.relative_to(folder).as_posix()] = own
     return found
 
