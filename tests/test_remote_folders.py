@@ -282,6 +282,27 @@ def test_after_any_request_a_checkpoint_with_a_manifest_is_whole(bucket, server)
                 left.verified(step, ONE_PROCESS)
 
 
+def test_a_killed_new_can_be_repeated(short_run, tmp_path, monkeypatch):
+    run, delete, left = f"ram://{tmp_path.name}/run", storage.delete_file, []
+
+    def keep_a_copy_first(path):
+        if path.startswith(f"{run}/"):
+            left.append(f"ram://{tmp_path.name}/{len(left)}")
+            storage.copy(run, left[-1])
+        delete(path)
+
+    storage.copy(str(short_run), run)
+    with monkeypatch.context() as patch:
+        patch.setattr(storage, "delete_file", keep_a_copy_first)
+        with claimed(run, new=True, keep_text=False):
+            pass
+    monkeypatch.setattr(lock, "_is_running", lambda pid: False)
+    assert len(left) > 15
+    for folder in left:
+        with claimed(folder, new=True, keep_text=False):
+            assert not storage.exists(f"{folder}/config.json")
+
+
 def test_new_does_not_move_a_run_into_another_bucket(bucket):
     storage.write_json(f"{bucket}/config.json", {"format_version": 1})
     storage.write_bytes(f"{bucket}/checkpoints/step-1/arrays-0.bin", b"")

@@ -37,7 +37,7 @@ class ConfigValues:
     source: str
     config_dir: str
     is_run_folder: bool
-    step: int | str | None = None  # If MODEL names one of the run's checkpoints.
+    checkpoint: str | None = None  # If MODEL names one of the run's.
 
     @property
     def model_path(self) -> str:
@@ -72,7 +72,7 @@ def load_config(model: str, overrides: Sequence[str] = ()) -> Config:
 
 def read_config_values(model: str, overrides: Sequence[str] = ()) -> ConfigValues:
     """Reads a config file, a shipped config or a run folder, then `key=value` overrides."""
-    run, step = (model and find_run(model)) or ("", None)
+    run, checkpoint = (model and find_run(model)) or ("", None)
     from_run = bool(run)
     path = run_config_path(run) if from_run else _find_config_file(model)
     folder = os.path.dirname(path) or "."
@@ -94,7 +94,7 @@ def read_config_values(model: str, overrides: Sequence[str] = ()) -> ConfigValue
         path,
         config_dir or folder,
         is_run_folder=from_run,
-        step=step,
+        checkpoint=checkpoint,
     )
 
 

@@ -17,7 +17,7 @@ FORMAT_VERSION = 1
 _WRITER, _PLACE = "gptmesh_version", "real_path"
 _IN_A_RUN = re.compile(
     r"((?P<folder>.*[^/])/+)?"
-    r"((?P<config>config\.json)|best/*|(best|checkpoints)/+step-(?P<step>\d{1,18})/*)",
+    r"((?P<config>config\.json)|best/*|(?P<kind>best|checkpoints)/+step-(?P<step>\d{1,18})/*)",
     re.DOTALL,
 )
 
@@ -32,8 +32,8 @@ def is_run_folder(path: str) -> bool:
     return storage.exists(file) and "format_version" in read_json_object(file)
 
 
-def find_run(model: str) -> tuple[str, int | str | None] | None:
-    """The run folder that MODEL names, and the checkpoint in it, if it names one.
+def find_run(model: str) -> tuple[str, str | None] | None:
+    """The run folder that MODEL names, and any checkpoint in it: `best`, or such as `best/step-8`.
 
     A run's own config.json stands for the folder that it lies in, wherever that was copied to.
     """
@@ -46,7 +46,7 @@ def find_run(model: str) -> tuple[str, int | str | None] | None:
         return None
     if match["config"]:  # Copied out of a run, it is a config like any other.
         return (folder, None) if is_claimed(folder) else None
-    return folder, int(match["step"]) if match["step"] else "best"
+    return folder, f"{match['kind']}/step-{match['step']}" if match["step"] else "best"
 
 
 def is_starting(folder: str) -> bool:
@@ -61,7 +61,11 @@ def has_begun(folder: str) -> bool:
         for name in ("checkpoints", "best", "frozen-base")
         for step in storage.list_dir(storage.join(folder, name))
     )
-    return any(name.endswith(".gptmesh") for name in events) or any(map(storage.exists, saves))
+    return (
+        any(name.endswith(".gptmesh") for name in events)
+        or any(map(storage.exists, saves))
+        or ownership.is_own(storage.join(folder, "latest.json"), ownership.STEP_NOTE)
+    )
 
 
 def is_claimed(folder: str) -> bool:

@@ -167,10 +167,9 @@ def prepare_once(
 def discard_prepared(folder: str) -> None:
     """Marked as unfinished meanwhile, so that what a kill leaves is cleared the next time."""
     if storage.exists(storage.join(folder, MANIFEST)):
-        ownership.require_own(folder, ownership.PREPARED)  # A link may lead to another run's data.
         ownership.replace(storage.join(folder, UNFINISHED), b"", ownership.EMPTY)
     if ownership.is_own(storage.join(folder, UNFINISHED), ownership.EMPTY):
-        ownership.remove(folder, ownership.PREPARED)
+        ownership.remove_within(folder, ownership.PREPARED)
 
 
 def _describe_source(files: TextFiles, eval_fraction: float, text_key: str) -> dict[str, Any]:

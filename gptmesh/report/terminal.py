@@ -72,9 +72,11 @@ def _verdict(history: History) -> str:
     points = finite(history.eval.get(name, []))
     if not best or not points or best == points[-1]:
         return ""
-    (first_step, first), (_, last) = points[0], points[-1]
+    (first_step, first), (last_step, last) = points[0], points[-1]
     verdict = f"The best {name} is {best[1]:.4f}, at step {best[0]} (--step best)."
-    if first_step == 0 and history.is_better(first, last):
+    scored = (dict(history.eval.get(x, [])) for x in ("tokens", "bytes", "lambada_passages"))
+    is_alike = all(sizes.get(0) == sizes.get(last_step) for sizes in scored)
+    if first_step == 0 and is_alike and history.is_better(first, last):
         worse = f"Training has made the model worse: its {name} was {first:.4f} at step 0."
         return f"{worse} {verdict}" if best[0] else f"{worse} --step best gives that model."
     return verdict

@@ -12,19 +12,18 @@ from pathlib import Path
 from gptmesh import ownership, storage
 from gptmesh.cluster.job import Job
 from gptmesh.config import Config, ConfigValues, is_run_folder
-from gptmesh.config.run_folder import has_begun, is_claimed, is_starting, last_trained_in
+from gptmesh.config.run_folder import has_begun, is_claimed, is_starting
 from gptmesh.data import DATA_ORDER, Corpus, open_corpus
 from gptmesh.data.manifest import INDEXES, MANIFEST, UNFINISHED
 from gptmesh.data.record_index import user_caches
 from gptmesh.errors import InputError
 from gptmesh.runs import checkpoint
+from gptmesh.runs.links import LINKABLE, OWNER, lies_in, require_own_links
 from gptmesh.runs.lock import LEASE_FILE, LOCK_FILE, is_locked, lease_in, locked, under_lease
 from gptmesh.waiting import waiting
 
 logger = logging.getLogger(__name__)
 
-# Every rank reads or writes these, and each may be a link to somewhere else.
-_SHARED_SUBFOLDERS = ("checkpoints", "best", "prepared-text", "prepared-validation")
 _CLEARED_AT_A_START = ("reference", "best-export")  # So they cannot be links.
 _BEFORE_THE_CONFIG = (
     *("prepared-text", "prepared-validation", INDEXES, "reference", LOCK_FILE, ownership.CLAIM),
@@ -65,14 +64,14 @@ def open_run_corpus(config: Config, eval_only: bool = False, order: int = DATA_O
 def claimed_by_job(given: ConfigValues, job: Job, new: bool, keep_text: bool) -> Iterator[None]:
     """Every rank enters this. The chief claims the folder, and all must see that same folder."""
     folder = given.model_path
-    is_named = given.is_run_folder and "model_path" not in given.overridden
+    is_named = lies_in(given.source, storage.join(folder, "config.json")) and is_run_folder(folder)
     with contextlib.ExitStack() as stack:
         with waiting(f"Opening {folder}"):
             claim = claimed(folder, new, keep_text, is_named)
             job.from_chief("the run folder", lambda: stack.enter_context(claim))
             if job.size > 1:
                 require_shared(folder, job)
-                for path in (storage.join(folder, name) for name in _SHARED_SUBFOLDERS):
+                for path in (storage.join(folder, name) for name in LINKABLE):
                     if job.anyone(os.path.islink(path) or os.path.ismount(path)):
                         require_shared(path, job)
                 lease = job.from_chief("the lease", lambda: lease_in(folder))
@@ -128,7 +127,7 @@ def require_usable(
         what = "a file" if storage.exists(folder) else "a link that leads nowhere"
         raise InputError(f'{folder}: is {what}. Set "model_path" to a folder.')
     if is_claimed(folder):
-        _require_unshared(folder)
+        require_own_links(folder)
     else:
         names = set(storage.list_dir(folder)) - set(apart_from)
         names -= set(_BEFORE_THE_CONFIG if is_starting(folder) else ())
@@ -143,25 +142,13 @@ def require_usable(
     ownership.require_own_files(folder, needed)
 
 
-def _require_unshared(folder: str) -> None:
-    """A copy of a run has copies of its links, which lead to the original's files."""
-    original = last_trained_in(folder)
-    for name in _SHARED_SUBFOLDERS:
-        link, theirs = storage.join(folder, name), storage.join(original, name)
-        if storage.kind(link) == "link" and lies_in(link, theirs) and not lies_in(folder, original):
-            raise InputError(
-                f"{link}: is a link to the files of another run, {original}. Put a copy of that "
-                "folder in its place."
-            )
-
-
 def _is_taken(folder: str, name: str) -> bool:
     path = storage.join(folder, name)
     if not ownership.uses_name(ownership.RUN, name) or LEASE_FILE.fullmatch(name):
         return False  # A lease is known by its content.
     if name in _CLEARED_AT_A_START and storage.kind(path) == "link":
         return True
-    return not storage.is_dir(path) or bool(storage.list_dir(path))  # An empty one may be a disk.
+    return not storage.is_dir(path) or bool(set(storage.list_dir(path)) - {OWNER})
 
 
 @contextlib.contextmanager
@@ -228,12 +215,6 @@ def _copy_prepared(source: str, target: str) -> None:
     ownership.remove(flag, ownership.EMPTY)
 
 
-def lies_in(path: str, folder: str) -> bool:
-    """Whether `path` is the folder or something in it, by whatever links either is named."""
-    path, folder = (os.path.realpath(y) if (y := storage.on_disk(x)) else x for x in (path, folder))
-    return storage.join(path, "").startswith(storage.join(folder, ""))
-
-
 def _behind_link(folder: str) -> str:
     """A name by which the folder itself can be moved."""
     local, folder = storage.on_disk(folder), folder.rstrip("/")
@@ -261,9 +242,13 @@ def _move_aside(folder: str) -> str:
 def _move_run(source: str, target: str) -> None:
     with locked(source):
         if storage.on_disk(source) is None:
-            names = [name for name in storage.list_dir(source) if not LEASE_FILE.fullmatch(name)]
+            claim = storage.join(source, ownership.CLAIM)
+            names = [name for name in storage.list_dir(source) if name != ownership.CLAIM]
+            names = [name for name in names if not LEASE_FILE.fullmatch(name)]
             names.sort(key=lambda name: name == "config.json")  # It makes a folder a run.
+            storage.write_bytes(claim, b"")  # So that what a kill leaves is still known as a run.
             ownership.move_files(source, target, names, _MANIFESTS)
+            ownership.remove(claim, ownership.EMPTY)
     if storage.on_disk(source):
         ownership.move(source, target)
     else:

@@ -32,7 +32,7 @@ def join_to_train(given: ConfigValues, auto: Auto | None) -> tuple[Job, ConfigVa
             'TF_CONFIG: this task is an "evaluator", which does not train. '
             "Run `gptmesh eval MODEL --watch` in it."
         )
-    if given.step is not None:
+    if given.checkpoint:
         raise InputError(
             f"{given.model_path}: a run goes on from its newest checkpoint, so give its folder. "
             'To train from another one, start a new run with that as "init_from".'

@@ -22,7 +22,7 @@ from gptmesh.runs.sources import StoredModel, initial_snapshot, open_model
 from gptmesh.tokenizer import Tokenizer
 from gptmesh.waiting import waiting
 
-DIGEST = "reference_crc32"  # In a checkpoint's memory.
+DIGEST, AS_TYPED = "reference_crc32", "named_as"  # In a checkpoint's memory.
 
 
 class Reference(NamedTuple):
@@ -113,10 +113,15 @@ def _from_source(config: Config, start: Snapshot | None, job: Job) -> StoredMode
         return StoredModel(plain, None, latest.snapshot())
     if not latest or not latest.step:
         return _teacher(config, job) or StoredModel(plain, None, initial_snapshot(plain, job))
-    with contextlib.suppress(InputError):  # The source may be gone too.
-        model = _teacher(config, job) or StoredModel(plain, None, _first_weights(plain, job))
-        if DIGEST in latest.memory and digest_of(model) == latest.memory[DIGEST]:
-            return model
+    # After the project's folder is renamed, only the name as it was typed leads to the source.
+    key = "teacher" if config.teacher else "init_from"
+    own = getattr(config, key)
+    for name in dict.fromkeys([own, latest.memory.get(AS_TYPED, {}).get(key) or own]):
+        with contextlib.suppress(InputError):  # The source may be gone too.
+            named = plain.replace(**{key: name})
+            model = _teacher(named, job) or StoredModel(plain, None, _first_weights(named, job))
+            if DIGEST in latest.memory and digest_of(model) == latest.memory[DIGEST]:
+                return model
     source = config.teacher or config.init_from or "the run's start"
     raise InputError(
         f"{kept_reference(config.model_path).folder}: is missing, and nothing shows that {source} "

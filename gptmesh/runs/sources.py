@@ -79,11 +79,19 @@ def open_model(
     """A model to evaluate, sample or export. A run's own mesh is dropped unless asked for."""
     overridden = frozenset(parse_overrides(overrides))
     if is_ours(model):
-        config, named = run_config(model, overrides), read_config_values(model, overrides).step
-        if named is not None and step not in ("latest", named):
+        config, named = (
+            run_config(model, overrides),
+            read_config_values(model, overrides).checkpoint,
+        )
+        if named and step not in ("latest", named):
             raise InputError(f"{model}: names a checkpoint already. Drop --step.")
-        step = step if named is None else named
-        checkpoint = choose_checkpoint(config.model_path, step, job)
+        kind, _, number = (named or "").partition("/step-")
+        if number:
+            checkpoint = Checkpoints(config.model_path, kind).open(
+                int(number), job, weights_only=True
+            )
+        else:
+            checkpoint = choose_checkpoint(config.model_path, named or step, job)
         require_same_shape(config, checkpoint.config, checkpoint.folder)
         opened = StoredModel(config, checkpoint.tokenizer(), checkpoint.snapshot())
     else:

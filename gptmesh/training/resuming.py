@@ -13,12 +13,12 @@ from gptmesh.config.keys.optimizer import OptimizerKeys
 from gptmesh.errors import InputError
 from gptmesh.plan.search import PLANNED_KEYS
 from gptmesh.runs.checkpoint import Checkpoint
-from gptmesh.runs.folder import lies_in
+from gptmesh.runs.links import lies_in
+from gptmesh.runs.reference import AS_TYPED
 from gptmesh.tokenizer import Tokenizer, load_tokenizer
 
 logger = logging.getLogger(__name__)
 
-_AS_GIVEN = "named_as"  # In a checkpoint's memory.
 # These say how long to train, on which devices, or where the same data lies now.
 _CIRCUMSTANCES = {"train_steps", "train_epochs", "datasets", "tokenizer", *PLANNED_KEYS}
 _DECIDE_THE_WEIGHTS = {
@@ -32,11 +32,11 @@ _DECIDE_THE_WEIGHTS = {
 
 def names_as_given(given: ConfigValues) -> dict[str, Any]:
     """The config holds absolute paths, which change when the project's folder is renamed."""
-    return {_AS_GIVEN: {key: given.values.get(key) for key in ("init_from", "teacher")}}
+    return {AS_TYPED: {key: given.values.get(key) for key in ("init_from", "teacher")}}
 
 
 def _is_the_same_name(checkpoint: Checkpoint, key: str, name: str) -> bool:
-    earlier = getattr(checkpoint.config, key), checkpoint.memory.get(_AS_GIVEN, {}).get(key)
+    earlier = getattr(checkpoint.config, key), checkpoint.memory.get(AS_TYPED, {}).get(key)
     return name in earlier or os.path.abspath(name) in earlier
 
 

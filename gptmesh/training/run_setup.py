@@ -30,6 +30,7 @@ from gptmesh.runs.folder import (
     open_run_corpus,
 )
 from gptmesh.runs.job import described, has_devices_for, require_same_weights
+from gptmesh.runs.links import lies_in
 from gptmesh.runs.plan_inputs import matrices_fit_bfloat16, sources_of_run
 from gptmesh.runs.reference import keep_reference, open_teacher
 from gptmesh.runs.sources import StoredModel, initial_snapshot, open_model, require_same_shape
@@ -88,6 +89,8 @@ def set_up(
     # An import's checkpoint is at step 0, and is fine-tuned like any other source of weights.
     resumed = checkpoint if checkpoint and checkpoint.step else None
     init_from = given.values.get("init_from", earlier.init_from if earlier else None)
+    if not resumed:
+        _require_sources_to_last(folder, init_from, given.values.get("teacher"))
     if checkpoint:
         resuming.require_same_start(checkpoint, folder, init_from)
         source = StoredModel(checkpoint.config, checkpoint.tokenizer(), checkpoint.snapshot())
@@ -152,6 +155,15 @@ def set_up(
     )
     before = resumed.config if resumed else None
     return Run(job, config, corpus, tokenizer, start, other_data, before, notes)
+
+
+def _require_sources_to_last(folder: str, *sources: str | None) -> None:
+    """A run that begins clears what an earlier attempt left."""
+    for source in filter(None, sources):
+        if any(lies_in(source, storage.join(folder, name)) for name in ("best", "reference")):
+            raise InputError(
+                f'{source}: would be replaced by the run in {folder}. Choose another "model_path".'
+            )
 
 
 def _sources(

@@ -17,7 +17,8 @@ from gptmesh.mesh.native import describe_device
 from gptmesh.model.weights import count_parameters
 from gptmesh.plan.mesh_choice import Auto
 from gptmesh.runs.checkpoints import Checkpoints
-from gptmesh.runs.folder import claimed_by_job, has_own_validation, lies_in, settle_claim
+from gptmesh.runs.folder import claimed_by_job, has_own_validation, settle_claim
+from gptmesh.runs.links import lies_in, note_owner
 from gptmesh.runs.trackers import require_trackers
 from gptmesh.training.resuming import refuse_idle_changes, report_changes
 from gptmesh.training.run_setup import Run, set_up
@@ -147,6 +148,7 @@ def _train(run: Run, extra_hooks: Sequence["Hook"], profile: bool) -> TrainResul
         journal = Journal(config.model_path, first or -1) if job.is_chief else NoJournal()
         stack.callback(journal.close)
         if job.is_chief:
+            note_owner(config.model_path)
             settle_claim(config.model_path)
         interruption = stack.enter_context(InterruptionHook())
         hooks = standard_hooks(run, model, validation if evaluates else None, journal, stack)

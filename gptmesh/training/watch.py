@@ -16,6 +16,7 @@ from gptmesh.runs.best import BestKeeper
 from gptmesh.runs.checkpoint import Checkpoint, DamagedCheckpoint, Snapshot
 from gptmesh.runs.checkpoints import Checkpoints
 from gptmesh.runs.journal import METRICS, Journal, read_lines
+from gptmesh.runs.links import require_own_links
 from gptmesh.runs.lock import is_locked, locked
 from gptmesh.runs.sources import initial_snapshot, run_config
 from gptmesh.tokenizer import Tokenizer
@@ -36,6 +37,7 @@ def watch(model: str, overrides: Sequence[str], initial: bool) -> Iterator[dict[
     checkpoints = _wait_for_first_checkpoint(model, overrides)
     config = run_config(model, overrides)
     check_machine(config)
+    require_own_links(config.model_path)
     folder = storage.join(config.model_path, "evaluator")
     with locked(folder), contextlib.ExitStack() as stack:
         ownership.require_own(storage.join(folder, METRICS), ownership.LOG)

@@ -40,6 +40,7 @@ def test_a_run_killed_at_random_moments_ends_with_the_same_bits_and_losses(kills
     run, unbroken = tmp_path / "killed/run", tmp_path / "unbroken/run"
     checkpoints, generator = Checkpoints(str(run)), random.Random(0)
     for number in range(kills):
+        (run / ".lock").unlink(missing_ok=True)  # A new one shows that the next has started.
         last, process = (
             max(checkpoints.begun_steps(), default=0),
             start("train", config, "--data", text),

@@ -58,6 +58,15 @@ def test_a_fine_tune_that_makes_the_model_worse_says_so_and_keeps_step_0(short_r
     ]
 
 
+def test_a_harder_validation_set_is_not_taken_for_a_worse_model(short_run, tmp_path, cli):
+    config, text = write_run_inputs(tmp_path, init_from=str(short_run), train_steps=1)
+    gptmesh.train(config, text)
+    (tmp_path / "hard.txt").write_text("QZXJ#%&@" * 9)
+    flags = "--eval-data", tmp_path / "hard.txt", "--set=train_steps=4", "--set=eval_every=1"
+    summary = cli("train", config, "--data", text, *flags)[1]
+    assert "The best loss is" in summary and "worse" not in summary
+
+
 def test_the_best_of_another_evaluation_is_not_deleted(short_run, tmp_path):
     run = shutil.copytree(short_run, tmp_path / "run")
     gptmesh.train(run, train_steps=10, eval_every=1, best_metric="bits_per_byte")

@@ -21,8 +21,8 @@ def project(short_run, tmp_path, monkeypatch):
     folder = tmp_path / "project"
     write_run_inputs(folder, model_path="a")
     shutil.copytree(short_run, folder / "a")
-    stored = folder / "a/config.json"
-    stored.write_text(json.dumps(json.loads(stored.read_text()) | {"model_path": "a"}))
+    stored, own = folder / "a/config.json", {"model_path": "a", "real_path": str(folder / "a")}
+    stored.write_text(json.dumps(json.loads(stored.read_text()) | own))
     monkeypatch.chdir(folder)
     return folder
 
@@ -95,12 +95,24 @@ def test_a_config_that_is_copied_out_of_a_run_makes_no_folder_a_run(project, cli
 def test_a_copy_does_not_prune_the_originals_checkpoints_through_a_link(project, cli):
     shutil.move("a/checkpoints", "disk")
     os.symlink(project / "disk", "a/checkpoints")
+    shutil.copytree("a", "early", symlinks=True)
+    assert "another run" in cli("train", "early")[2]
     gptmesh.train("a", train_steps=9, keep_checkpoints=1)
-    shutil.copytree("a", "b", symlinks=True)
-    status, _, errors = cli("train", "b", "--set=train_steps=10")
-    assert status == 2 and "another run" in errors and os.listdir("disk") == ["step-9"]
     os.rename("a", "moved")
+    shutil.copytree("moved", "b", symlinks=True)
+    for command in ("train b --set=train_steps=10", "eval b --watch", "train early"):
+        status, _, errors = cli(*command.split())
+        assert status == 2 and "another run" in errors and Checkpoints("moved").steps() == [9]
     assert cli("train", "moved", "--set=train_steps=10")[0] == 0
+
+
+def test_a_linked_folder_of_text_is_prepared_again_after_a_refused_start(project, cli):
+    for name in ("b", "disk"):
+        os.mkdir(name)
+    os.symlink(project / "disk", "b/prepared-text")
+    assert train(cli, "--set=model_path=b", "--set=train_batch_size=4000")[0] == 2
+    assert train(cli, "--set=model_path=b", "--set=eval_fraction=0.5", *ONE_STEP)[0] == 0
+    assert os.path.islink("b/prepared-text") and "dataset.json" in os.listdir("disk")
 
 
 def test_a_fine_tune_with_a_linked_best_starts_again_after_a_kill(project, cli):
@@ -111,6 +123,7 @@ def test_a_fine_tune_with_a_linked_best_starts_again_after_a_kill(project, cli):
     assert train(cli, *keys)[0] == 0 and os.listdir("disk")
     shutil.rmtree("b/checkpoints")
     os.remove("b/latest.json")
+    assert "would be replaced" in train(cli, *keys, "--set=init_from=b/best")[2]
     assert train(cli, *keys)[0] == 0
 
 
@@ -168,6 +181,7 @@ def test_a_renamed_project_goes_on_with_its_relative_names(project, cli, monkeyp
     monkeypatch.chdir(project.rename(project.with_name("renamed")))
     assert train(cli, *keys, "--set=train_steps=2", "--set=eval_steps=0")[0] == 0
     shutil.rmtree("b/checkpoints/step-2")  # As if it had been killed before that save.
+    shutil.rmtree("b/reference")
     assert cli("train", "b")[0] == 0
     shutil.copytree("a", "other")
     status, _, errors = train(cli, *keys, "--set=init_from=other")
