@@ -70,7 +70,7 @@ def _verdict(history: History) -> str:
     """Sets the last validation beside the first and the best, unless it is the best."""
     name, best = history.best_metric, history.best
     points = finite(history.eval.get(name, []))
-    if not best or not points or best == points[-1]:
+    if not best:
         return ""
     (first_step, first), (last_step, last) = points[0], points[-1]
     verdict = f"The best {name} is {best[1]:.4f}, at step {best[0]} (--step best)."
@@ -79,4 +79,4 @@ def _verdict(history: History) -> str:
     if first_step == 0 and is_alike and history.is_better(first, last):
         worse = f"Training has made the model worse: its {name} was {first:.4f} at step 0."
         return f"{worse} {verdict}" if best[0] else f"{worse} --step best gives that model."
-    return verdict
+    return "" if best == points[-1] else verdict

@@ -39,7 +39,7 @@ def test_it_passes_alone_and_leaves_nothing(cli, tmp_path):
     assert_plan_takes_the_flags(report, cli)
 
 
-@pytest.mark.slow
+@pytest.mark.release
 def test_it_passes_under_launch(cli, tmp_path):
     result = launch(2, "doctor", "--folder", tmp_path, "--min-bandwidth", "1M")
     assert result.returncode == 0 and result.stdout.count("\nok ") == 6, result

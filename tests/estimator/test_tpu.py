@@ -87,11 +87,16 @@ def test_each_core_gets_its_own_rows_and_variables_in_one_replicated_program():
     ("mesh", "keys"),
     [
         ("x:2,y:2 batch:x,heads:y,intermediate_expanded:y,vocab:y", MODERN | {"opt_name": "muon"}),
-        (
+        pytest.param(
             "x:2,y:2 batch:x,embd:y,memory_length:y",
             {"recompute_grad": True, "tokens_per_mb_per_replica": 32},
+            marks=pytest.mark.release,
         ),
-        ("x:2,y:2 sequence:x,vocab:y", LINEAR | {"opt_name": "adafactor", "reversible": True}),
+        pytest.param(
+            "x:2,y:2 sequence:x,vocab:y",
+            LINEAR | {"opt_name": "adafactor", "reversible": True},
+            marks=pytest.mark.release,
+        ),
     ],
 )
 def test_xla_replicas_train_as_one_device_does(mesh, keys, emulated):

@@ -25,6 +25,7 @@ from tests.helpers import (
     random_weights,
     small_config,
 )
+from tests.sizes import sized
 
 GIB = 2**30
 # These move no data, or only numbers on the host.
@@ -173,7 +174,7 @@ def test_one_process_with_8_gpus_copies_weights_before_the_loop(
     assert weights_sent_in_the_loop(config) == []
 
 
-@pytest.mark.parametrize("precision", ["float32", pytest.param("bfloat16", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("precision", sized(slow=["bfloat16"], release=["float32"]))
 def test_the_gpus_graph_gives_the_processors_gradients(
     precision, monkeypatch, uncompiled, tensorflow_kernels
 ):

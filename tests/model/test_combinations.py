@@ -147,7 +147,7 @@ class OnMesh:
         return np.stack([step.logits for step in steps], 1)
 
 
-@pytest.mark.parametrize("seed", sized([0], slow=[1], release=range(2, 16)))
+@pytest.mark.parametrize("seed", sized([0], release=range(1, 16)))
 def test_a_random_combination_keeps_every_promise(seed, tmp_path):
     config = draw(seed).replace(model_path=str(tmp_path), steps_per_checkpoint=2)
     arrays = random_weights(config)

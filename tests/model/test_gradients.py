@@ -15,6 +15,7 @@ from tests.helpers import (
     train_steps,
 )
 from tests.reference_model import reference_gradients
+from tests.sizes import sized
 
 
 @pytest.mark.parametrize(
@@ -74,7 +75,7 @@ def test_microbatches_are_averaged_by_tokens_and_padding_alone_gives_no_nan():
     assert_all_close(in_parts[1], whole[1], rtol=1e-4, atol=1e-6, equal_nan=False)
 
 
-@pytest.mark.parametrize("precision", ["bfloat16", "float16"])
+@pytest.mark.parametrize("precision", sized(["bfloat16"], slow=["float16"]))
 def test_low_precision_gives_nearly_the_same_float32_gradients(precision):
     config = small_config(**on_mesh("x:2 heads:x,vocab:x"), precision=precision)
     arrays = random_weights(config)

@@ -26,12 +26,13 @@ from tests.helpers import (
 from tests.interop.families.checks import their_model
 from tests.interop.tiny_models import save_their_model
 from tests.reference_model import reference_logits
+from tests.sizes import sized
 
 pytestmark = pytest.mark.usefixtures("uncompiled")
 
 MESHES = [
     ("x:2,y:2 batch:x,heads:y,vocab:y", {"tokens_per_mb_per_replica": 22, "split_weights": True}),
-    pytest.param("x:2,y:2 sequence:x,embd:y", {}, marks=pytest.mark.slow),
+    pytest.param("x:2,y:2 sequence:x,embd:y", {}, marks=pytest.mark.release),
 ]
 
 
@@ -214,7 +215,7 @@ def test_distillation_is_plain_pytorchs(teacher, n_vocab, keys, kernels, request
 
 
 @pytest.mark.parametrize(("mesh", "keys"), MESHES)
-@pytest.mark.parametrize("objective", ["dpo", "dpo with adapters", "distill"])
+@pytest.mark.parametrize("objective", sized(["dpo"], slow=["dpo with adapters", "distill"]))
 def test_layout_does_not_change_the_loss(objective, mesh, keys, teacher):
     shared = {"n_ctx": 22, "train_batch_size": 4, "epsilon": 1e-6, "qkv_bias": False}
     config = small_config(objective="dpo", **shared)

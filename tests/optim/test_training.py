@@ -13,6 +13,7 @@ from tests.helpers import (
     train_steps,
 )
 from tests.optim.runs import SETTINGS, assert_same_run, config_for, on_one_device
+from tests.sizes import sized
 
 LAYOUT = "batch:x,heads:y,vocab:y,intermediate_expanded:y"
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("uncompiled")]
@@ -24,7 +25,7 @@ def test_each_optimizer_learns(name):
     assert losses[0] - losses[-1] > 0.5
 
 
-@pytest.mark.parametrize("mesh", ["x:4,y:1", "x:1,y:4", "x:2,y:2"])
+@pytest.mark.parametrize("mesh", sized(["x:2,y:2"], release=["x:4,y:1", "x:1,y:4"]))
 @pytest.mark.parametrize("name", SETTINGS)
 def test_layout_does_not_change_what_an_optimizer_does(name, mesh):
     assert on_one_device(name).series("clipped").all()

@@ -64,7 +64,8 @@ def test_a_harder_validation_set_is_not_taken_for_a_worse_model(short_run, tmp_p
     (tmp_path / "hard.txt").write_text("QZXJ#%&@" * 9)
     flags = "--eval-data", tmp_path / "hard.txt", "--set=train_steps=4", "--set=eval_every=1"
     summary = cli("train", config, "--data", text, *flags)[1]
-    assert "The best loss is" in summary and "worse" not in summary
+    first, *_, last = (line["loss"] for line in logged(tmp_path / "run", "eval"))
+    assert last > first and "Validation: loss" in summary and "worse" not in summary
 
 
 def test_the_best_of_another_evaluation_is_not_deleted(short_run, tmp_path):

@@ -146,7 +146,7 @@ def test_no_run_begins_where_one_of_its_names_is_taken(name, inputs, tmp_path, c
         assert contents(user.root) == before
 
 
-@pytest.mark.parametrize("seed", sized(range(6), slow=range(6, 12), release=range(12, 90)))
+@pytest.mark.parametrize("seed", sized(range(3), slow=range(3, 12), release=range(12, 90)))
 def test_training_in_a_run_folder_leaves_the_users_things_there(
     seed, inputs, tmp_path, cli, capsys
 ):
