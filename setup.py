@@ -80,7 +80,7 @@ setup(
         "tensorflow>=2.15.1,<2.23",  # gptmesh/tf_private.py is tested up to 2.22.
         "mesh-tensorflow==0.1.21",
         "gin-config>=0.5",  # Mesh TensorFlow imports it.
-        "numpy>=1.26",
+        "numpy>=1.26,<2.6",  # TensorFlow 2.22 does not import with 2.6.
         "ml_dtypes>=0.3.1",
         "tokenizers>=0.20,<1",  # 1.0 has another API, and no trainers.
         "safetensors>=0.4.1",
