@@ -58,7 +58,7 @@ LOGS: Folder = {
     r"(metrics|samples)\.jsonl": LOG,
     "events": {r"events\.out\.tfevents\.\d+\.gptmesh": FILE},
 }
-CLAIM = ".gptmesh-starting"  # Says that a folder is a run's, until it has a config.json.
+CLAIM = ".gptmesh-starting"  # Says that a folder is a run's, until the run has logged or saved.
 RUN: Folder = {
     "checkpoints|reference": CHECKPOINTS,
     "best": {**CHECKPOINTS, **LOCKS},

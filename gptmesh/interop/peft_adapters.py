@@ -248,8 +248,11 @@ def _require_base(config: Config, weights: Weights) -> Config:
             )
     for weight, shape in weight_shapes(config).items():
         ours, named = (of.read(weight, whole(shape)) for of in (weights, pretrained.weights))
-        rounding = np.abs(named).max() / 127 if config.rounds_weights else 0
-        if np.abs(ours - named).max() > rounding:
+        if config.rounds_weights:
+            same = np.abs(ours - named).max() <= np.abs(named).max() / 127
+        else:
+            same = np.array_equal(ours, named)
+        if not same:
             raise InputError(f'{config.source}: its "{weight}" is not that of {name}. {advice}')
     if config.rounds_weights:
         logger.warning(

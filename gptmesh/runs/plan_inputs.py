@@ -78,12 +78,13 @@ def gpus_to_start_on(
 
 def sources_of_run(config: Config) -> Sources:
     """From the run's own copies, since the models that it started from may be gone."""
-    first = _newest(kept_reference(config.model_path)) if needs_second_model(config) else None
-    teacher = (first.config, matrices_fit_bfloat16(first.config, first)) if first else ()
-    if config.teacher or not first:
-        first = _newest(Checkpoints(config.model_path))
-    narrow = bool(first and matrices_fit_bfloat16(first.config, first))
-    return Sources(narrow, *teacher) if config.teacher else Sources(narrow)
+    kept = _newest(kept_reference(config.model_path)) if needs_second_model(config) else None
+    # DPO's reference holds the weights that the run started from; a teacher is another model.
+    start = kept if kept and not config.teacher else _newest(Checkpoints(config.model_path))
+    narrow = bool(start and matrices_fit_bfloat16(start.config, start))
+    if kept and config.teacher:
+        return Sources(narrow, kept.config, matrices_fit_bfloat16(kept.config, kept))
+    return Sources(narrow)
 
 
 def matrices_fit_bfloat16(config: Config, weights: Weights) -> bool:
