@@ -41,10 +41,12 @@ def train(
     """Trains or resumes. `data` and `eval_data` are raw files. `keys` override the config's."""
     files, hooks, new = _paths("data", data), _hooks(hooks), _switch("new", new)
     require_type("text_key", text_key, str, "a field's name")
+    if text_key != "text":
+        keys["columns"] = {"text": text_key}
     given = read_config_values(_path("model", model), _as_overrides(keys))
     held_out = _paths("eval_data", eval_data)
     job, given = join_to_train(given, auto=None)
-    result = trainer.train(job, given, files, hooks, new, text_key=text_key, eval_data=held_out)
+    result = trainer.train(job, given, files, hooks, new, eval_data=held_out)
     if result.signal:  # The run is saved. Now the signal may do what the program expects of it.
         signal.raise_signal(result.signal)
     return result

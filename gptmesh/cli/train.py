@@ -68,7 +68,8 @@ def run(args: argparse.Namespace) -> int | None:
 def _run_here(args: argparse.Namespace) -> int:
     from gptmesh.config import read_config_values
 
-    given = read_config_values(args.model, args.overrides)
+    named = [f"columns=text={args.text_key}"] * (args.text_key != "text")
+    given = read_config_values(args.model, args.overrides + named)
     from gptmesh.mesh.tpu import connected
     from gptmesh.runs.job import join_to_train
     from gptmesh.training.trainer import train
@@ -83,7 +84,6 @@ def _run_here(args: argparse.Namespace) -> int:
             args.data,
             new=args.new,
             profile=args.profile,
-            text_key=args.text_key,
             auto=args.auto,
             eval_data=args.eval_data,
         )

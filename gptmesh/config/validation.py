@@ -13,6 +13,8 @@ from gptmesh.errors import InputError
 _NESTED_FORMS = {
     "attention_types": '[[["global", "local"], 6]]',
     "rotary_scaling": '{"rope_type": "linear", "factor": 2}',
+    "columns": "prompt=question,completion=answer",
+    "chat_template_kwargs": '{"enable_thinking": false}',
     "datasets": '["folder", ["name", 25, "documents_random", 1.0]]',
 }
 # What transformers, TRL, Axolotl and nanoGPT call ours.

@@ -1,11 +1,19 @@
 """The kinds of value that a key can hold, as pydantic annotations."""
 
 import dataclasses
+import json
 import os
 from collections.abc import Callable
 from typing import Annotated, Any, Literal, get_args
 
-from pydantic import AfterValidator, BeforeValidator, Field, GetJsonSchemaHandler, WithJsonSchema
+from pydantic import (
+    AfterValidator,
+    BeforeValidator,
+    Field,
+    GetJsonSchemaHandler,
+    PlainValidator,
+    WithJsonSchema,
+)
 
 from gptmesh.config.plugins import Choice
 
@@ -124,6 +132,52 @@ AttentionKind = Annotated[str, Choice("attention", ("global", "local", "linear",
 AttentionPattern = Annotated[tuple[AttentionKind, ...], Field(min_length=1)]
 AttentionTypes = tuple[tuple[AttentionPattern, Count], ...]
 
+
+@dataclasses.dataclass(frozen=True)
+class JsonObject:
+    """Held as text, since a config must be hashable."""
+
+    text: str = "{}"
+
+    def to_json(self) -> dict[str, Any]:
+        return dict(json.loads(self.text))
+
+
+def _json_object(value: Any) -> JsonObject:
+    if isinstance(value, JsonObject):
+        return value
+    try:
+        if value is None or isinstance(value, dict):
+            return JsonObject(json.dumps(value or {}, sort_keys=True))
+    except (TypeError, ValueError, RecursionError):
+        pass
+    raise ValueError("it should be a JSON object")
+
+
+COLUMN_ROLES = ("text", "prompt", "completion", "system", "messages", "chosen", "rejected", "label")
+MEDIA_FIELDS = ("image", "images", "audio", "audios", "video", "videos")  # Can only be ignored.
+
+
+def _columns(value: Any) -> JsonObject:
+    if isinstance(value, str):
+        pairs = [[x.strip() for x in pair.split("=", 1)] for pair in value.split(",")]
+        if any(len(pair) != 2 for pair in pairs) or len(value := dict(pairs)) < len(pairs):
+            raise ValueError("it should give each role once, as role=field")
+    columns = _json_object(value)
+    for role, field in columns.to_json().items():
+        if role not in COLUMN_ROLES and (role not in MEDIA_FIELDS or field):
+            raise ValueError(f"{role[:40]!r} is none of {', '.join(COLUMN_ROLES)}")
+        if not isinstance(field, str):
+            raise ValueError(f"{role} should be a field's name")
+    return columns
+
+
+TemplateVariables = Annotated[
+    JsonObject, PlainValidator(_json_object), WithJsonSchema({"type": ["object", "null"]})
+]
+Columns = Annotated[
+    JsonObject, PlainValidator(_columns), WithJsonSchema({"type": ["object", "string", "null"]})
+]
 
 DataMode = Literal["chunks", "documents_fixed", "documents_random", "slices"]
 

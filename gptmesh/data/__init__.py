@@ -3,7 +3,7 @@
 from gptmesh.data.corpus import Batch, Corpus, PackedBatch, open_corpus
 from gptmesh.data.manifest import Manifest
 from gptmesh.data.preparation import prepare, prepare_once
-from gptmesh.data.readers.inputs import read_documents
+from gptmesh.data.readers.data_files import read_documents
 from gptmesh.data.rows import DATA_ORDER, order_of
 from gptmesh.data.tokenizer_training import train_tokenizer
 

@@ -4,7 +4,7 @@ import contextlib
 import hashlib
 import itertools
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, cast
 
 from tqdm import tqdm
@@ -26,13 +26,15 @@ from gptmesh.data.manifest import (
 )
 from gptmesh.data.part_writer import PartWriter
 from gptmesh.data.readers.conversations import Conversation
+from gptmesh.data.readers.data_files import find_text_files, texts_in
 from gptmesh.data.readers.documents import Document, Entry, documents_in
-from gptmesh.data.readers.inputs import Inputs, TextFiles, files_of_version_1, find_text_files
+from gptmesh.data.readers.inputs import Inputs, TextFiles, files_of_version_1
 from gptmesh.errors import InputError, RunError
 from gptmesh.publishing import require_empty
 from gptmesh.text_files import OnProgress, open_input
 from gptmesh.tokenizer.builders import chars_tokenizer
 from gptmesh.tokenizer.loading import load_tokenizer
+from gptmesh.tokenizer.new_tokens import with_new_tokens
 from gptmesh.tokenizer.tokenizer import Tokenizer
 
 RECORD_TOKENS = 2049  # What GPT-Neo's trainer expects at its usual context of 2,048.
@@ -50,6 +52,7 @@ def prepare(
     chat_template: str | None = None,
     preferred_shape: str = "text",
     to_score: bool = False,
+    new_tokens: Sequence[str] = (),
 ) -> Manifest:
     """Fills the new or empty folder `output`. After an error it is as it was before.
 
@@ -72,7 +75,9 @@ def prepare(
             "Drop it, or name the training files alone."
         )
     source = _describe_source(files, eval_fraction, text_key)
-    chosen = _choose_tokenizer(tokenizer, files, text_key, chat_template, preferred_shape)
+    chosen = _choose_tokenizer(
+        tokenizer, files, text_key, chat_template, preferred_shape, new_tokens
+    )
     source |= {"tokenizer": chosen.fingerprint, "chars": tokenizer == "chars"}
     source |= {} if preferred_shape == "text" else {"preferred_shape": preferred_shape}
     with _filling(folder), _progress_bar(files, "encoding") as on_progress:
@@ -107,6 +112,7 @@ def prepare_once(
     chat_template: str | None = None,
     preferred_shape: str = "text",
     to_score: bool = False,
+    new_tokens: Sequence[str] = (),
 ) -> Manifest:
     """`prepare`, unless `folder` was already made from the same content with the same settings.
 
@@ -130,6 +136,7 @@ def prepare_once(
             chat_template=chat_template,
             preferred_shape=preferred_shape,
             to_score=to_score,
+            new_tokens=new_tokens,
         )
 
     if not storage.exists(path):
@@ -145,7 +152,9 @@ def prepare_once(
     wanted["preferred_shape"] = None if preferred_shape == "text" else preferred_shape
     has_template = "chat_template" in manifest.source
     if tokenizer != "chars" or has_template:
-        chosen = _choose_tokenizer(tokenizer, files, text_key, chat_template, preferred_shape)
+        chosen = _choose_tokenizer(
+            tokenizer, files, text_key, chat_template, preferred_shape, new_tokens
+        )
         wanted["tokenizer"] = chosen.fingerprint
         wanted["chat_template"] = template_digest(chosen) if has_template else None
         is_outdated |= chosen.bos_id != manifest.bos_id
@@ -189,16 +198,17 @@ def _choose_tokenizer(
     text_key: str,
     chat_template: str | None,
     preferred_shape: str,
+    new_tokens: Sequence[str],
 ) -> Tokenizer:
     if tokenizer == "chars":
         with _progress_bar(files, "characters") as on_progress:
             both = TextFiles(files.text + files.validation)
-            texts = both.texts(text_key, on_progress, preferred_shape)
+            texts = texts_in(both, text_key, on_progress, preferred_shape)
             blocks = itertools.chain.from_iterable(texts)
             tokenizer = chars_tokenizer(itertools.chain(chat_template or "", blocks))
     elif not isinstance(tokenizer, Tokenizer):
         tokenizer = load_tokenizer(tokenizer)
-    return tokenizer if chat_template is None else tokenizer.with_chat_template(chat_template)
+    return with_new_tokens(tokenizer, chat_template, new_tokens)
 
 
 def _divide(

@@ -4,7 +4,8 @@ import sys
 
 from tokenizers import models, pre_tokenizers, trainers
 
-from gptmesh.data.readers.inputs import Inputs, find_text_files
+from gptmesh.data.readers.data_files import find_text_files, texts_in
+from gptmesh.data.readers.inputs import Inputs
 from gptmesh.errors import InputError
 from gptmesh.tokenizer.builders import byte_level
 from gptmesh.tokenizer.pieces import cut_between_words
@@ -26,7 +27,7 @@ def train_tokenizer(inputs: Inputs, vocab_size: int, text_key: str = "text") -> 
         initial_alphabet=pre_tokenizers.ByteLevel.alphabet(),
         show_progress=sys.stderr.isatty(),
     )
-    texts = (text for blocks in files.texts(text_key) for text in cut_between_words(blocks))
+    texts = (text for blocks in texts_in(files, text_key) for text in cut_between_words(blocks))
     inner.train_from_iterator(texts, trainer)
     files.log_notes()
     return Tokenizer(inner)

@@ -20,7 +20,7 @@ def for_plain_text(inner: tokenizers.Tokenizer, layout_json: str) -> tokenizers.
     if reachable := {t.content for i, t in added.items() if _can_spell(inner, i, t)}:
         inner = _respelled(layout_json, {old: uuid.uuid4().hex for old in reachable})
     inner.encode_special_tokens = True
-    return _for_encoding(inner)
+    return for_encoding(inner)
 
 
 class Markers:
@@ -45,7 +45,7 @@ class Markers:
 
     @functools.cached_property
     def encoder(self) -> tokenizers.Tokenizer:
-        return _for_encoding(_respelled(self._layout_json, self._stand_ins))
+        return for_encoding(_respelled(self._layout_json, self._stand_ins))
 
     def escaped(self, value: Any, keep: Collection[str] = ()) -> Any:
         """A copy of JSON-like data in which no marker is whole, but for those in `keep`."""
@@ -83,7 +83,7 @@ def _any_of(spellings: Collection[str]) -> re.Pattern[str]:
     return re.compile("|".join(map(re.escape, longest_first)) or "(?!)")
 
 
-def _for_encoding(inner: tokenizers.Tokenizer) -> tokenizers.Tokenizer:
+def for_encoding(inner: tokenizers.Tokenizer) -> tokenizers.Tokenizer:
     # The post-processor would trim spaces off the tokens' offsets.
     inner.post_processor = tokenizers.processors.Sequence([])
     if isinstance(inner.model, tokenizers.models.BPE) and inner.model.unk_token is None:

@@ -25,7 +25,7 @@ from gptmesh.tokenizer.offsets import (
     ids_of,
 )
 from gptmesh.tokenizer.settings import SETTINGS_FILE, Settings, settings_path, write_settings
-from gptmesh.tokenizer.special_tokens import for_plain_text
+from gptmesh.tokenizer.special_tokens import for_encoding, for_plain_text
 
 logger = logging.getLogger(__name__)
 
@@ -105,6 +105,12 @@ class Tokenizer:
         closing_ids = ChatTemplate.of(changed).closing_ids
         changed.eos_ids = tuple(dict.fromkeys((self.eos_id, *self.eos_ids, *closing_ids)))
         changed.settings = dataclasses.replace(changed.settings, eos_ids=changed.eos_ids)
+        return changed
+
+    def reading_special_tokens(self) -> "Tokenizer":
+        """One for which a special token's spelling in a text is that token."""
+        changed = copy.copy(self)
+        changed._encoder = for_encoding(parse_tokenizer(self._json))  # noqa: SLF001
         return changed
 
     def named_tokens(self) -> dict[str, Any]:

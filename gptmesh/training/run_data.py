@@ -21,7 +21,6 @@ def prepare_run_data(
     job: Job,
     data: Sequence[str],
     eval_data: Sequence[str],
-    text_key: str,
     config: Config,
     source: StoredModel | None,
     template: str | None,
@@ -29,7 +28,8 @@ def prepare_run_data(
 ) -> None:
     """The chief prepares it, and the others check theirs against the result."""
     folder, own_tokenizer = config.model_path, source.tokenizer if source else None
-    options: dict[str, Any] = {"text_key": text_key, "chat_template": template}
+    options: dict[str, Any] = {"chat_template": template, "new_tokens": config.new_tokens}
+    options["text_key"] = config.columns.to_json().get("text", "text")
     options["preferred_shape"] = config.shape_to_prefer
 
     def prepare(replace: bool) -> None:

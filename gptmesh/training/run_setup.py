@@ -16,6 +16,7 @@ from gptmesh.config import (
     load_config,
     write_run_config,
 )
+from gptmesh.config.keys.data import READING_KEYS
 from gptmesh.config.schema import Sources
 from gptmesh.config.unused import keys_without_effect
 from gptmesh.data import Corpus, order_of
@@ -78,7 +79,6 @@ def set_up(
     job: Job,
     given: ConfigValues,
     data: Sequence[str],
-    text_key: str,
     auto: Auto | None = None,
     eval_data: Sequence[str] = (),
 ) -> Run:
@@ -114,9 +114,7 @@ def set_up(
     template = _chat_template(config, resumed)
     if data or eval_data:
         with waiting("Checking the text" if resumed else "Preparing the text"):
-            prepare_run_data(
-                job, data, eval_data, text_key, config, source, template, bool(resumed)
-            )
+            prepare_run_data(job, data, eval_data, config, source, template, bool(resumed))
     with job.chief_first():
         corpus = open_run_corpus(config, order=order_of(resumed.memory if resumed else {}))
     config = config.replace(n_vocab=config.n_vocab or corpus.n_vocab, eos_id=corpus.eos_id)
@@ -150,9 +148,7 @@ def set_up(
     notes += keys_without_effect(given, config)
     if config.reduce_dtype != "float32" and job.size == 1:
         notes.append('"reduce_dtype" has no effect: that needs several processes.')
-    notes += _unused_settings(
-        given, config, bool(data), bool(eval_data), text_key, source, tokenizer
-    )
+    notes += _unused_settings(given, config, bool(data), bool(eval_data), source, tokenizer)
     before = resumed.config if resumed else None
     return Run(job, config, corpus, tokenizer, start, other_data, before, notes)
 
@@ -187,7 +183,7 @@ def _settle_config(
         return _with_absolute_paths(given.build(), None)
     inherited = [*SHAPE_KEYS, "eos_id", "family"]
     if resumes:
-        inherited += ADAPTER_KEYS
+        inherited += [*ADAPTER_KEYS, *READING_KEYS]
         if "mesh_shape" not in given.values and has_devices_for(source.config, job):
             inherited += PLANNED_KEYS  # The same mesh gives the same bits.
     config = given.build(**{key: getattr(source.config, key) for key in inherited})
@@ -271,7 +267,6 @@ def _unused_settings(
     config: Config,
     has_text: bool,
     has_eval_data: bool,
-    text_key: str,
     source: StoredModel | None,
     tokenizer: Tokenizer | None,
 ) -> Iterator[str]:
@@ -285,8 +280,7 @@ def _unused_settings(
         if "tokenizer" in names and reads_bare_token_files(config):
             names.remove("tokenizer")
         if not has_eval_data:
-            names += ["preferred_shape"] if "preferred_shape" in given.overridden else []
-            names += ["text_key"] if text_key != "text" else []
+            names += [key for key in READING_KEYS if key in given.overridden]
         for name in names:
             yield f'"{name}" has no effect: it applies to raw text, and none was given.'
     elif config.init_from and source and source.tokenizer and "tokenizer" in given.overridden:

@@ -46,7 +46,6 @@ def train(
     hooks: Sequence["Hook"] = (),
     new: bool = False,
     profile: bool = False,
-    text_key: str = "text",
     auto: Auto | None = None,
     eval_data: Sequence[str] = (),
 ) -> TrainResult:
@@ -61,7 +60,7 @@ def train(
     logger.info("%s", describe_device(given.values.get("precision")), extra={"heading": True})
     with job.depending_on_others(), contextlib.ExitStack() as stack:
         stack.enter_context(claimed_by_job(given, job, new, keep_text=not data))
-        result = _train(set_up(job, given, data, text_key, auto, eval_data), hooks, profile)
+        result = _train(set_up(job, given, data, auto, eval_data), hooks, profile)
         job.barrier()
     for hook in deferred:
         if hook.failure:

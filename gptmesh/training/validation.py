@@ -13,8 +13,8 @@ from gptmesh.config import Config
 from gptmesh.data import DATA_ORDER, Corpus, open_corpus, order_of, prepare
 from gptmesh.data.encoding import ExampleEncoder
 from gptmesh.data.readers.conversations import Conversation, Preference
+from gptmesh.data.readers.data_files import find_text_files
 from gptmesh.data.readers.documents import documents_in
-from gptmesh.data.readers.inputs import find_text_files
 from gptmesh.errors import InputError
 from gptmesh.estimator.spec import ModeKeys
 from gptmesh.eval.documents import score_examples

@@ -10,7 +10,7 @@ import pytest
 from huggingface_hub import constants
 
 from gptmesh.data import read_documents
-from gptmesh.data.readers.inputs import find_text_files
+from gptmesh.data.readers.data_files import find_text_files
 from gptmesh.errors import InputError
 from tests.helpers import run_command
 

@@ -7,18 +7,23 @@ from typing import Annotated, Literal
 
 from gptmesh.config.keys.group import KeyGroup, key
 from gptmesh.config.value_types import (
+    Columns,
     Counts,
     Datasets,
     Fraction,
+    JsonObject,
+    Listed,
     Name,
     OptionalId,
     Share,
     Size,
     Switch,
+    TemplateVariables,
     off_means,
 )
 
 InputFunction = Annotated[Literal["generic_text", "sequential_input"], off_means("generic_text")]
+READING_KEYS = ("columns", "preferred_shape", "special_tokens_in_text")  # For raw rows alone.
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -47,6 +52,21 @@ class DataKeys(KeyGroup):
     eval_fraction: Fraction = key(0.05, "For `train --data`: the share held out for validation.")
     chat_template: Name | None = key(
         None, "A Jinja file, in place of the tokenizer's own template or for one that has none."
+    )
+    chat_template_kwargs: TemplateVariables = key(
+        JsonObject(),
+        'Variables for the template, such as `{"enable_thinking": false}`. A row\'s own win.',
+    )
+    new_tokens: Annotated[tuple[str, ...], Listed] = key(
+        (), "Special tokens to add, beside the markers of `chat_template` that the tokenizer lacks."
+    )
+    columns: Columns = key(
+        JsonObject(), "Which field of a row holds what, as in `prompt=question,completion=answer`."
+    )
+    special_tokens_in_text: bool | None = key(
+        None,
+        "Whether a special token's spelling in a text is that token. If null it is not, and rows "
+        "that hold the chat template's markers are refused.",
     )
     preferred_shape: Literal["text", "conversations", "preferences"] = key(
         "text",

@@ -4,12 +4,10 @@ import dataclasses
 import functools
 import itertools
 import logging
-import posixpath
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import ClassVar
 
-from gptmesh import compression
 from gptmesh.config.messages import show
 from gptmesh.data.readers import conversations
 from gptmesh.data.readers.archives import MAYBE_ROWS, is_archive, read_archive
@@ -21,6 +19,7 @@ from gptmesh.data.readers.conversations import (
     Conversation,
     Preference,
 )
+from gptmesh.data.readers.formats import ADVICE_BY_SUFFIX, format_suffix, is_plain_text
 from gptmesh.errors import InputError
 from gptmesh.text_files import OnProgress, read_blocks
 
@@ -31,26 +30,7 @@ _GOOD_LABELS = {"true", "1", "1.0", "yes", "good", "correct", "desirable", "chos
 _BAD_LABELS = {"false", "bad", "incorrect", "wrong", "undesirable", "rejected"}
 _ZERO_LABELS = {"0", "0.0", "no"}  # Bad too, unless other labels show that they name classes.
 _VERDICTS = _GOOD_LABELS | _BAD_LABELS | _ZERO_LABELS
-_MARKUP_STARTS = ("%PDF", "{\\rtf")
 _SIGNS_OF_TURNS = [*({key} for key in TURN_LISTS), ALPACA, PREFERENCE]
-ADVICE_BY_SUFFIX = {
-    suffix: advice
-    for suffixes, advice in {
-        ".xlsx .xlsm .xls .ods .numbers": "is a spreadsheet. Save it as CSV, in UTF-8.",
-        ".docx .doc .odt .rtf .pdf .epub": "is a formatted document. Save its text as a .txt file.",
-        ".bin .idx .npy .npz": (
-            "is named as a file of token ids, which is not read. Give the text that it was made "
-            "from."
-        ),
-        ".tfrecords .tfrecord": (
-            'holds records. Name their prepared folder or dataset config in "datasets".'
-        ),
-        ".zip .7z .rar": "is an archive of a kind that is not read. Unpack it.",
-        ".sqlite .sqlite3 .db": "is a database. Export the table as CSV or JSON Lines.",
-        ".pkl .pickle .pt": "is a pickle, which is never loaded. Save its rows as JSON Lines.",
-    }.items()
-    for suffix in suffixes.split()
-}
 
 _log = logging.getLogger(__name__)
 
@@ -68,24 +48,6 @@ class Document:
 
 
 Entry = Document | Conversation | Preference
-
-
-def format_suffix(path: str) -> str:
-    """The suffix that tells the format: ".jsonl" for "a.JSONL.gz"."""
-    stem, suffix = posixpath.splitext(path.lower())
-    return posixpath.splitext(stem)[1] if suffix in compression.SUFFIXES else suffix
-
-
-def has_rows(path: str) -> bool:
-    return format_suffix(path) in READERS
-
-
-def is_plain_text(path: str) -> bool:
-    """By its first block, for a file whose suffix says otherwise."""
-    try:
-        return not next(read_blocks(path), "").startswith(_MARKUP_STARTS)
-    except InputError:
-        return False
 
 
 def documents_in(

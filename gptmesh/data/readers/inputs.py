@@ -13,15 +13,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from gptmesh import ownership, storage
 from gptmesh.config.run_folder import is_claimed, is_starting
 from gptmesh.data.readers.containers import JSON_LINES, READERS
-from gptmesh.data.readers.documents import (
-    ADVICE_BY_SUFFIX,
-    TEXT_KEY,
-    DocumentReader,
-    documents_in,
-    format_suffix,
-    has_rows,
-    is_plain_text,
-)
+from gptmesh.data.readers.formats import ADVICE_BY_SUFFIX, format_suffix, has_rows, is_plain_text
 from gptmesh.data.readers.hub import (
     HUB_NAME,
     HUB_PREFIX,
@@ -32,9 +24,9 @@ from gptmesh.data.readers.hub import (
 )
 from gptmesh.data.token_files import MEGATRON_INDEX, TOKENS
 from gptmesh.errors import InputError
-from gptmesh.text_files import OnProgress
 
 Inputs = str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
+FaultOf = Callable[[str], InputError | None]  # Why a file's first row is no document, if so.
 
 _ALWAYS_DATA = (".txt", ".text", ".md", *JSON_LINES, ".parquet", ".tar", ".tgz")
 _SUFFIXES = tuple(dict.fromkeys([*_ALWAYS_DATA, *READERS]))
@@ -65,15 +57,6 @@ class TextFiles:
         for note in dict.fromkeys(self.notes):
             _log.warning("%s", note)
 
-    def texts(
-        self, text_key: str, on_progress: OnProgress | None = None, preferred_shape: str = "text"
-    ) -> Iterator[Iterator[str]]:
-        """The blocks of each document, after its prompt if it has one."""
-        documents = documents_in(
-            self.text, text_key, on_progress, self.notes.append, preferred_shape
-        )
-        return (document.whole() for document in documents)
-
 
 @dataclasses.dataclass(frozen=True)
 class _Folder:
@@ -94,42 +77,22 @@ class _Folder:
         return path.removeprefix(self.path).lstrip("/")
 
 
-def read_documents(
-    inputs: Inputs, text_key: str = TEXT_KEY, limit: int | None = None
-) -> Iterator[str]:
-    """The texts to score. A prompt and its completion come as one text."""
-    files = find_text_files(inputs, text_key, to_score=True)
-    texts = map("".join, itertools.islice(files.texts(text_key), limit))
-    first = list(itertools.islice(texts, 1))  # So that a bad file is refused at once.
-
-    def all_texts() -> Iterator[str]:
-        yield from itertools.chain(first, texts)
-        files.log_notes()
-
-    return all_texts()
-
-
-def find_text_files(inputs: Inputs, text_key: str, to_score: bool = False) -> TextFiles:
+def find_files(inputs: Inputs, fault_of: FaultOf, to_score: bool = False) -> TextFiles:
     """Of a data set's folder, `text` is the training split or, `to_score`, a held-out one."""
     found = TextFiles()
     for name in _names(inputs):
         if folder := _chosen_folder(name, found.notes.append):
-            _add_folder(found, folder, text_key, to_score)
+            _add_folder(found, folder, fault_of, to_score)
             continue
         for match in _matches(name):
             if storage.is_dir(match):
-                _add_folder(found, _Folder.local(match), text_key, to_score)
+                _add_folder(found, _Folder.local(match), fault_of, to_score)
             elif match.endswith((TOKENS, MEGATRON_INDEX)) and not is_plain_text(match):
                 raise _is_token_file(match, name)
             else:
                 found.text.append(match)
     found.text = _each_once(found.text)
     found.validation = _each_once(found.text + found.validation)[len(found.text) :]
-    if text_key != TEXT_KEY and not any(map(has_rows, found.text + found.validation)):
-        found.notes.append(
-            f"{found.text[0]}: has no fields, so --text-key has no effect. Drop it or, if this is "
-            f"a table, give the file its suffix ({', '.join(READERS)})."
-        )
     return found
 
 
@@ -213,7 +176,7 @@ def _chosen_folder(given: str, note: Callable[[str], None]) -> _Folder | None:
     return _Folder(name, hub.folder, data, subset, split, hub.fetch)
 
 
-def _add_folder(found: TextFiles, folder: _Folder, text_key: str, to_score: bool) -> None:
+def _add_folder(found: TextFiles, folder: _Folder, fault_of: FaultOf, to_score: bool) -> None:
     subset = declared_subset(storage.join(folder.path, README), folder.name, folder.subset) or {}
     tables = [p for p in _without_descriptions(folder.files) if format_suffix(p) in _SUFFIXES]
     if splits := declared_splits(subset, folder.name, list(map(folder.relative, tables))):
@@ -227,12 +190,12 @@ def _add_folder(found: TextFiles, folder: _Folder, text_key: str, to_score: bool
         if not path.endswith("/."):
             folder = dataclasses.replace(folder, path=path, files=files)
     folder.fetch(folder.files)
-    _add_undeclared(found, folder, text_key, to_score)
+    _add_undeclared(found, folder, fault_of, to_score)
 
 
-def _add_undeclared(found: TextFiles, folder: _Folder, text_key: str, to_score: bool) -> None:
+def _add_undeclared(found: TextFiles, folder: _Folder, fault_of: FaultOf, to_score: bool) -> None:
     """Only the files' names can tell the splits."""
-    data = _data_files(folder.path, folder.files, text_key, found.notes.append)
+    data = _data_files(folder.path, folder.files, fault_of, found.notes.append)
     content = _without_descriptions(data)
     if (splits := _splits(folder.path, content)) or folder.split:
         _add_splits(found, folder, splits, data, to_score)
@@ -250,16 +213,14 @@ def _add_undeclared(found: TextFiles, folder: _Folder, text_key: str, to_score: 
 
 
 def _data_files(
-    folder: str, files: Sequence[str], text_key: str, note: Callable[[str], None]
+    folder: str, files: Sequence[str], fault_of: FaultOf, note: Callable[[str], None]
 ) -> list[str]:
     paths = [p for p in files if not _SAVED_BESIDE_DATA.fullmatch(_name(p))]
     data = [path for path in paths if format_suffix(path) in _SUFFIXES]
     others = [path for path in paths if format_suffix(path) not in _SUFFIXES]
     content = _without_descriptions(data)
     # A JSON, CSV or Arrow file may only describe the data. Its first row tells.
-    faults = {
-        p: fault for p in content if not _is_always_data(p) and (fault := _fault(p, text_key))
-    }
+    faults = {p: fault for p in content if not _is_always_data(p) and (fault := fault_of(p))}
     if len(faults) == len(content):
         for path in others:
             if path.endswith((TOKENS, MEGATRON_INDEX)):
@@ -282,14 +243,6 @@ def _data_files(
         first = next(iter(faults.values()))
         note(f"left out {len(faults):,} file(s) whose first row is no document, such as {first}")
     return [path for path in data if path not in faults]
-
-
-def _fault(path: str, text_key: str) -> InputError | None:
-    try:
-        next(DocumentReader(text_key, lambda _: None).read(path), None)
-    except InputError as error:
-        return error
-    return None
 
 
 def _without_descriptions(paths: Iterable[str]) -> list[str]:

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from gptmesh.data.readers.containers import JSON_LINES, Row
 from gptmesh.data.readers.conversations import after_system
-from gptmesh.data.readers.documents import format_suffix
+from gptmesh.data.readers.formats import format_suffix
 from gptmesh.errors import InputError
 from gptmesh.text_files import MAX_HELD_CHARACTERS, read_json_lines, read_text
 from gptmesh.tokenizer.messages import normalized
