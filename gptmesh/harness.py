@@ -99,7 +99,8 @@ class HarnessModel(LM):
             tokenizer.decode([int(think_end_token or 0)]) if is_id else think_end_token
         )
         thinking = {} if enable_thinking is None else {"enable_thinking": enable_thinking}
-        self._template_variables = {**(chat_template_args or {}), **thinking}
+        self._template_variables = self._model.config.chat_template_kwargs.to_json()
+        self._template_variables |= {**(chat_template_args or {}), **thinking}
         self._template: ChatTemplate | None = None  # Until the harness asks for it.
 
     @property

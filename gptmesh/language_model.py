@@ -76,8 +76,13 @@ class LanguageModel:
         return self._tokenizer
 
     @functools.cached_property
+    def tokenizer_for_text(self) -> Tokenizer:
+        reads_them = self.config.special_tokens_in_text
+        return self.tokenizer.reading_special_tokens() if reads_them else self.tokenizer
+
+    @functools.cached_property
     def chat_template(self) -> ChatTemplate:
-        return ChatTemplate.of(self.tokenizer)
+        return ChatTemplate.of(self.tokenizer, self.config.chat_template_kwargs.to_json())
 
     @python_api()
     def logits(self, tokens: Sequence[Sequence[int]] | np.ndarray) -> np.ndarray:
@@ -90,7 +95,9 @@ class LanguageModel:
     @python_api()
     def score(self, documents: str | Iterable[str]) -> dict[str, float]:
         """Loss, perplexity, bits per byte and accuracy over all the documents together."""
-        return score_documents(self.scorer, self.tokenizer, _strings("documents", documents))
+        return score_documents(
+            self.scorer, self.tokenizer_for_text, _strings("documents", documents)
+        )
 
     @python_api()
     def lambada(self, path: str, limit: int | None = None) -> dict[str, float]:
@@ -114,7 +121,9 @@ class LanguageModel:
         settings = _sampling_options(options, on_text)
         prompts, stop = list(_strings("prompts", prompts)), list(_strings("stop", stop))
         return list(
-            self.iterate_samples(text_prompts(self.tokenizer, prompts), settings, stop, on_text)
+            self.iterate_samples(
+                text_prompts(self.tokenizer_for_text, prompts), settings, stop, on_text
+            )
         )
 
     @python_api()

@@ -2,6 +2,8 @@
 
 import argparse
 
+from gptmesh.errors import InputError
+
 
 def add_model(parser: argparse.ArgumentParser, reads_weights: bool = True) -> None:
     kinds = "a config file, a shipped config's name or a run folder"
@@ -37,13 +39,35 @@ def add_data(parser: argparse.ArgumentParser, purpose: str) -> None:
     parser.add_argument(
         "--data", nargs="+", action="extend", default=[], metavar="FILE", help=purpose
     )
-    add_text_key(parser)
+    add_columns(parser)
 
 
-def add_text_key(parser: argparse.ArgumentParser) -> None:
+def add_columns(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
-        "--text-key", default="text", metavar="KEY", help="the field or column that holds the text"
+        "--columns",
+        action="append",
+        default=[],
+        metavar="ROLE=FIELD,...",
+        help="which fields of a row hold text, prompt, completion, system, messages, chosen, "
+        "rejected or label; ROLE= ignores one",
     )
+    parser.add_argument("--text-key", metavar="KEY", help="short for --columns text=KEY")
+
+
+def columns(args: argparse.Namespace) -> dict[str, str]:
+    """What --columns and --text-key say."""
+    if not (vars(args).get("columns") or vars(args).get("text_key")):
+        return {}
+    from gptmesh.config.schema import check_keys
+
+    given = check_keys({"columns": ",".join(args.columns) or None}, "--columns")["columns"]
+    roles = dict(given.to_json())
+    if (
+        args.text_key not in (None, "text")
+        and roles.setdefault("text", args.text_key) != args.text_key
+    ):
+        raise InputError("--text-key and --columns both name the text. Drop one.")
+    return roles
 
 
 def add_gpu_ids(parser: argparse.ArgumentParser) -> None:

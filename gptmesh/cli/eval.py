@@ -41,8 +41,8 @@ def run(args: argparse.Namespace) -> None:
             "--watch scores the run's own validation sets and tasks. "
             "Drop --data, --lambada, --limit and --step."
         )
-    if args.text_key != "text" and not args.data:
-        logger.warning("--text-key has no effect: it names a field of the --data files.")
+    if arguments.columns(args) and not args.data:
+        logger.warning("--columns and --text-key have no effect: they are for the --data files.")
     if args.initial and not args.watch:
         raise InputError("--initial goes with --watch. Add it.")
     from gptmesh.cluster.members import find_cluster
@@ -62,7 +62,7 @@ def run(args: argparse.Namespace) -> None:
     with waiting("Importing Mesh TensorFlow"):
         from gptmesh.training.validation import evaluate
 
-    show(evaluate(job, stored, args.data, args.text_key, args.lambada, args.limit), args.json)
+    show(evaluate(job, stored, args.data, args.lambada, args.limit), args.json)
     job.barrier()
 
 

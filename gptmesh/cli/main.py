@@ -4,13 +4,14 @@ import argparse
 import contextlib
 import errno
 import importlib
+import json
 import logging
 import os
 import sys
 from collections.abc import Callable, Sequence
 
 from gptmesh import __version__
-from gptmesh.cli import early_check, gpt_neo
+from gptmesh.cli import arguments, early_check, gpt_neo
 from gptmesh.cli.terminal import Parser, flush_or_discard, printable
 from gptmesh.errors import GptMeshError, InputError
 
@@ -77,6 +78,8 @@ def _dispatch(words: Sequence[str] | None) -> int | None:
         from gptmesh.plugins import load_plugin
 
         load_plugin(name)
+    if hasattr(args, "overrides") and (columns := arguments.columns(args)):
+        args.overrides = [*args.overrides, f"columns={json.dumps(columns)}"]
     early_check.check_config(args)
     status = args.run(args)
     if getattr(args, "overrides", None):  # Only now, so that refused input gets one line.

@@ -4,9 +4,10 @@ import argparse
 import contextlib
 import dataclasses
 import json
+import logging
 import signal
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
 from gptmesh.cli import arguments, terminal
@@ -18,7 +19,10 @@ from gptmesh.waiting import waiting
 if TYPE_CHECKING:
     from gptmesh.data.readers.prompts import GivenPrompt
     from gptmesh.language_model import LanguageModel
+    from gptmesh.runs.sources import StoredModel
     from gptmesh.sampling.prompts import Prompt
+
+logger = logging.getLogger(__name__)
 
 HELP = "Continue prompts, or answer them as a chat model."
 _OPTION_HELP = {
@@ -39,7 +43,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         action="append",
         default=[],
         metavar="F",
-        help="a text file is one prompt, and JSON Lines hold one a line; - is standard input, "
+        help="a text file is one prompt, and a table has one a row; - is standard input, "
         "which is also read when no prompt is given",
     )
     parser.add_argument(
@@ -48,6 +52,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--system", metavar="TEXT", help="with --chat, the system message of prompts that have none"
     )
+    arguments.add_columns(parser)
     add_sampling(parser, SamplingOptions())
     parser.add_argument("--json", action="store_true", help="print one JSON object per prompt")
     arguments.add_gpu_ids(parser)
@@ -70,55 +75,83 @@ def sampling_options(args: argparse.Namespace) -> SamplingOptions:
 @in_job
 def run(args: argparse.Namespace) -> None:
     options = sampling_options(args)
-    if args.system is not None and not args.chat:
-        raise InputError("--system is for conversations. Add --chat.")
-    from gptmesh.cluster.members import find_cluster
+    if not (args.prompt or args.prompt_file) and sys.stdin.isatty():
+        raise InputError('there is no prompt. Give --prompt TEXT; --prompt "" starts a document.')
     from gptmesh.runs.job import join_and_open
 
-    chiefs_prompts = _read_prompts(args) if find_cluster().is_chief else []
     job, stored = join_and_open(args.model, args.overrides, args.step)
-    given = job.from_chief("the prompts", lambda: chiefs_prompts)
+    given = job.from_chief("the prompts", lambda: _read_prompts(args, stored))
+    is_chat = [not isinstance(prompt.asked, str) for prompt in given]
+    if args.system is not None and not all(is_chat):
+        raise InputError("--system is for conversations. Add --chat.")
     with waiting("Importing Mesh TensorFlow"):
         from gptmesh.language_model import LanguageModel
 
     with contextlib.closing(LanguageModel.of(stored, job)) as model, interruptible():
-        prompts = _encoded(model, given, args)
+        prompts = [_encoded(model, prompt, args.system, options.max_tokens) for prompt in given]
         if args.json:
-            for generation in model.iterate_samples(prompts, options, args.stop):
-                terminal.write(json.dumps(dataclasses.asdict(generation)) + "\n")
+            samples = model.iterate_samples(prompts, options, args.stop)
+            for prompt, sample in zip(given, samples, strict=True):
+                terminal.write(_json_line(dataclasses.asdict(sample), prompt.fields))
         else:
-            stream(model, prompts, options, args.stop, echo=not args.chat)
+            stream(model, prompts, options, args.stop, echo=not any(is_chat))
     job.barrier()
 
 
-def _read_prompts(args: argparse.Namespace) -> list["GivenPrompt"]:
+def _read_prompts(args: argparse.Namespace, stored: "StoredModel") -> list["GivenPrompt"]:
+    from gptmesh.data.readers.data_files import log_layouts
+    from gptmesh.data.readers.documents import EntryReader
+    from gptmesh.data.readers.layout import Reading
     from gptmesh.data.readers.prompts import GivenPrompt, read_prompts
 
-    files = args.prompt_file or ([] if args.prompt or sys.stdin.isatty() else ["-"])
-    prompts = [GivenPrompt(f"prompt {i}", text) for i, text in enumerate(args.prompt, 1)]
-    prompts += [prompt for file in files for prompt in read_prompts(file, args.chat)]
+    has_template = bool(
+        stored.tokenizer and stored.tokenizer.settings.tokenizer_config.get("chat_template")
+    )
+    is_given = "columns" in stored.overridden
+    reading = Reading.of(stored.config, needs_columns=is_given, has_template=has_template)
+    reading = dataclasses.replace(reading, wants_prompts=True, wants_chat=args.chat)
+    reader = EntryReader(reading, logger.warning)
+    texts = enumerate(args.prompt, 1)
+    prompts = [GivenPrompt(f"prompt {i}", text) for i, text in texts]
+    for file in args.prompt_file or ([] if args.prompt else ["-"]):
+        prompts += read_prompts(file, reader)
     if not prompts:
-        raise InputError('there is no prompt. Give --prompt TEXT; --prompt "" starts a document.')
-    return prompts
+        raise InputError(f"{args.prompt_file[0]}: has no prompt. Give it a row.")
+    log_layouts(reader)
+    if is_given and not reader.layouts:
+        logger.warning("--columns and --text-key have no effect: no file of rows was given.")
+    return [
+        x._replace(asked=[{"role": "user", "content": x.asked}])
+        if args.chat and isinstance(x.asked, str)
+        else x
+        for x in prompts
+    ]
 
 
 def _encoded(
-    model: "LanguageModel", given: list["GivenPrompt"], args: argparse.Namespace
-) -> list["Prompt"]:
+    model: "LanguageModel", given: "GivenPrompt", system: str | None, max_tokens: int
+) -> "Prompt":
     from gptmesh.sampling.prompts import chat_prompt, text_prompts
     from gptmesh.tokenizer.messages import with_system
 
-    if not args.chat:
-        return text_prompts(model.tokenizer, [text for _, text, _ in given])
-    template, n_ctx, prompts = model.chat_template, model.config.n_ctx, []
-    for origin, asked, tools in given:
-        messages = [{"role": "user", "content": asked}] if isinstance(asked, str) else asked
-        messages = with_system(messages, args.system)
-        try:
-            prompts.append(chat_prompt(template, messages, tools, n_ctx, args.max_tokens)[0])
-        except InputError as error:
-            raise InputError(f"{origin}: {error}") from None
-    return prompts
+    if isinstance(given.asked, str):
+        return text_prompts(model.tokenizer_for_text, [given.asked])[0]
+    template, messages = model.chat_template, with_system(given.asked, system)
+    try:
+        limits = model.config.n_ctx, max_tokens
+        return chat_prompt(template, messages, given.tools, *limits, given.variables)[0]
+    except InputError as error:
+        raise InputError(f"{given.origin}: {error}") from None
+
+
+def _json_line(sample: dict[str, Any], fields: Mapping[str, Any]) -> str:
+    """A field with one of the sample's names is kept as `row_NAME`, unless it is the prompt."""
+    others = {
+        f"row_{name}" if name in sample else name: None if value != value else value  # NaN
+        for name, value in fields.items()
+        if name not in sample or value != sample["prompt"]
+    }
+    return json.dumps(sample | others, default=str) + "\n"
 
 
 def stream(

@@ -34,8 +34,19 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--preferred-shape",
         choices=("text", "conversations", "preferences"),
-        default="text",
-        help="how a row is read that has the fields of several shapes",
+        help="how rows are read that fit several shapes (default: as conversations if there is a "
+        "chat template)",
+    )
+    parser.add_argument(
+        "--chat-template-kwargs", metavar="JSON", help="variables for the chat template"
+    )
+    parser.add_argument(
+        "--new-tokens", nargs="+", default=[], metavar="TOKEN", help="special tokens to add"
+    )
+    parser.add_argument(
+        "--special-tokens-in-text",
+        choices=("true", "false"),
+        help="whether a special token's spelling in a text is that token",
     )
 
 
@@ -46,7 +57,7 @@ def add_input_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="INPUT",
         help="text, JSON, JSON Lines, CSV, TSV, Parquet or Arrow: files, folders or patterns",
     )
-    arguments.add_text_key(parser)
+    arguments.add_columns(parser)
     parser.add_argument("--workers", type=int, metavar="N", help="threads (default: all cores)")
 
 
@@ -60,7 +71,8 @@ def limit_workers(workers: int | None) -> None:
 
 def run(args: argparse.Namespace) -> None:
     limit_workers(args.workers)
-    from gptmesh.data import prepare
+    from gptmesh.config import Config, parse_overrides
+    from gptmesh.data import Reading, Recipe, prepare
     from gptmesh.text_files import read_text
     from gptmesh.tokenizer import load_tokenizer
 
@@ -69,15 +81,12 @@ def run(args: argparse.Namespace) -> None:
         if tokenizer in ("bytes", "chars"):
             raise InputError(f"the {tokenizer} tokenizer has its own end-of-text. Drop --eos-id.")
         tokenizer = load_tokenizer(tokenizer, args.eos_id)
-    made = prepare(
-        args.inputs,
-        args.output,
-        tokenizer,
-        args.eval_fraction,
-        text_key=args.text_key,
-        chat_template=args.chat_template and read_text(args.chat_template),
-        preferred_shape=args.preferred_shape,
-    )
+    keys = ("preferred_shape", "special_tokens_in_text", "chat_template_kwargs")
+    given = parse_overrides([f"{key}={vars(args)[key]}" for key in keys if vars(args)[key]])
+    config = Config(**given).replace(columns=arguments.columns(args))
+    template = args.chat_template and read_text(args.chat_template)
+    recipe = Recipe(Reading.of(config), template, args.new_tokens)
+    made = prepare(args.inputs, args.output, tokenizer, args.eval_fraction, recipe)
     terminal.write(f"{args.output}: a vocabulary of {made.n_vocab:,}\n")
     noun = "document" if made.shape == "text" else made.shape.removesuffix("s")
     for label, part in (("training", made.train), ("validation", made.eval)):

@@ -4,7 +4,7 @@ import argparse
 import posixpath
 
 from gptmesh import ownership, storage
-from gptmesh.cli import terminal
+from gptmesh.cli import arguments, terminal
 from gptmesh.cli.prepare import add_input_arguments, limit_workers
 from gptmesh.errors import InputError
 
@@ -21,10 +21,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     limit_workers(args.workers)
-    from gptmesh.data import train_tokenizer
+    from gptmesh.data import Reading, train_tokenizer
 
     _require_new(args.output)
-    tokenizer = train_tokenizer(args.inputs, args.vocab_size, args.text_key)
+    tokenizer = train_tokenizer(args.inputs, args.vocab_size, Reading(arguments.columns(args)))
     _require_new(args.output)  # Training takes a while.
     storage.make_dirs(posixpath.dirname(args.output) or ".")
     tokenizer.save(args.output)

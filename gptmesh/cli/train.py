@@ -68,8 +68,7 @@ def run(args: argparse.Namespace) -> int | None:
 def _run_here(args: argparse.Namespace) -> int:
     from gptmesh.config import read_config_values
 
-    named = [f"columns=text={args.text_key}"] * (args.text_key != "text")
-    given = read_config_values(args.model, args.overrides + named)
+    given = read_config_values(args.model, args.overrides)
     from gptmesh.mesh.tpu import connected
     from gptmesh.runs.job import join_to_train
     from gptmesh.training.trainer import train

@@ -61,10 +61,6 @@ class Config(RunKeys, MeshKeys, DataKeys, OptimizerKeys, ModelKeys):
         others = {x: changes.pop(x, getattr(self, x)) for x in ("source", "config_dir", "sources")}
         return type(self)(**check_keys(self.to_dict() | changes, others["source"]), **others)
 
-    @property
-    def shape_to_prefer(self) -> str:
-        return "preferences" if self.objective == "dpo" else self.preferred_shape
-
     def dimension_sizes(self) -> dict[str, int]:
         """What an axis must divide to split each dimension. Those left out are padded to fit."""
         sizes = {

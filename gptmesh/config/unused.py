@@ -4,7 +4,7 @@ import dataclasses
 import logging
 from collections.abc import Callable, Iterator, Sequence
 
-from gptmesh.config.keys.data import DataKeys
+from gptmesh.config.keys.data import READING_KEYS, DataKeys
 from gptmesh.config.keys.mesh import MeshKeys
 from gptmesh.config.keys.optimizer import OptimizerKeys
 from gptmesh.config.keys.run import RunKeys
@@ -25,12 +25,12 @@ _BEST = {"best_metric", "best_mode", "export_on_best"}
 _DROPOUT = {"embed_dropout", "attn_dropout", "res_dropout"}
 _INITIALIZATION = {"init_from", "init_std", "init_std_out", "scale_by_depth", "scale_by_in"}
 _LOSS = {"objective", "z_loss", "entmax_loss"}
-_RAW_TEXT = {"tokenizer", "eval_fraction"}
+_RAW_TEXT = {"tokenizer", "eval_fraction", "new_tokens"}
 _RATES = {"lr", "muon_lr", "beta2", "epsilon", "weight_decay", "warmup_steps", "lr_decay"}
 # `split_weights` and `offload` also say where the weights lie during inference.
 _TRAINING = _RUN | _RAW_TEXT | _LOSS | _keys(OptimizerKeys) - {"split_weights", "offload"}
-_BATCHES = _keys(DataKeys) - {"eos_id", "mlm_training", "chat_template"}
-_ROWS = {"datasets", "preferred_shape", "pack_examples"}
+_BATCHES = _keys(DataKeys) - {"eos_id", "mlm_training", "chat_template", "chat_template_kwargs"}
+_ROWS = {"datasets", "pack_examples"}
 
 _UNUSED = {
     "eval": (_TRAINING | _DROPOUT | {"predict_batch_size"}) - _EVALUATION - _BEST,
@@ -38,10 +38,12 @@ _UNUSED = {
     "chat": _TRAINING
     | _DROPOUT
     | _INITIALIZATION
-    | _ROWS
+    | _ROWS.union(READING_KEYS)
     | {"eval_batch_size", "predict_batch_size"},
-    "load": _TRAINING | _DROPOUT | _INITIALIZATION | _ROWS,
-    "keras_layer": _TRAINING - {"seed"} | _BATCHES | {"chat_template", "tf32"},
+    "load": _TRAINING | _DROPOUT | _INITIALIZATION | _ROWS | {"columns", "preferred_shape"},
+    "keras_layer": _TRAINING - {"seed"}
+    | _BATCHES
+    | {"chat_template", "chat_template_kwargs", "tf32"},
     "export": _RUN | _BATCHES | _INITIALIZATION | _keys(OptimizerKeys, MeshKeys),
     "plan": _RUN | _RATES | _INITIALIZATION - {"init_from"} | {"tf32"},
 }

@@ -2,8 +2,8 @@
 
 from gptmesh.data.corpus import Batch, Corpus, PackedBatch, open_corpus
 from gptmesh.data.manifest import Manifest
-from gptmesh.data.preparation import prepare, prepare_once
-from gptmesh.data.readers.data_files import read_documents
+from gptmesh.data.preparation import Recipe, prepare, prepare_once
+from gptmesh.data.readers.layout import Reading
 from gptmesh.data.rows import DATA_ORDER, order_of
 from gptmesh.data.tokenizer_training import train_tokenizer
 
@@ -13,10 +13,11 @@ __all__ = [
     "Corpus",
     "Manifest",
     "PackedBatch",
+    "Reading",
+    "Recipe",
     "open_corpus",
     "order_of",
     "prepare",
     "prepare_once",
-    "read_documents",
     "train_tokenizer",
 ]

@@ -18,11 +18,12 @@ from gptmesh.data.example import Tokens, unmark
 from gptmesh.data.manifest import RecordFile
 from gptmesh.data.masking import Masking
 from gptmesh.data.mixing import FileAfterFile, Rotation, Weighted
-from gptmesh.data.packing import ExampleRow, ExampleRows, Examples
+from gptmesh.data.packing import ExampleRow, ExampleRows, Examples, Stored
 from gptmesh.data.record_index import Caches
 from gptmesh.data.record_set import RecordSet
 from gptmesh.data.rows import DATA_ORDER, Rows, StoredRows, rows_for_mode
 from gptmesh.data.shuffle import mix
+from gptmesh.data.token_stream import TokenStream
 from gptmesh.data.vocabulary import Vocabulary
 from gptmesh.errors import InputError
 from gptmesh.tokenizer.loading import load_tokenizer
@@ -46,7 +47,7 @@ class Batch(NamedTuple):
 
 
 class PackedBatch(NamedTuple):
-    """The batch of a corpus that has conversations or preferences."""
+    """The batch of a corpus that has examples."""
 
     tokens: Tokens
     labels: Tokens
@@ -99,11 +100,13 @@ def open_corpus(
             raise InputError(f'{dataset.origin}: has no training records. Give it a "path".')
         _require_fitting_shape(dataset, ref, config)
         records = RecordSet(files, vocabulary.n_vocab, vocabulary.eos_id, caches)
-        if _shape(dataset) != "text":
-            examples = Examples(records, 2 if _shape(dataset) == "preferences" else 1, config.n_ctx)
+        if stored := _stored_examples(dataset, records, order > 1 and not config.mlm_training):
+            examples = Examples(stored, 2 if _shape(dataset) == "preferences" else 1, config.n_ctx)
+            if not len(examples.sizes):
+                raise InputError(f"{dataset.origin}: {examples.note_on_cuts()}")
             # In a mixture, an epoch does not end with a batch.
             batch_size = config.train_batch_size if n_trained == 1 else 1
-            pack, in_order = ref.mode is None, config.reads_in_order
+            pack, in_order = ref.mode != "slices" and _can_pack(config), config.reads_in_order
             planned = ExampleRows(examples, config.n_ctx, seed, batch_size, pack, in_order)
             return _OpenPart(dataset, ref, records, planned, examples.note_on_cuts())
         if config.reads_in_order and ref.mode == "slices":
@@ -111,8 +114,8 @@ def open_corpus(
                 f'{config.source}: "sequential_input" reads text as it is stored, so '
                 '"pack_examples" cannot be false. Drop one of the two.'
             )
-        rows, note = rows_for_mode(records, dataset, ref, config.n_ctx, seed, order)
-        return _OpenPart(dataset, ref, records, rows, note)
+        rows = rows_for_mode(records, dataset, ref, config.n_ctx, seed, order)
+        return _OpenPart(dataset, ref, records, rows, None)
 
     train = []
     if not eval_only:
@@ -145,7 +148,7 @@ class Corpus:
         self._vocabulary, self._validation, self._n_ctx = vocabulary, validation, config.n_ctx
         self._batch_size, self._train_parts = config.train_batch_size, train
         parts = [*train, *validation.values()]
-        self._is_packed = any(isinstance(part.rows, ExampleRows) for part in parts)
+        self._is_packed = _can_pack(config) and any(isinstance(x.rows, ExampleRows) for x in parts)
         self.has_text = not all(isinstance(part.rows, ExampleRows) for part in parts)
         self._masks_documents = config.mask_documents
         self._template_users = [p.dataset for p in parts if "chat_template" in _source(p.dataset)]
@@ -198,7 +201,7 @@ class Corpus:
                 *(f"{len(examples.sizes):,}", _shape(part.dataset)),
                 *(
                     f"{np.count_nonzero(examples.cuts):,}",
-                    f"{_source(part.dataset)['n_dropped']:,}",
+                    f"{_source(part.dataset).get('n_dropped', 0) + examples.n_made_equal:,}",
                 ),
                 *(100 * part.rows.filled_share, f"{part.rows.n_rows:,}"),
                 "\n".join(_with_brackets(tokens, tokenizer) for tokens in examples.read([0])),
@@ -220,6 +223,14 @@ class Corpus:
                 "This run keeps the data order that it began with, in which long prompts are not "
                 "cut and `slices` favours long documents. A new run has neither fault."
             )
+        for part in self._train_parts:
+            if isinstance(part.rows, ExampleRows) and _shape(part.dataset) == "text":
+                _log.warning(
+                    "%s: was prepared by an earlier version, whose runs let its examples see one "
+                    "another. They are now kept apart, in another order, and take no mode but "
+                    "slices.",
+                    part.dataset.origin,
+                )
         if tokenizer is None:
             return
         for dataset in (p.dataset for p in self._train_parts if _shape(p.dataset) == "text"):
@@ -261,7 +272,8 @@ class Corpus:
             return self._packed_batch(rows)
         marked = np.full((len(rows), self._n_ctx + 1), ~self._padding, np.int32)
         for padded, row in zip(marked, rows, strict=True):
-            padded[: len(row)] = row
+            for tokens in row if isinstance(row, list) else [row]:  # At most one example.
+                padded[: len(tokens)] = tokens
         if self._masking:  # A row's first token belongs to the row before it, unless it is BOS.
             own = np.where(np.isin(marked[:, :1], self._marked_bos), marked[:, :-1], marked[:, 1:])
             return Batch(*self._masking.apply(own, masking_keys))
@@ -286,6 +298,20 @@ class Corpus:
 
 def _shape(dataset: Dataset) -> str:
     return dataset.manifest.shape if dataset.manifest else "text"
+
+
+def _can_pack(config: Config) -> bool:
+    """Linear attention cannot keep examples apart, so each gets a row. DPO is then refused."""
+    return "linear" not in config.layer_attention or config.objective == "dpo"
+
+
+def _stored_examples(dataset: Dataset, records: RecordSet, finds_prompts: bool) -> Stored | None:
+    if _shape(dataset) != "text":
+        return Stored.one_a_record(records)
+    if not (finds_prompts and records.has_unscored):
+        return None
+    stored = Stored.in_stream(TokenStream(records, False, dataset.bos_id))
+    return stored if (stored.n_prompt > 1).any() else None
 
 
 def _source(dataset: Dataset) -> dict[str, Any]:

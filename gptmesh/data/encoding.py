@@ -1,20 +1,18 @@
-"""Encodes a stream of documents on all cores, in order and in bounded memory.
-
-Conversations and preferences are encoded one by one.
-"""
+"""Encodes a stream of documents or examples on all cores, in order and in bounded memory."""
 
 import functools
 import hashlib
 import json
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 import numpy as np
 
 from gptmesh.data.example import Tokens
-from gptmesh.data.readers.conversations import Conversation, Preference
 from gptmesh.data.readers.documents import Document
+from gptmesh.data.readers.examples import Example
+from gptmesh.data.readers.layout import Reading
 from gptmesh.errors import InputError
 from gptmesh.tokenizer.pieces import Piece, cut_for_tokenizer
 from gptmesh.tokenizer.tokenizer import Tokenizer
@@ -24,81 +22,39 @@ if TYPE_CHECKING:
 
 BATCH_CHARACTERS = 1 << 20
 _BATCH_PIECES = 1 << 13
+_BATCH_EXAMPLES = 128
+
+T = TypeVar("T", bound=tuple[Any, ...])
 
 
 class Encoded(NamedTuple):
     part: str
     starts_document: bool
-    tokens: Tokens  # Those of a prompt are marked.
-
-
-class _Job(NamedTuple):
-    part: str
-    starts_document: bool
-    origin: str
-    piece: Piece
-    prompt: str = ""  # Stands before the piece, which is then the whole completion.
+    tokens: Tokens
 
 
 def encode_documents(
-    documents: Iterable[tuple[str, Document]], tokenizer: Tokenizer
+    documents: Iterable[tuple[str, Document]], tokenizer: Tokenizer, reading: Reading
 ) -> Iterator[Encoded]:
     """The tokens of (part, document) pairs, a piece at a time."""
-    # With two batches under way, the library's threads have work while Python reads and writes.
-    with ThreadPoolExecutor(2) as encoder:
-        running: Future[list[Encoded]] | None = None
-        for batch in _batches(_jobs(documents, tokenizer)):
-            previous, running = running, encoder.submit(_encode, batch, tokenizer)
-            if previous:
-                yield from previous.result()
-        if running:
-            yield from running.result()
+    tokenizer = tokenizer_for_text(tokenizer, reading)
+
+    def encode(batch: list[tuple[str, Document, int, Piece]]) -> Iterable[Encoded]:
+        arrays = tokenizer.encode_to_arrays([piece.text for *_, piece in batch])
+        for (part, _, number, piece), tokens in zip(batch, arrays, strict=True):
+            spells_bos = not number and len(tokens) and tokens[0] == tokenizer.bos_id
+            yield Encoded(part, not number, tokens[piece.n_repeated + bool(spells_bos) :])
+
+    pieces = (
+        (part, document, number, piece)
+        for part, document in documents
+        for number, piece in enumerate(cut_for_tokenizer(document.whole(), tokenizer.encode))
+    )
+    return _in_order(encode, _batches(pieces, lambda job: len(job[3].text), _BATCH_PIECES))
 
 
-def _jobs(documents: Iterable[tuple[str, Document]], tokenizer: Tokenizer) -> Iterator[_Job]:
-    for part, document in documents:
-        if document.prompt:
-            completion = Piece("".join(document.blocks()), 0)
-            yield _Job(part, True, document.origin, completion, document.prompt)
-            continue
-        for number, piece in enumerate(cut_for_tokenizer(document.blocks(), tokenizer.encode)):
-            yield _Job(part, number == 0, document.origin, piece)
-
-
-def _batches(jobs: Iterable[_Job]) -> Iterator[list[_Job]]:
-    batch: list[_Job] = []
-    n_characters = 0
-    for job in jobs:
-        batch.append(job)
-        n_characters += len(job.prompt) + len(job.piece.text)
-        if n_characters >= BATCH_CHARACTERS or len(batch) == _BATCH_PIECES:
-            yield batch
-            batch, n_characters = [], 0
-    if batch:
-        yield batch
-
-
-def _encode(batch: list[_Job], tokenizer: Tokenizer) -> list[Encoded]:
-    try:
-        arrays = iter(tokenizer.encode_to_arrays([j.piece.text for j in batch if not j.prompt]))
-        pairs = iter(tokenizer.encode_pairs([(j.prompt, j.piece.text) for j in batch if j.prompt]))
-    except InputError:
-        for job in batch:  # Once more, one by one, to name the document at fault.
-            try:
-                tokenizer.encode(job.prompt + job.piece.text)
-            except InputError as error:
-                raise InputError(f"{job.origin}: {error}") from None
-        raise
-    encoded = []
-    for job in batch:
-        if job.prompt:
-            ids, n_prompt = next(pairs)
-            tokens = np.array(ids, np.int32)
-            tokens[:n_prompt] = ~tokens[:n_prompt]
-        else:
-            tokens = next(arrays)[job.piece.n_repeated :]
-        encoded.append(Encoded(job.part, job.starts_document, tokens))
-    return encoded
+def tokenizer_for_text(tokenizer: Tokenizer, reading: Reading) -> Tokenizer:
+    return tokenizer.reading_special_tokens() if reading.special_tokens_in_text else tokenizer
 
 
 def template_digest(tokenizer: Tokenizer) -> str | None:
@@ -106,65 +62,111 @@ def template_digest(tokenizer: Tokenizer) -> str | None:
     return hashlib.sha256(json.dumps(template).encode()).hexdigest() if template else None
 
 
+def trained_turns(example: Example, answer: list[dict[str, Any]]) -> list[int]:
+    """Their indices in the whole conversation. Nothing asks for a turn that opens it."""
+    turns = enumerate(answer, len(example.prompt))
+    return [i for i, turn in turns if i and turn["role"] == "assistant" and "weight" not in turn]
+
+
 class ExampleEncoder:
-    def __init__(self, tokenizer: Tokenizer) -> None:
-        self._tokenizer = tokenizer
+    def __init__(self, tokenizer: Tokenizer, reading: Reading) -> None:
+        self._tokenizer, self._reading = tokenizer_for_text(tokenizer, reading), reading
         self.used_template = False
 
-    def __call__(self, example: Conversation | Preference) -> list[Tokens]:
-        """The marked tokens of a conversation, or of each side of a preference.
-
-        There are none if nothing in it can be trained on.
-        """
-        try:
-            if isinstance(example, Conversation):
-                return self._conversation(example)
-            return self._preference(example)
-        except InputError as error:
-            raise InputError(f"{example.origin}: {error}") from None
+    def __call__(
+        self, examples: Iterable[tuple[str, Example]]
+    ) -> Iterator[tuple[str, Example, list[Tokens]]]:
+        """Adds to each (part, example) its records: none if it teaches nothing, and for a
+        preference one for each side. Tokens that are not trained are marked."""
+        batches = _batches(examples, lambda job: sum(map(len, job[1].whole())), _BATCH_EXAMPLES)
+        return _in_order(self._encode, batches)
 
     @functools.cached_property
     def _template(self) -> "ChatTemplate":
         from gptmesh.tokenizer.chat import ChatTemplate  # Text needs no Jinja.
 
         self.used_template = True
-        return ChatTemplate.of(self._tokenizer)
+        return ChatTemplate.of(self._tokenizer, self._reading.chat_template_kwargs)
 
-    def _conversation(self, example: Conversation) -> list[Tokens]:
-        if not any(message["role"] == "assistant" for message in example.messages):
-            return []
-        ids, trained = self._template.encode_for_training(
-            example.messages, example.tools, first_trained_turn=example.first_trained_turn
-        )
-        trained[:1] = False  # Nothing stands before it to predict it from.
-        if not trained.any():
-            return []
-        # What follows the last trained token has no effect on the loss.
-        return [np.where(trained, ids, ~ids)[: len(ids) - int(trained[::-1].argmax())]]
+    def _encode(self, batch: list[tuple[str, Example]]) -> Iterable[tuple[str, Example, Any]]:
+        examples = [example for _, example in batch]
+        plain = self._joined([x for x in examples if x.is_plain])
+        templated = self._under_template([x for x in examples if not x.is_plain])
+        for part, example in batch:
+            sides = [next(plain if example.is_plain else templated) for _ in example.answers]
+            if len(sides) == 1:
+                yield part, example, sides[0]
+            elif any(len(side) > 1 for side in sides):
+                raise InputError(
+                    "the chat template rewrites an answer's earlier turns, so the answer cannot be "
+                    "scored as a whole. Move all but its last turn into the prompt."
+                )
+            else:
+                differ = all(sides) and not np.array_equal(sides[0][0], sides[1][0])
+                yield part, example, [side[0] for side in sides] if differ else []
 
-    def _preference(self, example: Preference) -> list[Tokens]:
+    def _under_template(self, examples: list[Example]) -> Iterator[list[Tokens]]:
+        from gptmesh.tokenizer.chat import Lesson
+
+        lessons = [
+            Lesson(x.prompt + answer, trained_turns(x, answer), x.tools, x.variables)
+            for x in examples
+            for answer in x.answers
+        ]
+        yield from self._template.encode_for_training(lessons)
+
+    def _joined(self, examples: list[Example]) -> Iterator[list[Tokens]]:
         """As in TRL, the answers begin where either side's ids leave the prompt's own."""
-        tokenizer, answers = self._tokenizer, (example.chosen, example.rejected)
-        if example.is_plain:
-            texts = [example.prompt + x.removesuffix(tokenizer.eos_token) for x in ("", *answers)]
-            prompt, *sides = (
-                np.array(tokenizer.with_bos(tokenizer.encode(x)), "i4") for x in texts
-            )
-            sides = [np.append(side, np.int32(tokenizer.eos_id)) for side in sides]
-        else:
-            encode, asked, tools = self._template.encode, example.prompt, example.tools
-            prompt = np.array(encode(asked, tools, True), np.int32)
-            sides = [np.array(encode(asked + x, tools), np.int32) for x in answers]
-        n_prompt = min(_shared_length(prompt, side) for side in sides)
-        if not n_prompt:
-            n_prompt, sides = 1, [np.insert(side, 0, tokenizer.start_id) for side in sides]
-        if min(map(len, sides)) == n_prompt:
-            return []
-        for side in sides:
-            side[:n_prompt] = ~side[:n_prompt]
-        return sides
+        tokenizer = self._tokenizer
+        pairs = [
+            (x.prompt[0]["content"], answer[0]["content"].removesuffix(tokenizer.eos_token))
+            for x in examples
+            for answer in x.answers
+        ]
+        encoded = iter(tokenizer.encode_pairs(pairs))
+        for example in examples:
+            sides = [next(encoded) for _ in example.answers]
+            n_prompt = min(n for _, n in sides)
+            for ids, _ in sides:
+                start = tokenizer.with_bos([]) if n_prompt else [tokenizer.start_id]
+                start = [] if n_prompt and start == ids[:1] else start
+                tokens = np.array([*start, *ids, tokenizer.eos_id], np.int32)
+                tokens[: len(start) + n_prompt] ^= -1
+                yield [tokens]
 
 
-def _shared_length(first: Tokens, second: Tokens) -> int:
-    differs = first[: len(second)] != second[: len(first)]
-    return int(differs.argmax()) if differs.any() else len(differs)
+def _batches(jobs: Iterable[T], size_of: Callable[[T], int], most: int) -> Iterator[list[T]]:
+    batch: list[T] = []
+    n_characters = 0
+    for job in jobs:
+        batch.append(job)
+        n_characters += size_of(job)
+        if n_characters >= BATCH_CHARACTERS or len(batch) == most:
+            yield batch
+            batch, n_characters = [], 0
+    if batch:
+        yield batch
+
+
+def _in_order(
+    encode: Callable[[list[T]], Iterable[Any]], batches: Iterable[list[T]]
+) -> Iterator[Any]:
+    """A job's second item is its entry."""
+
+    def naming_the_fault(batch: list[T]) -> list[Any]:
+        try:
+            return list(encode(batch))
+        except InputError as error:
+            if len(batch) == 1:
+                raise InputError(f"{batch[0][1].origin}: {error}") from None
+        return [result for job in batch for result in naming_the_fault([job])]
+
+    # With two batches under way, the template and the library work while Python reads and writes.
+    with ThreadPoolExecutor(2) as encoder:
+        running: Future[list[Any]] | None = None
+        for batch in batches:
+            previous, running = running, encoder.submit(naming_the_fault, batch)
+            if previous:
+                yield from previous.result()
+        if running:
+            yield from running.result()

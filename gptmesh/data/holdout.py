@@ -1,6 +1,5 @@
-"""Divides a stream of documents between training and validation, without counting them first."""
+"""Divides a stream of entries between training and validation, without counting them first."""
 
-import dataclasses
 import itertools
 import math
 from collections.abc import Iterator
@@ -9,31 +8,45 @@ from fractions import Fraction
 from gptmesh.data.readers.documents import Document, Entry
 
 
-def hold_out(documents: Iterator[Entry], fraction: float) -> Iterator[tuple[str, Entry]]:
-    """Pairs each document with "train" or "eval". A lone text gives its tail to "eval"."""
-    share = Fraction(str(fraction))  # As written: in binary, 0.1 is a little more than a tenth.
-    first_two = list(itertools.islice(documents, 2))
-    if share and len(first_two) == 1 and isinstance(first_two[0], Document):
-        yield from zip(("train", "eval"), _split_tail(first_two[0], share), strict=True)
+def hold_out(entries: Iterator[Entry], fraction: float, size: int) -> Iterator[tuple[str, Entry]]:
+    """Pairs each entry with "train" or "eval". `size` is that of all their files, in bytes.
+
+    Rows are held out whole, evenly spaced. A text that is a whole file, or larger than all that is
+    to be held out, gives its tail instead.
+    """
+    if not fraction:
+        yield from zip(itertools.repeat("train"), entries)
         return
-    # Evenly spaced from the second document on, so that neither part is ever empty.
-    n_held_out = 0
-    for number, document in enumerate(itertools.chain(first_two, documents)):
-        held_out = n_held_out * share.denominator < number * share.numerator
-        n_held_out += held_out
-        yield "eval" if held_out else "train", document
+    share = Fraction(str(fraction))  # As written: in binary, 0.1 is a little more than a tenth.
+    first_two = list(itertools.islice(entries, 2))
+    n_rows = n_held_out = 0
+    owed = Fraction(0)  # In characters.
+    for entry in itertools.chain(first_two, entries):
+        if isinstance(entry, Document):
+            length = sum(map(len, entry.whole()))
+            is_large = len(first_two) == 1 or length > fraction * size
+            if entry.file or is_large:
+                # Small files pay in turn, so that most of them keep their endings.
+                owed, most = owed + share * length, max(share, Fraction(1, 2)) * length
+                tail = math.ceil(min(owed, most)) if is_large or owed >= most else 0
+                owed -= tail
+                yield "train", _between(entry, 0, length - tail)
+                if tail:
+                    yield "eval", _between(entry, length - tail, length)
+                continue
+        # From the second row on, so that neither part is ever empty.
+        held_out = n_held_out * share.denominator < n_rows * share.numerator
+        n_rows, n_held_out = n_rows + 1, n_held_out + held_out
+        yield "eval" if held_out else "train", entry
 
 
-def _split_tail(document: Document, share: Fraction) -> tuple[Document, Document]:
-    length = sum(map(len, document.blocks()))
-    cut = math.floor(length * (1 - share))
-
-    def between(start: int, end: int) -> Iterator[str]:
-        for block in document.blocks():
+def _between(document: Document, first: int, last: int) -> Document:
+    def blocks() -> Iterator[str]:
+        start, end = first, last
+        for block in document.whole():
             if end <= 0:
                 return
             yield block[max(start, 0) : end]
             start, end = start - len(block), end - len(block)
 
-    head = dataclasses.replace(document, blocks=lambda: between(0, cut))
-    return head, Document(document.origin, lambda: between(cut, length))
+    return Document(document.origin, blocks)

@@ -14,7 +14,7 @@ MANIFEST = "dataset.json"
 TOKENIZER = "tokenizer.json"
 INDEXES = "indexes"
 UNFINISHED = "unfinished"  # Stands in a folder while it is being prepared.
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 RECORD_FILE_NAME = re.compile(r"(train|eval)-\d+\.tfrecords")
 
 
@@ -47,7 +47,7 @@ class Manifest:
     source: dict[str, Any]  # What it was made from, so that the work need not be done twice.
     bos_id: int | None = None  # Stands before each document.
     format_version: int = FORMAT_VERSION
-    # Text is one stream. A conversation is a record, and a preference two: chosen and rejected.
+    # Text is one stream. An example is a record, and a preference two: chosen and rejected.
     shape: str = "text"
 
     def checksum(self) -> int:
@@ -73,7 +73,7 @@ class Manifest:
 
 def parse_manifest(fields: Any, path: str) -> Manifest:
     try:
-        if (version := fields["format_version"]) not in (1, FORMAT_VERSION):
+        if (version := fields["format_version"]) not in range(1, FORMAT_VERSION + 1):
             raise InputError(
                 f"{path}: has format version {show(version)}, and this gptmesh "
                 f"reads up to {FORMAT_VERSION}. Upgrade gptmesh, or prepare the data again."

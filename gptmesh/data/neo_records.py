@@ -14,8 +14,11 @@ from tqdm import tqdm
 
 from gptmesh import compression, ownership, storage
 from gptmesh.data.encoding import encode_documents
-from gptmesh.data.example import Tokens, unmark
-from gptmesh.data.readers.documents import Document, Entry, documents_in
+from gptmesh.data.example import Tokens
+from gptmesh.data.readers.data_files import DataFiles
+from gptmesh.data.readers.documents import Document, Entry
+from gptmesh.data.readers.inputs import TextFiles
+from gptmesh.data.readers.layout import Reading
 from gptmesh.data.records import encode_record
 from gptmesh.errors import InputError
 from gptmesh.publishing import new_draft
@@ -83,7 +86,8 @@ def write_neo_records(
                 f"Leave it out to use end-of-text, {tokenizer.eos_id}."
             )
     counts = Counts()
-    found = map(_text_only, documents_in(files, "text"))
+    data = DataFiles(TextFiles(list(files)), Reading())
+    found = map(_text_only, data.entries())
     documents = _long_enough(
         map(_fixed, found) if options.fix_text else found, tokenizer, options.minimum_size, counts
     )
@@ -102,15 +106,16 @@ def write_neo_records(
             f"--minimum_size ({options.minimum_size:,} tokens); the other {counts.documents:,} "
             f"have {counts.spare_tokens:,} tokens{needs}. Give more text, or lower the sizes."
         )
+    data.log_notes()
     return counts
 
 
 def _text_only(entry: Entry) -> Document:
-    if not isinstance(entry, Document):
+    if entry.shape not in ("text", "completions"):
         raise InputError(
             f"{entry.origin}: GPT-Neo's records cannot hold {entry.shape}. Use `gptmesh prepare`."
         )
-    return entry
+    return Document(entry.origin, entry.whole)
 
 
 def _fixed(document: Document) -> Document:
@@ -125,8 +130,10 @@ def _long_enough(
 ) -> Iterator[Iterator[Tokens]]:
     """Each document's tokens in pieces, so that a long one is never held whole."""
     numbered = ((str(number), document) for number, document in enumerate(documents))
-    for _, encoded in itertools.groupby(encode_documents(numbered, tokenizer), lambda x: x.part):
-        pieces, first, size = (unmark(piece.tokens) for piece in encoded), [], 0
+    for _, encoded in itertools.groupby(
+        encode_documents(numbered, tokenizer, Reading()), lambda x: x.part
+    ):
+        pieces, first, size = (piece.tokens for piece in encoded), [], 0
         for piece in pieces:
             first.append(piece)
             size += len(piece)

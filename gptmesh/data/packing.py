@@ -1,30 +1,56 @@
-"""Rows of whole examples: conversations, or the chosen and the rejected side of preferences."""
+"""Rows of whole examples: conversations, prompts with completions, or both sides of preferences."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from gptmesh.data.example import Tokens
+from gptmesh.data.example import Tokens, unmark
 from gptmesh.data.record_set import RecordSet
 from gptmesh.data.shuffle import EpochOrder, mix
+from gptmesh.data.token_stream import TokenStream
 
 Integers = NDArray[np.int64]
 ExampleRow = list[Tokens]  # An example of n tokens takes n - 1 places: its last is only a target.
 
 
+class Stored(NamedTuple):
+    """Examples as they lie in the records."""
+
+    lengths: Integers
+    n_prompt: Integers
+    read: Callable[[int], Tokens]
+
+    @classmethod
+    def one_a_record(cls, records: RecordSet) -> "Stored":
+        starts = np.cumsum(records.lengths) - records.lengths
+        return cls(records.lengths.astype(np.int64), records.unscored_from(starts), records.read)
+
+    @classmethod
+    def in_stream(cls, stream: TokenStream) -> "Stored":
+        """Prepared data before version 3 has prompts and completions joined like documents."""
+        documents = stream.documents()
+        starts, lengths = documents.after_bos()
+
+        def read(number: int) -> Tokens:
+            tokens = stream.read(int(starts[number]) - 1, int(lengths[number]) + 1)
+            return np.concatenate([~unmark(tokens[:1]), tokens[1:]])
+
+        return cls(lengths + 1, documents.n_prompt + 1, read)
+
+
 class Examples:
-    """Each record is an example. A group of `group_size` records shares a prompt and a row.
+    """A group of `group_size` examples shares a prompt and a row.
 
     What is too long for a row loses its end. If that would leave no trained token, it first loses
-    the start of its prompt, but for the very first token.
+    the start of its prompt, but for the very first token. A pair that is then equal is left out.
     """
 
-    def __init__(self, records: RecordSet, group_size: int, n_ctx: int) -> None:
-        self._records, self._group_size, self._n_ctx = records, group_size, n_ctx
-        whole = records.lengths.astype(np.int64).reshape(-1, group_size)
-        starts = np.cumsum(records.lengths) - records.lengths
-        n_prompt = records.unscored_from(starts).reshape(whole.shape).min(axis=1)
+    def __init__(self, stored: Stored, group_size: int, n_ctx: int) -> None:
+        self._read, self._group_size, self._n_ctx = stored.read, group_size, n_ctx
+        whole = stored.lengths.reshape(-1, group_size)
+        n_prompt = stored.n_prompt.reshape(whole.shape).min(axis=1)
         share = n_ctx // group_size + 1  # The tokens that each example of a group can count on.
         kept_prompt = np.maximum(share - (whole.max(axis=1) - n_prompt), share // 2)
         hides_answer = ((whole - 1).sum(axis=1) > n_ctx) & (n_prompt >= share)
@@ -32,25 +58,32 @@ class Examples:
         lengths = whole - self._prompt_cuts[:, None]
         others = (lengths - 1).sum(axis=1, keepdims=True) - (lengths - 1)
         self._lengths = np.minimum(lengths, np.maximum(share, n_ctx + 1 - others))
-        self.sizes: Integers = (self._lengths - 1).sum(axis=1)
-        self.cuts: Integers = (whole - self._lengths).sum(axis=1)
+        sizes, self.cuts = (self._lengths - 1).sum(axis=1), (whole - self._lengths).sum(axis=1)
+        self._longest = int((sizes + self.cuts).max(initial=0))
+        cut_pairs = np.flatnonzero(self.cuts).tolist() if group_size == 2 else []
+        equal = [
+            group for group in cut_pairs if len({x.tobytes() for x in self._group(group)}) == 1
+        ]
+        self._kept, self.n_made_equal = np.delete(np.arange(len(sizes)), equal), len(equal)
+        self.sizes: Integers = sizes[self._kept]
 
     def note_on_cuts(self) -> str | None:
         if not self.cuts.any():
             return None
+        equal = f", and {self.n_made_equal:,} pairs that differ only there are left out"
         return (
             f"{np.count_nonzero(self.cuts):,} of {len(self.cuts):,} examples are longer than a row "
-            f'of {self._n_ctx:,}, so {self.cuts.sum():,} tokens are cut. An "n_ctx" of '
-            f"{(self.sizes + self.cuts).max():,} keeps all."
+            f"of {self._n_ctx:,}, so {self.cuts.sum():,} tokens are cut"
+            f'{equal * bool(self.n_made_equal)}. An "n_ctx" of {self._longest:,} keeps all.'
         )
 
     def read(self, groups: Sequence[int]) -> ExampleRow:
-        row = []
-        for group in groups:
-            for side, length in enumerate(self._lengths[group].tolist()):
-                tokens = self._records.read(group * self._group_size + side)
-                row.append(np.delete(tokens, slice(1, 1 + self._prompt_cuts[group]))[:length])
-        return row
+        return [tokens for group in groups for tokens in self._group(int(self._kept[group]))]
+
+    def _group(self, group: int) -> ExampleRow:
+        first, cut = group * self._group_size, slice(1, 1 + self._prompt_cuts[group])
+        lengths = enumerate(self._lengths[group].tolist(), first)
+        return [np.delete(self._read(number), cut)[:length] for number, length in lengths]
 
 
 class ExampleRows:

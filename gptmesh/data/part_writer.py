@@ -1,6 +1,6 @@
 """Writes a stream of documents, joined by end-of-text, as files of equally long records.
 
-A conversation, or each side of a preference, is instead a record of its own.
+An example, or each side of a preference, is instead a record of its own.
 """
 
 import contextlib

@@ -10,7 +10,7 @@ from gptmesh.data.datasets import Dataset
 from gptmesh.data.example import Tokens
 from gptmesh.data.record_set import RecordSet
 from gptmesh.data.shuffle import EpochOrder, mix
-from gptmesh.data.token_stream import FittedStream, Stream, TokenStream
+from gptmesh.data.token_stream import TokenStream
 from gptmesh.errors import InputError
 
 # The version of the rules in this file. A run keeps the one that it began with. In order 1,
@@ -51,40 +51,27 @@ def order_of(memory: Mapping[str, Any]) -> int:
 
 def rows_for_mode(
     records: RecordSet, dataset: Dataset, ref: DatasetRef, n_ctx: int, seed: int, order: int
-) -> tuple[Rows, str | None]:
-    """The rows, and a note on any text that they leave out."""
+) -> Rows:
     mode, packed = ref.mode, dataset.packed
     # Nothing in GPT-Neo's files says whether they hold chunks or documents, but their lengths do.
     mostly_full = (records.lengths == records.longest).sum() > max(1, len(records.lengths) / 2)
     chunked = records.evenly_cut and (mostly_full or records.longest == n_ctx + 1)
     fits_context = chunked and not packed and (records.longest - 1) % n_ctx == 0
     if mode == "chunks" or (mode is None and fits_context):
-        chunks = Chunks(records, n_ctx, seed, skip_unscored=order > 1 and records.has_unscored)
-        note = f"{chunks.n_skipped:,} rows hold nothing but a prompt, and are left out."
-        return chunks, note if chunks.n_skipped else None
+        return Chunks(records, n_ctx, seed)
     stitched = mode in ("documents_fixed", "documents_random")
-    stream: Stream
-    stream = whole = TokenStream(records, not packed and (stitched or not chunked), dataset.bos_id)
-    cut = None
-    if order > 1 and records.has_unscored and (documents := whole.documents()).n_prompt.any():
-        stream = FittedStream(whole, documents, n_ctx)
-        if stream.cuts.any():
-            cut = (
-                f"{np.count_nonzero(stream.cuts):,} of {len(stream.cuts):,} examples are longer "
-                f"than a row of {n_ctx:,}, so {stream.cuts.sum():,} tokens are cut from the start "
-                'of their prompts. A larger "n_ctx" keeps more.'
-            )
+    stream = TokenStream(records, not packed and (stitched or not chunked), dataset.bos_id)
     if stitched:
-        return Stitched(stream, n_ctx, seed, ref.stitch, mode == "documents_random"), cut
+        return Stitched(stream, n_ctx, seed, ref.stitch, mode == "documents_random")
     if mode == "slices":
-        return (Slices if order > 1 else SlicesByLength)(stream, n_ctx, seed), cut
-    return (Packed if stream is whole else PackedExamples)(stream, n_ctx, seed), cut
+        return (Slices if order > 1 else SlicesByLength)(stream, n_ctx, seed)
+    return Packed(stream, n_ctx, seed)
 
 
 class Packed:
     """Windows side by side on the stream. Each epoch starts them at another place."""
 
-    def __init__(self, stream: Stream, n_ctx: int, seed: int) -> None:
+    def __init__(self, stream: TokenStream, n_ctx: int, seed: int) -> None:
         self._stream, self._n_ctx, self._seed = stream, n_ctx, mix(seed, _PLACEMENT)
         self.n_rows = max(0, stream.n_tokens - 1) // n_ctx
         self._order = EpochOrder(self.n_rows, seed)
@@ -101,54 +88,16 @@ class Packed:
         return _consecutive_rows(self._stream, self._n_ctx)
 
 
-class PackedExamples:
-    """As many whole examples a row as fit, so that no completion is parted from its prompt."""
-
-    def __init__(self, stream: Stream, n_ctx: int, seed: int) -> None:
-        self._stream, self._n_ctx = stream, n_ctx
-        starts, lengths = stream.documents().after_bos()
-        spans: list[tuple[int, int]] = []  # Each row's first target, and its end.
-        for start, end in zip(starts.tolist(), (starts + lengths).tolist(), strict=True):
-            if spans and end - spans[-1][0] <= n_ctx:
-                spans[-1] = spans[-1][0], end
-            else:
-                spans += [(first, min(first + n_ctx, end)) for first in range(start, end, n_ctx)]
-        self._spans, self.n_rows = np.array(spans), len(spans)
-        self._order = EpochOrder(self.n_rows, seed)
-        self.file_edges = self._spans[:, 0].searchsorted(stream.file_edges).tolist()
-
-    def stored_row(self, row: int) -> Tokens:
-        first_target, end = self._spans[row].tolist()
-        return self._stream.read(first_target - 1, end - first_target + 1)
-
-    def train_row(self, position: int) -> Tokens:
-        return self.stored_row(self._order[position])
-
-    def eval_rows(self) -> Iterator[Tokens]:
-        return _rows_by_document(self._stream, self._n_ctx)
-
-
 class Chunks:
     """Ready-cut records. A longer one gives several rows; its first token is only an input."""
 
-    def __init__(self, records: RecordSet, n_ctx: int, seed: int, skip_unscored: bool) -> None:
+    def __init__(self, records: RecordSet, n_ctx: int, seed: int) -> None:
         self._records, self._n_ctx = records, n_ctx
         rows_per_record = -(-np.maximum(records.lengths - 1, 0) // n_ctx)
         self._first_rows = np.concatenate([[0], np.cumsum(rows_per_record)])
-        self.n_rows, self.n_skipped = int(self._first_rows[-1]), 0
-        file_edges = self._first_rows[records.first_records]
-        self._kept = None
-        if skip_unscored:
-            record = np.repeat(np.arange(len(rows_per_record)), rows_per_record)
-            ends = np.cumsum(records.lengths)[record]
-            offsets = (np.arange(self.n_rows) - self._first_rows[record]) * n_ctx
-            first_targets = ends - records.lengths[record] + offsets + 1
-            n_targets = np.minimum(ends - first_targets, n_ctx)
-            self._kept = np.flatnonzero(records.unscored_from(first_targets) < n_targets)
-            self.n_rows, self.n_skipped = len(self._kept), self.n_rows - len(self._kept)
-            file_edges = self._kept.searchsorted(file_edges)
+        self.n_rows = int(self._first_rows[-1])
         self._order = EpochOrder(self.n_rows, seed)
-        self.file_edges = file_edges.tolist()
+        self.file_edges = self._first_rows[records.first_records].tolist()
 
     def train_row(self, position: int) -> Tokens:
         return self.stored_row(self._order[position])
@@ -157,7 +106,6 @@ class Chunks:
         return map(self.stored_row, range(self.n_rows))
 
     def stored_row(self, row: int) -> Tokens:
-        row = row if self._kept is None else int(self._kept[row])
         record = int(self._first_rows.searchsorted(row, "right")) - 1
         start = (row - int(self._first_rows[record])) * self._n_ctx
         return self._records.read(record)[start : start + self._n_ctx + 1]
@@ -167,7 +115,7 @@ class Stitched:
     """Joins `stitch` documents and takes one window, from their start or from anywhere."""
 
     def __init__(
-        self, stream: Stream, n_ctx: int, seed: int, stitch: int | None, anywhere: bool
+        self, stream: TokenStream, n_ctx: int, seed: int, stitch: int | None, anywhere: bool
     ) -> None:
         self._stream, self._n_ctx, self._anywhere = stream, n_ctx, anywhere
         self._seed = mix(seed, _PLACEMENT)
@@ -201,7 +149,7 @@ class Stitched:
 class Slices:
     """One document a row. A longer one gives a slice, as often an epoch as it fills a row."""
 
-    def __init__(self, stream: Stream, n_ctx: int, seed: int) -> None:
+    def __init__(self, stream: TokenStream, n_ctx: int, seed: int) -> None:
         self._stream, self._n_ctx, self._seed = stream, n_ctx, mix(seed, _PLACEMENT)
         self._starts, self._lengths = stream.documents().after_bos()
         self._first_rows = np.concatenate([[0], np.cumsum(-(-self._lengths // n_ctx))])
@@ -231,7 +179,7 @@ class Slices:
 class SlicesByLength(Slices):
     """Data order 1: draws a token, and so its document in proportion to its length."""
 
-    def __init__(self, stream: Stream, n_ctx: int, seed: int) -> None:
+    def __init__(self, stream: TokenStream, n_ctx: int, seed: int) -> None:
         super().__init__(stream, n_ctx, seed)
         self._order, self._ends = EpochOrder(stream.length, seed), self._starts + self._lengths
 
@@ -241,16 +189,16 @@ class SlicesByLength(Slices):
         return self._around(token, document)
 
 
-def _consecutive_rows(stream: Stream, n_ctx: int) -> Iterator[Tokens]:
+def _consecutive_rows(stream: TokenStream, n_ctx: int) -> Iterator[Tokens]:
     return _covering_rows(stream, int(stream.stores_bos), stream.n_tokens, n_ctx)
 
 
-def _rows_by_document(stream: Stream, n_ctx: int) -> Iterator[Tokens]:
+def _rows_by_document(stream: TokenStream, n_ctx: int) -> Iterator[Tokens]:
     starts, lengths = stream.documents().after_bos()
     for start, length in zip(starts.tolist(), lengths.tolist(), strict=True):
         yield from _covering_rows(stream, start, min(start + length, stream.n_tokens), n_ctx)
 
 
-def _covering_rows(stream: Stream, start: int, end: int, n_ctx: int) -> Iterator[Tokens]:
+def _covering_rows(stream: TokenStream, start: int, end: int, n_ctx: int) -> Iterator[Tokens]:
     for first_target in range(start, end, n_ctx):
         yield stream.read(first_target - 1, min(n_ctx, end - first_target) + 1)

@@ -4,22 +4,22 @@ import sys
 
 from tokenizers import models, pre_tokenizers, trainers
 
-from gptmesh.data.readers.data_files import find_text_files, texts_in
-from gptmesh.data.readers.inputs import Inputs
+from gptmesh.data.readers.data_files import Data, DataFiles
+from gptmesh.data.readers.layout import Reading
 from gptmesh.errors import InputError
 from gptmesh.tokenizer.builders import byte_level
 from gptmesh.tokenizer.pieces import cut_between_words
 from gptmesh.tokenizer.tokenizer import END_OF_TEXT, MAX_VOCAB_SIZE, Tokenizer
 
 
-def train_tokenizer(inputs: Inputs, vocab_size: int, text_key: str = "text") -> Tokenizer:
+def train_tokenizer(inputs: Data, vocab_size: int, reading: Reading | None = None) -> Tokenizer:
     """Trains byte-level BPE, as GPT-2's. A small text may give fewer than `vocab_size` ids."""
     if not 257 <= vocab_size <= MAX_VOCAB_SIZE:
         raise InputError(
             f"a vocabulary size of {vocab_size:,} is out of range. Choose from 257 (the bytes and "
             f"end-of-text) to {MAX_VOCAB_SIZE:,}."
         )
-    files = find_text_files(inputs, text_key)
+    files = DataFiles(inputs, reading or Reading())
     inner = byte_level(models.BPE())
     trainer = trainers.BpeTrainer(
         vocab_size=vocab_size,
@@ -27,7 +27,7 @@ def train_tokenizer(inputs: Inputs, vocab_size: int, text_key: str = "text") -> 
         initial_alphabet=pre_tokenizers.ByteLevel.alphabet(),
         show_progress=sys.stderr.isatty(),
     )
-    texts = (text for blocks in texts_in(files, text_key) for text in cut_between_words(blocks))
+    texts = (text for entry in files.entries() for text in cut_between_words(entry.whole()))
     inner.train_from_iterator(texts, trainer)
     files.log_notes()
     return Tokenizer(inner)

@@ -24,7 +24,8 @@ def score_documents(
         nonlocal n_bytes
         for text in documents:
             n_bytes += len(text.encode())
-            tokens = encode_in_pieces(text, tokenizer.encode)
+            pieces = enumerate(encode_in_pieces(text, tokenizer.encode))
+            tokens = (token for i, token in pieces if i or token != tokenizer.bos_id)
             yield from rolling_requests(tokens, tokenizer.start_id, scorer.n_ctx)
 
     totals = Totals()

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from gptmesh.errors import InputError
 from gptmesh.tokenizer import Tokenizer
-from gptmesh.tokenizer.chat import ChatTemplate
+from gptmesh.tokenizer.chat import ChatTemplate, Variables
 from gptmesh.tokenizer.messages import Message, normalized
 
 logger = logging.getLogger(__name__)
@@ -23,7 +23,10 @@ class Prompt(NamedTuple):
 
 def text_prompts(tokenizer: Tokenizer, texts: Sequence[str]) -> list[Prompt]:
     pairs = zip(texts, tokenizer.encode_batch(texts), strict=True)
-    return [Prompt(text, tokenizer.with_bos(ids), ids) for text, ids in pairs]
+    return [
+        Prompt(text, ids if ids[:1] == [tokenizer.bos_id] else tokenizer.with_bos(ids), ids)
+        for text, ids in pairs
+    ]
 
 
 def turn_prompt(template: ChatTemplate, text: str, ids: Sequence[int]) -> Prompt:
@@ -32,7 +35,12 @@ def turn_prompt(template: ChatTemplate, text: str, ids: Sequence[int]) -> Prompt
 
 
 def chat_prompt(
-    template: ChatTemplate, messages: Any, tools: Any, n_ctx: int, max_tokens: int
+    template: ChatTemplate,
+    messages: Any,
+    tools: Any,
+    n_ctx: int,
+    max_tokens: int,
+    variables: Variables = None,
 ) -> tuple[Prompt, list[Message]]:
     """The prompt for the next answer, and the messages that it holds.
 
@@ -45,7 +53,7 @@ def chat_prompt(
             "the conversation ends with the assistant's message, so there is nothing to answer. "
             "Remove that message."
         )
-    ids = template.encode(messages, tools, True)
+    ids = template.encode(messages, tools, True, variables)
     questions = [i for i, message in enumerate(messages) if message["role"] == "user"]
     n_dropped = 0
     if len(ids) + min(max_tokens, n_ctx // 4) > n_ctx and len(questions) > 1:
@@ -54,11 +62,11 @@ def chat_prompt(
             return messages[: questions[0]] + messages[question:]
 
         def fits(question: int) -> bool:
-            return len(template.encode(starting_at(question), tools, True)) <= n_ctx // 2
+            return len(template.encode(starting_at(question), tools, True, variables)) <= n_ctx // 2
 
         first = questions[bisect.bisect_left(questions, True, 1, len(questions) - 1, key=fits)]
         messages, n_dropped = starting_at(first), first - questions[0]
-        ids = template.encode(messages, tools, True)
+        ids = template.encode(messages, tools, True, variables)
     if len(ids) >= n_ctx:
         raise InputError(
             f"the last message makes a prompt of {len(ids):,} tokens, which leaves no room in "
@@ -70,4 +78,4 @@ def chat_prompt(
             "are left out.",
             *(n_ctx, n_dropped),
         )
-    return turn_prompt(template, template.render(messages, tools, True), ids), messages
+    return turn_prompt(template, template.render(messages, tools, True, variables), ids), messages

@@ -2,7 +2,7 @@
 
 A chat template is a stranger's code. Jinja's sandbox keeps it from Python's internals, but not
 from looping or filling the memory, and only the kernel can stop every way of doing those. The
-child process runs this file by itself, so the file imports nothing from gptmesh.
+child process runs this file and spans.py by themselves, so neither imports anything from gptmesh.
 """
 
 import atexit
@@ -12,11 +12,13 @@ import functools
 import json
 import os
 import resource
+import runpy
 import signal
 import subprocess
 import sys
 import threading
-from typing import Any, NoReturn
+from collections.abc import Sequence
+from typing import Any, NamedTuple, NoReturn
 
 CPU_SECONDS = 2
 MEMORY_BYTES = 1 << 30
@@ -28,6 +30,17 @@ _CHILD = "import runpy, sys; sys.path[:] = sys.argv[2:]; runpy.run_path(sys.argv
 
 class TemplateFailure(Exception):
     """Its message continues the sentence "The template ..."."""
+
+    def __init__(self, message: str, gives_fix: bool = False) -> None:
+        super().__init__(message)
+        self.gives_fix = gives_fix
+
+
+class Job(NamedTuple):
+    template: str
+    variables: dict[str, Any]  # Of JSON's types only.
+    # The last arguments of `cut_into_examples`. Without them the result is one rendering.
+    to_cut: Sequence[Any] = ()
 
 
 class _Renderer:
@@ -78,13 +91,15 @@ def _renderer(pid: int) -> _Renderer:
     return renderer
 
 
-def render(template: str, variables: dict[str, Any], now: float) -> str:
-    """`variables` hold JSON's types only. `now` is the time that `strftime_now` gives."""
-    request = json.dumps([template, variables, now]).encode() + b"\n"
-    text, failure = json.loads(_renderer(os.getpid()).ask(request))
+def run(jobs: Sequence[Job], now: float) -> list[Any]:
+    """Each job's result. `now` is the time that `strftime_now` gives."""
+    templates = list(dict.fromkeys(job.template for job in jobs))
+    numbered = [(templates.index(job.template), *job[1:]) for job in jobs]
+    request = json.dumps([templates, numbered, now]).encode() + b"\n"
+    results, failure = json.loads(_renderer(os.getpid()).ask(request))
     if failure:
-        raise TemplateFailure(failure)
-    return str(text)
+        raise TemplateFailure(*failure)
+    return list(results)
 
 
 def serve() -> None:
@@ -94,20 +109,41 @@ def serve() -> None:
     signal.signal(signal.SIGPIPE, signal.SIG_DFL)
     signal.signal(signal.SIGPROF, signal.SIG_DFL)
     compiled = functools.lru_cache(_environment().from_string)
+    spans = runpy.run_path(os.path.join(os.path.dirname(__file__), "spans.py"))
+
+    def result_of(template: str, variables: dict[str, Any], to_cut: list[Any], limit: int) -> Any:
+        def render(messages: Any, prompted: bool) -> str:
+            # The timer counts processor time, so a busy machine fails no template.
+            signal.setitimer(signal.ITIMER_PROF, CPU_SECONDS)
+            own = {"messages": messages, "add_generation_prompt": prompted}
+            text = str(compiled(template).render(variables | own))
+            signal.setitimer(signal.ITIMER_PROF, 0)
+            if len(text) > limit:
+                raise _TooLong(f"writes more than {limit:,} characters")
+            return text
+
+        if to_cut:
+            return spans["cut_into_examples"](render, variables["messages"], *to_cut)
+        return render(variables["messages"], variables["add_generation_prompt"])
+
     for line in sys.stdin.buffer:
-        # The timer counts processor time, so a busy machine fails no template.
-        signal.setitimer(signal.ITIMER_PROF, CPU_SECONDS)
-        template, variables, now = json.loads(line)
-        variables["strftime_now"] = functools.partial(_strftime, now)
-        text, failure = None, None
         try:
-            text = compiled(template).render(variables)
-            if len(text) > (limit := OUTPUT_CHARACTERS + OUTPUT_PER_INPUT * len(line)):
-                text, failure = None, f"writes more than {limit:,} characters"
+            templates, jobs, now = json.loads(line)
+            clock = {"strftime_now": functools.partial(_strftime, now)}
+            limit = OUTPUT_CHARACTERS + OUTPUT_PER_INPUT * len(line)
+            results = [result_of(templates[i], x | clock, to_cut, limit) for i, x, to_cut in jobs]
+            reply = json.dumps([results, None])
+        except spans["Unfit"] as error:
+            reply = json.dumps([None, [str(error), True]])
         except Exception as error:
-            failure = _describe(error)
-        sys.stdout.buffer.write(json.dumps([text, failure]).encode() + b"\n")
+            reply = json.dumps([None, [_describe(error)]])
+        signal.setitimer(signal.ITIMER_PROF, 0)
+        sys.stdout.buffer.write(reply.encode() + b"\n")
         sys.stdout.buffer.flush()
+
+
+class _TooLong(Exception):
+    pass
 
 
 def _strftime(now: float, pattern: str) -> str:
@@ -118,6 +154,8 @@ def _describe(error: Exception) -> str:
     import jinja2.sandbox
 
     said = " ".join(str(error)[:300].split()).rstrip(".")
+    if isinstance(error, _TooLong):
+        return said
     if isinstance(error, MemoryError):
         return f"needs more than {MEMORY_BYTES >> 20} MB of memory"
     if isinstance(error, jinja2.TemplateSyntaxError):

@@ -1,5 +1,6 @@
 """Checks the messages and tools of a conversation, and brings them into one shape."""
 
+import contextlib
 import json
 from collections.abc import Mapping
 from typing import Any
@@ -10,7 +11,7 @@ from gptmesh.text_files import require_shallow
 Message = dict[str, Any]
 Tools = list[dict[str, Any]] | None
 
-ROLES = ("system", "developer", "user", "assistant", "tool", "ipython", "function")
+ROLES = ("system", "developer", "user", "assistant", "tool", "ipython")
 _TEXT_PARTS = ("text", "input_text", "output_text")
 _REASONING_FIELDS = ("reasoning_content", "thinking", "reasoning")
 
@@ -56,24 +57,56 @@ def _message(given: Any, name: str) -> Message:
     if not isinstance(given, Mapping):
         raise InputError(f'{name} is not an object. Give it a "role" and a "content".')
     message = {key: value for key, value in given.items() if value is not None}
+    if message.get("role") == "function":  # OpenAI's older name, like `function_call`.
+        message["role"] = "tool"
     if message.get("role") not in ROLES:
         found = f"the role {message['role']!r}" if "role" in message else 'no "role"'
         raise InputError(f"{name} has {found}. Give system, user, assistant or tool.")
-    if not message.get("tool_calls"):
-        message.pop("tool_calls", None)  # Some templates only ask whether the field is there.
-    elif not _is_list_of_objects(message["tool_calls"]):
-        raise InputError(
-            f'"tool_calls" of {name} is not a list of objects. Give one for each call.'
-        )
-    elif "content" not in message:
-        message["content"] = ""
-    if "content" not in message:
+    # No empty list stays, since some templates only ask whether the field is there.
+    calls, older = message.pop("tool_calls", None), message.pop("function_call", None)
+    if calls := calls or (older and [older]):
+        if not _is_list_of_objects(calls := _decoded(calls)):
+            raise InputError(f'"tool_calls" of {name} is not a list of objects. Give one a call.')
+        message["tool_calls"] = [_call(call, name) for call in calls]
+    reasoning = [message.pop(key) for key in _REASONING_FIELDS if key in message]
+    if isinstance(parts := message.get("content"), list | tuple):
+        reasoning += [x.get("thinking", x.get("text")) for x in filter(_is_reasoning, parts)]
+        message["content"] = [part for part in parts if not _is_reasoning(part)]
+    if not all(isinstance(text, str) for text in reasoning):
+        raise InputError(f"the reasoning of {name} is not text. Give a string.")
+    if text := "\n\n".join(dict.fromkeys(filter(None, reasoning))):
+        message |= {"thinking": text, "reasoning_content": text}  # Templates know either name.
+    if "content" not in message and not (calls or text):
         raise InputError(f'{name} has no "content". Give its text.')
-    message["content"] = _text(message["content"], message["role"], name)
-    if reasoning := [message[key] for key in _REASONING_FIELDS if key in message]:
-        # Templates know it by either name, and transformers gives them both.
-        message = {"thinking": reasoning[0], **message, "reasoning_content": reasoning[0]}
+    message["content"] = _text(message.get("content", ""), message["role"], name)
     return message
+
+
+def _is_reasoning(part: Any) -> bool:
+    return isinstance(part, Mapping) and part.get("type") in _REASONING_FIELDS
+
+
+def _call(given: Mapping[str, Any], name: str) -> dict[str, Any]:
+    """In transformers' form, whether it was flat or nested."""
+    call = {key: value for key, value in given.items() if value is not None}
+    flat = {key: call.pop(key) for key in ("name", "arguments", "parameters") if key in call}
+    function = _decoded(call.get("function", flat))
+    if not isinstance(function, Mapping) or not isinstance(function.get("name"), str):
+        raise InputError(f'a tool call of {name} has no "name". Give the function\'s.')
+    arguments = _decoded(function.get("arguments", function.get("parameters"))) or {}
+    if not isinstance(arguments, Mapping):
+        raise InputError(f'the "arguments" of a tool call of {name} are no JSON object. Give one.')
+    require_shallow(arguments, name)
+    named = {"name": function["name"], "arguments": dict(arguments)}
+    return {"type": "function", **call, "function": named}
+
+
+def _decoded(value: Any) -> Any:
+    """OpenAI writes JSON into a string, which some data sets have encoded once more."""
+    with contextlib.suppress(ValueError, RecursionError):
+        while isinstance(value, str):
+            value = json.loads(value, strict=False)
+    return value
 
 
 def _text(content: Any, role: str, name: str) -> str:
@@ -92,5 +125,5 @@ def _text(content: Any, role: str, name: str) -> str:
 
 def _text_of_part(part: Any) -> Any:
     if isinstance(part, Mapping) and part.get("type", "text") in _TEXT_PARTS:
-        return part.get("text")
+        return part.get("text") if part.get("text") is not None else part.get("value")
     return part

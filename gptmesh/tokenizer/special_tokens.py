@@ -38,10 +38,10 @@ class Markers:
             spelling: chr(0x100000 + i % 0xFFFE) + uuid.uuid4().hex[:16]
             for i, spelling in enumerate(ids)
         }
-        self._spellings = _any_of(ids)
+        self.spellings = any_of(ids)
         self._break = str(uuid.uuid4().int)  # Digits pass through a template's filters unchanged.
         self.ids = {self._stand_ins[spelling]: token_id for spelling, token_id in ids.items()}
-        self.pattern = _any_of(self.ids)
+        self.pattern = any_of(self.ids)
 
     @functools.cached_property
     def encoder(self) -> tokenizers.Tokenizer:
@@ -49,14 +49,16 @@ class Markers:
 
     def escaped(self, value: Any, keep: Collection[str] = ()) -> Any:
         """A copy of JSON-like data in which no marker is whole, but for those in `keep`."""
-        if isinstance(value, Mapping):
+        if isinstance(value, str) and not self.spellings.search(value):
+            return value
+        if isinstance(value, dict):
             return {self.escaped(key): self.escaped(item) for key, item in value.items()}
         if isinstance(value, list | tuple):
             return [self.escaped(item) for item in value]
         if not isinstance(value, str):
             return value
         pieces, cut, position = [], 0, 0
-        while match := self._spellings.search(value, position):
+        while match := self.spellings.search(value, position):
             position = match.start() + 1  # Spellings may overlap.
             if match[0] not in keep:
                 pieces.append(value[cut:position])
@@ -64,21 +66,15 @@ class Markers:
         return self._break.join([*pieces, value[cut:]])
 
     def with_stand_ins(self, text: str) -> str:
-        text = self._spellings.sub(lambda match: self._stand_ins[match[0]], text)
+        text = self.spellings.sub(lambda match: self._stand_ins[match[0]], text)
         return text.replace(self._break, "")
 
     def with_break(self, text: str, character: str) -> str:
         """The broken spellings have `character` in them, so another process can read the text."""
         return text.replace(self._break, character)
 
-    def spelled(self, text: str) -> str:
-        """Undoes `with_stand_ins`."""
-        for spelling, stand_in in self._stand_ins.items():
-            text = text.replace(stand_in, spelling)
-        return text
 
-
-def _any_of(spellings: Collection[str]) -> re.Pattern[str]:
+def any_of(spellings: Collection[str]) -> re.Pattern[str]:
     longest_first = sorted(spellings, key=len, reverse=True)
     return re.compile("|".join(map(re.escape, longest_first)) or "(?!)")
 

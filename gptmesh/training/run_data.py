@@ -1,15 +1,16 @@
 """Prepares the files of --data and --eval-data inside the run folder."""
 
+import dataclasses
 from collections.abc import Sequence
-from typing import Any
 
 from gptmesh import storage
 from gptmesh.cluster.job import Job
 from gptmesh.config import Config, read_json_object
-from gptmesh.data import prepare_once
+from gptmesh.data import Reading, Recipe, prepare_once
 from gptmesh.data.datasets import find_datasets
 from gptmesh.data.manifest import MANIFEST, parse_manifest
 from gptmesh.data.preparation import discard_prepared
+from gptmesh.data.readers.containers import Source
 from gptmesh.data.vocabulary import Vocabulary
 from gptmesh.errors import InputError
 from gptmesh.runs.folder import has_datasets, has_own_validation, text_folder, validation_folder
@@ -19,8 +20,8 @@ from gptmesh.tokenizer import Tokenizer
 
 def prepare_run_data(
     job: Job,
-    data: Sequence[str],
-    eval_data: Sequence[str],
+    data: Sequence[Source],
+    eval_data: Sequence[Source],
     config: Config,
     source: StoredModel | None,
     template: str | None,
@@ -28,9 +29,7 @@ def prepare_run_data(
 ) -> None:
     """The chief prepares it, and the others check theirs against the result."""
     folder, own_tokenizer = config.model_path, source.tokenizer if source else None
-    options: dict[str, Any] = {"chat_template": template, "new_tokens": config.new_tokens}
-    options["text_key"] = config.columns.to_json().get("text", "text")
-    options["preferred_shape"] = config.shape_to_prefer
+    recipe = Recipe(Reading.of(config), template, config.new_tokens)
 
     def prepare(replace: bool) -> None:
         if data:
@@ -38,11 +37,12 @@ def prepare_run_data(
             if not replace and (eval_data or has_own_validation(folder)):
                 fraction = _share_held_out(config)
             tokenizer = own_tokenizer or config.tokenizer
-            prepare_once(data, text_folder(folder), tokenizer, fraction, replace=replace, **options)
+            prepare_once(data, text_folder(folder), tokenizer, fraction, recipe, replace=replace)
         if eval_data:
             of_data = own_tokenizer or _tokenizer_of_data(config)
             place = validation_folder(folder)
-            prepare_once(eval_data, place, of_data, replace=replace, to_score=True, **options)
+            to_score = dataclasses.replace(recipe, to_score=True)
+            prepare_once(eval_data, place, of_data, 0.0, to_score, replace=replace)
         elif replace:  # It is from an attempt with other data.
             discard_prepared(validation_folder(folder))
 

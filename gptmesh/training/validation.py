@@ -6,15 +6,13 @@ import itertools
 import logging
 import tempfile
 from collections.abc import Iterator, Sequence
-from typing import Any, cast
+from typing import Any
 
 from gptmesh.cluster.job import Job
 from gptmesh.config import Config
-from gptmesh.data import DATA_ORDER, Corpus, open_corpus, order_of, prepare
+from gptmesh.data import DATA_ORDER, Corpus, Reading, Recipe, open_corpus, order_of, prepare
 from gptmesh.data.encoding import ExampleEncoder
-from gptmesh.data.readers.conversations import Conversation, Preference
-from gptmesh.data.readers.data_files import find_text_files
-from gptmesh.data.readers.documents import documents_in
+from gptmesh.data.readers.data_files import DataFiles
 from gptmesh.errors import InputError
 from gptmesh.estimator.spec import ModeKeys
 from gptmesh.eval.documents import score_examples
@@ -30,6 +28,12 @@ from gptmesh.runs.sources import StoredModel
 from gptmesh.waiting import waiting
 
 logger = logging.getLogger(__name__)
+
+_SCORED = {
+    "text": "all of the text, with no chat template",
+    "completions": "the completions alone, each joined to its prompt with no chat template",
+    "conversations": "the assistant's turns alone, under the chat template",
+}
 
 
 def score_validation_sets(
@@ -140,38 +144,37 @@ class Validation:
 
 
 def _score_files(
-    model: LanguageModel, data: Sequence[str], text_key: str, limit: int | None
+    model: LanguageModel, data: Sequence[str], reading: Reading, limit: int | None
 ) -> dict[str, float]:
-    config, files = model.config, find_text_files(data, text_key, to_score=True)
-    entries = documents_in(files.text, text_key, None, files.notes.append, config.shape_to_prefer)
+    """Scores the tokens that training on the same files would train."""
+    files = DataFiles(data, reading, model.tokenizer, to_score=True)
+    entries: Iterator[Any] = files.entries()
     first = next(entries)
-    if isinstance(first, Preference):
-        if config.objective != "dpo":
+    if first.shape == "preferences":
+        if model.config.objective != "dpo":
             raise InputError(
                 f"{first.origin}: holds a preference, which only a run with the dpo "
                 '"objective" can score. Evaluate such a run, or give conversations or text.'
             )
-        return _score_preferences(model, data, text_key, limit)
+        return _score_preferences(model, data, reading, limit)
     entries = itertools.islice(itertools.chain([first], entries), limit)
-    if isinstance(first, Conversation):
-        encode = ExampleEncoder(model.tokenizer)
-        examples = (x for entry in entries for x in encode(cast(Conversation, entry)))
-        metrics = score_examples(model.scorer, model.tokenizer, examples)
-    else:
+    if first.shape == "text":
         metrics = model.score("".join(entry.whole()) for entry in entries)
+    else:
+        encoded = ExampleEncoder(model.tokenizer, reading)(("", entry) for entry in entries)
+        examples = (tokens for *_, records in encoded for tokens in records)
+        metrics = score_examples(model.scorer, model.tokenizer, examples)
     files.log_notes()
+    logger.info("Scored %s.", _SCORED[first.shape])
     return metrics
 
 
 def _score_preferences(
-    model: LanguageModel, data: Sequence[str], text_key: str, most_batches: int | None
+    model: LanguageModel, data: Sequence[str], reading: Reading, most_batches: int | None
 ) -> dict[str, float]:
     """As a validation set, since the two sides of a pair must share a row."""
     with tempfile.TemporaryDirectory() as folder:
-        shape = Preference.shape
-        prepare(
-            data, folder, model.tokenizer, text_key=text_key, preferred_shape=shape, to_score=True
-        )
+        prepare(data, folder, model.tokenizer, recipe=Recipe(reading, to_score=True))
         config = model.config.replace(datasets=[folder])
         corpus = open_corpus(config, None, eval_only=True, validation_folder=folder)
         corpus.log_notes(tokenizer=None)
@@ -183,7 +186,6 @@ def evaluate(
     job: Job,
     stored: StoredModel,
     data: Sequence[str],
-    text_key: str,
     lambada: str | None,
     limit: int | None,
 ) -> dict[str, float]:
@@ -191,7 +193,8 @@ def evaluate(
     metrics: dict[str, float] = {"step": stored.snapshot.step}
     with contextlib.closing(LanguageModel.of(stored, job)) as model:
         if data:
-            metrics |= _score_files(model, data, text_key, limit)
+            reading = Reading.of(model.config, needs_columns="columns" in stored.overridden)
+            metrics |= _score_files(model, data, reading, limit)
         if lambada:
             metrics |= model.lambada(lambada, limit)
         if not data and not lambada:

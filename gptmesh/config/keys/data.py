@@ -68,10 +68,10 @@ class DataKeys(KeyGroup):
         "Whether a special token's spelling in a text is that token. If null it is not, and rows "
         "that hold the chat template's markers are refused.",
     )
-    preferred_shape: Literal["text", "conversations", "preferences"] = key(
-        "text",
-        "For `--data`: how a row is read that fits several shapes. With `conversations`, a "
-        "`prompt` and a `completion` are two turns under the chat template.",
+    preferred_shape: Literal["text", "conversations", "preferences"] | None = key(
+        None,
+        "How rows are read that fit several shapes, such as a `prompt` and a `completion`. If "
+        "null: as conversations if the model has a chat template, and else as text.",
     )
     pack_examples: Switch = key(
         True, "Let examples share a row. If false, a data set with no mode is read as `slices`."

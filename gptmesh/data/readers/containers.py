@@ -2,8 +2,9 @@
 
 import contextlib
 import csv
-import dataclasses
+import functools
 import itertools
+import json
 import math
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -11,7 +12,7 @@ from typing import Any, NamedTuple
 
 from gptmesh import compression, storage
 from gptmesh.config.messages import show
-from gptmesh.errors import InputError
+from gptmesh.errors import InputError, wrong_type
 from gptmesh.text_files import (
     MAX_HELD_CHARACTERS,
     OnProgress,
@@ -19,6 +20,7 @@ from gptmesh.text_files import (
     read_json_lines,
     read_json_objects,
     read_lines,
+    require_shallow,
 )
 
 JSON_LINES = (".jsonl", ".ndjson", ".jsonlines")
@@ -26,28 +28,29 @@ _SEPARATORS = ",\t;|"
 _LINES_SEARCHED_FOR_HEADER = 20
 
 
-class Row(NamedTuple):
-    origin: str  # The file, and the line or row.
-    fields: dict[str, Any]
-    is_all_text: bool = False  # As in CSV, where a list can only be written as text.
+class Row:
+    """Its fields are known by their names after `fold`."""
 
-    def has(self, key: str) -> bool:
-        return fold(key) in map(fold, self.fields)
+    def __init__(self, origin: str, fields: dict[str, Any]) -> None:
+        self.origin, self.fields = origin, fields  # The origin is the file, and the line or row.
+        self.names = _spellings(tuple(fields))
 
-    def get(self, key: str) -> Any:
-        """In its exact spelling or else in any letter case. None if the row lacks it."""
-        if key in self.fields:
-            return self.fields[key]
-        spellings = [name for name in self.fields if fold(name) == fold(key)]
+    def get(self, name: str) -> Any:
+        """None if the row lacks it."""
+        spellings = self.names.get(name, ())
         if len(spellings) > 1:
             first, second = map(show, spellings[:2])
             raise InputError(f"{self.origin}: has both {first} and {second}. Rename one.")
         return self.fields[spellings[0]] if spellings else None
 
-    def is_filled(self, key: str) -> bool:
+    def is_filled(self, name: str) -> bool:
         """Tables write an absent field as null or as nothing, and pandas as NaN."""
-        value = self.get(key)
-        return value not in (None, "") and not (isinstance(value, float) and math.isnan(value))
+        if name not in self.names:
+            return False
+        value = self.get(name)
+        return value not in (None, "", "[]", []) and not (
+            type(value) is float and math.isnan(value)
+        )
 
     def string(self, key: str) -> str:
         if not isinstance(value := self.get(key), str):
@@ -55,9 +58,7 @@ class Row(NamedTuple):
             fix = "Make it a string, or remove the entry."
             if isinstance(value, list | dict):
                 fix += ' If it is a whole column, save an object for each row (orient="records").'
-            raise InputError(
-                f'{self.origin}: "{key}" is {kind if self.has(key) else "missing"}. {fix}'
-            )
+            raise InputError(f'{self.origin}: "{key}" is {kind}. {fix}')
         try:
             value.encode()
         except UnicodeEncodeError as error:
@@ -67,8 +68,42 @@ class Row(NamedTuple):
         return value
 
 
-@dataclasses.dataclass(frozen=True)
-class Reading:
+@functools.lru_cache(64)
+def _spellings(keys: tuple[str, ...]) -> dict[str, list[str]]:
+    """A field in its exact spelling hides those in another letter case."""
+    names: dict[str, list[str]] = {}
+    for key in keys:
+        names.setdefault(fold(key), []).append(key)
+    return {name: [name] if name in keys else keys for name, keys in names.items()}
+
+
+class Table:
+    """Rows that a program gave in place of a file."""
+
+    def __init__(self, name: str, rows: Iterable[Any]) -> None:
+        self._name = name
+        self.lines = [self._as_json(number, row) for number, row in enumerate(rows)]
+
+    def __str__(self) -> str:
+        return self._name
+
+    def read(self) -> Iterator[Row]:
+        return (Row(f"{self}[{i}]", json.loads(line)) for i, line in enumerate(self.lines))
+
+    def _as_json(self, number: int, row: Any) -> str:
+        if not isinstance(row, dict):
+            raise wrong_type(f"{self}[{number}]", row, "a dict of fields, as the first row is")
+        require_shallow(row, f"{self}[{number}]")
+        try:  # A field that JSON cannot hold, such as a date, is refused only if it is used.
+            return json.dumps(row, default=lambda x: x.tolist() if hasattr(x, "tolist") else {})
+        except TypeError as error:
+            raise InputError(f"{self}[{number}]: {error}. Name each field by a string.") from None
+
+
+Source = str | Table
+
+
+class Wanted(NamedTuple):
     """What a reader is told by its caller. Names are compared after `fold`."""
 
     is_header: Callable[[set[str]], bool]  # Whether columns of these names can give a document.
@@ -81,18 +116,18 @@ def fold(name: str) -> str:
     return name.strip().casefold()
 
 
-def _json_rows(path: str, reading: Reading) -> Iterator[Row]:
-    for line, fields in read_json_objects(path, reading.on_progress):
+def _json_rows(path: str, wanted: Wanted) -> Iterator[Row]:
+    for line, fields in read_json_objects(path, wanted.on_progress):
         yield Row(f"{path}, line {line}", fields)
 
 
-def _json_lines_rows(path: str, reading: Reading) -> Iterator[Row]:
+def _json_lines_rows(path: str, wanted: Wanted) -> Iterator[Row]:
     with contextlib.closing(read_lines(path)) as lines:
         first = next((line.strip() for line in lines if line.strip()), "")
     if first.startswith("[") or first == "{":  # An array, or indented objects, under this suffix.
-        yield from _json_rows(path, reading)
+        yield from _json_rows(path, wanted)
         return
-    for line, fields in read_json_lines(path, reading.on_progress):
+    for line, fields in read_json_lines(path, wanted.on_progress):
         yield Row(f"{path}, line {line}", fields)
 
 
@@ -106,12 +141,12 @@ class _Header(NamedTuple):
         return sum(bool(name.strip()) for name in self.names)
 
 
-def _table_rows(path: str, reading: Reading, separator: str) -> Iterator[Row]:
+def _table_rows(path: str, wanted: Wanted, separator: str) -> Iterator[Row]:
     """CSV and TSV. `separator` is the one that the suffix suggests."""
     csv.field_size_limit(max(csv.field_size_limit(), MAX_HELD_CHARACTERS))
-    lines = read_lines(path, reading.on_progress)
+    lines = read_lines(path, wanted.on_progress)
     head = list(itertools.islice(lines, _LINES_SEARCHED_FOR_HEADER))
-    if not (header := _find_header(path, head, separator, reading)):
+    if not (header := _find_header(path, head, separator, wanted)):
         head.append(next((line for line in lines if line.strip()), ""))
         if head[-1].strip():
             raise InputError(f"{path}: begins with empty rows. Put the header on the first line.")
@@ -131,7 +166,7 @@ def _table_rows(path: str, reading: Reading, separator: str) -> Iterator[Row]:
                         f"quotes around a text that holds {header.dialect['delimiter']!r} or a "
                         "line break, and remove what is not a row of the table."
                     )
-                yield Row(origin, dict(zip(names, cells, strict=False)), is_all_text=True)
+                yield Row(origin, dict(zip(names, cells, strict=False)))
             origin = f"{path}, line {skipped + reader.line_num + 1}"
     except csv.Error as error:
         raise InputError(
@@ -157,10 +192,10 @@ def _possible_headers(head: Sequence[str], usual: str) -> Iterator[_Header]:
                     yield _Header(number, names, dialect)
 
 
-def _find_header(path: str, head: Sequence[str], usual: str, reading: Reading) -> _Header | None:
+def _find_header(path: str, head: Sequence[str], usual: str, wanted: Wanted) -> _Header | None:
     """The first line that names the text's column. None if all are empty."""
     possible = list(_possible_headers(head, usual))
-    fitting = [line for line in possible if reading.is_header(set(map(fold, line.names)))]
+    fitting = [line for line in possible if wanted.is_header(set(map(fold, line.names)))]
     # With none that fits, the first row is refused, and the message lists the likeliest names.
     likely = fitting or [line for line in possible if line.width > 1] or possible
     if not likely:
@@ -174,17 +209,17 @@ def _find_header(path: str, head: Sequence[str], usual: str, reading: Reading) -
             raise InputError(
                 f"{path}: line {number + 1} names the text's column, but line "
                 f"{line.n_lines_above + 1} may be the header. Remove the lines above the header, "
-                "or name the column with --text-key."
+                "or name the column with --columns."
             )
     if above:
-        reading.note(f"{path}: the header is on line {number + 1}. What is above it is left out.")
-    needed = [name for name in map(fold, header.names) if reading.is_needed(name)]
+        wanted.note(f"{path}: the header is on line {number + 1}. What is above it is left out.")
+    needed = [name for name in map(fold, header.names) if wanted.is_needed(name)]
     if twice := [name for name in needed if needed.count(name) > 1]:
         raise InputError(f'{path}, line {number + 1}: has two columns "{twice[0]}". Rename one.')
     return header
 
 
-def _parquet_rows(path: str, reading: Reading) -> Iterator[Row]:
+def _parquet_rows(path: str, wanted: Wanted) -> Iterator[Row]:
     def batches(file: Any) -> Iterator[tuple[list[str], Any]]:
         import pyarrow.parquet
 
@@ -194,15 +229,15 @@ def _parquet_rows(path: str, reading: Reading) -> Iterator[Row]:
         names, size = table.schema_arrow.names, storage.size(path)
         for group in map(table.metadata.row_group, range(table.num_row_groups)):
             compression.require_plausible_expansion(group.total_byte_size, size, path)
-        needed = [name for name in names if reading.is_needed(fold(name))]
+        needed = [name for name in names if wanted.is_needed(fold(name))]
         # Few rows at a time, since each may be a copy of one long value.
         for batch in table.iter_batches(8, columns=needed or names[:1], use_threads=False):
             yield names, batch
 
-    return _columnar_rows(path, reading, "Parquet", batches)
+    return _columnar_rows(path, wanted, "Parquet", batches)
 
 
-def _arrow_rows(path: str, reading: Reading) -> Iterator[Row]:
+def _arrow_rows(path: str, wanted: Wanted) -> Iterator[Row]:
     def batches(file: Any) -> Iterator[tuple[list[str], Any]]:
         import pyarrow.ipc
 
@@ -215,12 +250,12 @@ def _arrow_rows(path: str, reading: Reading) -> Iterator[Row]:
             batch.validate(full=True)  # Arrow trusts a file's offsets, and would crash on bad ones.
             yield batch.schema.names, batch
 
-    return _columnar_rows(path, reading, "Arrow", batches)
+    return _columnar_rows(path, wanted, "Arrow", batches)
 
 
 def _columnar_rows(
     path: str,
-    reading: Reading,
+    wanted: Wanted,
     kind: str,
     batches: Callable[[Any], Iterator[tuple[list[str], Any]]],
 ) -> Iterator[Row]:
@@ -233,15 +268,15 @@ def _columnar_rows(
             for names, batch in batches(file):
                 n_unpacked += batch.nbytes
                 compression.require_plausible_expansion(n_unpacked, size, path)
-                if reading.on_progress:
-                    reading.on_progress(path, file.tell())
-                needed = {name: batch[name] for name in names if reading.is_needed(fold(name))}
+                if wanted.on_progress:
+                    wanted.on_progress(path, file.tell())
+                needed = {name: batch[name] for name in names if wanted.is_needed(fold(name))}
                 for name, column in needed.items():
                     if column.type == pyarrow.float32():  # Or 0.1 would be 0.10000000149011612.
                         needed[name] = column.cast(pyarrow.string()).cast(pyarrow.float64())
                 for row in range(batch.num_rows):
                     values = {
-                        name: _without_nulls(column[row].as_py()) for name, column in needed.items()
+                        name: without_nulls(column[row].as_py()) for name, column in needed.items()
                     }
                     yield Row(f"{path}, row {next(numbers)}", dict.fromkeys(names) | values)
         except MemoryError:
@@ -259,18 +294,18 @@ def _columnar_rows(
             raise InputError(f"{path}: not valid {kind} ({error}). Get a whole copy.") from None
 
 
-def _without_nulls(value: Any) -> Any:
+def without_nulls(value: Any) -> Any:
     """Arrow gives every object the fields of all the objects in its column."""
     if isinstance(value, dict):
-        return {key: _without_nulls(item) for key, item in value.items() if item is not None}
-    return [*map(_without_nulls, value)] if isinstance(value, list) else value
+        return {key: without_nulls(item) for key, item in value.items() if item is not None}
+    return [*map(without_nulls, value)] if isinstance(value, list) else value
 
 
-READERS: dict[str, Callable[[str, Reading], Iterator[Row]]] = {
+READERS: dict[str, Callable[[str, Wanted], Iterator[Row]]] = {
     **dict.fromkeys(JSON_LINES, _json_lines_rows),
     ".json": _json_rows,
-    ".csv": lambda path, reading: _table_rows(path, reading, ","),
-    ".tsv": lambda path, reading: _table_rows(path, reading, "\t"),
+    ".csv": lambda path, wanted: _table_rows(path, wanted, ","),
+    ".tsv": lambda path, wanted: _table_rows(path, wanted, "\t"),
     ".parquet": _parquet_rows,
     ".arrow": _arrow_rows,
     ".feather": _arrow_rows,

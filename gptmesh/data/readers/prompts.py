@@ -3,53 +3,46 @@
 import os
 import sys
 import tempfile
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from gptmesh.data.readers.containers import JSON_LINES, Row
-from gptmesh.data.readers.conversations import after_system
-from gptmesh.data.readers.formats import format_suffix
+from gptmesh.data.readers.documents import Entry, EntryReader
+from gptmesh.data.readers.examples import Example
+from gptmesh.data.readers.formats import has_rows
 from gptmesh.errors import InputError
-from gptmesh.text_files import MAX_HELD_CHARACTERS, read_json_lines, read_text
-from gptmesh.tokenizer.messages import normalized
+from gptmesh.text_files import MAX_HELD_CHARACTERS, read_text
 
 
 class GivenPrompt(NamedTuple):
     origin: str
     asked: Any  # A text, or messages.
     tools: Any = None
+    variables: Any = None
+    fields: Mapping[str, Any] = {}  # Its row's, and any `expected` answer.
 
 
-def read_prompts(path: str, chat: bool = False) -> list[GivenPrompt]:
-    """JSON Lines hold one a line. Any other file, or "-", is one prompt, less its last newline."""
+def read_prompts(path: str, reader: EntryReader) -> list[GivenPrompt]:
+    """A table holds one a row. Any other file, or "-", is one prompt, less its last newline."""
     if path == "-":
         return [GivenPrompt("standard input", _from_standard_input())]
-    if format_suffix(path) not in JSON_LINES:
+    if not has_rows(path):
         return [GivenPrompt(path, _whole(path))]
-    return [_prompt(f"{path}, line {line}", row, chat) for line, row in read_json_lines(path)]
+    return [_prompt(row.origin, entry, row.fields) for row, entry in reader.rows(path)]
+
+
+def _prompt(origin: str, entry: Entry | None, fields: dict[str, Any]) -> GivenPrompt:
+    if not isinstance(entry, Example):
+        return GivenPrompt(origin, "".join(entry.whole()) if entry else "", fields=fields)
+    messages = entry.prompt + (entry.answers or [[]])[0]
+    if messages and messages[-1]["role"] == "assistant":
+        last = messages.pop()
+        fields = fields | {"expected": last if "tool_calls" in last else last["content"]}
+    asked = messages[0]["content"] if entry.is_plain else messages
+    return GivenPrompt(origin, asked, entry.tools, entry.variables, fields)
 
 
 def _whole(path: str) -> str:
     return read_text(path).removesuffix("\n")
-
-
-def _prompt(origin: str, row: dict[str, Any], chat: bool) -> GivenPrompt:
-    asked = row.get("prompt", row.get("text"))
-    if chat and row.get("messages") is not None:
-        asked = row["messages"]
-    elif isinstance(asked, str):
-        if not chat:
-            return GivenPrompt(origin, asked)
-        asked = [{"role": "user", "content": asked}]
-    elif not (chat and isinstance(asked, list)):
-        fix = 'Add one, or "messages".' if chat else "Add one."
-        if not chat and ("messages" in row or isinstance(asked, list)):
-            fix = "For messages, add --chat."
-        raise InputError(f'{origin}: has no "prompt" or "text" string. {fix}')
-    try:
-        messages = normalized(asked)
-    except InputError as error:
-        raise InputError(f"{origin}: {error}") from None
-    return GivenPrompt(origin, after_system(Row(origin, row), messages), row.get("tools"))
 
 
 def _from_standard_input() -> str:

@@ -1,0 +1,116 @@
+"""A row as an example: a conversation, a prompt with its completion, or a preference."""
+
+import dataclasses
+import os
+from collections.abc import Iterator
+from typing import Any
+
+from gptmesh.data.readers.containers import Row
+from gptmesh.data.readers.layout import Layout
+from gptmesh.data.readers.turns import holds_messages, listed, parsed, text_in, turns_in
+from gptmesh.errors import InputError
+from gptmesh.tokenizer.messages import Message, Tools, normalized_tools, with_system
+
+Messages = list[Message]
+
+
+@dataclasses.dataclass(frozen=True)
+class Example:
+    origin: str
+    shape: str
+    prompt: Messages  # Never trained.
+    answers: list[Messages]  # A preference has two. The assistant's turns in them are trained.
+    is_plain: bool = False  # The prompt and each answer are one text, joined with no template.
+    tools: Tools = None
+    variables: dict[str, Any] | None = None
+
+    def whole(self) -> Iterator[str]:
+        for turn in (turn for turns in (self.prompt, *self.answers) for turn in turns):
+            yield turn["content"] if self.is_plain else f"{turn['role']}\n{turn['content']}\n"
+
+
+def example_of(row: Row, layout: Layout, extras: dict[str, list[str]]) -> Example:
+    """`extras` has, by role, the optional fields that this row fills."""
+    fields = layout.fields
+    if layout.is_plain:
+        _require_plain(row, layout, extras)
+    parts = {role: turns_in(row, name, role) for role, name in fields.items()}
+    prompt = parts.pop("prompt", None) or parts.pop("messages", [])
+    if "prompt" in fields and not holds_messages(row, fields["prompt"], "prompt"):
+        texts = [prompt[0]["content"], *(text_in(row, name) for name in extras.get("input", ()))]
+        prompt[0]["content"] = "\n\n".join(filter(None, texts))
+    elif "input" in extras:
+        raise InputError(f'{row.origin}: "{extras["input"][0]}" has no place beside messages.')
+    answers = list(parts.values())
+    if "chosen" in fields:
+        prompt, answers = _divided(row, prompt, answers, layout.is_plain)
+    elif "messages" in fields:
+        prompt, answers = [], [prompt]
+    for name in extras.get("history", ()):
+        prompt = _history(row, name) + prompt
+    for name in extras.get("reasoning", [])[:1]:
+        for turn in [turn for answer in answers for turn in answer][:1]:
+            turn |= dict.fromkeys(("thinking", "reasoning_content"), text_in(row, name))
+    for name in extras.get("system", [])[:1]:
+        if (prompt or answers[0] or [{}])[0].get("role") != "system":
+            prompt = with_system(prompt, row.string(name))
+    tools = [tool for name in extras.get("tools", ()) for tool in _tools(row, name)]
+    variables = next((_variables(row, name) for name in extras.get("variables", ())), None)
+    return Example(
+        row.origin, layout.shape, prompt, answers, layout.is_plain, tools or None, variables
+    )
+
+
+def _require_plain(row: Row, layout: Layout, extras: dict[str, list[str]]) -> None:
+    names = [name for role, name in layout.fields.items() if holds_messages(row, name, role)]
+    for name in names + [x[0] for role, x in extras.items() if role != "label"]:
+        raise InputError(
+            f'{row.origin}: "{name}" needs a chat template, but this file\'s strings are joined as '
+            'plain text. Set "preferred_shape" to conversations (or add --chat, to predict), or '
+            "remove the field."
+        )
+
+
+def _divided(
+    row: Row, prompt: Messages, answers: list[Messages], is_plain: bool
+) -> tuple[Messages, list[Messages]]:
+    """Both sides of a preference may begin with its prompt."""
+    if is_plain and not (prompt and prompt[0]["content"]):
+        texts = [answer[0]["content"] for answer in answers]
+        start = os.path.commonprefix([text[:-1] for text in texts]).removesuffix(" ")  # noqa: RUF071
+        prompt = [{"role": "user", "content": start}] if start else []
+        answers = [[{"role": "assistant", "content": text[len(start) :]}] for text in texts]
+    elif all(answer and answer[0]["role"] != "assistant" for answer in answers):
+        fields = ("role", "content", "reasoning_content", "tool_calls")  # An id may differ.
+        said = [[[*map(turn.get, fields)] for turn in answer[:-1]] for answer in answers]
+        n_shared = len(os.path.commonprefix(said))  # noqa: RUF071
+        prompt, answers = answers[0][:n_shared], [answer[n_shared:] for answer in answers]
+    if not prompt or not all(answer and answer[0]["role"] == "assistant" for answer in answers):
+        raise InputError(
+            f'{row.origin}: "chosen" and "rejected" must be the assistant\'s turns after one '
+            'prompt. Give that as "prompt", or begin both with the same messages.'
+        )
+    return prompt, answers
+
+
+def _history(row: Row, key: str) -> Messages:
+    history = listed(row, key)
+    if not all(isinstance(turn, list) and [*map(type, turn)] == [str, str] for turn in history):
+        raise InputError(f'{row.origin}: "{key}" must be a list of [question, answer] strings.')
+    texts = (text for turn in history for text in turn)
+    return [{"role": ("user", "assistant")[i % 2], "content": x} for i, x in enumerate(texts)]
+
+
+def _tools(row: Row, key: str) -> list[dict[str, Any]]:
+    given = [parsed(row, key, tool) for tool in listed(row, key)]
+    try:
+        tools = normalized_tools(given) or []
+    except InputError as error:
+        raise InputError(f"{row.origin}: {error}") from None
+    return [{"type": "function", "function": x} for x in tools] if key == "functions" else tools
+
+
+def _variables(row: Row, key: str) -> dict[str, Any]:
+    if not isinstance(variables := parsed(row, key, row.get(key)), dict):
+        raise InputError(f'{row.origin}: "{key}" is no object. Give one such as {{"a": true}}.')
+    return {name: value for name, value in variables.items() if value is not None}
