@@ -251,5 +251,6 @@ def _parse_object(line: str, where: str) -> dict[str, Any]:
         ) from None
     except (ValueError, RecursionError):
         raise InputError(f"{where}: {_TOO_DEEP} {fix}") from None
-    require_shallow(fields, where)
+    if line.count("[") + line.count("{") > MAX_ROW_NESTING:  # Counting is far quicker.
+        require_shallow(fields, where)
     return fields

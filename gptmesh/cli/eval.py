@@ -42,7 +42,7 @@ def run(args: argparse.Namespace) -> None:
             "Drop --data, --lambada, --limit and --step."
         )
     if arguments.columns(args) and not args.data:
-        logger.warning("--columns and --text-key have no effect: they are for the --data files.")
+        logger.warning("--columns or --text-key has no effect: it is for the --data files.")
     if args.initial and not args.watch:
         raise InputError("--initial goes with --watch. Add it.")
     from gptmesh.cluster.members import find_cluster

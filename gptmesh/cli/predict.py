@@ -119,7 +119,7 @@ def _read_prompts(args: argparse.Namespace, stored: "StoredModel") -> list["Give
         raise InputError(f"{args.prompt_file[0]}: has no prompt. Give it a row.")
     log_layouts(reader)
     if is_given and not reader.layouts:
-        logger.warning("--columns and --text-key have no effect: no file of rows was given.")
+        logger.warning("--columns or --text-key has no effect: no file of rows was given.")
     return [
         x._replace(asked=[{"role": "user", "content": x.asked}])
         if args.chat and isinstance(x.asked, str)

@@ -273,6 +273,8 @@ class Corpus:
         marked = np.full((len(rows), self._n_ctx + 1), ~self._padding, np.int32)
         for padded, row in zip(marked, rows, strict=True):
             for tokens in row if isinstance(row, list) else [row]:  # At most one example.
+                if self._masking and isinstance(row, list) and tokens[0] not in self._marked_bos:
+                    tokens = np.insert(tokens, 0, ~self._padding)[: len(padded)]
                 padded[: len(tokens)] = tokens
         if self._masking:  # A row's first token belongs to the row before it, unless it is BOS.
             own = np.where(np.isin(marked[:, :1], self._marked_bos), marked[:, :-1], marked[:, 1:])
@@ -301,8 +303,9 @@ def _shape(dataset: Dataset) -> str:
 
 
 def _can_pack(config: Config) -> bool:
-    """Linear attention cannot keep examples apart, so each gets a row. DPO is then refused."""
-    return "linear" not in config.layer_attention or config.objective == "dpo"
+    """If not, each example gets a row. DPO has two in one, so it refuses such a model."""
+    keeps_apart = "linear" not in config.layer_attention and not config.mlm_training
+    return keeps_apart or config.objective == "dpo"
 
 
 def _stored_examples(dataset: Dataset, records: RecordSet, finds_prompts: bool) -> Stored | None:
@@ -326,7 +329,7 @@ def _require_fitting_shape(dataset: Dataset, ref: DatasetRef, config: Config) ->
         fault = 'those need "objective": "dpo". Set that, or train the dpo config'
     elif shape == "preferences" and config.n_ctx < 2:
         fault = 'a pair does not fit a row. Raise "n_ctx"'
-    elif shape != "text" and config.mlm_training:
+    elif shape not in ("text", "completions") and config.mlm_training:
         fault = '"mlm_training" needs text. Turn it off'
     elif shape != "text" and ref.mode not in (None, "slices"):
         fault = f"the mode {ref.mode} is for text. Give no mode, or slices for one example a row"

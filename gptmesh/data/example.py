@@ -1,4 +1,4 @@
-"""Token ids as a serialized `tf.train.Example`, converted a whole record at a time in NumPy.
+"""Token ids as a serialized `tf.train.Example`.
 
 The ids are the int64 list `text`. A record that holds a BOS token or part of a prompt has a second
 list, `unscored`: the start and end of each run of tokens that is not trained on.
@@ -7,6 +7,7 @@ In memory such a token is *marked*: it is held as `~id`, which is negative. So o
 both the ids and the mask through every cut and join.
 """
 
+import functools
 from collections.abc import Iterator
 
 import numpy as np
@@ -32,9 +33,9 @@ def unmark(tokens: Tokens) -> Tokens:
 
 def unscored_edges(tokens: Tokens) -> NDArray[np.int64]:
     """The start and the end of each run of marked tokens."""
-    if not (marked := tokens < 0).any():
-        return np.zeros(0, np.int64)
-    return np.flatnonzero(np.diff(marked, prepend=False, append=False))
+    marked = np.zeros(len(tokens) + 2, np.bool_)
+    marked[1:-1] = tokens < 0
+    return (marked[1:] != marked[:-1]).nonzero()[0]
 
 
 def encode_example(tokens: Tokens) -> bytes:
@@ -63,16 +64,17 @@ def decode_example(data: bytes) -> Tokens:
 
 
 def _feature(name: bytes, values: NDArray[np.integer]) -> bytes:
-    int64_list = _field(_INT64_LIST, _field(1, _encode_varints(values)))
+    int64_list = _field(_INT64_LIST, _field(1, b"".join(map(_varint, values.tolist()))))
     return _field(1, _field(1, name) + _field(2, int64_list))
 
 
 def _field(number: int, content: bytes) -> bytes:
-    header, length = [number << 3 | _LENGTH_PREFIXED], len(content)
-    while length > 0x7F:
-        header.append(length & 0x7F | 0x80)
-        length >>= 7
-    return bytes([*header, length]) + content
+    return _varint(number << 3 | _LENGTH_PREFIXED) + _varint(len(content)) + content
+
+
+@functools.cache  # A lookup for each id is quicker than NumPy on the short records of examples.
+def _varint(value: int) -> bytes:
+    return bytes([value]) if value < 0x80 else bytes([value & 0x7F | 0x80]) + _varint(value >> 7)
 
 
 def _fields(message: bytes, n_fields: int, numbers: bool = False) -> Iterator[tuple[int, bytes]]:
@@ -125,16 +127,6 @@ def _int64_list(feature: bytes) -> NDArray[np.int64] | None:
         return None
     packed = (content for _, part in lists for _, content in _fields(part, 1, numbers=True))
     return _decode_varints(b"".join(packed))
-
-
-def _encode_varints(values: NDArray[np.integer]) -> bytes:
-    width = max(1, (int(values.max(initial=0)).bit_length() + 6) // 7)
-    rest = values >> 7 * np.arange(width, dtype=np.int32)[:, None]  # [byte, value]
-    used = rest > 0
-    used[0] = True
-    encoded = rest.astype(np.uint8) & 0x7F
-    encoded[:-1] |= used[1:].astype(np.uint8) << 7
-    return encoded.T[used.T].tobytes()
 
 
 def _decode_varints(packed: bytes) -> NDArray[np.int64]:

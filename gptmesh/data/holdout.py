@@ -11,7 +11,7 @@ from gptmesh.data.readers.documents import Document, Entry
 def hold_out(entries: Iterator[Entry], fraction: float, size: int) -> Iterator[tuple[str, Entry]]:
     """Pairs each entry with "train" or "eval". `size` is that of all their files, in bytes.
 
-    Rows are held out whole, evenly spaced. A text that is a whole file, or larger than all that is
+    Rows are held out whole, evenly spaced. A text that is alone in its file, or larger than all that is
     to be held out, gives its tail instead.
     """
     if not fraction:
@@ -25,7 +25,7 @@ def hold_out(entries: Iterator[Entry], fraction: float, size: int) -> Iterator[t
         if isinstance(entry, Document):
             length = sum(map(len, entry.whole()))
             is_large = len(first_two) == 1 or length > fraction * size
-            if entry.file or is_large:
+            if entry.is_alone or is_large:
                 # Small files pay in turn, so that most of them keep their endings.
                 owed, most = owed + share * length, max(share, Fraction(1, 2)) * length
                 tail = math.ceil(min(owed, most)) if is_large or owed >= most else 0

@@ -134,10 +134,11 @@ def prepare_once(
             wanted = {key: value for key, value in wanted.items() if key in made_from}
         changed = [key for key, value in wanted.items() if made_from.get(key) != value]
         if changed and not replace:
+            what = " and ".join(changed).replace("_", " ")
             raise InputError(
-                f"{folder}: was prepared with a different {' and '.join(changed)}. To go on, give "
-                "the same, or the run folder with no --data. For other data, start afresh with "
-                "--new, or fine-tune this run with init_from."
+                f"{folder}: was prepared with a different {what}. To go on, give the same, or the "
+                "run folder with no --data. For other data, start afresh with --new, or fine-tune "
+                "this run with init_from."
             )
         if not (replace and (changed or is_outdated or chosen.bos_id != manifest.bos_id)):
             return manifest

@@ -58,7 +58,7 @@ class IndexBuilder:
         self._digest.update(stored)
         self._offsets.append(self.n_bytes)
         self._lengths.append(len(tokens))
-        ends = np.flatnonzero(tokens == self._eos_id) + self.n_tokens
+        ends = (tokens == self._eos_id).nonzero()[0] + self.n_tokens
         self._eos_positions.extend(ends.tolist())
         self._unscored_edges.extend((unscored_edges(marked) + self.n_tokens).tolist())
         self._largest_id = max(self._largest_id, int(tokens.max(initial=-1)))

@@ -35,7 +35,7 @@ class Lesson(NamedTuple):
     """A conversation, after `normalized`, and the indices of the turns to train."""
 
     messages: list[Message]
-    trained: Sequence[int]
+    trained: list[int]
     tools: Tools = None
     variables: Variables = None
 
@@ -115,7 +115,7 @@ class ChatTemplate:
         add_generation_prompt: bool = False,
         variables: Variables = None,
     ) -> list[int]:
-        given = self._escaped(Lesson(normalized(messages), (), normalized_tools(tools), variables))
+        given = self._escaped(Lesson(normalized(messages), [], normalized_tools(tools), variables))
         text = self._run(given.messages, given.tools, add_generation_prompt, given.variables)
         return list(ids_of(self._markers.with_stand_ins(text), self._encode).tolist())
 
@@ -144,7 +144,7 @@ class ChatTemplate:
 
         With `continue_last` it ends inside the last message, as in transformers.
         """
-        turns = self._escaped(Lesson(normalized(messages), ())).messages
+        turns = self._escaped(Lesson(normalized(messages), [])).messages
         if continue_last:
             turns[-1]["content"] += ANSWER + " "
         text = self._run(turns, None, not continue_last)
@@ -183,16 +183,23 @@ class ChatTemplate:
     @functools.cached_property
     def _assistants_own(self) -> frozenset[str]:
         """It may write any marker, such as <think>, but those that frame turns."""
-        return frozenset(self._ids).difference(self._framing.markers, self._framing.turns.ends)
+        framing = (
+            *self._framing.markers,
+            *self._framing.turns.ends,
+            self._variables.get("bos_token"),
+        )
+        return frozenset(self._ids).difference(framing)
 
     def _escaped(self, lesson: Lesson) -> Lesson:
-        escape = self._markers.escaped
-        turns, tools, variables = escape([lesson.messages, lesson.tools, lesson.variables])
-        for turn, message in zip(turns, lesson.messages, strict=True):
-            if turn["role"] == "assistant" and turn != message:
-                own = filter(turn.__contains__, _ASSISTANTS_TEXTS)
-                turn |= {key: escape(message[key], self._assistants_own) for key in own}
-        turns = [*map(self._framing.call_style.applied_to, turns)]
+        escape, turns = self._markers.escaped, []
+        tools, variables = (x and escape(x) for x in (lesson.tools, lesson.variables))
+        for message in lesson.messages:
+            if len(message) > 2 or self._markers.spellings.search(message["content"]):
+                own = message.keys() & _ASSISTANTS_TEXTS if message["role"] == "assistant" else ()
+                message = escape(message) | {
+                    x: escape(message[x], self._assistants_own) for x in own
+                }
+            turns.append(self._framing.call_style.applied_to(message))
         self._check_names(variables or {})
         if tools and "tools" not in self.source(tools):
             self._warn_once('The chat template has no place for "tools", and leaves them out.')
@@ -227,7 +234,7 @@ class ChatTemplate:
     def _run(
         self, turns: list[Message], tools: Tools, prompted: bool, variables: Variables = None
     ) -> str:
-        scope = self._scope(Lesson(turns, (), tools, variables))
+        scope = self._scope(Lesson(turns, [], tools, variables))
         job = jinja_sandbox.Job(self.source(tools), scope | {"add_generation_prompt": prompted})
         return str(self._ask([job])[0])
 

@@ -75,8 +75,11 @@ def find_framing(
         )
     at_end = answered.partition(ANSWER)[2]
     in_between = continued.partition(ANSWER)[2].partition(FOLLOW_UP)[0]
-    # What closes a user's turn closes any. Command R has a marker of the answer's own before it.
-    likely_ends = {*end_tokens, *marker.findall(continued.partition(QUESTION)[2])[:1]}
+    # Several markers may follow an answer. The end is the model's own end token, if that always
+    # follows, and else what closes a user's turn too.
+    likely_ends = set(end_tokens)
+    if likely_ends.isdisjoint(marker.findall(_shared(at_end, in_between))):
+        likely_ends.update(marker.findall(continued.partition(QUESTION)[2])[:1])
 
     def through_end(text: str) -> tuple[str, str] | None:
         found = sorted(marker.finditer(text), key=lambda match: match[0] not in likely_ends)

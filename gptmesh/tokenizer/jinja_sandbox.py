@@ -117,7 +117,6 @@ def serve() -> None:
             signal.setitimer(signal.ITIMER_PROF, CPU_SECONDS)
             own = {"messages": messages, "add_generation_prompt": prompted}
             text = str(compiled(template).render(variables | own))
-            signal.setitimer(signal.ITIMER_PROF, 0)
             if len(text) > limit:
                 raise _TooLong(f"writes more than {limit:,} characters")
             return text

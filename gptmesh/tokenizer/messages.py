@@ -23,7 +23,6 @@ def normalized(messages: Any) -> list[Message]:
             '"messages" is not a list of messages, or is empty. '
             'Give one such as [{"role": "user", "content": "Hello"}].'
         )
-    require_shallow(messages, '"messages"')
     return [_message(message, f"message {i}") for i, message in enumerate(messages, 1)]
 
 
@@ -56,6 +55,13 @@ def _is_list_of_objects(value: Any) -> bool:
 def _message(given: Any, name: str) -> Message:
     if not isinstance(given, Mapping):
         raise InputError(f'{name} is not an object. Give it a "role" and a "content".')
+    if (
+        given.keys() == {"role", "content"}
+        and given["role"] in ROLES
+        and type(given["content"]) is str
+    ):
+        return dict(given)  # Most are, and a data set has millions.
+    require_shallow([given], '"messages"')
     message = {key: value for key, value in given.items() if value is not None}
     if message.get("role") == "function":  # OpenAI's older name, like `function_call`.
         message["role"] = "tool"
@@ -64,7 +70,7 @@ def _message(given: Any, name: str) -> Message:
         raise InputError(f"{name} has {found}. Give system, user, assistant or tool.")
     # No empty list stays, since some templates only ask whether the field is there.
     calls, older = message.pop("tool_calls", None), message.pop("function_call", None)
-    if calls := calls or (older and [older]):
+    if calls := calls or (older if isinstance(older, list) else older and [older]):
         if not _is_list_of_objects(calls := _decoded(calls)):
             raise InputError(f'"tool_calls" of {name} is not a list of objects. Give one a call.')
         message["tool_calls"] = [_call(call, name) for call in calls]

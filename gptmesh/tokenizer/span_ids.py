@@ -7,6 +7,7 @@ before it, and a prompt's ids are known without encoding the whole conversation 
 import array
 import re
 from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -17,45 +18,59 @@ Ids = array.array  # Of C ints: as quick to join as lists, and far smaller.
 EncodeAll = Callable[[Sequence[str]], list[Ids]]
 Marked = NDArray[np.int32]  # An id that is not trained is held as ~id.
 
-_Turn = tuple[str, str, str, str, str]
+
+class _Turn(NamedTuple):
+    """Each text but the target begins with the marker before it, if there is one."""
+
+    context: list[str]  # The prompt through its last marker, from one marker through the next.
+    header: str  # The rest of the prompt.
+    answered: str  # The same, with the target.
+    target: str
 
 
 def encode_examples(
     examples: Sequence[Example], marker: re.Pattern[str], encode: EncodeAll
 ) -> list[list[Marked]]:
     """Each gives one array, and another wherever a prompt's last token would join its target."""
-    turns = [list(_turns(example, marker)) for example in examples]
-    texts = list(dict.fromkeys(text for own in turns for turn in own for text in turn[:4]))
-    ids = dict(zip(texts, encode(texts), strict=True))
+    turns = [_turns(example, marker) for example in examples]
+    # Many are repeated, such as system messages and headers.
+    texts = list(
+        {x: None for own in turns for t in own for x in (*t.context, t.header, t.answered)}
+    )
+    encoded = zip(texts, encode(texts), strict=True)
+    ids = {text: own[1:] if marker.match(text) else own for text, own in encoded}
 
     def records(own: list[_Turn]) -> Iterator[Marked]:
         whole, spans = Ids("i"), []
-        for lead, context, header, answered, target in own:
-            whole += ids[context][len(ids[lead]) :]
-            n_known = int(bool(marker.match(header)))  # The context ends in the same marker.
-            start = len(whole) + len(ids[header]) - n_known
-            if ids[answered][: len(ids[header])] == ids[header]:
-                whole += ids[answered][n_known:]
-                spans.append((start, len(whole)))
-                continue
-            apart = whole + ids[header][n_known:] + _continuation(target, encode)
-            yield _marked(apart, [*spans, (start, len(apart))])
-            whole, spans = whole + ids[answered][n_known:], []
+        for turn in own:
+            for text in turn.context:
+                whole += ids[text]
+            header, answered = ids[turn.header], ids[turn.answered]
+            if answered[: len(header)] == header:
+                spans.append((len(whole) + len(header), len(whole) + len(answered)))
+            else:
+                apart = whole + header + _continuation(turn.target, encode)
+                yield _marked(apart, [*spans, (len(whole) + len(header), len(apart))])
+                spans = []
+            whole += answered
         if spans:
             yield _marked(whole, spans)
 
     return [list(records(own)) for own in turns]
 
 
-def _turns(example: Example, marker: re.Pattern[str]) -> Iterator[_Turn]:
-    """For each target: the marker that ended the one before it, the prompt from there through its
-    last marker, the prompt from that marker on, the same with the target, and the target."""
-    lead = ""
+def _turns(example: Example, marker: re.Pattern[str]) -> list[_Turn]:
+    turns, lead = [], ""
     for shown, target in zip(example[::2], example[1::2], strict=True):
-        prompt = lead + shown
-        *_, (start, end) = (0, 0), *(match.span() for match in marker.finditer(prompt))
-        yield lead, prompt[:end], prompt[start:], prompt[start:] + target, target
+        context, position = [], 0
+        for found in marker.finditer(shown):
+            # A marker that opens the example stands behind itself.
+            context.append((lead or found[0] * (not found.start())) + shown[position : found.end()])
+            lead, position = found[0], found.end()
+        header = lead + shown[position:]
+        turns.append(_Turn(context, header, header + target, target))
         lead = "".join(marker.findall(target)[-1:])
+    return turns
 
 
 def _continuation(text: str, encode: EncodeAll) -> Ids:

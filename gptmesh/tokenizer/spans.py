@@ -92,6 +92,8 @@ class _Turns:
         prompt, target = self._as_written(before, turn)
         target = self._with_reasoning(before, turn, prompt, target)
         name = f"message {len(before) + 1}"
+        if not prompt:
+            raise Unfit(f"writes nothing before {name}. Fill the messages before it")
         thought, answer = self._divided(turn)
         for part, text in (
             ("text", answer),

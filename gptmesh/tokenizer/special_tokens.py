@@ -49,8 +49,6 @@ class Markers:
 
     def escaped(self, value: Any, keep: Collection[str] = ()) -> Any:
         """A copy of JSON-like data in which no marker is whole, but for those in `keep`."""
-        if isinstance(value, str) and not self.spellings.search(value):
-            return value
         if isinstance(value, dict):
             return {self.escaped(key): self.escaped(item) for key, item in value.items()}
         if isinstance(value, list | tuple):

@@ -11,11 +11,11 @@ import pytest
 import zstandard
 
 from gptmesh.cli.neo_scripts import create_tfrecords, train_tokenizer
-from gptmesh.data import read_documents
 from gptmesh.data.datasets import find_dataset
 from gptmesh.errors import InputError
 from gptmesh.runtime import tf
 from gptmesh.tokenizer import load_tokenizer
+from tests.data.reading import read_documents
 
 TEXTS = ["eleven byte", "thirteen byte", "é", "seven b"]
 

@@ -7,12 +7,13 @@ import pyarrow as pa
 import pyarrow.parquet
 import pytest
 
-from gptmesh.data import prepare
-from gptmesh.data.readers.documents import documents_in
+from gptmesh.data import Reading, Recipe, prepare
+from gptmesh.data.readers.documents import EntryReader
 from gptmesh.data.readers.prompts import read_prompts
 from gptmesh.errors import InputError
 from gptmesh.tokenizer import load_tokenizer
 from tests.chat_data import save_chat_tokenizer, turn
+from tests.data.reading import read_entries
 from tests.data.test_tables import CONTAINERS
 
 QUESTION, ANSWER, WRONG = 'Say "é",\n\nplease', "Yes; é 🙂", "No\t007"
@@ -55,6 +56,14 @@ CONVERSATIONS = {
     "empty input": {"system": "Be brief.", "instruction": QUESTION, "input": "", "output": ANSWER},
     "no input": {"System": "Be brief.", "Instruction": QUESTION, "Output": ANSWER},
     "completion": {"prompt": [SYSTEM, ASKED], "completion": [ANSWERED]},
+    "question": {"system_prompt": "Be brief.", "question": QUESTION, "answer": ANSWER},
+    "response": {"system": "Be brief.", "instruction": QUESTION, "response": ANSWER},
+    "parts with a value": {
+        "messages": [
+            x | {"content": [{"type": "text", "value": x["content"]}]}
+            for x in (SYSTEM, ASKED, ANSWERED)
+        ]
+    },
     "strings": {"system": "Be brief.", "prompt": QUESTION, "completion": ANSWER},
 }
 AS_TURNS, AS_TEXT = ([ASKED], [ANSWERED], [REFUSED]), (QUESTION, f" {ANSWER}", f" {WRONG}")
@@ -84,8 +93,17 @@ PREFERENCES = {
 }
 
 
-def read(path, preferred="conversations"):
-    return list(documents_in([path], "text", preferred_shape=preferred))
+def read(path, preferred="conversations", **reading):
+    return list(read_entries([path], preferred_shape=preferred, **reading))
+
+
+def messages_of(example):
+    return example.prompt + example.answers[0]
+
+
+def sides_of(example):
+    sides = example.prompt, *example.answers
+    return tuple(side[0]["content"] for side in sides) if example.is_plain else sides
 
 
 def saved(write, name, row, to_cell=json.dumps, all_text=False):
@@ -99,7 +117,7 @@ def saved(write, name, row, to_cell=json.dumps, all_text=False):
 def test_every_shape_gives_the_same_conversation_in_every_container(write, shape, all_text):
     for name in CONTAINERS:
         first, second = read(saved(write, name, CONVERSATIONS[shape], all_text=all_text))
-        assert first.messages == second.messages == [SYSTEM, ASKED, ANSWERED], name
+        assert messages_of(first) == messages_of(second) == [SYSTEM, ASKED, ANSWERED], name
 
 
 @pytest.mark.parametrize("all_text", [False, True], ids=["lists", "strings of JSON"])
@@ -107,15 +125,16 @@ def test_every_shape_gives_the_same_conversation_in_every_container(write, shape
 def test_a_preference_is_divided_into_prompt_and_answers_in_every_container(write, shape, all_text):
     row, expected = PREFERENCES[shape]
     for name in CONTAINERS:
-        found, _ = read(saved(write, name, row, all_text=all_text))
-        assert (found.prompt, found.chosen, found.rejected) == expected, name
+        preferred = "text" if expected == AS_TEXT else "conversations"
+        found, _ = read(saved(write, name, row, all_text=all_text), preferred)
+        assert sides_of(found) == expected, name
 
 
 @pytest.mark.parametrize("key", ["text", "dialogue"])
 def test_the_text_field_may_hold_its_messages_as_a_string(write, key):
     path = write("a.jsonl", [{key: json.dumps([ASKED, ANSWERED])}])
-    [found] = documents_in([path], key, preferred_shape="conversations")
-    assert found.messages == [ASKED, ANSWERED]
+    [found] = read(path, columns={"text": key})
+    assert messages_of(found) == [ASKED, ANSWERED]
 
 
 @pytest.mark.parametrize(
@@ -129,7 +148,7 @@ def test_the_text_field_may_hold_its_messages_as_a_string(write, key):
 )
 def test_one_side_alone_may_be_a_string_of_messages(write, caplog, row, preferred):
     [found] = read(write("a.jsonl", [row]), preferred)
-    assert found.messages == [ASKED, ANSWERED]
+    assert messages_of(found) == [ASKED, ANSWERED]
     assert not caplog.messages
 
 
@@ -137,7 +156,7 @@ def test_one_side_alone_may_be_a_string_of_messages(write, caplog, row, preferre
 def test_a_preferences_prompt_may_be_a_string_of_messages_under_any_name(write, key):
     row = {key: json.dumps([ASKED]), "chosen": ANSWER, "rejected": WRONG}
     [found] = read(write("a.jsonl", [row]), "text")
-    assert (found.prompt, found.chosen, found.rejected) == AS_TURNS
+    assert sides_of(found) == AS_TURNS
 
 
 @pytest.mark.parametrize(
@@ -149,28 +168,23 @@ def test_a_preferences_prompt_may_be_a_string_of_messages_under_any_name(write, 
 )
 def test_a_prompt_that_only_resembles_messages_is_text(write, prompt):
     [found] = read(write("a.jsonl", [{"prompt": prompt, "completion": ANSWER}]))
-    assert found.messages == [turn("user", prompt), ANSWERED]
-    [pair] = read(write("b.jsonl", [{"prompt": prompt, "chosen": ANSWER, "rejected": WRONG}]))
-    assert (pair.prompt, pair.chosen, pair.rejected) == (prompt, ANSWER, WRONG)
+    assert messages_of(found) == [turn("user", prompt), ANSWERED]
+    [pair] = read(
+        write("b.jsonl", [{"prompt": prompt, "chosen": ANSWER, "rejected": WRONG}]), "text"
+    )
+    assert sides_of(pair) == (prompt, ANSWER, WRONG)
 
 
-@pytest.mark.parametrize("key", ["text", "dialogue"])
-def test_a_string_of_messages_that_is_read_as_text_is_noted(write, caplog, key):
-    prompt, completion = json.dumps([ASKED]), json.dumps([ANSWERED])
-    row = {"prompt": prompt, "completion": completion, "dialogue": prompt}
-    first, _ = documents_in([write("a.jsonl", [row, row])], key)
-    assert "".join(first.whole()) == {"text": prompt + completion, "dialogue": prompt}[key]
-    [note] = caplog.messages
-    assert "line 1: its text is used" in note and "preferred_shape" in note
+def test_a_text_that_spells_messages_stays_text_if_that_is_preferred(write):
+    [found] = read(write("a.jsonl", [{"text": (text := json.dumps([ASKED]))}]), "text")
+    assert found.whole() == [text]
 
 
 def test_an_answer_to_a_plain_prompt_may_spell_messages(write):
     answer = json.dumps([ASKED, ANSWERED])
     rows = [{"prompt": QUESTION, "completion": answer}, {"instruction": QUESTION, "output": answer}]
-    for found in read(write("a.jsonl", rows)):
-        assert found.messages == [ASKED, turn("assistant", answer)]
-    [pair] = read(write("b.jsonl", [{"prompt": QUESTION, "chosen": answer, "rejected": WRONG}]))
-    assert (pair.prompt, pair.chosen, pair.rejected) == (QUESTION, answer, WRONG)
+    for [found] in (read(write("a.jsonl", [row])) for row in rows):
+        assert messages_of(found) == [ASKED, turn("assistant", answer)]
 
 
 @pytest.mark.parametrize("messages", [[ASKED, ANSWERED], share_gpt(("human", "a"), ("gpt", "b"))])
@@ -185,7 +199,7 @@ def test_tools_come_with_the_messages(write, to_cell):
         found, _ = read(
             saved(write, name, {"messages": [ASKED, ANSWERED], "tools": [TOOL]}, to_cell)
         )
-        assert (found.messages, found.tools) == ([ASKED, ANSWERED], [TOOL])
+        assert (messages_of(found), found.tools) == ([ASKED, ANSWERED], [TOOL])
 
 
 def test_a_calls_arguments_become_an_object_and_a_weight_is_0_or_1(write):
@@ -194,7 +208,7 @@ def test_a_calls_arguments_become_an_object_and_a_weight_is_0_or_1(write):
         return {"messages": [ASKED, ANSWERED | {"tool_calls": [call], "weight": weight}]}
 
     found, _ = read(saved(write, "a.jsonl", calling('{"a": 1}', "0")))
-    assert found.messages == calling({"a": 1}, 0)["messages"]
+    assert messages_of(found) == calling({"a": 1}, 0)["messages"]
     with pytest.raises(InputError, match=r'line 1: in "messages", a "weight" is 0\.5'):
         read(saved(write, "a.jsonl", calling({}, 0.5)))
 
@@ -202,18 +216,18 @@ def test_a_calls_arguments_become_an_object_and_a_weight_is_0_or_1(write):
 def test_a_cell_may_hold_messages_as_numpy_prints_them(write):
     for messages in ([turn("user", "a"), turn("assistant", "} {")], [SYSTEM, ASKED, ANSWERED]):
         found, _ = read(saved(write, "a.csv", {"messages": np.array(messages)}, str))
-        assert found.messages == messages
+        assert messages_of(found) == messages
 
 
 @pytest.mark.parametrize("answer", [{"name": "Ann", "role": "cook"}, {"from": "Rome", "to": "Ulm"}])
 def test_an_answer_in_a_cell_may_be_json_that_is_no_messages(write, answer):
     found, _ = read(saved(write, "a.csv", {"instruction": QUESTION, "output": [answer]}))
-    assert found.messages == [ASKED, turn("assistant", json.dumps([answer]))]
+    assert messages_of(found) == [ASKED, turn("assistant", json.dumps([answer]))]
 
 
 def test_a_number_is_an_answer_and_a_prompt_may_be_empty(write):
-    rows = [{"instruction": "Half", "input": 7, "output": 3.5}, {"prompt": "", "completion": "4"}]
-    found = [[x["content"] for x in row.messages] for row in read(write("a.jsonl", rows))]
+    rows = [{"instruction": "Half", "input": 7, "output": 3.5}, {"instruction": "", "output": "4"}]
+    found = [[x["content"] for x in messages_of(row)] for row in read(write("a.jsonl", rows))]
     assert found == [["Half\n\n7", "3.5"], ["", "4"]]
 
 
@@ -222,22 +236,22 @@ def test_a_fraction_is_written_in_its_shortest_decimal_form(tmp_path, number_typ
     answers = ["0.1", "0.00001", "-2.75", "4.0"]
     table = {"instruction": answers, "output": pa.array(map(float, answers), number_type)}
     pyarrow.parquet.write_table(pa.table(table), path := str(tmp_path / "a.parquet"))
-    assert [row.messages[1]["content"] for row in read(path)] == answers
+    assert [messages_of(row)[1]["content"] for row in read(path)] == answers
 
 
 def test_a_prompt_file_gives_the_system_message_as_training_data_does(write):
     rows = [{"prompt": QUESTION}, {"messages": [ASKED]}, {"messages": [SYSTEM, ASKED]}]
     path = write("a.jsonl", [row | {"system": SYSTEM["content"]} for row in rows])
-    assert [prompt.asked for prompt in read_prompts(path, chat=True)] == [[SYSTEM, ASKED]] * 3
+    reader = EntryReader(Reading(wants_prompts=True, wants_chat=True), print)
+    assert [prompt.asked for prompt in read_prompts(path, reader)] == [[SYSTEM, ASKED]] * 3
 
 
-def test_by_default_a_row_that_holds_text_is_read_as_text(write, caplog):
-    rows = [{"prompt": "Q", "completion": "A"}, {"text": "T", "messages": [ASKED, ANSWERED]}]
-    assert [list(x.whole()) for x in read(write("a.jsonl", rows), "text")] == [
-        ["Q", "A"],
-        ["", "T"],
-    ]
-    assert "line 2: its text is used" in caplog.text
+@pytest.mark.parametrize("preferred", [None, "text", "conversations"])
+def test_a_row_of_two_shapes_is_text_for_a_model_without_a_template(write, caplog, preferred):
+    caplog.set_level("INFO", "gptmesh")
+    [found] = read(write("a.jsonl", [{"text": "T", "messages": [ASKED, ANSWERED]}]), preferred)
+    unused = "text" if preferred == "conversations" else "messages"
+    assert found.shape == (preferred or "text") and f'Not used: "{unused}".' in caplog.text
 
 
 @pytest.mark.parametrize(
@@ -253,17 +267,24 @@ def test_by_default_a_row_that_holds_text_is_read_as_text(write, caplog):
         ({"instruction": "a", "output": True}, '"output" is of type bool'),
         ({"instruction": "a", "output": float("nan")}, '"output" is of type float'),
         ({"instruction": "a", "output": float("inf")}, '"output" is of type float'),
-        ({"prompt": None, "chosen": "Yes", "rejected": "No"}, '"prompt" is empty'),
-        ({"query": "Well?", "chosen": "Yes", "rejected": "No"}, '"prompt" is missing'),
-        ({"instruction": "a"}, 'Add "output"'),
+        ({"prompt": None, "chosen": "Yes", "rejected": "No"}, "after one prompt"),
+        ({"query": "Well?", "chosen": "Yes", "rejected": "No"}, "after one prompt"),
+        ({"instruction": "a"}, "its fields: 'instruction'.*--columns"),
         ({"chosen": [ASKED, ANSWERED], "rejected": [SYSTEM, REFUSED]}, "one prompt"),
-        ({"text": "a"}, "is read as text, but .*line 1 as conversations"),
     ],
     ids=lambda value: str(value)[:30],
 )
 def test_a_bad_row_is_named_by_file_and_line(write, row, message):
     with pytest.raises(InputError, match=rf"a\.jsonl, line 2: .*{message}"):
-        read(write("a.jsonl", [CONVERSATIONS["messages"], row]))
+        read(write("a.jsonl", f"\n{json.dumps(row)}"), "text")
+
+
+def test_a_file_and_a_data_set_have_one_shape(write):
+    first, second = CONVERSATIONS["messages"], {"text": "a"}
+    with pytest.raises(InputError, match=r'line 2: has no field "messages", though the file is'):
+        read(write("a.jsonl", [first, second]))
+    with pytest.raises(InputError, match=r"b\.jsonl, line 1: is read as text, but .* as conv"):
+        list(read_entries([write("a.jsonl", [first]), write("b.jsonl", [second])]))
 
 
 @pytest.fixture
@@ -302,13 +323,13 @@ def test_what_is_cut_or_dropped_is_counted(prepared, corpus_of, caplog):
 
 
 def test_empty_answers_that_are_trained_are_counted(prepared, corpus_of, caplog):
-    empty, call = turn("assistant", " "), {"function": {"name": "add", "arguments": {}}}
+    empty = turn("assistant", " ")
     rows = [
-        {"messages": [ASKED, empty | {"weight": 0}, ASKED, ANSWERED]},
+        {"prompt": [ASKED], "completion": [empty | {"weight": 0}, ASKED, ANSWERED]},
         {"prompt": [ASKED, empty, ASKED], "completion": [ANSWERED]},
-        {"messages": [ASKED, empty | {"tool_calls": [call]}, ASKED, ANSWERED]},
-        {"instruction": QUESTION, "output": ""},
-        {"messages": [ASKED, empty | {"reasoning_content": ""}, ASKED, ANSWERED]},
+        {"prompt": [ASKED], "completion": [empty | {"reasoning_content": "Hush."}]},
+        {"prompt": QUESTION, "completion": ""},
+        {"prompt": [ASKED], "completion": [empty | {"reasoning_content": ""}, ASKED, ANSWERED]},
     ]
     corpus = corpus_of(prepared(rows), n_ctx=128)
     corpus.log_notes(corpus.tokenizer)
@@ -320,7 +341,7 @@ def test_the_chars_tokenizer_is_made_from_the_preferred_shape(write, tmp_path):
     path = write("a.jsonl", [{"text": "T", "messages": [ASKED, ANSWERED]}])
     template = "{% for m in messages %}{{ m.role }}:{{ m.content }}\n{% endfor %}"
     data = tmp_path / "data"
-    prepare(path, data, "chars", chat_template=template, preferred_shape="conversations")
+    prepare(path, data, "chars", recipe=Recipe(chat_template=template))
     tokenizer = load_tokenizer(str(data / "tokenizer.json"))
     assert tokenizer.decode(tokenizer.encode(ANSWER)) == ANSWER
 
@@ -331,5 +352,10 @@ def test_a_row_that_the_template_refuses_is_named(write, tmp_path):
     )
     path = write("a.jsonl", [{"messages": [ASKED, ANSWERED]}, CONVERSATIONS["messages"]])
     with pytest.raises(InputError, match=r"a\.jsonl, line 2: the chat template .*No"):
-        prepare(path, tmp_path / "data", "bytes", chat_template=template + "\n{% endfor %}")
+        prepare(
+            path,
+            tmp_path / "data",
+            "bytes",
+            recipe=Recipe(chat_template=template + "\n{% endfor %}"),
+        )
     assert not (tmp_path / "data").exists()

@@ -34,7 +34,7 @@ def rows_of(batches):
     return [
         [int(tokens[0]), *labels[labels >= 0].tolist()]
         for batch in batches
-        for tokens, labels in zip(*batch, strict=True)
+        for tokens, labels in zip(*batch[:2], strict=True)
     ]
 
 
@@ -144,11 +144,11 @@ def test_padding_is_a_valid_id_and_never_scored(gpt_neo_dataset, corpus_of, padd
 def test_prompts_are_read_but_not_trained_on(prepared, corpus_of, read_with_tensorflow, mode):
     folder = prepared(*[{"prompt": "QUESTION?", "completion": "yes"}] * 8, fraction=0.25)
     corpus = corpus_of([folder, None, mode, 1], n_ctx=16)
-    tokens, labels = np.concatenate([corpus.train_batch(step) for step in range(9)], axis=1)
+    tokens, labels, _ = np.concatenate([corpus.train_batch(step) for step in range(9)], axis=1)
     assert set(tokens.flat) == {*b"QUESTION?yes", EOS}
     assert set(labels.flat) == {*b"yes", EOS, -1}
-    assert scored(corpus) == [*b"yes", EOS, *b"yes"]
-    assert read_with_tensorflow(f"{folder}/train-*")[:2] == [[*b"QUESTIO"], [*b"N?yes", EOS, 81]]
+    assert scored(corpus) == [*b"yes", EOS] * 2
+    assert read_with_tensorflow(f"{folder}/train-*") == [[*b"QUESTION?yes", EOS]] * 6
 
 
 @pytest.mark.parametrize("batch_size", [1, 3, 8])
@@ -317,7 +317,7 @@ def test_records_with_no_tokens_are_refused(gpt_neo_dataset, corpus_of, mode, re
         ({"eos_id": 1000}, {}, '"eos_id" is 1000, outside'),
         ({}, {"n_vocab": 500}, "vocabulary of 1000.* is 500"),
         ({}, {"eos_id": 5}, "id 999.* is 5"),
-        ({"format_version": 3}, {}, "format version 3"),
+        ({"format_version": 4}, {}, "format version 4"),
         ({"format_version": 1}, {}, "not as `gptmesh prepare` wrote it"),
     ],
 )

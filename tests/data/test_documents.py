@@ -8,9 +8,9 @@ import pytest
 import zstandard
 
 from gptmesh import text_files
-from gptmesh.data import read_documents
 from gptmesh.errors import InputError
 from gptmesh.text_files import read_json_lines, read_text
+from tests.data.reading import read_documents
 
 TEXTS = ["first é\nline", "second \u2028 🙂"]
 LINES = "".join(json.dumps({"text": text}, ensure_ascii=False) + "\n" for text in TEXTS)
@@ -110,7 +110,7 @@ def test_a_pattern_takes_any_suffix_and_each_file_once(write, tmp_path):
         ("a.txt", "text".encode("utf-16")[:-1], "not valid UTF-16"),
         ("a.txt", "", "0 documents"),
         ("a.jsonl", '{"text": "a"}\n{"text": "b', "line 2: not valid JSON"),
-        ("a.jsonl", '{"body": "a"}', "line 1: has no field \"text\".*'body'.*--text-key"),
+        ("a.jsonl", '{"body": "a"}', "line 1: has no field \"text\".*'body'.*--columns"),
         ("a.jsonl", '{"text": null}', 'line 1: "text" is null'),
         ("a.jsonl", '{"text": "\\ud83d"}', "line 1: .* half a character"),
         ("a.jsonl", '["a"]', "line 1: not a JSON object"),
@@ -131,14 +131,14 @@ def test_a_line_past_the_limit_is_refused(write, monkeypatch):
 
 def test_a_pattern_that_matches_nothing_is_refused(write, tmp_path):
     with pytest.raises(InputError, match=r"\*\.text: no file"):
-        read_documents([write("a.txt", "a"), tmp_path / "*.text"])
+        list(read_documents([write("a.txt", "a"), tmp_path / "*.text"]))
 
 
 def test_a_pipe_is_refused_rather_than_half_read():
     reader, writer = os.pipe()
     try:
         with pytest.raises(InputError, match="is a pipe"):
-            read_documents(f"/dev/fd/{reader}")
+            list(read_documents(f"/dev/fd/{reader}"))
     finally:
         os.close(reader)
         os.close(writer)

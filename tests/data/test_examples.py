@@ -15,6 +15,7 @@ from gptmesh.tokenizer import load_tokenizer
 SPACED = str(Path(__file__).with_name("stored") / "spaced-tokenizer.json")
 BOS, EOS = 1, 2
 MODES = [None, "chunks", "documents_fixed", "documents_random", "slices", "sequential_input"]
+EXAMPLE_MODES = [None, "slices", "sequential_input"]
 
 
 @pytest.fixture
@@ -30,7 +31,7 @@ def opened(write, tmp_path, corpus_of):
 
 
 def rows_of(batches):
-    return [np.concatenate(arrays) for arrays in zip(*batches, strict=True)]
+    return [np.concatenate(arrays) for arrays in zip(*batches, strict=True)][:2]
 
 
 def training_rows(corpus, n_steps):
@@ -39,12 +40,12 @@ def training_rows(corpus, n_steps):
 
 def test_no_space_comes_between_a_prompt_and_its_completion(opened):
     corpus = opened("slices", [{"prompt": "2+2=", "completion": "4"}] * 2, SPACED, n_ctx=16)
-    tokens, labels = (array[0] for array in corpus.train_batch(0))
+    tokens, labels = (array[0] for array in corpus.train_batch(0)[:2])
     assert corpus.tokenizer.decode(tokens[tokens > EOS]) == "2+2=4"
     assert labels[labels >= 0].tolist() == [corpus.tokenizer.encode("2+2=4")[-1], EOS]
 
 
-@pytest.mark.parametrize("mode", MODES)
+@pytest.mark.parametrize("mode", EXAMPLE_MODES)
 def test_every_row_has_targets_however_long_the_prompts(opened, caplog, mode):
     rows = [{"prompt": "x" * 390 + "the answer", "completion": "YES"}] * 20
     corpus = opened(mode, rows, fraction=0.1, n_ctx=64)
@@ -52,11 +53,11 @@ def test_every_row_has_targets_however_long_the_prompts(opened, caplog, mode):
         assert (labels >= 0).any(axis=1).all()
         assert set(labels.flat) == {*b"YES", 256, -1}
     corpus.log_notes(corpus.tokenizer)
-    cut = "18 of 18 examples are longer than a row of 64, so 6,120 tokens are cut"
-    assert ("rows hold nothing but a prompt" if mode == "chunks" else cut) in caplog.text
+    cut = "18 of 18 examples are longer than a row of 64, so 6,102 tokens are cut"
+    assert cut in caplog.text
 
 
-@pytest.mark.parametrize("mode", [None, "slices", "sequential_input"])
+@pytest.mark.parametrize("mode", EXAMPLE_MODES)
 def test_a_cut_prompt_keeps_its_bos_and_its_end_beside_the_completion(opened, mode):
     prompt = "a b c " * 20 + "2+2="
     corpus = opened(mode, [{"prompt": prompt, "completion": "4"}] * 4, SPACED, record_tokens=7)
@@ -65,19 +66,28 @@ def test_a_cut_prompt_keeps_its_bos_and_its_end_beside_the_completion(opened, mo
 
 
 @pytest.mark.parametrize("tokenizer", ["bytes", SPACED], ids=["bytes", "bos"])
-@pytest.mark.parametrize("mode", MODES)
-def test_examples_of_any_lengths_lose_no_target(opened, mode, tokenizer):
+@pytest.mark.parametrize("mode", EXAMPLE_MODES)
+def test_prompts_of_any_length_cost_no_target(opened, mode, tokenizer):
     rng = random.Random(0)
     rows = [
-        {"prompt": "a" * rng.randrange(30), "completion": "4" * rng.randrange(1, 20)}
+        {
+            "prompt": "a" * rng.choice([*range(25), *range(50, 75)]),
+            "completion": "4" * rng.randrange(1, 20),
+        }
         for _ in range(60)
     ]
-    corpus = opened(mode, rows, tokenizer, 0.5, record_tokens=50, train_batch_size=1)
+    corpus = opened(mode, rows, tokenizer, 0.5, n_ctx=48, train_batch_size=1)
     assert (training_rows(corpus, 300)[1] >= 0).any(axis=1).all()
-    if mode != "chunks":  # There a record's first token is no target.
-        labels = rows_of(corpus.eval_batches("data", 4))[1]
-        four = corpus.tokenizer.encode("a4")[-1]
-        assert (labels == four).sum() == sum(len(row["completion"]) for row in rows[1::2])
+    labels = rows_of(corpus.eval_batches("data", 4))[1]
+    four = corpus.tokenizer.encode("a4")[-1]
+    assert (labels == four).sum() == sum(len(row["completion"]) for row in rows[1::2])
+
+
+def test_under_linear_attention_each_example_has_a_row(opened):
+    keys = {"n_layer": 1, "attention_types": [[["linear"], 1]]}
+    batch = opened(None, [{"prompt": "a", "completion": "b"}] * 4, **keys).train_batch(0)
+    assert batch.features.keys() == {"tokens"}
+    assert batch.labels.tolist() == [[ord("b"), 256, *[-1] * 6]] * 2
 
 
 def test_slices_draws_examples_that_fit_a_row_equally_often(opened):
@@ -86,17 +96,19 @@ def test_slices_draws_examples_that_fit_a_row_equally_often(opened):
     assert collections.Counter(labels[:, 0].tolist()) == {ord("a"): 50, ord("b"): 50}
 
 
-@pytest.mark.parametrize("prompt", ["", "c a"])
-@pytest.mark.parametrize("mode", MODES)
+@pytest.mark.parametrize(
+    ("mode", "prompt"), [*((x, "") for x in MODES), *((x, "c a") for x in EXAMPLE_MODES)]
+)
 def test_each_document_begins_with_bos_which_is_no_target(opened, mode, prompt):
     rows = [{"prompt": prompt, "completion": "4" + "b" * n} for n in range(12)]
+    rows = rows if prompt else [{"text": row["completion"]} for row in rows]
     corpus = opened(mode, rows, SPACED, 0.25, n_ctx=24)
     first, second = corpus.tokenizer.encode(prompt + "4")[:2]
     for tokens, labels in training_rows(corpus, 20), rows_of(corpus.eval_batches("data", 2)):
         opens = (tokens[:, 1:-1] == first) & (tokens[:, 2:] == second)
         assert opens.any() and (tokens[:, :-2][opens] == BOS).all()
         assert BOS not in labels
-        if mode in ("slices", "documents_fixed") and len(tokens) == 40:
+        if mode in ("slices", "documents_fixed") and not prompt and len(tokens) == 40:
             assert (tokens[:, 0] == BOS).all()
 
 

@@ -43,7 +43,9 @@ def test_a_lone_document_gives_its_tail_to_validation(write, tmp_path, prose, re
     assert tokenizer.n_vocab == len(set(prose)) + 1
 
 
-@pytest.mark.parametrize(("count", "fraction", "held"), [(100, 0.1, 10), (3, 0.01, 1), (2, 0.9, 1)])
+@pytest.mark.parametrize(
+    ("count", "fraction", "held"), [(100, 0.1, 10), (30, 0.01, 1), (2, 0.9, 1)]
+)
 def test_many_documents_are_held_out_whole(
     write, tmp_path, read_with_tensorflow, count, fraction, held
 ):
@@ -57,8 +59,9 @@ def test_many_documents_are_held_out_whole(
 
 
 def test_a_held_out_share_far_from_the_one_asked_for_is_pointed_out(write, tmp_path, caplog):
-    prepare([write("a.txt", "a" * 50), write("b.txt", "b" * 50)], tmp_path / "out", "bytes", 0.05)
-    assert "50.0% of the tokens are held out, not 5.0%" in caplog.text
+    rows = [{"text": "a" * (1 if i % 10 == 1 else 99)} for i in range(100)]
+    prepare(write("a.jsonl", rows), tmp_path / "out", "bytes", 0.1)
+    assert "0.2% of the tokens are held out, not 10.0%" in caplog.text
 
 
 def test_memory_does_not_grow_with_one_large_file(write, tmp_path, monkeypatch):

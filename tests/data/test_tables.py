@@ -12,8 +12,9 @@ import pyarrow.parquet
 import pytest
 
 from gptmesh import text_files
-from gptmesh.data import prepare, prepare_once, read_documents, train_tokenizer
+from gptmesh.data import prepare, prepare_once, train_tokenizer
 from gptmesh.errors import InputError
+from tests.data.reading import read_documents
 
 TEXTS = ['One, "two"; three\nand\ttabs', " é 🙂 007 ", "NA"]
 ROWS = [{"id": str(number), "body": text} for number, text in enumerate(TEXTS)]
@@ -58,13 +59,11 @@ def test_each_row_is_a_document(write, name):
     assert list(read_documents(write(name, CONTAINERS[name](ROWS)), "body")) == TEXTS
 
 
-@pytest.mark.parametrize("text_key", ["text", "completion"])
 @pytest.mark.parametrize("name", CONTAINERS)
-def test_a_completion_labelled_false_is_left_out_and_counted(write, caplog, name, text_key):
+def test_a_completion_labelled_false_is_left_out_and_counted(write, caplog, name):
     answers = [("good", True), ("bad", False), ("worse", False)]
     rows = [{"prompt": "Q", "completion": text, "label": label} for text, label in answers]
-    [text] = read_documents(write(name, CONTAINERS[name](rows)), text_key)
-    assert text.removeprefix("Q") == "good"
+    assert list(read_documents(write(name, CONTAINERS[name](rows)))) == ["Qgood"]
     assert 'left out 2 row(s) whose "label" is false' in caplog.text
 
 
@@ -118,7 +117,7 @@ def test_an_array_is_read_an_object_at_a_time(write, monkeypatch):
         ("a.csv", "text,Text\na,b\n", 'two columns "text"'),
         ("a.csv", "id,kind,body\n1,text,a\n2,image,b\n", "line 1 may be the header"),
         ("a.csv", "text\ncafé\n".encode("cp1252"), "line 2: not valid UTF-8"),
-        ("a.csv", "prompt,completion,label\na,b,bad\n", '0 documents.*"label" is false'),
+        ("a.csv", "prompt,completion,label\na,b,bad\n", "line 2: .*may mark a bad answer"),
         ("a.csv", "prompt,completion,label\na,b,FALSE\n", '0 documents.*"label" is false'),
         ("a.json", '[{"text": "a"},\n{"text": "b"}', "line 2: not valid JSON"),
         ("a.json", '[{"text": "a"},\n\n{"text": b}]', "line 3: not valid JSON"),
@@ -148,8 +147,8 @@ def test_a_file_that_cannot_be_read_gets_advice_that_fits(
 @pytest.mark.parametrize(
     ("command", "message"),
     [
-        ("prepare in/a.txt --text-key body --tokenizer bytes --output out", "has no effect"),
-        ("tokenizer in/a.txt --text-key body --vocab-size 300 --output out", "has no effect"),
+        ("prepare in/a.txt --text-key body --tokenizer bytes --output out", "its suffix"),
+        ("tokenizer in/a.txt --text-key body --vocab-size 300 --output out", "its suffix"),
         ("prepare in --eval-fraction 0.1 --tokenizer bytes --output out", "has no effect"),
     ],
 )
@@ -165,18 +164,8 @@ def test_a_flag_without_effect_is_the_one_message(
 
 
 @pytest.mark.parametrize(
-    ("labels", "used"),
-    [(["math", "code"], "01"), ([0, 1, 2], "012"), ([0, 1, 1], "12"), ([False, "so-so"], "1")],
-)
-def test_labels_that_name_classes_leave_nothing_out(write, caplog, labels, used):
-    rows = [{"prompt": "", "completion": str(i), "label": x} for i, x in enumerate(labels)]
-    assert "".join(read_documents(write("a.jsonl", rows))) == used
-    assert caplog.text.count("neither true nor false") == (labels != [0, 1, 1])
-
-
-@pytest.mark.parametrize(
     ("name", "text_key", "note"),
-    [("a.txt", "body", "has no effect"), ("a.bin", "text", "despite"), ("a.db", "text", "despite")],
+    [("a.txt", "body", "has no effect"), ("a.bin", None, "despite"), ("a.db", None, "despite")],
 )
 def test_plain_text_is_read_as_in_the_first_release(write, caplog, name, text_key, note):
     assert list(read_documents(write(name, "A body of text"), text_key)) == ["A body of text"]
@@ -265,4 +254,4 @@ def test_a_split_that_cannot_be_read_is_not_passed_over(write, tmp_path):
     write("train.csv", "body\na\n")
     write("test.csv", "text\nb\n")
     with pytest.raises(InputError, match=r"train\.csv, line 2: has no field"):
-        read_documents(tmp_path)
+        list(read_documents(tmp_path))

@@ -15,7 +15,7 @@ import pyarrow.ipc
 import zstandard
 
 from gptmesh.config import Config
-from gptmesh.data import open_corpus, prepare, read_documents, record_index
+from gptmesh.data import open_corpus, prepare, record_index
 from gptmesh.data.example import MalformedExample, decode_example, encode_example, unmark
 from gptmesh.data.manifest import RecordFile
 from gptmesh.data.record_set import RecordSet
@@ -23,6 +23,7 @@ from gptmesh.data.records import encode_record
 from gptmesh.errors import InputError
 from gptmesh.runtime import tf
 from gptmesh.tokenizer import loading
+from tests.data.reading import read_documents
 from tests.fuzz.inputs import broken_json, damaged
 
 RECORDS = [[1, 200, 70000, 0, 5], [], [7, 0, 9, 9, 9]]

@@ -3,7 +3,7 @@ import tokenizers
 from tokenizers import models, normalizers, pre_tokenizers, trainers
 
 from gptmesh.tokenizer import Tokenizer, load_tokenizer, pieces
-from gptmesh.tokenizer.chat import ChatTemplate
+from gptmesh.tokenizer.chat import ChatTemplate, Lesson
 from tests.chat_data import turn
 from tests.tokenizer import hf_folders
 
@@ -56,12 +56,12 @@ def test_a_long_conversation_or_pair_is_the_same_in_pieces(make, tmp_path, monke
     pair = "".join(texts[:20]), "".join(texts[20:])
 
     def encoded():
-        ids, trained = template.encode_for_training(messages)
+        [records] = template.encode_for_training([Lesson(messages, [*range(1, 40, 2)])])
         whole = template.encode(messages), template.encode_pair(*pair)
-        return ids.tolist(), trained.tolist(), whole, tokenizer.encode_pairs([pair])
+        return [x.tolist() for x in records], whole, tokenizer.encode_pairs([pair])
 
     at_once = encoded()
     monkeypatch.setattr(pieces, "PIECE_CHARACTERS", 300)
-    for module in ("offsets", "tokenizer"):
+    for module in ("offsets", "tokenizer", "chat"):
         monkeypatch.setattr(f"gptmesh.tokenizer.{module}.WHOLE_CHARACTERS", 300)
     assert len(pair[0]) > 3000 and encoded() == at_once

@@ -79,7 +79,7 @@ class DataFiles:
                     f"{self._first.shape}. To mix them, prepare each apart, and list the folders "
                     'in "datasets".'
                 )
-            if checks_markers and not (isinstance(entry, Document) and entry.file):
+            if checks_markers and (not isinstance(entry, Document) or entry.is_row):
                 self._require_unformatted(entry)
             yield entry
         if not found:
@@ -98,7 +98,7 @@ class DataFiles:
             self.notes.append(f"left out {self._rejected}. They are examples of what not to say.")
         if self.reading.columns and self.reading.needs_columns and not self._reader.layouts:
             self.notes.append(
-                f"{self.main[0]}: has no fields, so --columns and --text-key have no effect. If "
+                f"{self.main[0]}: has no fields, so --columns or --text-key has no effect. If "
                 f"this is a table, give the file its suffix ({', '.join(READERS)})."
             )
         for note in dict.fromkeys(self.notes):
@@ -133,7 +133,7 @@ class DataFiles:
 
     def _fault_of(self, path: str) -> InputError | None:
         try:
-            next(EntryReader(self.reading, lambda _: None).read(path), None)
+            next(EntryReader(self.reading, lambda _: None).rows(path), None)
         except InputError as error:
             return error
         return None

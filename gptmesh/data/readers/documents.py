@@ -3,6 +3,7 @@
 import collections
 import dataclasses
 import functools
+import itertools
 import re
 from collections.abc import Callable, Iterable, Iterator
 from typing import ClassVar
@@ -27,7 +28,8 @@ class Document:
 
     origin: str  # The file, and the line if it holds many documents.
     whole: Callable[[], Iterable[str]]  # Reads the text anew, in blocks. It may be too large.
-    file: str = ""  # If the document is all of one.
+    is_row: bool = False
+    is_alone: bool = False  # In its file.
 
 
 Entry = Document | Example
@@ -48,7 +50,11 @@ class EntryReader:
 
     def read(self, source: Source) -> Iterator[Entry]:
         if isinstance(source, Table) or has_rows(source):
-            yield from (entry for _, entry in self.rows(source) if entry)
+            entries = (entry for _, entry in self.rows(source) if entry)
+            firsts = list(itertools.islice(entries, 2))
+            if len(firsts) == 1 and isinstance(firsts[0], Document):
+                firsts = [dataclasses.replace(firsts[0], is_alone=True)]
+            yield from itertools.chain(firsts, entries)
         elif is_archive(source):
             yield from self._in_archive(source)
         elif (advice := ADVICE_BY_SUFFIX.get(format_suffix(source))) and not is_plain_text(source):
@@ -61,9 +67,8 @@ class EntryReader:
                 )
             if advice:
                 self._wanted.note(f"{source}: is read as plain text, despite its suffix.")
-            yield Document(
-                source, functools.partial(read_blocks, source, self._on_progress), source
-            )
+            blocks = functools.partial(read_blocks, source, self._on_progress)
+            yield Document(source, blocks, is_alone=True)
 
     def rows(self, source: Source) -> Iterator[tuple[Row, Entry | None]]:
         """Each row with its entry, which is None for an empty or a bad one."""
@@ -147,7 +152,7 @@ def _rows_in(source: Source, wanted: Wanted) -> Iterator[Row]:
 def _entry(row: Row, layout: Layout, extras: dict[str, list[str]]) -> Entry | None:
     if "text" in layout.fields:
         text = row.string(layout.fields["text"])
-        return Document(row.origin, [text].copy) if text else None
+        return Document(row.origin, [text].copy, is_row=True) if text else None
     if "completion" in layout.fields and all(row.get(x) == "" for x in layout.fields.values()):
         return None
     return example_of(row, layout, extras)

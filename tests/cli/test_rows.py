@@ -1,0 +1,75 @@
+"""`train`, `eval` and `predict` read a file of rows by one rule."""
+
+import json
+
+import pytest
+
+from tests.chat_data import CHATML, save_chat_model, turn, write_rows
+
+pytestmark = pytest.mark.usefixtures("uncompiled")
+
+ROWS = [{"prompt": f"{i} + 1?", "completion": str(i + 1), "id": i} for i in range(8)]
+
+
+def asked(text):
+    return f"<|im_start|>user\n{text}<|im_end|>\n<|im_start|>assistant\n"
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    return save_chat_model(tmp_path_factory.mktemp("model"))
+
+
+@pytest.fixture
+def predicted(cli, model):
+    def run(path, *flags):
+        command = "predict", model, "--prompt-file", path, "--json", "--max-tokens=1"
+        status, output, errors = cli(*command, *flags)
+        assert status == 0, errors
+        return [json.loads(line) for line in output.splitlines()]
+
+    return run
+
+
+def test_a_base_and_its_fine_tune_are_scored_on_the_same_tokens(cli, model, tmp_path):
+    renamed = [{"in": row["prompt"], "out": row["completion"]} for row in ROWS]
+    data, run = write_rows(tmp_path / "own.jsonl", renamed), tmp_path / "run"
+    keys = f"init_from={model}", f"model_path={run}", "n_ctx=64", "train_steps=1", "lr=1e-12"
+    flags = "--columns=prompt=in,completion=out", "--set=eval_steps=0"
+    assert cli("train", "chat", "--data", data, *flags, *(f"--set={key}" for key in keys))[0] == 0
+    usual, figures = write_rows(tmp_path / "a.jsonl", ROWS), []
+    for name, path in (model, usual), (run, usual), (run, data):  # A run keeps its columns.
+        status, output, errors = cli("eval", name, "--data", path, "--json")
+        figures.append([json.loads(output)[key] for key in ("tokens", "loss")])
+        assert status == 0 and figures[-1] == pytest.approx([16, figures[0][1]], abs=1e-4)
+        assert "Scored the assistant's turns alone, under the chat template." in errors
+    _, output, errors = cli("eval", model, "--data", usual, "--json", "--set=preferred_shape=text")
+    assert json.loads(output)["tokens"] == 16 and "Scored the completions alone" in errors
+
+
+def test_each_row_of_a_table_is_a_prompt_and_keeps_its_other_fields(predicted, tmp_path):
+    (tmp_path / "a.csv").write_text("id,prompt,tokens\n7,One,x\n8,Two,y\n")
+    lines = predicted(tmp_path / "a.csv")
+    assert [[x["prompt"], x["id"], x["row_tokens"]] for x in lines] == [
+        ["One", "7", "x"],
+        ["Two", "8", "y"],
+    ]
+    (tmp_path / "a.json").write_text(json.dumps(ROWS[:2]))
+    lines = predicted(tmp_path / "a.json")
+    assert [[x["prompt"], x["id"], x["expected"]] for x in lines] == [
+        [asked("0 + 1?"), 0, "1"],
+        [asked("1 + 1?"), 1, "2"],
+    ]
+
+
+def test_a_conversation_is_asked_without_its_last_answer_and_with_its_variables(
+    predicted, tmp_path
+):
+    (tmp_path / "own.jinja").write_text("{{ mood }}" + CHATML)
+    row = {"messages": [turn("user", "Hi"), turn("assistant", "Ahoy")]}
+    path = write_rows(tmp_path / "a.jsonl", [row, row | {"chat_template_kwargs": {"mood": "B"}}])
+    keys = f"chat_template={tmp_path / 'own.jinja'}", 'chat_template_kwargs={"mood": "A"}'
+    lines = predicted(path, *(f"--set={key}" for key in keys))
+    assert [(x["prompt"], x["expected"]) for x in lines] == [
+        (x + asked("Hi"), "Ahoy") for x in "AB"
+    ]
