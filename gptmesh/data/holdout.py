@@ -11,8 +11,8 @@ from gptmesh.data.readers.documents import Document, Entry
 def hold_out(entries: Iterator[Entry], fraction: float, size: int) -> Iterator[tuple[str, Entry]]:
     """Pairs each entry with "train" or "eval". `size` is that of all their files, in bytes.
 
-    Rows are held out whole, evenly spaced. A text that is alone in its file, or larger than all that is
-    to be held out, gives its tail instead.
+    Rows are held out whole, evenly spaced. A text gives its tail instead, if it is alone in its
+    file, or larger than all that is to be held out.
     """
     if not fraction:
         yield from zip(itertools.repeat("train"), entries)

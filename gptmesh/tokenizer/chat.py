@@ -192,7 +192,8 @@ class ChatTemplate:
 
     def _escaped(self, lesson: Lesson) -> Lesson:
         escape, turns = self._markers.escaped, []
-        tools, variables = (x and escape(x) for x in (lesson.tools, lesson.variables))
+        tools = lesson.tools and escape(lesson.tools)
+        variables = lesson.variables and escape(dict(lesson.variables))
         for message in lesson.messages:
             if len(message) > 2 or self._markers.spellings.search(message["content"]):
                 own = message.keys() & _ASSISTANTS_TEXTS if message["role"] == "assistant" else ()

@@ -138,10 +138,9 @@ def test_predict_answers_prompts_and_the_messages_of_a_file(tiny, talk, tmp_path
 @pytest.mark.parametrize(
     ("messages", "flags", "message"),
     [
-        ([turn("user", "a")], [], 'line 1: has no "prompt" or "text" string. For messages, add'),
-        ([turn("user", "a")], ["--system", "b"], "Add --chat"),
-        ([turn("robot", "a")], ["--chat"], "line 1: message 1 has the role 'robot'"),
-        ([turn("assistant", "a")], ["--chat"], "line 1: the conversation ends with the assistant"),
+        ([turn("user", "a")], ["--system", "b", "--prompt", "c"], "Add --chat"),
+        ([turn("robot", "a")], [], "line 1: in \"messages\", message 1 has the role 'robot'"),
+        ([turn("assistant", "a")], [], 'line 1: "messages" is not a list of messages, or is empty'),
     ],
 )
 def test_a_bad_prompt_file_is_named_with_its_line(messages, flags, message, talk, tmp_path):

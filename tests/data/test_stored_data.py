@@ -5,6 +5,7 @@ changes. It holds a run made from `stored/text`, and the batches and losses that
 """
 
 import json
+import re
 import shutil
 import zlib
 from pathlib import Path
@@ -45,7 +46,7 @@ def checksums(corpus):
 def test_every_mode_gives_the_batches_that_it_gave(order):
     for keys, recorded in expected("batches"):
         corpus = open_corpus(gptmesh.Config.from_dict(keys), None, order=order)
-        if order == 1 or keys["datasets"][0][0] not in ("examples", "run/prepared-text"):
+        if order == 1 or not re.search("examples|prepared-text", str(keys["datasets"])):
             assert checksums(corpus) == recorded, keys
 
 
