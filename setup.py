@@ -14,6 +14,7 @@ ROOT = Path(__file__).parent
 KERNELS = runpy.run_path(str(ROOT / "gptmesh/kernels/build.py"))
 
 HARNESS = ["lm-eval>=0.4.9"]
+DATASETS = ["datasets>=4"]
 TEST_TOOLS = ["pytest", "pytest-xdist>=3.8", "jsonschema"]
 PEERS = ["torch==2.13.0", "transformers>=4.56"]
 FINE_TUNING_PEERS = ["peft>=0.22", "trl"]
@@ -96,19 +97,19 @@ setup(
         "ftfy>=6.1",
         "jinja2>=3.1.6",  # Older ones have holes in their sandbox.
         "gguf>=0.19",
-        "pyyaml>=6",
         "fsspec>=2024.12",
         "gcsfs>=2024.12",  # No extra, since gs:// needed none in 0.1.0.
     ],
     extras_require={
         "cuda": ['tensorflow[and-cuda]; sys_platform == "linux"'],
+        "datasets": DATASETS,
         "harness": HARNESS,
         "s3": S3,
         "wandb": WANDB,
         "mlflow": MLFLOW,
         "benchmarks": [*PEERS, *FINE_TUNING_PEERS, "jax", "matplotlib"],
         "test": [
-            *(*TEST_TOOLS, "tensorboard", "accelerate", "datasets", "jax"),
+            *(*TEST_TOOLS, "tensorboard", "accelerate", *DATASETS, "jax"),
             *(*PEERS, *FINE_TUNING_PEERS, *HARNESS, *WANDB, *MLFLOW, *S3, "moto[server]>=5"),
         ],
         "lint": ["ruff", "mypy", "import-linter", "clang-format~=23.1.0", "clang-tidy~=23.1.0"],

@@ -1,16 +1,22 @@
 """Fetching from the Hugging Face hub, and saying what went wrong."""
 
 import contextlib
-from collections.abc import Iterator
+import os
+from collections.abc import Iterable, Iterator
 
+from gptmesh import storage
 from gptmesh.errors import InputError
+from gptmesh.waiting import waiting
+
+HUB_PREFIX = "hf://datasets/"
 
 
 @contextlib.contextmanager
-def hub_errors(name: str, kind: str, not_local: str) -> Iterator[None]:
+def hub_errors(name: str, kind: str, not_local: str = "") -> Iterator[None]:
     """Turns the hub library's errors into ours. `not_local` says why the hub was asked."""
     from huggingface_hub import errors
 
+    opening = f"{name}: {not_local}, and" if not_local else f"{name}:"
     try:
         yield
     except errors.GatedRepoError:  # A kind of `RepositoryNotFoundError`, so it comes first.
@@ -20,13 +26,13 @@ def hub_errors(name: str, kind: str, not_local: str) -> Iterator[None]:
         ) from None
     except (errors.HFValidationError, errors.RepositoryNotFoundError, errors.RevisionNotFoundError):
         raise InputError(
-            f"{name}: {not_local}, and no {kind} on the Hugging Face hub has this name. Check it; "
+            f"{opening} no {kind} on the Hugging Face hub has this name. Check it; "
             f"for a private {kind}, run `hf auth login`."
         ) from None
     except Exception as error:  # The hub's HTTP library, and so its errors, vary by version.
         cause = str(error).strip().partition("\n")[0] or type(error).__name__
         raise InputError(
-            f"{name}: {not_local}, and fetching it from the Hugging Face hub failed ({cause}). "
+            f"{opening} fetching it from the Hugging Face hub failed ({cause}). "
             "Check the name, the network and the free disk space."
         ) from None
 
@@ -58,3 +64,51 @@ class HubModel:
                 return None
             except errors.EntryNotFoundError:
                 return None
+
+
+class HubDataset:
+    """One commit of a data set. `fetch` puts any of its `files` under `folder`, in the cache."""
+
+    def __init__(self, name: str) -> None:
+        from huggingface_hub import constants
+
+        self._name, self._cache = name, constants.HF_HUB_CACHE
+        self._repository, _, revision = name.removeprefix(HUB_PREFIX).partition("@")
+        with hub_errors(name, "data set"), waiting(f"Listing {name}"):
+            self._commit, self.files = self._listing(revision or "main")
+        cached_as = "--".join(["datasets", *self._repository.split("/")])
+        self.folder = os.path.join(self._cache, cached_as, "snapshots", self._commit)
+
+    def fetch(self, files: Iterable[str]) -> None:
+        from huggingface_hub import hf_hub_download
+
+        with hub_errors(self._name, "data set"), waiting(f"Fetching {self._name}"):
+            for file in files:
+                hf_hub_download(
+                    self._repository,
+                    file,
+                    repo_type="dataset",
+                    revision=self._commit,
+                    cache_dir=self._cache,
+                )
+
+    def _listing(self, revision: str) -> tuple[str, list[str]]:
+        """Kept for use offline, where the cache alone cannot tell whether a split is whole."""
+        from huggingface_hub import HfApi, cached_assets_path, constants, errors, hf_api
+
+        api, repository, assets = HfApi(), self._repository, constants.HF_ASSETS_CACHE
+        kept = cached_assets_path("gptmesh", repository, revision, assets_dir=assets) / "files.json"
+        try:
+            commit = str(api.dataset_info(repository, revision=revision, timeout=30).sha)
+            tree = api.list_repo_tree(
+                repository, recursive=True, revision=commit, repo_type="dataset"
+            )
+            files = sorted(entry.path for entry in tree if isinstance(entry, hf_api.RepoFile))
+        except (errors.RepositoryNotFoundError, errors.RevisionNotFoundError):
+            raise
+        except Exception:
+            if not kept.exists():
+                raise
+            return tuple(storage.read_json(str(kept)))
+        storage.write_json(str(kept), [commit, files])
+        return commit, files

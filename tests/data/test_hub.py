@@ -4,17 +4,21 @@ import hashlib
 import http.server
 import json
 import os
+import sys
 import threading
+import urllib.parse
+from pathlib import Path
 
 import pytest
 from huggingface_hub import constants
 
-from gptmesh.data import read_documents
-from gptmesh.data.readers.data_files import find_text_files
+from gptmesh.data.readers.inputs import find_files
 from gptmesh.errors import InputError
 from tests.helpers import run_command
 
 COMMIT = "a" * 40
+HUB = "hf://datasets/someone"
+PAGE = 3  # Entries in one answer of the hub.
 CARD = """\
 ---
 configs:
@@ -26,8 +30,8 @@ configs:
     path: [en/b.jsonl]
   - split: test
     path: en/c.jsonl
-- config_name: no
-  data_dir: no
+- config_name: 'no'
+  data_dir: 'no'
 - config_name: chat
   data_files:
   - {split: train_sft, path: en/b.jsonl}
@@ -50,6 +54,8 @@ DATA_SETS = {
     "someone/plain-1.5": {"README.md": "About it.", ".gitattributes": ""}
     | rows("data/train-0.jsonl", "data/validation-0.jsonl", "data/test-0.jsonl"),
     "someone/subsets": SUBSETS,
+    "someone/shards": rows(*(f"train-{number}.jsonl" for number in range(8))),
+    "someone/pages": rows("a.md", "intro.md", "testing.md", "training.md"),
     "someone/script": {"script.py": "raise SystemExit", "dataset_infos.json": "{}"},
 }
 
@@ -63,14 +69,23 @@ class Handler(http.server.BaseHTTPRequestHandler):
 
     def answer(self):
         self.server.asked.append(self.path)
-        _, owner, name, *rest = self.path.removeprefix("/api").strip("/").split("/", 5)
-        files, content = DATA_SETS.get(f"{owner}/{name}"), b""
-        if files and self.path.startswith("/api"):
-            siblings = [{"rfilename": file} for file in files]
+        path, _, query = self.path.partition("?")
+        _, owner, name, *rest = path.removeprefix("/api").strip("/").split("/", 5)
+        files, content, later = DATA_SETS.get(f"{owner}/{name}"), b"", None
+        if files and rest[:1] == ["tree"]:
+            start = int(urllib.parse.parse_qs(query).get("cursor", [0])[0])
+            entries = [{"type": "directory", "path": "data", "oid": COMMIT}]
+            entries += [{"type": "file", "path": x, "size": 1, "oid": COMMIT} for x in files]
+            content = json.dumps(entries[start : start + PAGE]).encode()
+            later = entries[start + PAGE :] and f"{path}?cursor={start + PAGE}"
+        elif files and path.startswith("/api"):
+            siblings = [{"rfilename": file} for file in files][:PAGE]
             content = json.dumps({"id": name, "sha": COMMIT, "siblings": siblings}).encode()
         elif files:
             content = files[rest[-1]].encode()
         self.send_response(200 if files else 404)
+        if later:
+            self.send_header("Link", f'<http://{self.headers["Host"]}{later}>; rel="next"')
         if not files:
             self.send_header("X-Error-Code", "GatedRepo" if name == "gated" else "RepoNotFound")
         self.send_header("X-Repo-Commit", COMMIT)
@@ -113,39 +128,50 @@ def hub(tmp_path, monkeypatch):
 
 @pytest.fixture(params=["hub", "folder"])
 def subsets(request, hub, write):
-    if request.param == "folder":
-        for name, content in SUBSETS.items():
-            write(f"someone/subsets/{name}", content.replace("\n", "\r\n"))
-    return "someone/subsets"
+    if request.param == "hub":
+        return f"{HUB}/subsets"
+    for name, content in SUBSETS.items():
+        write(f"subsets/{name}", content.replace("\n", "\r\n"))
+    write("subsets/subsets.py", "raise SystemExit")  # Where `datasets` looks for a script.
+    return "subsets"
 
 
-def splits(name):
-    files = find_text_files(name, "text")
-    return [
-        list(read_documents(paths)) if paths else [] for paths in (files.text, files.validation)
-    ]
+def find(name, to_score=False):
+    return find_files(name, lambda path: None, to_score)
 
 
-def test_a_name_gives_its_splits_and_says_where_from(hub, caplog):
-    assert splits("someone/plain-1.5") == [["data/train-0.jsonl"], ["data/validation-0.jsonl"]]
-    assert list(read_documents("someone/plain-1.5@v1::test")) == ["data/test-0.jsonl"]
-    assert "is no local file, and is read from the Hugging Face hub" in caplog.text
-    assert any(path.endswith("/revision/v1") for path in hub.asked)
+def splits(name, to_score=False):
+    """Read from the files, which shows that they were fetched."""
+    files = find(name, to_score)
+    parts = (files.text, files.validation)
+    return [[json.loads(Path(path).read_text())["text"] for path in part] for part in parts]
+
+
+def test_a_name_gives_its_splits(hub):
+    assert splits(f"{HUB}/plain-1.5") == [["data/train-0.jsonl"], ["data/validation-0.jsonl"]]
+    assert splits(f"{HUB}/plain-1.5@v1::test", to_score=True) == [["data/test-0.jsonl"], []]
+    assert any("/revision/v1" in path for path in hub.asked)
+
+
+@pytest.mark.parametrize("name", ["shards", "pages"])
+def test_every_file_is_read_however_the_hub_cuts_its_answers(hub, name):
+    assert splits(f"{HUB}/{name}") == [list(DATA_SETS[f"someone/{name}"]), []]
 
 
 def test_a_subset_is_the_files_that_its_readme_declares(subsets, hub):
     assert splits(f"{subsets}:en") == [["en/a-0.jsonl", "en/a-1.jsonl"], ["en/b.jsonl"]]
+    assert "en/a-old/0.jsonl" in find(f"{subsets}:en").notes[-1].partition("Left out")[2]
     assert not any(path.endswith(("c.jsonl", "train.jsonl")) for path in hub.asked)
     assert splits(f"{subsets}:no") == [["no/train.jsonl"], []]
     assert splits(f"{subsets}:chat:train_gen") == [["en/c.jsonl"], []]
-    assert list(read_documents(f"{subsets}:en")) == ["en/b.jsonl"]
+    assert splits(f"{subsets}:en", to_score=True) == [["en/b.jsonl"], []]
 
 
 def test_an_open_choice_is_refused_with_what_to_type(subsets):
     for choice, message in {
-        "": "several subsets. Choose from en, no, chat, as in someone/subsets:en",
+        "": f"several subsets. Choose from en, no, chat, as in {subsets}:en",
         ":fr": 'no subset "fr"',
-        ":chat": "as in someone/subsets:chat:train_sft",
+        ":chat": f"as in {subsets}:chat:train_sft",
         ":en:dev": 'no split "dev". Choose from train, validation, test',
     }.items():
         with pytest.raises(InputError, match=message):
@@ -159,41 +185,69 @@ def test_the_default_subset_needs_no_choice(write, tmp_path):
 
 
 @pytest.mark.parametrize(
+    "configs",
+    [
+        "[",
+        "3",
+        "[{config_name: a, data_files: [{split: train, path: a*}, {split: dev, path: b*}]}]",
+        "[{config_name: a, data_files: gone.jsonl}]",
+        "[{config_name: b, data_files: a*, default: true}, {config_name: a, data_files: b*}]",
+        "[{config_name: a, data_files: OTHER}]",
+    ],
+)
+def test_a_readme_that_does_not_fit_its_folder_gets_one_message(write, tmp_path, configs):
+    other = write("other.jsonl", "{}")
+    write("in/README.md", f"---\nconfigs: {configs.replace('OTHER', str(other))}\n---\n")
+    write("in/a.jsonl", "{}")
+    with pytest.raises(InputError, match=r"in: .*README.*name the files") as refusal:
+        find(tmp_path / "in:a")
+    assert "\n" not in str(refusal.value)
+
+
+def test_without_the_extra_one_message_says_what_to_install(subsets, monkeypatch):
+    monkeypatch.setitem(sys.modules, "datasets", None)
+    with pytest.raises(InputError, match=r"gptmesh\[datasets\]"):
+        splits(f"{subsets}:en")
+
+
+@pytest.mark.parametrize(
     ("name", "message"),
     [
-        ("someone/script", r"script \(script.py\), which is never run"),
-        ("someone/gated", "is a gated data set"),
-        ("someone/typo", "no such file, and no data set on the Hugging Face hub"),
+        ("script", "script is never run"),
+        ("gated", "is a gated data set"),
+        ("typo", "no data set on the Hugging Face hub"),
     ],
 )
 def test_what_cannot_be_read_is_refused_before_any_download(name, message, hub):
     with pytest.raises(InputError, match=message):
-        splits(name)
+        splits(f"{HUB}/{name}")
     assert all(path.startswith("/api") for path in hub.asked)
 
 
-def test_a_mistyped_path_is_not_sent_to_the_hub(hub, write):
-    write("someone/text.txt", "Mine.")
-    for name in ("someone/plain-1.5", "data/chats.jsonl", "chats", "./a/b", "a/b/c", "a/b*"):
-        with pytest.raises(InputError, match="no file has this name or matches it"):
+def test_a_path_is_never_sent_to_the_hub(hub):
+    for name in ("someone/plain-1.5", "someone/subsets:en"):
+        with pytest.raises(InputError, match=f"no file has this name.* hf://datasets/{name}"):
+            splits(name)
+    for name in ("data/chats.jsonl", "chats", "./a/b", "a/b/c", "a/b*"):
+        with pytest.raises(InputError, match=r"no file has this name.* Check the path\.$"):
             splits(name)
     assert not hub.asked
-    assert splits("hf://datasets/someone/plain-1.5")[0] == ["data/train-0.jsonl"]
 
 
 def test_offline_the_cache_gives_a_whole_split_or_none(hub, monkeypatch):
-    online = splits("someone/subsets:en")
+    name = f"{HUB}/subsets:en"
+    online = splits(name)
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
     hub.asked.clear()
-    assert splits("someone/subsets:en") == online
-    os.remove(find_text_files("someone/subsets:en", "text").text[1])
+    assert splits(name) == online
+    os.remove(find(name).text[1])
     with pytest.raises(InputError, match="fetching it from the Hugging Face hub failed"):
-        splits("someone/subsets:en")
+        splits(name)
     assert not hub.asked
 
 
 def test_prepare_takes_a_name_at_the_endpoint_of_the_environment(hub, tmp_path):
-    result = run_command("prepare", "someone/subsets:en", "--tokenizer=bytes", "--output=out")
+    result = run_command("prepare", f"{HUB}/subsets:en", "--tokenizer=bytes", "--output=out")
     assert result.returncode == 0, result.stderr
     manifest = json.loads((tmp_path / "out/dataset.json").read_text())
     assert (manifest["train"]["n_documents"], manifest["eval"]["n_documents"]) == (2, 1)
