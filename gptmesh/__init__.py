@@ -10,7 +10,15 @@ from typing import TYPE_CHECKING, Any
 from gptmesh.version import __version__ as __version__
 
 if TYPE_CHECKING:
-    from gptmesh.api import export_model, import_model, keras_layer, load, load_config, train
+    from gptmesh.api import (
+        export_model,
+        import_model,
+        keras_layer,
+        load,
+        load_config,
+        train,
+        train_tokenizer,
+    )
     from gptmesh.config import Config
     from gptmesh.errors import GptMeshError, InputError, RunError
     from gptmesh.estimator.estimator import Estimator
@@ -55,10 +63,14 @@ __all__ = [
     "register_optimizer",
     "session_config",
     "train",
+    "train_tokenizer",
 ]
 
 _HOMES = {
-    "api": ("export_model", "import_model", "keras_layer", "load", "load_config", "train"),
+    "api": (
+        *("export_model", "import_model", "keras_layer", "load", "load_config"),
+        *("train", "train_tokenizer"),
+    ),
     "config": ("Config",),
     "errors": ("GptMeshError", "InputError", "RunError"),
     "estimator.estimator": ("Estimator",),
@@ -76,3 +88,7 @@ def __getattr__(name: str) -> Any:
         if name in names:
             return getattr(importlib.import_module(f"gptmesh.{module}"), name)
     raise AttributeError(f"module 'gptmesh' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

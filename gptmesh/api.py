@@ -1,6 +1,7 @@
 """The functions that `gptmesh` itself offers. MODEL means what it does on the command line."""
 
 import json
+import logging
 import numbers
 import os
 import signal
@@ -13,10 +14,14 @@ from gptmesh.cluster.job import ONE_PROCESS
 from gptmesh.config import Config, read_config_values
 from gptmesh.config.unused import warn_of_unused_keys
 from gptmesh.errors import python_api, require_type, wrong_type
+from gptmesh.report import summarize
 from gptmesh.runs import importing
 from gptmesh.runs.job import join_and_open, join_to_train
 from gptmesh.runs.sources import Step, open_model
+from gptmesh.tokenizer import Tokenizer
 from gptmesh.training import trainer
+from gptmesh.training.notebook import in_notebook, showing_messages
+from gptmesh.training.tokenizer_file import write_new_tokenizer
 from gptmesh.waiting import waiting
 
 if TYPE_CHECKING:
@@ -26,10 +31,13 @@ if TYPE_CHECKING:
 
 Path = str | os.PathLike[str]
 
+logger = logging.getLogger(__name__)
+
 
 @python_api()
+@showing_messages()
 def train(
-    model: Path,
+    model: Path | Mapping[str, Any],
     data: Path | Sequence[Path] = (),
     *,
     hooks: Sequence["Hook"] = (),
@@ -43,13 +51,27 @@ def train(
     require_type("text_key", text_key, str, "a field's name")
     if text_key != "text":
         keys["columns"] = {"text": text_key}
-    given = read_config_values(_path("model", model), _as_overrides(keys))
+    given = read_config_values(_config(model), _as_overrides(keys))
     held_out = _paths("eval_data", eval_data)
     job, given = join_to_train(given, auto=None)
     result = trainer.train(job, given, files, hooks, new, eval_data=held_out)
+    if in_notebook() and job.is_chief:
+        _log_summary(result)
     if result.signal:  # The run is saved. Now the signal may do what the program expects of it.
         signal.raise_signal(result.signal)
     return result
+
+
+@python_api()
+@showing_messages()
+def train_tokenizer(
+    data: Path | Sequence[Path], vocab_size: int, output: Path, *, text_key: str = "text"
+) -> Tokenizer:
+    """Trains byte-level BPE, and writes it to `output`, a new tokenizer.json."""
+    files, path = _paths("data", data), _path("output", output)
+    require_type("vocab_size", vocab_size, numbers.Integral, "a whole number")
+    require_type("text_key", text_key, str, "a field's name")
+    return write_new_tokenizer(files, int(vocab_size), path, text_key)
 
 
 @python_api()
@@ -66,12 +88,12 @@ def load(model: Path, step: Step = "latest", **keys: Any) -> "LanguageModel":
 
 
 @python_api()
-def load_config(model: Path, overrides: Sequence[str] = ()) -> Config:
+def load_config(model: Path | Mapping[str, Any], overrides: Sequence[str] = ()) -> Config:
     """A validated config, after overrides such as "lr=0.001"."""
     texts = _items("overrides", overrides, 'a list such as ["lr=0.001"]')
     for number, text in enumerate(texts):
         require_type(f"overrides[{number}]", text, str, 'a string such as "lr=0.001"')
-    return read_config_values(_path("model", model), texts).build()
+    return read_config_values(_config(model), texts).build()
 
 
 @python_api()
@@ -118,6 +140,20 @@ def keras_layer(model: Path, step: Step = "latest", **keys: Any) -> "GPTLayer":
     return GPTLayer(stored.config, stored.snapshot.weights)
 
 
+def _log_summary(result: trainer.TrainResult) -> None:
+    summary = summarize(result.model_path, result.step).replace("--step best", 'step="best"')
+    if result.stop_reason:
+        summary += f"Stopped at step {result.step}: {result.stop_reason}."
+    logger.info("%s", summary.rstrip())
+
+
+def _config(model: Path | Mapping[str, Any]) -> str | dict[str, Any]:
+    if isinstance(model, Mapping):
+        return {str(key): json.loads(_as_json(str(key), value)) for key, value in model.items()}
+    require_type("model", model, str | os.PathLike, "a string, a path or a dict of config keys")
+    return _path("model", model)
+
+
 def _path(name: str, value: Path) -> str:
     require_type(name, value, str | os.PathLike, "a string or a path")
     return os.path.expanduser(value)
@@ -157,6 +193,10 @@ def _step(value: Step) -> Step:
 
 
 def _as_overrides(keys: Mapping[str, Any]) -> list[str]:
+    return [f"{key}={_as_json(key, value)}" for key, value in keys.items()]
+
+
+def _as_json(key: str, value: Any) -> str:
     def plain(value: Any) -> Any:
         if hasattr(value, "tolist"):
             return value.tolist()
@@ -164,10 +204,7 @@ def _as_overrides(keys: Mapping[str, Any]) -> list[str]:
             return str(value)
         raise TypeError
 
-    overrides = []
-    for key, value in keys.items():
-        try:
-            overrides.append(f"{key}={json.dumps(value, default=plain)}")
-        except (TypeError, ValueError):
-            raise wrong_type(key, value, "a path, or a value that JSON can hold") from None
-    return overrides
+    try:
+        return json.dumps(value, default=plain)
+    except (TypeError, ValueError):
+        raise wrong_type(key, value, "a path, or a value that JSON can hold") from None

@@ -1,12 +1,20 @@
-"""The Python API's errors speak of its own arguments."""
+"""The Python API: its arguments, its results, and what it shows in a notebook."""
 
+import json
+import logging
 import re
+import shutil
+import sys
 from pathlib import Path
+from types import SimpleNamespace
 
+import numpy as np
 import pytest
 
 import gptmesh
 from gptmesh import errors
+from gptmesh.training.notebook import showing_messages
+from tests.helpers import TEXT, TEXT_RUN, logged, stored_arrays
 
 RUN = Path(__file__).parent / "fixtures/0.1.0/run"
 GOOD = {
@@ -15,6 +23,7 @@ GOOD = {
     "load_config": {"model": RUN, "overrides": []},
     "import_model": {"source": RUN, "output": "out", "config": None, "resume": False},
     "export_model": {"model": RUN, "output": "out", "format": "hf", "step": "latest"},
+    "train_tokenizer": {"data": "a", "vocab_size": 300, "output": "out", "text_key": "text"},
     "keras_layer": {"model": RUN, "step": "latest"},
 }
 
@@ -55,3 +64,102 @@ def test_a_name_or_a_command_that_holds_a_flag_is_left_as_it_is():
     with pytest.raises(gptmesh.InputError) as caught, errors.python_api():
         raise gptmesh.InputError(kept + "--new (--set precision=float32).")
     assert str(caught.value) == kept + 'new=True (precision="float32").'
+
+
+def test_dir_lists_the_api_and_nothing_else():
+    assert set(dir(gptmesh)) == {*gptmesh.__all__, "__version__"} >= {"train", "train_tokenizer"}
+
+
+def test_a_dict_is_read_as_a_file_of_the_same_keys_is(short_run):
+    keys = TEXT_RUN | {"n_layer": np.int64(1), "model_path": short_run}
+    from_file = gptmesh.load_config(short_run.parent / "model.json", ["lr=0.5"])
+    assert gptmesh.load_config(keys, ["lr=0.5"]) == from_file
+    stored = json.loads((short_run / "config.json").read_text())
+    assert gptmesh.load_config(stored) == gptmesh.load_config(short_run)
+
+
+@pytest.mark.parametrize(
+    ("keys", "words"),
+    [
+        ({"n_layers": 2}, 'config dict: unknown key "n_layers"'),
+        ({"n_embd": 10, "n_head": 3}, 'config dict: "n_'),
+        ({"lr": object()}, "`lr` is of type object"),
+        ({1: 2}, 'config dict: unknown key "1"'),
+    ],
+)
+def test_a_fault_in_a_dict_is_named(keys, words):
+    with pytest.raises(gptmesh.InputError, match=re.escape(words)):
+        gptmesh.load_config(keys)
+
+
+@pytest.fixture
+def notebook(monkeypatch, caplog):
+    shell = SimpleNamespace(kernel=object())
+    monkeypatch.setitem(sys.modules, "IPython", SimpleNamespace(get_ipython=lambda: shell))
+    monkeypatch.setattr(logging.getLogger("gptmesh"), "level", logging.NOTSET)
+    caplog.set_level(logging.WARNING)
+    caplog.handler.setLevel(logging.NOTSET)
+    return shell
+
+
+@pytest.mark.usefixtures("uncompiled", "notebook")
+def test_a_notebook_trains_a_dict_and_shows_progress_messages_and_summary(short_run, capsys):
+    Path("text.txt").write_text(TEXT, "utf-8")
+    result = gptmesh.train(TEXT_RUN, "text.txt")
+    shown, run = capsys.readouterr().out, Path("runs/untitled")
+    assert Path(result.model_path) == run
+    np.testing.assert_equal(stored_arrays(run), stored_arrays(short_run))
+    for words in ("\r0/8 |", "Starting runs/untitled", "step 4, validation", "Validation loss: "):
+        assert words in shown
+    assert "step 1/8" not in shown
+    last = {key: value for key, value in logged(run, "eval")[-1].items() if key != "split"}
+    assert result.metrics == last | {"train_loss": logged(run, "train")[-1]["loss"]}
+    assert result.metrics["step"] == 8
+    assert gptmesh.train(TEXT_RUN, "text.txt").metrics == result.metrics
+    assert "Validation loss: " in capsys.readouterr().out
+
+
+@pytest.mark.usefixtures("uncompiled")
+def test_a_script_is_shown_nothing_and_gets_metrics_even_without_a_log(short_run, capsys):
+    run = shutil.copytree(short_run, Path("run"))
+    (run / "metrics.jsonl").write_text("Someone else's.")
+    metrics = gptmesh.train(run, train_steps=9).metrics
+    assert capsys.readouterr() == ("", "")
+    assert metrics["step"] == 9 and metrics["loss"] > 0 < metrics["train_loss"]
+
+
+@pytest.mark.parametrize(
+    ("set_up", "printed", "handled"),
+    [
+        (lambda caplog, shell: None, "info\n", ["warning"]),
+        (lambda caplog, shell: caplog.set_level(logging.INFO), "", ["info", "warning"]),
+        (lambda caplog, shell: caplog.set_level(logging.WARNING, "gptmesh"), "", ["warning"]),
+        (lambda caplog, shell: delattr(shell, "kernel"), "", ["warning"]),
+    ],
+    ids=["no set-up", "own logging", "silenced", "terminal"],
+)
+def test_a_notebooks_own_logging_is_left_as_it_is(
+    notebook, caplog, capsys, set_up, printed, handled
+):
+    set_up(caplog, notebook)
+    logger = logging.getLogger("gptmesh")
+    before = logger.level, logger.propagate, list(logger.handlers)
+    with showing_messages():
+        logger.getChild("part").info("info")
+        logger.getChild("part").warning("warning")
+    assert (capsys.readouterr().out, caplog.messages) == (printed, handled)
+    assert (logger.level, logger.propagate, logger.handlers) == before
+
+
+def test_train_tokenizer_writes_what_the_command_does_and_overwrites_nothing(cli):
+    Path("text.txt").write_text(TEXT, "utf-8")
+    tokenizer = gptmesh.train_tokenizer("text.txt", np.int64(270), Path("new/a.json"))
+    assert cli("tokenizer", "text.txt", "--vocab-size=270", "--output=b.json")[0] == 0
+    assert Path("new/a.json").read_bytes() == Path("b.json").read_bytes()
+    assert tokenizer.decode(tokenizer.encode(TEXT)) == TEXT
+    Path("c.settings.json").write_text("Mine.")
+    for output, words in {"text.txt": "already exists", "c.json": "read as the settings"}.items():
+        with pytest.raises(gptmesh.InputError, match=words) as refusal:
+            gptmesh.train_tokenizer("text.txt", 270, output)
+        assert "--" not in str(refusal.value)
+    assert Path("text.txt").read_text("utf-8") == TEXT and not Path("c.json").exists()

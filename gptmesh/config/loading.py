@@ -3,7 +3,7 @@
 import dataclasses
 import json
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +17,7 @@ from gptmesh.errors import InputError
 _PACKAGE = Path(__file__).resolve().parents[1]
 # An installed package holds the shipped configs; a checkout has them beside the package.
 _SHIPPED_FOLDERS = (_PACKAGE / "configs", _PACKAGE.parent / "configs")
-
+_DICT_NAME, _DICT_MODEL_PATH = "config dict", "runs/untitled"
 
 # GPT-Neo's defaults, where they differ from gptmesh's. They fill in a config written for it.
 NEO_DEFAULTS = {
@@ -70,13 +70,18 @@ def load_config(model: str, overrides: Sequence[str] = ()) -> Config:
     return read_config_values(model, overrides).build()
 
 
-def read_config_values(model: str, overrides: Sequence[str] = ()) -> ConfigValues:
-    """Reads a config file, a shipped config or a run folder, then `key=value` overrides."""
-    run, checkpoint = (model and find_run(model)) or ("", None)
+def read_config_values(
+    model: str | Mapping[str, Any], overrides: Sequence[str] = ()
+) -> ConfigValues:
+    """Reads a config file, shipped config, run folder or dict, then `key=value` overrides."""
+    run, checkpoint = (model and isinstance(model, str) and find_run(model)) or ("", None)
     from_run = bool(run)
-    path = run_config_path(run) if from_run else _find_config_file(model)
-    folder = os.path.dirname(path) or "."
-    values, config_dir = read_json_object(path), None
+    if isinstance(model, str):
+        path = run_config_path(run) if from_run else _find_config_file(model)
+        values = read_json_object(path)
+    else:
+        path, values = _DICT_NAME, dict(model)
+    folder, config_dir = os.path.dirname(path) or ".", None
     values.pop("$schema", None)  # For editors.
     if "format_version" in values:
         values, config_dir = unpack_run_config(values, path)
@@ -88,8 +93,11 @@ def read_config_values(model: str, overrides: Sequence[str] = ()) -> ConfigValue
     kept = check_keys({key: values[key] for key in values if key not in overridden}, path)
     if from_run and "moe_params" in values:
         kept |= check_keys({"moe_params": values["moe_params"]}, path)
+    given = overlay(kept, changes)
+    if not isinstance(model, str) and not given.get("model_path"):
+        given["model_path"] = _DICT_MODEL_PATH
     return ConfigValues(
-        overlay(kept, changes),
+        given,
         frozenset(changes),
         path,
         config_dir or folder,

@@ -38,14 +38,25 @@ class History:
         return str(self.config.get("best_metric", "loss"))
 
     @property
-    def best(self) -> tuple[int, float] | None:
-        points = dict(finite(self.eval.get(self.best_metric, [])))
-        step = self.best_step
-        return (step, points[step]) if step is not None and step in points else None
+    def higher_is_better(self) -> bool:
+        return higher_is_better(self.best_metric, self.config.get("best_mode"))
 
-    def is_better(self, value: float, than: float) -> bool:
-        higher = higher_is_better(self.best_metric, self.config.get("best_mode"))
-        return value > than if higher else value < than
+    def comparable(self, metric: str) -> Series:
+        """The metric at the validations that scored the same data as its last one."""
+        series = self.eval.get(metric, [])
+        sizes = [dict(self.eval.get(name, [])) for name in ("tokens", "bytes", "lambada_passages")]
+        return [x for x in series if all(n.get(x[0]) == n.get(series[-1][0]) for n in sizes)]
+
+    def last_metrics(self, step: int) -> dict[str, float]:
+        """The last validation up to `step` with its own "step", and the last "train_loss"."""
+        metrics: dict[str, float | None] = {}
+        steps = [at for series in self.eval.values() for at, _ in series if at <= step]
+        if steps:
+            metrics["step"] = last = max(steps)
+            metrics |= {k: x for k, series in self.eval.items() for at, x in series if at == last}
+        if losses := [loss for at, loss in self.train.get("loss", []) if at <= step]:
+            metrics["train_loss"] = losses[-1]
+        return {name: math.nan if x is None else x for name, x in metrics.items()}
 
     @property
     def last_step(self) -> int:

@@ -9,6 +9,7 @@ from html import escape
 from gptmesh.report.axis import short
 from gptmesh.report.chart import Curve, chart
 from gptmesh.report.history import History, Sample, Series, finite
+from gptmesh.report.verdict import verdict
 
 _TRAIN_TITLES = {
     "lr": "Learning rate",
@@ -73,7 +74,7 @@ def final_figures(runs: Sequence[Run]) -> str:
     rows = {
         "Step": [f"{history.last_step:,}" for history in histories],
         "Training loss": [_last(history.train.get("loss"), history) for history in histories],
-        "Best validation loss": [_extreme(history.eval.get("loss")) for history in histories],
+        "Best validation loss": [_extreme(history.comparable("loss")) for history in histories],
         "Kept as best (--step best)": [
             _ABSENT if history.best_step is None else f"step {history.best_step:,}"
             for history in histories
@@ -84,7 +85,7 @@ def final_figures(runs: Sequence[Run]) -> str:
         rows[title] = [_last(history.eval.get(metric), history) for history in histories]
     for metric in ("tokens_per_second", "memory_bytes"):
         rows[_TRAIN_TITLES[metric]] = [_last(run.train.get(metric), run) for run in histories]
-    return f"<h2>Final figures</h2>{_table(runs, rows)}"
+    return f"<h2>Final figures</h2>{''.join(map(_verdict, runs))}{_table(runs, rows)}"
 
 
 def variable_norms(runs: Sequence[Run]) -> str:
@@ -123,6 +124,13 @@ def settings(runs: Sequence[Run]) -> str:
         return f"<h2>Config keys that differ</h2>{_table(runs, differing)}{everything}"
     note = '<p class="note">These runs have the same config.</p>' if len(runs) > 1 else ""
     return f"<h2>Config</h2>{note}{everything}"
+
+
+def _verdict(run: Run) -> str:
+    if not (lines := list(map(escape, verdict(run.history)))):
+        return ""
+    warnings = "".join(f" <strong>{line}</strong>" for line in lines[1:])
+    return f"<p>{run.badge} {lines[0]}{warnings}</p>"
 
 
 def _eval_titles(runs: Sequence[Run]) -> dict[str, str]:

@@ -5,6 +5,7 @@ import statistics
 from gptmesh.errors import InputError
 from gptmesh.report.axis import Axis, short
 from gptmesh.report.history import History, finite, read_history
+from gptmesh.report.verdict import verdict
 
 _HEADLINE = ("loss", "perplexity", "bits_per_byte", "accuracy", "lambada_acc")
 
@@ -62,21 +63,4 @@ def summarize(folder: str, step: int) -> str:
         last = max(steps)
         figures = [f"{name} {value[last]:.4f}" for name, value in values.items() if last in value]
         lines.append(f"Validation{when(last)}: {', '.join(figures)}.")
-    lines.append(_verdict(history))
-    return "".join(f"{line}\n" for line in lines if line)
-
-
-def _verdict(history: History) -> str:
-    """Sets the last validation beside the first and the best, unless it is the best."""
-    name, best = history.best_metric, history.best
-    points = finite(history.eval.get(name, []))
-    if not best:
-        return ""
-    (first_step, first), (last_step, last) = points[0], points[-1]
-    verdict = f"The best {name} is {best[1]:.4f}, at step {best[0]} (--step best)."
-    scored = (dict(history.eval.get(x, [])) for x in ("tokens", "bytes", "lambada_passages"))
-    is_alike = all(sizes.get(0) == sizes.get(last_step) for sizes in scored)
-    if first_step == 0 and is_alike and history.is_better(first, last):
-        worse = f"Training has made the model worse: its {name} was {first:.4f} at step 0."
-        return f"{worse} {verdict}" if best[0] else f"{worse} --step best gives that model."
-    return "" if best == points[-1] else verdict
+    return "".join(f"{line}\n" for line in [*lines, *verdict(history)] if line)

@@ -16,6 +16,7 @@ from gptmesh.interop.formats import check_exportable
 from gptmesh.mesh.native import describe_device
 from gptmesh.model.weights import count_parameters
 from gptmesh.plan.mesh_choice import Auto
+from gptmesh.report.history import read_history
 from gptmesh.runs.checkpoints import Checkpoints
 from gptmesh.runs.folder import claimed_by_job, has_own_validation, settle_claim
 from gptmesh.runs.links import lies_in, note_owner
@@ -37,6 +38,8 @@ class TrainResult:
     steps_taken: int = 0
     stop_reason: str | None = None  # Why it ended before `train_steps`.
     signal: int | None = None  # The signal that interrupted it.
+    # The last validation's figures with its "step", and "train_loss".
+    metrics: dict[str, float] = dataclasses.field(default_factory=dict, hash=False)
 
 
 def train(
@@ -103,7 +106,7 @@ def _train(run: Run, extra_hooks: Sequence["Hook"], profile: bool) -> TrainResul
     if first >= config.train_steps:
         key = "train_epochs" if config.train_epochs else "train_steps"
         _say_it_is_over(run, f'The run is already at step {first}. Raise "{key}" to go on.')
-        return TrainResult(config.model_path, first)
+        return TrainResult(config.model_path, first, metrics=_logged_metrics(config, first))
     # Imported here so that bad input is refused before TensorFlow loads.
     with waiting("Importing Mesh TensorFlow"):
         from gptmesh.language_model import LanguageModel
@@ -116,7 +119,8 @@ def _train(run: Run, extra_hooks: Sequence["Hook"], profile: bool) -> TrainResul
 
     if reason := out_of_patience(config, run.start.memory):
         _say_it_is_over(run, 'The run has stopped early. Raise "early_stopping_patience" to go on.')
-        return TrainResult(config.model_path, first, stop_reason=reason)
+        metrics = _logged_metrics(config, first)
+        return TrainResult(config.model_path, first, stop_reason=reason, metrics=metrics)
     with contextlib.ExitStack() as stack:
         model = stack.enter_context(
             contextlib.closing(LanguageModel(config, run.tokenizer, run.start, job))
@@ -158,13 +162,25 @@ def _train(run: Run, extra_hooks: Sequence["Hook"], profile: bool) -> TrainResul
             lambda: train_batches(run.corpus, first, rows), [interruption, *hooks]
         )
         state = interruption.state
+        if state.evaluation:
+            metrics = {"step": state.step, **state.evaluation}
+        else:
+            metrics = _logged_metrics(config, state.step)
         return TrainResult(
             config.model_path,
             state.step,
             state.step - first,
             state.stop_reason,
             state.signal or interruption.signal,
+            metrics | {"train_loss": state.figures["loss"]},
         )
+
+
+def _logged_metrics(config: Config, step: int) -> dict[str, float]:
+    try:
+        return read_history(config.model_path).last_metrics(step)
+    except InputError:  # A damaged log does not fail a run.
+        return {}
 
 
 def _say_it_is_over(run: Run, ending: str) -> None:

@@ -10,7 +10,7 @@ import urllib.parse
 from pathlib import Path
 
 import pytest
-from huggingface_hub import constants
+from huggingface_hub import constants, file_download
 
 from gptmesh.data.readers.inputs import find_files
 from gptmesh.errors import InputError
@@ -119,6 +119,8 @@ def hub(tmp_path, monkeypatch):
         "HF_HUB_DISABLE_IMPLICIT_TOKEN": True,
     }.items():
         monkeypatch.setattr(constants, name, value)
+    # Versions before 1.0 keep a copy there.
+    monkeypatch.setattr(file_download, "HUGGINGFACE_CO_URL_TEMPLATE", template, raising=False)
     monkeypatch.chdir(tmp_path)
     threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
     yield server

@@ -1,6 +1,8 @@
 import errno
+import itertools
 import json
 import os
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -12,7 +14,7 @@ from gptmesh.data import prepare
 from gptmesh.estimator.hooks import base
 from gptmesh.runs.checkpoints import Checkpoints
 from gptmesh.training import validation
-from gptmesh.training.hooks.evaluation import EvaluationHook
+from gptmesh.training.hooks.evaluation import EvaluationHook, extra_evaluation_steps
 from tests.helpers import TEXT, StopAt, after_each_step, logged, stored_arrays, write_run_inputs
 
 pytestmark = pytest.mark.usefixtures("uncompiled")
@@ -42,6 +44,56 @@ def test_each_action_keeps_its_period_and_the_last_step_gets_them_all(tmp_path):
         assert np.linalg.norm(parts) == pytest.approx(line[kind], rel=1e-5)
     assert line["clipped_share"] == 1 and line["memory_bytes"] > 2**20
     assert 0 <= line["data_wait_share"] < 1 < line["tokens_per_second"] < line["flops_per_second"]
+
+
+def test_a_short_run_validates_four_times_and_ends_with_the_same_weights(tmp_path, monkeypatch):
+    """Each validation is worse than the last, which would use up any patience."""
+    score, worse = validation.Validation.__call__, itertools.count()
+    monkeypatch.setattr(
+        validation.Validation, "__call__", lambda self: score(self) | {"loss": next(worse)}
+    )
+    keys = {"train_steps": 14, "steps_per_checkpoint": 100, "early_stopping_patience": 1}
+    keys |= {"res_dropout": 0.1}
+    gptmesh.train(*write_run_inputs(tmp_path / "a", **keys), hooks=[Interrupt(5)])
+    result = gptmesh.train(tmp_path / "a/run")
+    gptmesh.train(*write_run_inputs(tmp_path / "b", **keys, eval_every=100))
+    assert steps(tmp_path / "a/run", "eval") == [4, 7, 11, 14] and result.stop_reason is None
+    assert steps(tmp_path / "b/run", "eval") == [14]
+    np.testing.assert_equal(stored_arrays(tmp_path / "a/run"), stored_arrays(tmp_path / "b/run"))
+
+
+@pytest.mark.parametrize(
+    ("keys", "rows", "expected"),
+    [
+        ({"train_steps": 30}, 1, [8, 15, 23]),
+        ({"train_steps": 120}, 1, [34, 67]),
+        ({"train_steps": 200}, 1, [50, 150]),
+        ({"train_steps": 300}, 1, []),
+        ({"train_steps": 5}, 1, []),
+        ({"train_steps": 30}, 20, [10, 20]),
+        ({"train_steps": 30}, 10**12, []),
+        ({"train_steps": 30, "eval_steps": 3}, 10**12, [8, 15, 23]),
+        ({"train_steps": 30, "eval_every_secs": 60}, 1, []),
+        ({"train_steps": 30, "eval_tasks": ["lambada"], "lambada_path": "a"}, 1, []),
+    ],
+)
+def test_only_a_short_run_with_a_cheap_validation_gets_extra_ones(keys, rows, expected):
+    class Corpus:
+        eval_sets = ("only",)
+
+        def eval_batches(self, name, size):
+            return (SimpleNamespace(tokens=range(size)) for _ in range(rows // size))
+
+    sizes = {"train_batch_size": 2, "eval_batch_size": 1, "steps_per_checkpoint": 100}
+    assert sorted(extra_evaluation_steps(gptmesh.Config(**sizes, **keys), Corpus())) == expected
+
+
+class Interrupt(StopAt):
+    """Stops as a signal does, so that the step is not the run's last."""
+
+    def after_step(self, state):
+        super().after_step(state)
+        state.interrupted = bool(state.stop_reason)
 
 
 def test_a_period_in_seconds_counts_from_its_last_turn(monkeypatch):

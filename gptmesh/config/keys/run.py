@@ -53,7 +53,10 @@ class RunKeys(KeyGroup):
         "Most batches per evaluation; all if null; 0 turns evaluation during training off.",
         "Evaluation",
     )
-    eval_every: Size | None = key(None, "Steps between evaluations; at each checkpoint if null.")
+    eval_every: Size | None = key(
+        None,
+        "Steps between evaluations; if null, at each checkpoint, and more often in a short run.",
+    )
     eval_every_secs: Positive | None = key(None, "Also evaluate after this many seconds.")
     eval_tasks: Annotated[tuple[Literal["lambada"], ...], Listed] = key(
         (), 'Tasks scored at each evaluation: `["lambada"]`.'

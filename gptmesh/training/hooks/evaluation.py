@@ -1,8 +1,12 @@
 """Evaluating and sampling during training, and keeping the best weights."""
 
+import itertools
 import logging
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Collection
 
+from gptmesh.config import Config
+from gptmesh.data import Corpus
 from gptmesh.estimator.hooks.base import Every, PeriodicHook, paused
 from gptmesh.estimator.hooks.replicas import require_equal_replicas
 from gptmesh.estimator.hooks.state import TrainState
@@ -14,17 +18,45 @@ from gptmesh.runs.journal import Journal
 
 logger = logging.getLogger(__name__)
 
+_EVALUATIONS_OF_A_SHORT_RUN = 4
+_LEAST_STEPS_BETWEEN = 3
+
+
+def extra_evaluation_steps(config: Config, corpus: Corpus) -> set[int]:
+    """Steps between the checkpoints, for a run that has too few of those to show a trend.
+
+    Between two evaluations, training reads at least as many rows as one of them does. That bounds
+    their cost. A task's cost is not known, so a run with `eval_tasks` gets none.
+    """
+    total = config.train_steps
+    span = min(config.steps_per_checkpoint, total)
+    parts = round(_EVALUATIONS_OF_A_SHORT_RUN * span / total)
+    if parts < 2 or config.eval_every or config.eval_every_secs or config.eval_tasks:
+        return set()
+    rows, rows_trained = 0, span * config.train_batch_size
+    for name in corpus.eval_sets:
+        batches = corpus.eval_batches(name, config.eval_batch_size)
+        for batch in itertools.islice(batches, config.eval_steps):
+            if 2 * (rows := rows + len(batch.tokens)) > rows_trained:
+                return set()
+    parts = min(parts, span // _LEAST_STEPS_BETWEEN, rows_trained // max(rows, 1))
+    offsets = [math.ceil(span * part / parts) for part in range(1, parts)]
+    return {start + x for start in range(0, total, span) for x in offsets if start + x < total}
+
 
 class EvaluationHook(PeriodicHook):
     def __init__(
         self,
         every: Every,
+        extra_steps: Collection[int],
         evaluate: Callable[[], dict[str, float]],
         journal: Journal,
         best: BestKeeper,
     ) -> None:
         super().__init__(every)
-        self._evaluate, self._journal, self._best = evaluate, journal, best
+        self._extra_steps, self._evaluate = extra_steps, evaluate
+        self._journal, self._best = journal, best
+        self.is_extra = False  # Whether this step was evaluated only because the run is short.
 
     def before_training(self, state: TrainState) -> None:
         """A fine-tune's start is the best until a step beats it. It uses up no patience."""
@@ -33,6 +65,14 @@ class EvaluationHook(PeriodicHook):
             with paused(state):
                 self._best.offer(0, self._evaluate_and_log(0), state.weight_pieces)
             self._every.restart_clock()
+
+    def after_step(self, state: TrainState) -> None:
+        super().after_step(state)
+        self.is_extra = state.step in self._extra_steps and self._acted_at != state.step
+        if self.is_extra:  # The period's clock runs on.
+            self._acted_at = state.step
+            with paused(state):
+                self.act(state)
 
     def act(self, state: TrainState) -> None:
         require_equal_replicas(state)

@@ -3,6 +3,7 @@
 import json
 import logging
 import math
+import sys
 import time
 from collections.abc import Callable, Mapping
 from typing import NamedTuple
@@ -17,6 +18,7 @@ from gptmesh.model.decoder import flops_per_token
 from gptmesh.optim.schedule import rate_share
 from gptmesh.runs.journal import Journal
 from gptmesh.runtime import tf
+from gptmesh.training.notebook import is_showing_messages
 
 logger = logging.getLogger(__name__)
 
@@ -81,17 +83,19 @@ class LogHook(PeriodicHook):
 
 
 class Progress(Hook):
-    """A progress bar on a terminal, and plain lines anywhere else."""
+    """A progress bar on a terminal or in a notebook, and plain lines anywhere else."""
 
     _bar: tqdm | None = None
 
     def before_training(self, state: TrainState) -> None:
+        in_cell = is_showing_messages()
         self._bar = tqdm(
             initial=state.step,
             total=state.config.train_steps,
             bar_format="{n_fmt}/{total_fmt} |{bar}| {remaining} left{postfix}",
-            dynamic_ncols=True,
-            disable=None if state.job.is_chief else True,
+            file=sys.stdout if in_cell else sys.stderr,  # A cell shows stderr as an error.
+            dynamic_ncols=not in_cell,
+            disable=(False if in_cell else None) if state.job.is_chief else True,
             leave=False,
         )
 

@@ -7,7 +7,7 @@ from gptmesh.language_model import LanguageModel
 from gptmesh.runs.best import BestKeeper
 from gptmesh.runs.journal import Journal
 from gptmesh.runs.trackers import reporting
-from gptmesh.training.hooks.evaluation import EvaluationHook, SampleHook
+from gptmesh.training.hooks.evaluation import EvaluationHook, SampleHook, extra_evaluation_steps
 from gptmesh.training.hooks.log import LogHook, Progress, RateJumpHook
 from gptmesh.training.hooks.stopping import DivergenceHook, EarlyStoppingHook
 from gptmesh.training.run_setup import Run
@@ -37,11 +37,11 @@ def standard_hooks(
         hooks.append(RateJumpHook(run.resumed_config))
     if validation:
         every = own_period_or_checkpoints(config.eval_every, config.eval_every_secs)
-        hooks.append(
-            EvaluationHook(every, validation, journal, BestKeeper(config, run.tokenizer, run.job))
-        )
-    if config.early_stopping_patience:
-        hooks.append(EarlyStoppingHook())
+        extra_steps = extra_evaluation_steps(config, run.corpus)
+        best = BestKeeper(config, run.tokenizer, run.job)
+        hooks.append(evaluation := EvaluationHook(every, extra_steps, validation, journal, best))
+        if config.early_stopping_patience:
+            hooks.append(EarlyStoppingHook(evaluation))
     if run.takes_samples:
         every = own_period_or_checkpoints(config.sample_every, config.sample_every_secs)
         hooks.append(SampleHook(every, model, journal))

@@ -14,6 +14,7 @@ from gptmesh.estimator.hooks.state import TrainState
 from gptmesh.runs.best import basis, chosen_metric, improves
 from gptmesh.runs.checkpoints import Checkpoints
 from gptmesh.signals import SAME_SIGNAL_SECONDS, catching_stop_signals
+from gptmesh.training.hooks.evaluation import EvaluationHook
 
 logger = logging.getLogger(__name__)
 
@@ -124,8 +125,13 @@ def out_of_patience(config: Config, memory: Mapping[str, Any]) -> str | None:
 
 
 class EarlyStoppingHook(Hook):
+    """Patience counts evaluations on the config's own period, not a short run's extra ones."""
+
+    def __init__(self, evaluation: EvaluationHook) -> None:
+        self._evaluation = evaluation
+
     def after_step(self, state: TrainState) -> None:
-        if state.evaluation is None:
+        if state.evaluation is None or self._evaluation.is_extra:
             return
         config, value = state.config, chosen_metric(state.config, state.evaluation)
         fresh: dict[str, Any] = {
