@@ -12,7 +12,10 @@ import numpy as np
 
 from gptmesh.cluster.job import ONE_PROCESS
 from gptmesh.config import Config, read_config_values
+from gptmesh.config.schema import columns_given
 from gptmesh.config.unused import warn_of_unused_keys
+from gptmesh.data import Reading
+from gptmesh.data.readers.containers import Source, Table, without_nulls
 from gptmesh.errors import python_api, require_type, wrong_type
 from gptmesh.report import summarize
 from gptmesh.runs import importing
@@ -30,6 +33,7 @@ if TYPE_CHECKING:
     from gptmesh.language_model import LanguageModel
 
 Path = str | os.PathLike[str]
+Data = Path | Sequence[Path] | Iterable[Mapping[str, Any]]
 
 logger = logging.getLogger(__name__)
 
@@ -38,21 +42,20 @@ logger = logging.getLogger(__name__)
 @showing_messages()
 def train(
     model: Path | Mapping[str, Any],
-    data: Path | Sequence[Path] = (),
+    data: Data = (),
     *,
     hooks: Sequence["Hook"] = (),
     new: bool = False,
     text_key: str = "text",
-    eval_data: Path | Sequence[Path] = (),
+    eval_data: Data = (),
     **keys: Any,
 ) -> trainer.TrainResult:
-    """Trains or resumes. `data` and `eval_data` are raw files. `keys` override the config's."""
-    files, hooks, new = _paths("data", data), _hooks(hooks), _switch("new", new)
-    require_type("text_key", text_key, str, "a field's name")
-    if text_key != "text":
-        keys["columns"] = {"text": text_key}
+    """Trains or resumes. `data` and `eval_data` are files or rows. `keys` override the config's."""
+    files, hooks, new = _data("data", data), _hooks(hooks), _switch("new", new)
+    if columns := _columns(keys.get("columns"), text_key):
+        keys["columns"] = columns
     given = read_config_values(_config(model), _as_overrides(keys))
-    held_out = _paths("eval_data", eval_data)
+    held_out = _data("eval_data", eval_data)
     job, given = join_to_train(given, auto=None)
     result = trainer.train(job, given, files, hooks, new, eval_data=held_out)
     if in_notebook() and job.is_chief:
@@ -65,13 +68,17 @@ def train(
 @python_api()
 @showing_messages()
 def train_tokenizer(
-    data: Path | Sequence[Path], vocab_size: int, output: Path, *, text_key: str = "text"
+    data: Data,
+    vocab_size: int,
+    output: Path,
+    *,
+    columns: str | Mapping[str, str] | None = None,
+    text_key: str = "text",
 ) -> Tokenizer:
     """Trains byte-level BPE, and writes it to `output`, a new tokenizer.json."""
-    files, path = _paths("data", data), _path("output", output)
+    files, path = _data("data", data), _path("output", output)
     require_type("vocab_size", vocab_size, numbers.Integral, "a whole number")
-    require_type("text_key", text_key, str, "a field's name")
-    return write_new_tokenizer(files, int(vocab_size), path, text_key)
+    return write_new_tokenizer(files, int(vocab_size), path, Reading(_columns(columns, text_key)))
 
 
 @python_api()
@@ -159,11 +166,23 @@ def _path(name: str, value: Path) -> str:
     return os.path.expanduser(value)
 
 
-def _paths(name: str, value: Path | Sequence[Path]) -> list[str]:
+def _data(name: str, value: Data) -> list[Source]:
     if isinstance(value, str | os.PathLike):
         return [os.fspath(value)]
-    items = _items(name, value, "a path or a list of paths")
-    return [_path(f"{name}[{number}]", item) for number, item in enumerate(items)]
+    # These would be read as the names of their splits or columns.
+    if isinstance(value, Mapping) or hasattr(value, "columns"):
+        raise wrong_type(name, value, 'rows, such as splits["train"] or frame.to_dict("records")')
+    items = _items(name, value, "a path, a list of paths or of rows, or a datasets.Dataset")
+    if not (items and isinstance(items[0], dict)):
+        return [_path(f"{name}[{number}]", item) for number, item in enumerate(items)]
+    if hasattr(value, "features"):  # A Dataset.
+        items = [{key: without_nulls(field) for key, field in row.items()} for row in items]
+    return [Table(name, items)]
+
+
+def _columns(columns: Any, text_key: str) -> dict[str, str]:
+    require_type("text_key", text_key, str, "a field's name")
+    return columns_given(columns, text_key, "`columns`")
 
 
 def _hooks(value: Sequence["Hook"]) -> list["Hook"]:

@@ -2,8 +2,6 @@
 
 import argparse
 
-from gptmesh.errors import InputError
-
 
 def add_model(parser: argparse.ArgumentParser, reads_weights: bool = True) -> None:
     kinds = "a config file, a shipped config's name or a run folder"
@@ -58,16 +56,9 @@ def columns(args: argparse.Namespace) -> dict[str, str]:
     """What --columns and --text-key say."""
     if not (vars(args).get("columns") or vars(args).get("text_key")):
         return {}
-    from gptmesh.config.schema import check_keys
+    from gptmesh.config.schema import columns_given
 
-    given = check_keys({"columns": ",".join(args.columns) or None}, "--columns")["columns"]
-    roles = dict(given.to_json())
-    if (
-        args.text_key not in (None, "text")
-        and roles.setdefault("text", args.text_key) != args.text_key
-    ):
-        raise InputError("--text-key and --columns both name the text. Drop one.")
-    return roles
+    return columns_given(",".join(args.columns) or None, args.text_key, "--columns")
 
 
 def add_gpu_ids(parser: argparse.ArgumentParser) -> None:

@@ -12,6 +12,7 @@ from gptmesh.config.keys.optimizer import OptimizerKeys
 from gptmesh.config.keys.run import RunKeys
 from gptmesh.config.layout import check_layout
 from gptmesh.config.validation import check_values
+from gptmesh.errors import InputError
 
 # Fixed within a run, but a fine-tuning run chooses its own whatever its source had.
 ADAPTER_KEYS = ("lora_rank", "lora_alpha", "lora_targets")
@@ -99,6 +100,14 @@ _ANNOTATIONS = {key: field.type for key, field in KEYS.items()}
 def check_keys(values: Mapping[str, Any], source: str) -> dict[str, Any]:
     """Some of a config's keys, each checked alone and converted to the type `Config` holds."""
     return check_values(values, _ANNOTATIONS, source)
+
+
+def columns_given(columns: Any, text_key: str | None, source: str) -> dict[str, str]:
+    """The value of `columns`, with a text key as short for its `text`."""
+    roles: dict[str, str] = check_keys({"columns": columns}, source)["columns"].to_json()
+    if text_key and text_key != "text" and roles.setdefault("text", text_key) != text_key:
+        raise InputError(f"{source}: names the text, and so does the text key. Drop one.")
+    return roles
 
 
 def to_json(value: Any) -> Any:

@@ -3,16 +3,16 @@
 import posixpath
 
 from gptmesh import ownership, storage
-from gptmesh.data import train_tokenizer
-from gptmesh.data.readers.inputs import Inputs
+from gptmesh.data import Reading, train_tokenizer
+from gptmesh.data.readers.data_files import Data
 from gptmesh.errors import InputError
 from gptmesh.tokenizer import Tokenizer
 from gptmesh.tokenizer.settings import settings_path
 
 
-def write_new_tokenizer(inputs: Inputs, vocab_size: int, output: str, text_key: str) -> Tokenizer:
+def write_new_tokenizer(inputs: Data, vocab_size: int, output: str, reading: Reading) -> Tokenizer:
     _require_new(output)
-    tokenizer = train_tokenizer(inputs, vocab_size, text_key)
+    tokenizer = train_tokenizer(inputs, vocab_size, reading)
     _require_new(output)  # Training takes a while.
     storage.make_dirs(posixpath.dirname(output) or ".")
     tokenizer.save(output)

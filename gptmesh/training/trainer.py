@@ -11,6 +11,7 @@ from gptmesh import storage
 from gptmesh.cluster.job import Job
 from gptmesh.config import Config, ConfigValues, is_run_folder
 from gptmesh.data import Corpus
+from gptmesh.data.readers.containers import Source
 from gptmesh.errors import InputError
 from gptmesh.interop.formats import check_exportable
 from gptmesh.mesh.native import describe_device
@@ -45,16 +46,16 @@ class TrainResult:
 def train(
     job: Job,
     given: ConfigValues,
-    data: Sequence[str] = (),
+    data: Sequence[Source] = (),
     hooks: Sequence["Hook"] = (),
     new: bool = False,
     profile: bool = False,
     auto: Auto | None = None,
-    eval_data: Sequence[str] = (),
+    eval_data: Sequence[Source] = (),
 ) -> TrainResult:
     """`job` and `given` are those that `join_to_train` gave."""
     if new:
-        _require_inputs_outside(given, [*data, *eval_data])
+        _require_inputs_outside(given, [x for x in (*data, *eval_data) if isinstance(x, str)])
     deferred = []
     if job.size > 1:
         from gptmesh.training.hooks.stopping import DeferredFailureHook

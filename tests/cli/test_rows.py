@@ -4,6 +4,7 @@ import json
 
 import pytest
 
+import gptmesh
 from tests.chat_data import CHATML, save_chat_model, turn, write_rows
 
 pytestmark = pytest.mark.usefixtures("uncompiled")
@@ -73,3 +74,22 @@ def test_a_conversation_is_asked_without_its_last_answer_and_with_its_variables(
     assert [(x["prompt"], x["expected"]) for x in lines] == [
         (x + asked("Hi"), "Ahoy") for x in "AB"
     ]
+
+
+def test_a_program_gives_its_rows_as_a_list_or_a_dataset(model, tmp_path):
+    import datasets
+
+    keys = {"init_from": model, "n_ctx": 64, "train_steps": 1, "eval_fraction": 0.25}
+    given = write_rows(tmp_path / "a.jsonl", ROWS), ROWS, datasets.Dataset.from_list(ROWS)
+    results = [
+        gptmesh.train("chat", data, model_path=tmp_path / str(i), **keys)
+        for i, data in enumerate(given)
+    ]
+    assert results[0].metrics == results[1].metrics == results[2].metrics != {}
+    assert gptmesh.train("chat", ROWS, model_path=tmp_path / "2", **keys).steps_taken == 0
+    for bad, message in (
+        ([*ROWS, {"prompt": "a"}], r"data\[8\]: has no field"),
+        (datasets.DatasetDict(train=given[2]), r'splits\["train"\]'),
+    ):
+        with pytest.raises(gptmesh.InputError, match=message):
+            gptmesh.train("chat", bad, model_path=tmp_path / "bad", **keys)

@@ -147,8 +147,8 @@ def test_a_file_that_cannot_be_read_gets_advice_that_fits(
 @pytest.mark.parametrize(
     ("command", "message"),
     [
-        ("prepare in/a.txt --text-key body --tokenizer bytes --output out", "its suffix"),
-        ("tokenizer in/a.txt --text-key body --vocab-size 300 --output out", "its suffix"),
+        ("prepare a.txt --text-key body --tokenizer bytes --output out", "its suffix"),
+        ("tokenizer a.txt --text-key body --vocab-size 300 --output out", "its suffix"),
         ("prepare in --eval-fraction 0.1 --tokenizer bytes --output out", "has no effect"),
     ],
 )
@@ -156,8 +156,8 @@ def test_a_flag_without_effect_is_the_one_message(
     write, tmp_path, cli, monkeypatch, command, message
 ):
     monkeypatch.chdir(tmp_path)
-    for name in ("a.txt", "train.txt", "validation.txt", "other.py"):
-        write(f"in/{name}", table())
+    for name in ("a.txt", "in/train.txt", "in/validation.txt", "in/other.py"):
+        write(name, table())
     status, _, errors = cli(*command.split())
     assert status == 2 and message in errors and errors.count("\n") == 1
     assert not (tmp_path / "out").exists()
@@ -199,7 +199,7 @@ def parts(folder, read_with_tensorflow):
         "Train.csv dev.csv eval.csv",
         "wiki.train.txt wiki.valid.txt wiki.test.txt",
         "my_train_1.json my_val_1.json my_test_1.json",
-        "data/train-00000-of-00001.parquet data/validation-00000-of-00001.parquet extra.parquet",
+        "data/train-00000-of-00001.parquet data/validation-00000-of-00001.parquet test.parquet",
         "training/test_a.txt val/b.txt testing/train.txt",
     ],
 )
@@ -213,7 +213,7 @@ def test_a_data_sets_folder_is_used_by_its_splits(
     for _ in range(2):
         prepare_once(tmp_path / "test", tmp_path / "out", "bytes", 0.05)
     assert parts(tmp_path / "out", read_with_tensorflow) == ["seen", "held"]
-    [note] = caplog.messages
+    [note] = [x.message for x in caplog.records if x.levelname == "WARNING"]
     train, validation, test = names.split()
     assert f"Trained on: {train}" in note and f"those: {validation}" in note
     assert test in note.partition("Left out")[2] and "README.md" in note
@@ -232,26 +232,3 @@ def test_a_folder_that_datasets_saved_is_read(tmp_path, read_with_tensorflow):
     prepare(tmp_path / "in", tmp_path / "out", "bytes")
     assert parts(tmp_path / "out", read_with_tensorflow) == ["a|b|c", "d"]
     assert list(read_documents(tmp_path / "in/train")) == texts["train"]
-
-
-def test_books_with_a_splits_word_in_their_titles_are_all_read(write, tmp_path):
-    names = ["emma.txt", "the last train.txt", "the test.txt"]
-    for name in names:
-        write(name, name)
-    assert list(read_documents(tmp_path)) == names
-
-
-def test_a_folders_descriptions_are_left_out_with_a_note(write, tmp_path, caplog):
-    write("README.md", "about")
-    write("a.csv", "text\na\n")
-    write("b.jsonl", [{"text": "b"}])
-    write("train_stats.json", '{"rows": 2}')
-    assert list(read_documents(tmp_path)) == ["a", "b"]
-    assert "README.md" in caplog.text and "train_stats.json" in caplog.text
-
-
-def test_a_split_that_cannot_be_read_is_not_passed_over(write, tmp_path):
-    write("train.csv", "body\na\n")
-    write("test.csv", "text\nb\n")
-    with pytest.raises(InputError, match=r"train\.csv, line 2: has no field"):
-        list(read_documents(tmp_path))

@@ -94,14 +94,14 @@ def test_training_names_the_settings_that_it_cannot_use(folder, tmp_path, cli):
     assert unused == [
         "tokenizer",
         "eval_fraction",
-        "text_key",
+        "columns",
     ]
 
 
 def test_a_mesh_that_the_planner_replaces_is_named(folder):
     given = read_config_values(str(folder / "run"), ["mesh_shape=mine:1"])
-    assert set_up(ONE_PROCESS, given, [], "text", "layout").notes == []
-    [note] = set_up(ONE_PROCESS, given, [], "text", "mesh").notes
+    assert set_up(ONE_PROCESS, given, [], "layout").notes == []
+    [note] = set_up(ONE_PROCESS, given, [], "mesh").notes
     assert note.startswith('"mesh_shape" has no effect')
 
 

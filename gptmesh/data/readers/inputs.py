@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import logging
 import os
 import posixpath
 import re
@@ -33,11 +32,8 @@ _BETWEEN_WORDS = re.compile(r"[-._ 0-9/\\]+")
 _DESCRIPTION = re.compile(r"(^|/)(readme|license|licence)(\.\w+)?$", re.IGNORECASE)
 # Hidden files, and those that `datasets` saves beside its data.
 _NEVER_DATA = re.compile(r"(^|/)(\.|((dataset_(dict|infos?)|state)\.json|cache-\w+\.arrow)$)")
-_WITH_CHOICES = re.compile(
-    r"(.*?)(?::([^:/\\]*)(?::([\w.-]+))?)?\Z", re.DOTALL
-)  # NAME:SUBSET:SPLIT
-
-_log = logging.getLogger(__name__)
+# NAME:SUBSET:SPLIT
+_WITH_CHOICES = re.compile(r"(.*?)(?::([^:/\\]*)(?::([\w.-]+))?)?\Z", re.DOTALL)
 
 
 @dataclasses.dataclass
@@ -46,12 +42,7 @@ class TextFiles:
 
     text: list[str] = dataclasses.field(default_factory=list)  # To train on, or to score.
     validation: list[str] = dataclasses.field(default_factory=list)
-    # They are logged last, so that input which is refused gets one message.
     notes: list[str] = dataclasses.field(default_factory=list)
-
-    def log_notes(self) -> None:
-        for note in dict.fromkeys(self.notes):
-            _log.warning("%s", note)
 
 
 class _NoData(InputError):

@@ -19,27 +19,28 @@ from gptmesh.runs.journal import Journal
 logger = logging.getLogger(__name__)
 
 _EVALUATIONS_OF_A_SHORT_RUN = 4
-_LEAST_STEPS_BETWEEN = 3
+_LEAST_STEPS_BETWEEN = 2
 
 
 def extra_evaluation_steps(config: Config, corpus: Corpus) -> set[int]:
     """Steps between the checkpoints, for a run that has too few of those to show a trend.
 
-    Between two evaluations, training reads at least as many rows as one of them does. That bounds
-    their cost. A task's cost is not known, so a run with `eval_tasks` gets none.
+    Their cost is bounded: a fine-tune's by `eval_steps`, and any other run's in that training reads
+    as many rows between two evaluations as one of them does. A run with `eval_tasks` gets none.
     """
     total = config.train_steps
     span = min(config.steps_per_checkpoint, total)
     parts = round(_EVALUATIONS_OF_A_SHORT_RUN * span / total)
     if parts < 2 or config.eval_every or config.eval_every_secs or config.eval_tasks:
         return set()
+    parts = min(parts, span // _LEAST_STEPS_BETWEEN)
     rows, rows_trained = 0, span * config.train_batch_size
-    for name in corpus.eval_sets:
+    for name in () if config.init_from and config.eval_steps else corpus.eval_sets:
         batches = corpus.eval_batches(name, config.eval_batch_size)
         for batch in itertools.islice(batches, config.eval_steps):
             if 2 * (rows := rows + len(batch.tokens)) > rows_trained:
                 return set()
-    parts = min(parts, span // _LEAST_STEPS_BETWEEN, rows_trained // max(rows, 1))
+    parts = min(parts, rows_trained // max(rows, 1))
     offsets = [math.ceil(span * part / parts) for part in range(1, parts)]
     return {start + x for start in range(0, total, span) for x in offsets if start + x < total}
 
