@@ -18,6 +18,25 @@ _FLOATS = ("float32", "bfloat16", "float16")
 DTYPES = {"savedmodel": ("float32",), "hf": _FLOATS, "peft": _FLOATS, "gguf": (*_FLOATS, "q8_0")}
 # The file without which a folder does not load.
 _LAST_FILES = {"savedmodel": "saved_model.pb", "hf": "config.json", "peft": "adapter_config.json"}
+_LOADING = {
+    "hf": """\
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+folder = "."  # Or its name on the hub.
+tokenizer = AutoTokenizer.from_pretrained(folder)
+model = AutoModelForCausalLM.from_pretrained(folder)
+""",
+    "peft": """\
+from peft import AutoPeftModelForCausalLM
+from transformers import AutoTokenizer, GenerationConfig
+
+folder = "."  # Or its name on the hub.
+tokenizer = AutoTokenizer.from_pretrained(folder)
+model = AutoPeftModelForCausalLM.from_pretrained(folder)
+# PEFT keeps the base's end tokens and sampling defaults unless it is given these.
+model.generation_config = GenerationConfig.from_pretrained(folder)
+""",
+}
 
 
 def check_request(kind: str, output: str, dtype: str) -> None:
@@ -102,13 +121,12 @@ def _model_card(
         "Stored as": dtype,
         "Chat template": "yes" if has_template else "none",
     }
-    loader = "peft.AutoPeftModel" if kind == "peft" else "transformers.AutoModel"
     lines = [
         "---",
         *(f"{key}: {json.dumps(value)}" for key, value in header.items()),
         "---\n",
         f"# {'LoRA adapters' if kind == 'peft' else 'A language model'} exported by gptmesh\n",
         *(f"- {name}: {fact}" for name, fact in facts.items() if fact),
-        f"\nLoad this folder with `{loader}ForCausalLM.from_pretrained`.\n",
+        f"\n```python\n{_LOADING[kind]}```\n",
     ]
     return "\n".join(lines)

@@ -4,6 +4,7 @@ llama.cpp has its own code for splitting text, which the file only selects. So a
 matches none of its choices is refused.
 """
 
+import contextlib
 import json
 from collections.abc import Mapping
 from typing import Any, NoReturn
@@ -14,6 +15,7 @@ from gguf import TokenType
 from gptmesh.errors import InputError
 from gptmesh.tokenizer import Tokenizer
 from gptmesh.tokenizer.chat import ChatTemplate
+from gptmesh.tokenizer.end_tokens import EndTokens, exported_template
 
 Step = Mapping[str, Any]  # Of a normalizer or pre-tokenizer, as tokenizer.json holds it.
 
@@ -37,10 +39,15 @@ _PRE_TOKENIZERS: dict[tuple[tuple[str | None, ...], bool], str] = {
 }
 _MARK_SPACES = {"type": "Replace", "pattern": {"String": " "}, "content": _SPACE}
 _PREPEND_SPACE = {"type": "Prepend", "prepend": _SPACE}
+# llama.cpp stops at these, whatever the file says.
+_KNOWN_ENDS = (
+    *("<|endoftext|>", "<|end_of_text|>", "<|im_end|>", "<|eot_id|>", "<|eom_id|>"),
+    *("<end_of_turn>", "<eos>", "</s>"),
+)
 
 
 def add_tokenizer(writer: gguf.GGUFWriter, tokenizer: Tokenizer, n_vocab: int) -> list[str]:
-    """Gives notes on the texts that llama.cpp still splits differently."""
+    """Gives notes on what llama.cpp still does differently."""
     layout = json.loads(tokenizer.to_json())
     model = layout["model"]
     if model.get("type", "BPE") != "BPE":
@@ -64,10 +71,7 @@ def add_tokenizer(writer: gguf.GGUFWriter, tokenizer: Tokenizer, n_vocab: int) -
         notes = _add_sentencepiece(writer, layout, merges, tokens, types, tokenizer)
     writer.add_token_list(tokens)
     writer.add_token_types([int(kind) for kind in types])
-    _add_special_tokens(writer, tokenizer, {token: i for i, token in enumerate(tokens)})
-    if template := tokenizer.settings.tokenizer_config.get("chat_template"):
-        writer.add_chat_template(template)
-    return notes
+    return notes + _add_special_tokens(writer, tokenizer, tokens)
 
 
 def _refuse(reason: str) -> NoReturn:
@@ -146,7 +150,8 @@ def _add_sentencepiece(
     writer.add_tokenizer_model("llama")
     writer.add_token_scores([-float(ranks.get(token, len(merges))) for token in tokens])
     # llama.cpp puts a space before the text and after each special token, or nowhere.
-    if scheme == "first" and _chats_begin_with_a_marker(tokenizer, types):
+    first = _first_id_of_chats(tokenizer) if scheme == "first" else None
+    if first is not None and types[first] in (TokenType.CONTROL, TokenType.USER_DEFINED):
         writer.add_add_space_prefix(False)
         return ["In llama.cpp, begin a prompt with a space, unless the chat template writes it."]
     writer.add_add_space_prefix(scheme != "never")
@@ -171,30 +176,51 @@ def _prefix_scheme(layout: Step) -> str:
     _refuse("is neither byte-level nor in SentencePiece's style")
 
 
-def _chats_begin_with_a_marker(tokenizer: Tokenizer, types: list[TokenType]) -> bool:
-    if not tokenizer.settings.tokenizer_config.get("chat_template"):
-        return False
-    ids = ChatTemplate.of(tokenizer).encode([{"role": "user", "content": "Hello"}])
-    return types[ids[0]] in (TokenType.CONTROL, TokenType.USER_DEFINED)
+def _first_id_of_chats(tokenizer: Tokenizer) -> int | None:
+    with contextlib.suppress(InputError):  # It has no template, or none that works.
+        return ChatTemplate.of(tokenizer).encode([{"role": "user", "content": "Hello"}])[0]
+    return None
 
 
 def _add_special_tokens(
-    writer: gguf.GGUFWriter, tokenizer: Tokenizer, ids: Mapping[str, int]
-) -> None:
-    # A template's `bos_token` and `eos_token` are those that the file names first.
-    named = tokenizer.settings.tokenizer_config
-    bos, eos = (ids.get(named.get(f"{role}_token") or "") for role in ("bos", "eos"))
-    writer.add_bos_token_id(
-        bos if tokenizer.bos_id is None and bos is not None else tokenizer.start_id
-    )
-    writer.add_add_bos_token(tokenizer.bos_id is not None)
-    writer.add_add_eos_token(False)
-    ends = sorted(tokenizer.eos_ids, key=lambda token: token != eos)
-    places = writer.add_eos_token_id, writer.add_eot_token_id, writer.add_eom_token_id
-    if len(ends) > len(places):
-        raise InputError(
-            f"this model has {len(ends)} end tokens, and a GGUF file holds {len(places)}. Export "
-            'it as hf, shorten "eos_token_id" there, and export that folder.'
+    writer: gguf.GGUFWriter, tokenizer: Tokenizer, tokens: list[str]
+) -> list[str]:
+    named, notes = tokenizer.named_tokens(), []
+    bos, eos = tokenizer.bos_id, tokenizer.id_of(named["eos_token"])
+    if bos is None:
+        bos = tokenizer.id_of(named.get("bos_token", ""))
+    bos, eos = tokenizer.start_id if bos is None else bos, tokenizer.eos_id if eos is None else eos
+    writer.add_bos_token_id(bos)
+    writer.add_eos_token_id(eos)
+    # llama.cpp puts BOS before every prompt or before none.
+    adds_bos = tokenizer.bos_id is not None
+    if adds_bos and _first_id_of_chats(tokenizer) not in (None, bos):
+        adds_bos = False
+        notes.append(
+            f"In llama.cpp, begin a prompt that is no chat with {json.dumps(tokens[bos])}."
         )
-    for add, token in zip(places, ends, strict=False):
+    writer.add_add_bos_token(adds_bos)
+    writer.add_add_eos_token(False)
+    theirs = {"bos_token": tokens[bos], "eos_token": tokens[eos]}
+    if template := exported_template(tokenizer, theirs):
+        writer.add_chat_template(template)
+    return notes + _add_other_ends(writer, EndTokens.of(tokenizer), eos, tokens)
+
+
+def _add_other_ends(
+    writer: gguf.GGUFWriter, ends: EndTokens, eos: int, tokens: list[str]
+) -> list[str]:
+    """A file has two more places. The end of a turn has its own, and then tool calls come first."""
+    places = [writer.add_eom_token_id, writer.add_eot_token_id]
+    if ends.of_turns:
+        places.pop()(ends.of_turns[0])
+    others = [
+        token
+        for token in dict.fromkeys((*ends.of_turns, *ends.ids))
+        if token not in (eos, *ends.of_turns[:1]) and tokens[token] not in _KNOWN_ENDS
+    ]
+    for add, token in zip(places, others, strict=False):
         add(token)
+    if left_out := ", ".join(json.dumps(tokens[token]) for token in others[len(places) :]):
+        return [f"llama.cpp does not stop at {left_out}: a GGUF file holds no more end tokens."]
+    return []

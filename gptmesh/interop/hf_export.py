@@ -14,7 +14,7 @@ from gptmesh.interop.hf_tensors import Part, hf_tensors, value_change
 from gptmesh.interop.safetensors_files import write_tensors
 from gptmesh.model.weights import Weights, weight_shapes, whole
 from gptmesh.tokenizer import Tokenizer
-from gptmesh.tokenizer.hf_files import hf_token_ids, write_hf_tokenizer
+from gptmesh.tokenizer.hf_files import write_hf_tokenizer
 
 SHARD_BYTES = 512 * 2**20
 
@@ -34,8 +34,8 @@ def export_hf(
     storage.make_dirs(output)
     shapes = {name: tensor.shape for name, tensor in hf_tensors(family, theirs).items()}
     write_tensors(output, shapes, tensor_maker(config, weights, family, theirs), shard_bytes, dtype)
-    write_hf_tokenizer(output, tokenizer, family.model_type, theirs.n_ctx)
-    storage.write_json(storage.join(output, "config.json"), settings | hf_token_ids(tokenizer))
+    token_ids = write_hf_tokenizer(output, tokenizer, family.model_type, theirs.n_ctx)
+    storage.write_json(storage.join(output, "config.json"), settings | token_ids)
     return family
 
 

@@ -1,5 +1,6 @@
 """A SavedModel that scores and samples with nothing but TensorFlow."""
 
+import dataclasses
 import tempfile
 from typing import Any
 
@@ -13,6 +14,7 @@ from gptmesh.sampling.loop import generate
 from gptmesh.sampling.options import OPTION_TYPES, SamplingOptions
 from gptmesh.sampling.vocabulary import SampledIds
 from gptmesh.tokenizer import Tokenizer
+from gptmesh.tokenizer.end_tokens import EndTokens
 
 FORMAT_VERSION = 1
 _DEFAULTS = SamplingOptions()
@@ -24,6 +26,8 @@ def export_savedmodel(
     # Whoever loads it may have no XLA, and no fast 16-bit products.
     config = config.replace(precision="float32", recompute_grad=False)
     ids = SampledIds.of(config, tokenizer)
+    if tokenizer and config.eos_id in tokenizer.eos_ids:
+        ids = dataclasses.replace(ids, eos=EndTokens.of(tokenizer).ids)
     storage.make_dirs(output)
     # TensorFlow saves to a local folder, since `output` may be remote.
     with tempfile.TemporaryDirectory() as draft:

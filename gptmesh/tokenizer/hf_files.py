@@ -14,6 +14,7 @@ from gptmesh import storage
 from gptmesh.errors import InputError
 from gptmesh.text_files import read_text
 from gptmesh.tokenizer.builders import byte_level
+from gptmesh.tokenizer.end_tokens import EndTokens, exported_template
 from gptmesh.tokenizer.settings import Settings
 from gptmesh.tokenizer.tokenizer import (
     END_OF_TEXT,
@@ -109,8 +110,10 @@ def read_hf_tokenizer(
     return Tokenizer(inner, eos_id, text, settings)
 
 
-def write_hf_tokenizer(folder: str, tokenizer: Tokenizer, model_type: str, n_ctx: int) -> None:
-    """Writes every file but config.json, which takes `hf_token_ids`."""
+def write_hf_tokenizer(
+    folder: str, tokenizer: Tokenizer, model_type: str, n_ctx: int
+) -> dict[str, Any]:
+    """Writes every file but config.json, and gives the special tokens' entries of that."""
     settings, inner = tokenizer.settings, parse_tokenizer(tokenizer.to_json())
     bos = None if tokenizer.bos_id is None else inner.id_to_token(tokenizer.bos_id)
     options: dict[str, Any] = {
@@ -131,6 +134,12 @@ def write_hf_tokenizer(folder: str, tokenizer: Tokenizer, model_type: str, n_ctx
         # Not `token_type_ids`: GPT-2 and GPT-Neo would add their embeddings to the input.
         "model_input_names": ["input_ids", "attention_mask"],
     }
+    ends = EndTokens.of(tokenizer)
+    token_ids, generation = _model_settings(tokenizer, ends)
+    if not _stopping_ids(settings).issuperset(ends.of_turns[:1]):
+        # Servers and llama.cpp's converter stop at this one.
+        options["eos_token"] = inner.id_to_token(ends.of_turns[0])
+        options["chat_template"] = exported_template(tokenizer, options)
     layout = json.loads(tokenizer.to_json())
     if settings.token_ids is None or len(ids_before_text(inner)) > 1:
         # The model has seen no token that the post-processor adds, apart from BOS.
@@ -143,38 +152,27 @@ def write_hf_tokenizer(folder: str, tokenizer: Tokenizer, model_type: str, n_ctx
         )
     storage.write_json(storage.join(folder, "tokenizer.json"), layout)
     storage.write_json(storage.join(folder, "tokenizer_config.json"), options)
-    if generation := _generation_config(tokenizer):
-        storage.write_json(storage.join(folder, "generation_config.json"), generation)
+    storage.write_json(storage.join(folder, "generation_config.json"), generation)
+    return token_ids
 
 
-def _generation_config(tokenizer: Tokenizer) -> dict[str, Any]:
-    """The source's, with the end tokens that were chosen since, such as a chat template's."""
-    generation = tokenizer.settings.generation_config or {}
-    if generation and not _has_own_eos(tokenizer):
-        return generation | {"eos_token_id": tokenizer.eos_id}
-    of_model = _declared_eos_ids(tokenizer.settings.token_ids or {}, "config.json")
-    of_source = {*of_model, *_declared_eos_ids(generation, "generation_config.json")}
-    if of_source.issuperset(tokenizer.eos_ids[1:]):
-        return generation
-    return generation | {"eos_token_id": list(tokenizer.eos_ids)}
+def _stopping_ids(settings: Settings) -> set[int]:
+    """Where transformers stops the source. It reads config.json only if that is all there is."""
+    return set(_declared_eos_ids(settings.generation_config or settings.token_ids or {}, "it"))
 
 
-def hf_token_ids(tokenizer: Tokenizer) -> dict[str, Any]:
-    """The special tokens' entries of config.json: the source's, where they still hold."""
-    eos_ids = list(tokenizer.eos_ids)
-    ids = {
-        "bos_token_id": tokenizer.start_id,
-        "eos_token_id": eos_ids if len(eos_ids) > 1 else tokenizer.eos_id,
-    }
-    of_source = dict(tokenizer.settings.token_ids or {})
-    if tokenizer.eos_id not in _declared_eos_ids(of_source, "config.json"):
-        of_source.pop("eos_token_id", None)
-    return ids | of_source
-
-
-def _has_own_eos(tokenizer: Tokenizer) -> bool:
-    """False if the user chose an end-of-text token that the source does not have."""
-    return tokenizer.eos_id in tokenizer.settings.eos_ids
+def _model_settings(tokenizer: Tokenizer, ends: EndTokens) -> tuple[dict[str, Any], dict[str, Any]]:
+    """config.json's ids and generation_config.json: the source's, where they still hold."""
+    settings = tokenizer.settings
+    all_ends = {"eos_token_id": list(ends.ids) if len(ends.ids) > 1 else tokenizer.eos_id}
+    token_ids = {"bos_token_id": tokenizer.start_id, **all_ends, **(settings.token_ids or {})}
+    stopping, of_model = _stopping_ids(settings), _declared_eos_ids(token_ids, "config.json")
+    if tokenizer.eos_id not in of_model or not stopping.issuperset(ends.of_turns):
+        token_ids |= all_ends
+    generation = settings.generation_config or token_ids
+    # An end-of-text token of the user's own choice replaces the source's.
+    is_complete = stopping.issuperset(ends.ids) and tokenizer.eos_id in settings.eos_ids
+    return token_ids, generation if is_complete else generation | all_ends
 
 
 def _read(locate: Locate, name: str) -> dict[str, Any]:

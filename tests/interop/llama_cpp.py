@@ -55,3 +55,11 @@ def perplexity(model, text_file, context):
     command = "llama-perplexity", model, "-f", text_file, "-c", context, "-b", context, *EXACT
     texts = run_until_it_prints("PPL = ", *command)
     return float(re.search(r"PPL = ([\d.]+)", "".join(texts))[1])
+
+
+def chat_ids(model, question):
+    """The ids that the model is given for a question, under the file's own template."""
+    chat = "--jinja", "-st", "--verbose-prompt", "-n", 1, "-c", 128
+    command = "llama-completion", model, "-p", question, *chat, *EXACT
+    _, log = run_until_it_prints("sampling time", *command)
+    return [int(x) for x in re.findall(r"(\d+) -> '", log)]

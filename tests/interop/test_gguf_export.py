@@ -148,7 +148,7 @@ def test_the_template_and_all_end_tokens_go_along_and_a_chat_has_the_same_ids(tm
     file = exported(tmp_path)
     fields = {name: field.contents() for name, field in gguf.GGUFReader(file).fields.items()}
     assert fields["tokenizer.chat_template"] == template
-    assert [fields[f"tokenizer.ggml.{x}_token_id"] for x in ("bos", "eos", "eot")] == [0, 2, 1]
+    assert [fields[f"tokenizer.ggml.{x}_token_id"] for x in ("bos", "eos", "eot")] == [0, 2, 2]
     expected = inner.encode("<s>say<eot>clock", add_special_tokens=False).ids
     assert llama_cpp.token_ids(file, "say<eot>clock") == expected
 

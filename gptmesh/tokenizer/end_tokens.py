@@ -1,0 +1,67 @@
+"""The tokens at which an exported model stops. Other programs do not look in its chat template."""
+
+import json
+import logging
+import re
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from gptmesh.errors import InputError
+from gptmesh.tokenizer.chat import ChatTemplate
+from gptmesh.tokenizer.tokenizer import Tokenizer
+
+logger = logging.getLogger(__name__)
+
+
+class EndTokens(NamedTuple):
+    ids: tuple[int, ...]  # All of them. The first closes a document.
+    of_turns: tuple[int, ...]  # The first closes a plain answer, and the others tool calls.
+
+    @classmethod
+    def of(cls, tokenizer: Tokenizer) -> "EndTokens":
+        of_turns = _closing_ids(tokenizer)
+        return cls(
+            tuple(dict.fromkeys((tokenizer.eos_id, *tokenizer.eos_ids, *of_turns))), of_turns
+        )
+
+
+def _closing_ids(tokenizer: Tokenizer) -> tuple[int, ...]:
+    settings = tokenizer.settings
+    # An end-of-text token of the user's own choice stands in for all others.
+    if (
+        not settings.tokenizer_config.get("chat_template")
+        or tokenizer.eos_id not in settings.eos_ids
+    ):
+        return ()
+    try:
+        if closing_ids := ChatTemplate.of(tokenizer).closing_ids:
+            return tuple(closing_ids)
+        reason = "the chat template closes an answer with no token of its own."
+    except InputError as error:
+        reason = str(error)
+    logger.warning("The export may not stop at the end of a turn: %s", reason)
+    return ()
+
+
+def exported_template(tokenizer: Tokenizer, theirs: Mapping[str, Any]) -> Any:
+    """The chat template, or several with names, for a program that names the tokens as `theirs`.
+
+    Where a template reads a name that meant another token in training, a first line restores it.
+    """
+    ours = tokenizer.named_tokens()
+
+    def restored(template: Any) -> Any:
+        if isinstance(template, list):
+            return [restored(entry) for entry in template]
+        if isinstance(template, dict):
+            return {key: x if key == "name" else restored(x) for key, x in template.items()}
+        if not isinstance(template, str):
+            return template
+        lines = [
+            f"{{% set {name} = {json.dumps(ours.get(name, ''), ensure_ascii=False)} %}}\n"
+            for name in dict.fromkeys(re.findall(r"\b\w+_token\b", template))
+            if ours.get(name) != theirs.get(name)
+        ]
+        return "".join(lines) + template
+
+    return restored(tokenizer.settings.tokenizer_config.get("chat_template"))
