@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING
 from gptmesh.cli import arguments, predict, terminal
 from gptmesh.cli.job import in_job
 from gptmesh.errors import InputError
-from gptmesh.sampling.options import MAX_ANSWER_TOKENS, SamplingOptions
+from gptmesh.sampling.options import SamplingOptions, answer_options
 from gptmesh.waiting import waiting
 
 if TYPE_CHECKING:
@@ -29,13 +29,14 @@ HELP = "Talk to a chat model. Each line is one message."
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     arguments.add_model(parser)
     parser.add_argument("--system", metavar="TEXT", help="the system message")
-    predict.add_sampling(parser, SamplingOptions(max_tokens=MAX_ANSWER_TOKENS))
+    predict.add_sampling(parser)
     arguments.add_gpu_ids(parser)
 
 
 @in_job
 def run(args: argparse.Namespace) -> None:
-    options = predict.sampling_options(args)
+    given = predict.given_options(args)
+    SamplingOptions(**given)  # A bad flag is refused before the model is opened.
     from gptmesh.runs.job import join_and_open
 
     job, stored = join_and_open(args.model, args.overrides, args.step)
@@ -43,6 +44,7 @@ def run(args: argparse.Namespace) -> None:
         from gptmesh.language_model import LanguageModel
 
     with contextlib.closing(LanguageModel.of(stored, job)) as model:
+        options = answer_options(model.tokenizer, given)
         conversation = _Conversation(model, args.system, args.stop)
         by_hand = job.from_chief("the input", sys.stdin.isatty)
         if by_hand:

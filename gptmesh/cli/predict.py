@@ -48,28 +48,28 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--system", metavar="TEXT", help="with --chat, the system message of prompts that have none"
     )
-    add_sampling(parser, SamplingOptions())
+    add_sampling(parser)
     parser.add_argument("--json", action="store_true", help="print one JSON object per prompt")
     arguments.add_gpu_ids(parser)
 
 
-def add_sampling(parser: argparse.ArgumentParser, defaults: SamplingOptions) -> None:
+def add_sampling(parser: argparse.ArgumentParser) -> None:
     for name, text in _OPTION_HELP.items():
-        default = getattr(defaults, name)
+        default = getattr(SamplingOptions(), name)
         flag, help_text = f"--{name.replace('_', '-')}", f"{text} (default: {default})"
-        parser.add_argument(flag, type=type(default), default=default, metavar="N", help=help_text)
+        parser.add_argument(flag, type=type(default), metavar="N", help=help_text)
     parser.add_argument(
         "--stop", action="append", default=[], metavar="TEXT", help="end before this (repeatable)"
     )
 
 
-def sampling_options(args: argparse.Namespace) -> SamplingOptions:
-    return SamplingOptions(**{name: getattr(args, name) for name in OPTION_TYPES})
+def given_options(args: argparse.Namespace) -> dict[str, Any]:
+    return {name: value for name in OPTION_TYPES if (value := getattr(args, name)) is not None}
 
 
 @in_job
 def run(args: argparse.Namespace) -> None:
-    options = sampling_options(args)
+    options = SamplingOptions(**given_options(args))
     if args.system is not None and not args.chat:
         raise InputError("--system is for conversations. Add --chat.")
     from gptmesh.cluster.members import find_cluster
@@ -82,7 +82,7 @@ def run(args: argparse.Namespace) -> None:
         from gptmesh.language_model import LanguageModel
 
     with contextlib.closing(LanguageModel.of(stored, job)) as model, interruptible():
-        prompts = _encoded(model, given, args)
+        prompts = _encoded(model, given, args, options.max_tokens)
         if args.json:
             for generation in model.iterate_samples(prompts, options, args.stop):
                 terminal.write(json.dumps(dataclasses.asdict(generation)) + "\n")
@@ -103,7 +103,7 @@ def _read_prompts(args: argparse.Namespace) -> list["GivenPrompt"]:
 
 
 def _encoded(
-    model: "LanguageModel", given: list["GivenPrompt"], args: argparse.Namespace
+    model: "LanguageModel", given: list["GivenPrompt"], args: argparse.Namespace, max_tokens: int
 ) -> list["Prompt"]:
     from gptmesh.sampling.prompts import chat_prompt, text_prompts
     from gptmesh.tokenizer.messages import with_system
@@ -115,7 +115,7 @@ def _encoded(
         messages = [{"role": "user", "content": asked}] if isinstance(asked, str) else asked
         messages = with_system(messages, args.system)
         try:
-            prompts.append(chat_prompt(template, messages, tools, n_ctx, args.max_tokens)[0])
+            prompts.append(chat_prompt(template, messages, tools, n_ctx, max_tokens)[0])
         except InputError as error:
             raise InputError(f"{origin}: {error}") from None
     return prompts

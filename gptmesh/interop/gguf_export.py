@@ -14,6 +14,7 @@ from gptmesh.config import Config
 from gptmesh.config.messages import show
 from gptmesh.config.nested import RotaryScaling
 from gptmesh.errors import InputError
+from gptmesh.interop.gguf_sampling import add_sampling
 from gptmesh.interop.gguf_tokenizer import add_tokenizer
 from gptmesh.interop.hf_export import check_hf_export, exported_context, tensor_maker
 from gptmesh.interop.hf_tensors import hf_tensors
@@ -63,7 +64,9 @@ def export_gguf(
     if step is not None:
         writer.add_uint32("gptmesh.step", step)
     _add_sizes(writer, theirs)
-    notes = _add_context(writer, architecture, theirs, exported_context(config, tokenizer))
+    context = exported_context(config, tokenizer)
+    notes = _add_context(writer, architecture, theirs, context)
+    notes += add_sampling(writer, tokenizer.settings.generation_config or {}, context)
     extra = _add_rope(writer, architecture, theirs)
     assert theirs.n_vocab is not None
     notes += add_tokenizer(writer, tokenizer, theirs.n_vocab)

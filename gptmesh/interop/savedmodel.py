@@ -11,7 +11,7 @@ from gptmesh.model.binding import BoundModel
 from gptmesh.model.weights import Weights, weight_specs, whole
 from gptmesh.runtime import quietly, tf
 from gptmesh.sampling.loop import generate
-from gptmesh.sampling.options import OPTION_TYPES, SamplingOptions
+from gptmesh.sampling.options import OPTION_TYPES, SamplingOptions, valid_defaults
 from gptmesh.sampling.vocabulary import SampledIds
 from gptmesh.tokenizer import Tokenizer
 from gptmesh.tokenizer.end_tokens import EndTokens
@@ -41,6 +41,8 @@ def export_savedmodel(
             tokenizer.save(storage.join(output, "tokenizer.json"))
         description = {key: getattr(config, key) for key in ("n_ctx", "n_vocab", "eos_id")}
         description |= {"bos_id": ids.bos, "eos_ids": ids.eos, "step": step}
+        generation = tokenizer.settings.generation_config if tokenizer else None
+        description["sampling"] = valid_defaults(generation or {})[0]
         storage.write_json(
             storage.join(output, "gptmesh.json"), {"format_version": FORMAT_VERSION, **description}
         )

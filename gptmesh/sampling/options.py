@@ -1,10 +1,20 @@
 """How text is sampled."""
 
 import dataclasses
+import json
+import logging
 import math
 import numbers
+import weakref
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
 
 from gptmesh.errors import InputError
+
+if TYPE_CHECKING:
+    from gptmesh.tokenizer import Tokenizer
+
+logger = logging.getLogger(__name__)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -45,3 +55,83 @@ OPTION_TYPES = {
     "repetition_penalty": "float32",
     "seed": "int64",
 }
+
+# The settings of generation_config.json that we apply, and our options for them. The later wins.
+_MODELS_OPTIONS = {
+    **{name: name for name in ("temperature", "top_k", "top_p", "repetition_penalty")},
+    "max_new_tokens": "max_tokens",
+    "do_sample": "temperature",
+}
+# The others that change an answer, in transformers, vLLM or llama.cpp, by their idle values.
+_OFF_AT_ZERO = (
+    *("min_p", "top_h", "epsilon_cutoff", "eta_cutoff", "xtc_probability", "mirostat"),
+    *("no_repeat_ngram_size", "encoder_no_repeat_ngram_size", "presence_penalty"),
+    *("frequency_penalty", "min_length", "min_new_tokens", "exponential_decay_length_penalty"),
+    *("stop_strings", "bad_words_ids", "suppress_tokens", "begin_suppress_tokens", "sequence_bias"),
+    *("force_words_ids", "forced_bos_token_id", "forced_eos_token_id", "token_healing"),
+    *("penalty_alpha", "dola_layers", "watermarking_config"),
+)
+_OFF_AT_ONE = (
+    *("typical_p", "num_beams", "guidance_scale", "encoder_repetition_penalty", "penalty_repeat"),
+)
+_warned_of: "weakref.WeakSet[Tokenizer]" = weakref.WeakSet()
+
+
+def checked_options(given: Mapping[str, Any]) -> SamplingOptions:
+    for name in given.keys() - OPTION_TYPES:
+        raise InputError(f"`{name}` is not a sampling option. Use {', '.join(OPTION_TYPES)}.")
+    return SamplingOptions(**given)
+
+
+def answer_options(tokenizer: "Tokenizer", given: Mapping[str, Any]) -> SamplingOptions:
+    """For a chat's answer: the `given` options, and else the model's own defaults."""
+    generation = tokenizer.settings.generation_config or {}
+    defaults, invalid = valid_defaults(generation)
+    for name in invalid:
+        if (option := _MODELS_OPTIONS[name]) not in given:
+            value, flag = json.dumps(generation[name]), "--" + option.replace("_", "-")
+            raise InputError(
+                f'the model\'s generation_config.json has "{name}": {value}, which is not valid. '
+                f"Correct it, or give {flag}."
+            )
+    options = checked_options({"max_tokens": MAX_ANSWER_TOKENS, **defaults, **given})
+    if (others := other_settings(generation)) and tokenizer not in _warned_of:
+        _warned_of.add(tokenizer)
+        logger.warning(
+            "The model's generation_config.json sets %s, which gptmesh does not apply.",
+            ", ".join(map(json.dumps, others)),
+        )
+    return options
+
+
+def valid_defaults(generation: Mapping[str, Any]) -> tuple[dict[str, Any], list[str]]:
+    """Our options from a generation_config.json, and the names of its settings that are invalid."""
+    defaults: dict[str, Any] = {}
+    invalid = []
+    for name, option in _MODELS_OPTIONS.items():
+        if (value := generation.get(name)) is None:
+            continue
+        if name == "do_sample" and isinstance(value, bool):
+            defaults |= {} if value else {option: 0.0}
+        elif name != "do_sample" and _is_valid(option, value):
+            defaults[option] = int(value) if OPTION_TYPES[option] == "int32" else value
+        else:
+            invalid.append(name)
+    return defaults, invalid
+
+
+def other_settings(generation: Mapping[str, Any]) -> list[str]:
+    """The settings of a generation_config.json that change an answer, and are no option of ours."""
+    return [
+        name
+        for name, value in generation.items()
+        if (name in _OFF_AT_ZERO and value) or (name in _OFF_AT_ONE and value not in (None, 1))
+    ]
+
+
+def _is_valid(option: str, value: Any) -> bool:
+    try:
+        SamplingOptions(**{option: value})
+    except InputError:
+        return False
+    return not isinstance(value, bool) and value < 2**31

@@ -65,6 +65,7 @@ _KEPT_KEYS = (
     *("add_prefix_space", "clean_up_tokenization_spaces", "split_special_tokens"),
 )
 _ID_KEYS = ("bos_token_id", "eos_token_id", "pad_token_id")
+SAMPLING_KEYS = ("do_sample", "temperature", "top_k", "top_p", "repetition_penalty")
 
 
 def read_hf_tokenizer(
@@ -77,6 +78,8 @@ def read_hf_tokenizer(
     """`n_vocab` and `n_ctx` are the model's, and are given only if its weights are used too."""
     inner, text = _read_vocabulary(locate)
     model, generation = (_read(locate, name) for name in ("config.json", "generation_config.json"))
+    if not generation and not model.keys().isdisjoint(SAMPLING_KEYS):  # Their older place.
+        generation = {key: model[key] for key in (*_ID_KEYS, *SAMPLING_KEYS) if key in model}
     options, added = _read_options(locate)
     if text is not None and n_vocab and (spare := _added_past_the_model(inner, n_vocab)):
         layout = json.loads(text)
