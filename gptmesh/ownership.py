@@ -30,7 +30,10 @@ OWNER_NOTE = rb'\W*real_path"'
 REPORT = rb"<!doctype html>\n<!-- Written by gptmesh report\. -->\n"
 
 LOCKS: Folder = {r"\.lock": EMPTY, r"lease-[0-9a-f]{32}\.json": FILE, r"lease\.json": LEASE}
-CHECKPOINT: Folder = {r"manifest\.json": FILE, r"arrays-\d+\.(bin|json)|tokenizer\.json": FILE}
+CHECKPOINT: Folder = {
+    r"manifest\.json": FILE,
+    r"arrays-\d+\.(bin|json)|tokenizer\.(json|model)": FILE,
+}
 CHECKPOINTS: Folder = {r"step-\d+": CHECKPOINT}
 TOKENIZER: Folder = {r"tokenizer\.json": FILE, r"tokenizer\.settings\.json": VERSIONED}
 INDEXES: Folder = {r"[0-9a-f]{32}\.index": FILE}
@@ -49,6 +52,7 @@ EXPORT: Folder = {
     r"(adapter_)?config\.json|saved_model\.pb": FILE,
     r"(adapter_)?model(-\d+-of-\d+)?\.safetensors(\.index\.json)?": FILE,
     r"(tokenizer|generation)_config\.json|README\.md|gptmesh\.json|fingerprint\.pb": FILE,
+    r"tokenizer\.model": FILE,
     "variables|assets": {r"variables\.(index|data-\d+-of-\d+)": FILE},
     **TOKENIZER,
     DRAFT_NAME: SCRATCH,

@@ -12,6 +12,7 @@ from gptmesh.interop.families import families
 from gptmesh.interop.families.conversions import layer_types
 from gptmesh.interop.families.family import Family, HfConfig
 from gptmesh.model.decoder import decoder_of
+from gptmesh.tokenizer.hf_files import SAMPLING_KEYS
 
 # Any family can hold these in its weights: as biases of zero, or as scaled queries. Our own entry
 # in their file says what they were.
@@ -35,6 +36,9 @@ _MUST_BE_OFF = (
     *("rope_interleaved", "attention_chunk_size", "per_layer_config", "attn_logit_softcapping"),
     *("use_bidirectional_attention", "router_jitter_noise", "dual_chunk_attention_config"),
 )
+# An export never takes these from its source: they describe its files, or are written elsewhere.
+_NOT_KEPT = ("dtype", "auto_map", "tokenizer_class", "rope_parameters", *SAMPLING_KEYS)
+_NOT_KEPT_PREFIXES = ("_", "transformers_")
 
 
 def from_hf_config(values: Mapping[str, Any], source: str) -> tuple[Family, Config]:
@@ -96,6 +100,27 @@ def to_hf_config(family: Family, config: Config, exported: Config | None = None)
     for conversion in family.conversions:
         found |= conversion.write(config)
     return found | {_NOTE: {key: getattr(exported or config, key) for key in _FOLDED_KEYS}}
+
+
+def with_other_settings(
+    family: Family, values: Mapping[str, Any], of_source: Mapping[str, Any]
+) -> dict[str, Any]:
+    """Adds to a config.json what only other readers need.
+
+    That is each setting of the source's that leaves the model as it is, and the context's names.
+    """
+    found, (_, model) = dict(values), from_hf_config(values, "config.json")
+    if of_source.get("model_type") != family.model_type:
+        of_source = {}
+    for name, value in of_source.items():
+        if name not in found and name not in _NOT_KEPT and not name.startswith(_NOT_KEPT_PREFIXES):
+            with contextlib.suppress(InputError):
+                if from_hf_config(found | {name: value}, model.source)[1] == model:
+                    found[name] = value
+    same_context = of_source.get(family.keys.get("n_ctx", "")) == model.n_ctx
+    for name in family.context_names:
+        found[name] = (same_context and found.get(name)) or model.n_ctx
+    return found
 
 
 class Fit(NamedTuple):

@@ -9,7 +9,12 @@ from gptmesh import storage
 from gptmesh.config import Config
 from gptmesh.errors import InputError
 from gptmesh.interop.families.family import Family
-from gptmesh.interop.hf_config import choose_family, loses_qkv_bias, to_hf_config
+from gptmesh.interop.hf_config import (
+    choose_family,
+    loses_qkv_bias,
+    to_hf_config,
+    with_other_settings,
+)
 from gptmesh.interop.hf_tensors import Part, hf_tensors, value_change
 from gptmesh.interop.safetensors_files import write_tensors
 from gptmesh.model.weights import Weights, weight_shapes, whole
@@ -31,10 +36,13 @@ def export_hf(
     family, theirs = check_hf_export(config, tokenizer, weights)
     settings = to_hf_config(family, theirs, exported=config)
     settings["torch_dtype"] = dtype  # The name in transformers 4, which 5 reads too.
+    settings = with_other_settings(family, settings, tokenizer.settings.model_config or {})
     storage.make_dirs(output)
     shapes = {name: tensor.shape for name, tensor in hf_tensors(family, theirs).items()}
     write_tensors(output, shapes, tensor_maker(config, weights, family, theirs), shard_bytes, dtype)
-    token_ids = write_hf_tokenizer(output, tokenizer, family.model_type, theirs.n_ctx)
+    token_ids = write_hf_tokenizer(
+        output, tokenizer, family.model_type, theirs.n_ctx, has_config=True
+    )
     storage.write_json(storage.join(output, "config.json"), settings | token_ids)
     return family
 

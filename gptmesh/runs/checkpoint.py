@@ -26,10 +26,10 @@ from gptmesh.errors import InputError, RunError, require_known_version
 from gptmesh.mesh.regions import Region, overlap, within
 from gptmesh.model.weights import Shape, Weights, weight_specs, whole
 from gptmesh.tokenizer import Tokenizer
-from gptmesh.tokenizer.settings import Settings
+from gptmesh.tokenizer.settings import SENTENCEPIECE_FILE, Settings
 from gptmesh.version import __version__
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 MANIFEST = "manifest.json"
 TOKENIZER = "tokenizer.json"
 BASE_FOLDER = "frozen-base"
@@ -102,6 +102,9 @@ def write_checkpoint(
             storage.write_bytes(storage.join(folder, TOKENIZER), content)
             manifest["tokenizer_crc32"] = zlib.crc32(content)
             manifest["tokenizer_settings"] = tokenizer.settings.to_dict()
+            if content := tokenizer.settings.sentencepiece or b"":
+                storage.write_bytes(storage.join(folder, SENTENCEPIECE_FILE), content)
+                manifest["sentencepiece_crc32"] = zlib.crc32(content)
         crc32 = _checksum(manifest, FORMAT_VERSION)
         stamped = {"format_version": FORMAT_VERSION, "crc32": crc32, **manifest}
         storage.write_bytes(storage.join(folder, MANIFEST), json.dumps(stamped).encode())
@@ -231,6 +234,9 @@ class Checkpoint:
         config = self.config
         # Version 1 has no settings, and its runs added no BOS token.
         settings = Settings.from_dict(self._manifest.get("tokenizer_settings", {}))
+        if (crc32 := self._manifest.get("sentencepiece_crc32")) is not None:
+            path = storage.join(self.folder, SENTENCEPIECE_FILE)
+            settings = dataclasses.replace(settings, sentencepiece=self._read(path, 0, -1, crc32))
         tokenizer = Tokenizer.from_json(content.decode(), config.eos_id, settings)
         return tokenizer.with_context(max(settings.context, config.n_ctx))
 

@@ -15,7 +15,7 @@ from gptmesh.errors import InputError
 from gptmesh.text_files import read_text
 from gptmesh.tokenizer.builders import byte_level
 from gptmesh.tokenizer.end_tokens import EndTokens, exported_template
-from gptmesh.tokenizer.settings import Settings
+from gptmesh.tokenizer.settings import SENTENCEPIECE_FILE, Settings
 from gptmesh.tokenizer.tokenizer import (
     END_OF_TEXT,
     Tokenizer,
@@ -108,15 +108,22 @@ def read_hf_tokenizer(
         "token_ids": {key: model[key] for key in _ID_KEYS if key in model},
         "generation_config": generation or None,
         "context": n_ctx,
+        "model_config": model,
     }
+    # Beside a byte-level tokenizer, a file of that name is not SentencePiece's.
+    if n_vocab and not _is_byte_level(inner) and (path := locate(SENTENCEPIECE_FILE)):
+        of_model["sentencepiece"] = storage.read_bytes(path)
     settings = Settings(choose_bos_id(inner), eos_ids, kept, **(of_model if n_vocab else {}))
     return Tokenizer(inner, eos_id, text, settings)
 
 
 def write_hf_tokenizer(
-    folder: str, tokenizer: Tokenizer, model_type: str, n_ctx: int
+    folder: str, tokenizer: Tokenizer, model_type: str, n_ctx: int, has_config: bool = False
 ) -> dict[str, Any]:
-    """Writes every file but config.json, and gives the special tokens' entries of that."""
+    """Writes every file but config.json, and gives the special tokens' entries of that.
+
+    `has_config` says that the folder gets one, by which transformers knows the model's type.
+    """
     settings, inner = tokenizer.settings, parse_tokenizer(tokenizer.to_json())
     bos = None if tokenizer.bos_id is None else inner.id_to_token(tokenizer.bos_id)
     options: dict[str, Any] = {
@@ -153,6 +160,16 @@ def write_hf_tokenizer(
             "tokenizer does not. Load it with PreTrainedTokenizerFast, not AutoTokenizer.",
             model_type,
         )
+    if has_config and model_type == "phi3" and _is_byte_level(inner):
+        # llama.cpp's converter knows Phi-4 by this name, which transformers then disregards.
+        options["tokenizer_class"] = _GPT2
+    if settings.sentencepiece:
+        storage.write_bytes(storage.join(folder, SENTENCEPIECE_FILE), settings.sentencepiece)
+        # Its readers look here for the tokens that were added since it was made.
+        options["added_tokens_decoder"] = {
+            token["id"]: {key: token[key] for key in ("content", *_TOKEN_FLAGS)}
+            for token in layout["added_tokens"]
+        }
     storage.write_json(storage.join(folder, "tokenizer.json"), layout)
     storage.write_json(storage.join(folder, "tokenizer_config.json"), options)
     storage.write_json(storage.join(folder, "generation_config.json"), generation)
@@ -276,12 +293,12 @@ def _tokenizer_class(named: str, model_type: str) -> str:
 def _apply_class(inner: tokenizers.Tokenizer, kind: str, options: Mapping[str, Any]) -> bool:
     """Splits text as that class of transformers does. Gives whether anything changed."""
     before = _pipeline(inner)
-    is_byte_level, prefix_space = '"ByteLevel"' in before, options.get("add_prefix_space")
+    prefix_space = options.get("add_prefix_space")
     if kind in (_GPT2, _NEOX) and isinstance(inner.pre_tokenizer, pre_tokenizers.ByteLevel):
         inner.pre_tokenizer.add_prefix_space = bool(prefix_space)
         if kind == _NEOX:
             inner.normalizer = normalizers.NFC()
-    elif kind == _QWEN2 and is_byte_level:
+    elif kind == _QWEN2 and _is_byte_level(inner):
         words = pre_tokenizers.Split(tokenizers.Regex(_QWEN2_WORDS), "isolated")
         to_bytes = pre_tokenizers.ByteLevel(add_prefix_space=bool(prefix_space), use_regex=False)
         inner.normalizer = normalizers.NFC()
@@ -294,6 +311,10 @@ def _apply_class(inner: tokenizers.Tokenizer, kind: str, options: Mapping[str, A
         joins = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()]
         inner.decoder = decoders.Sequence([*joins, *[decoders.Strip(" ", 1)] * has_prefix])
     return _pipeline(inner) != before
+
+
+def _is_byte_level(inner: tokenizers.Tokenizer) -> bool:
+    return '"ByteLevel"' in _pipeline(inner)
 
 
 def _pipeline(inner: tokenizers.Tokenizer) -> str:

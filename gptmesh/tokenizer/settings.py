@@ -8,6 +8,7 @@ from gptmesh.errors import InputError, require_known_version
 
 FORMAT_VERSION = 1
 SETTINGS_FILE = "tokenizer.settings.json"
+SENTENCEPIECE_FILE = "tokenizer.model"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -23,9 +24,13 @@ class Settings:
     token_ids: dict[str, Any] | None = None  # From config.json; None without a Hugging Face source.
     generation_config: dict[str, Any] | None = None
     context: int = 0  # The longest that the weights were trained at.
+    model_config: dict[str, Any] | None = None  # All of config.json.
+    # The bytes of tokenizer.model. We never read it, but other programs need it.
+    sentencepiece: bytes | None = dataclasses.field(default=None, repr=False)
 
     def to_dict(self) -> dict[str, Any]:
-        return dataclasses.asdict(self)
+        """What JSON can hold."""
+        return {key: x for key, x in dataclasses.asdict(self).items() if key != "sentencepiece"}
 
     @classmethod
     def from_dict(cls, fields: dict[str, Any]) -> "Settings":

@@ -111,7 +111,7 @@ def test_what_is_not_finite_is_never_saved(tmp_path):
 @pytest.mark.parametrize(
     ("change", "words"),
     [
-        ({"format_version": 3}, "Upgrade"),
+        ({"format_version": 4}, "Upgrade"),
         ({"format_version": 1}, "corrupt"),
         ({"step": 7}, "corrupt"),
     ],

@@ -77,6 +77,7 @@ class Family:
     gain_offset: float = 0.0  # A norm's gain is this plus what is stored.
     folds_qkv_bias: bool = False  # It has none, but can hold ours if that of the queries is zero.
     imposes_tokenizer: bool = False  # transformers splits text its way, whatever the files say.
+    context_names: tuple[str, ...] = ()  # Further settings for `n_ctx`, which other readers need.
 
     def derive(self, model_type: str, class_name: str, **changes: Any) -> "Family":
         """A relative. A table in `changes` is laid over this one's, and None removes an entry."""

@@ -50,4 +50,5 @@ FAMILY = Family(
     prefix="transformer.",
     block="h",
     inputs_first=True,
+    context_names=("n_ctx",),
 )

@@ -35,4 +35,5 @@ FAMILY = llama.FAMILY.derive(
         "mlp/c_gate": "mlp.gate_up_proj",
         "mlp/c_fc": "mlp.gate_up_proj",
     },
+    context_names=("original_max_position_embeddings",),
 )
