@@ -1,4 +1,4 @@
-"""One checkpoint: a folder of float32 slices, which any layout can read back.
+"""One checkpoint: a folder of slices of arrays, which any layout can read back.
 
 `manifest.json` is written last, and says where each slice lies and what its checksum is. A folder
 without one is an unfinished save, so nothing rests on renaming a folder. Each process of a job
@@ -8,7 +8,6 @@ run's base, a folder of the same format.
 
 import dataclasses
 import json
-import math
 import os
 import time
 import weakref
@@ -25,6 +24,7 @@ from gptmesh.config import Config
 from gptmesh.errors import InputError, RunError, require_known_version
 from gptmesh.mesh.regions import Region, overlap, within
 from gptmesh.model.weights import Shape, Weights, weight_specs, whole
+from gptmesh.runs.narrow_arrays import Encoding, decode, encode, encoded_size, int8_encodings
 from gptmesh.tokenizer import Tokenizer
 from gptmesh.tokenizer.settings import SENTENCEPIECE_FILE, Settings
 from gptmesh.version import __version__
@@ -33,7 +33,6 @@ FORMAT_VERSION = 3
 MANIFEST = "manifest.json"
 TOKENIZER = "tokenizer.json"
 BASE_FOLDER = "frozen-base"
-_FLOAT = np.dtype("<f4")
 _BAND_ELEMENTS = 2**22  # A piece is read and checked whole, so large ones are cut up.
 _KEPT_SHARE = 0.25  # Of the memory left, for weights that wait between their check and their use.
 
@@ -80,7 +79,7 @@ def write_checkpoint(
         clear_checkpoint(folder)
     try:
         storage.make_dirs(folder)
-        arrays = _write_arrays(folder, writers.index, pieces)
+        arrays = _write_arrays(folder, writers.index, pieces, int8_encodings(config))
         if not writers.is_chief:
             storage.write_bytes(_index_path(folder, writers.index), json.dumps(arrays).encode())
             return
@@ -126,18 +125,20 @@ def clear_checkpoint(folder: str) -> None:
     ownership.make_room(folder, ownership.CHECKPOINT)
 
 
-def _write_arrays(folder: str, writer: int, pieces: Iterable[Piece]) -> _Index:
+def _write_arrays(
+    folder: str, writer: int, pieces: Iterable[Piece], int8: Mapping[str, Encoding]
+) -> _Index:
     arrays: _Index = {}
     offset = 0
     with storage.open_binary(storage.join(folder, _arrays_file(writer)), "wb") as file:
         for name, region, value in _in_bands(pieces):
             if not np.isfinite(value).all():
                 raise RunError(f'"{name}" is not finite, so it was not saved. Lower "lr".')
-            content = np.ravel(value.astype(_FLOAT, copy=False)).data
+            content, encoding = encode(value, region, int8.get(name))
             file.write(content)
             bounds, crc32 = [[part.start, part.stop] for part in region], zlib.crc32(content)
             piece = {"bounds": bounds, "writer": writer, "offset": offset, "crc32": crc32}
-            arrays.setdefault(name, []).append(piece)
+            arrays.setdefault(name, []).append({**piece, **encoding})
             offset += content.nbytes
         storage.sync(file)
     return arrays
@@ -282,10 +283,10 @@ class Checkpoint:
         return kept.values[part]
 
     def _read_piece(self, piece: Mapping[str, Any]) -> np.ndarray:
-        shape = [stop - start for start, stop in piece["bounds"]]
-        size = math.prod(shape) * _FLOAT.itemsize
+        region = tuple(slice(*bounds) for bounds in piece["bounds"])
+        size = encoded_size(region, piece)
         content = self._read(piece["path"], piece["offset"], size, piece["crc32"])
-        return np.frombuffer(content, _FLOAT).reshape(shape)
+        return decode(content, region, piece)
 
     def _read(self, path: str, offset: int, size: int, crc32: int) -> bytes:
         try:

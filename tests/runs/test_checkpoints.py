@@ -16,7 +16,7 @@ from gptmesh.runs.checkpoint import write_checkpoint
 from gptmesh.runs.checkpoints import Checkpoints
 from tests.helpers import small_config
 
-VALUES = np.arange(12, dtype=np.float32).reshape(3, 4)
+VALUES = np.arange(1, 13, dtype=np.float32).reshape(3, 4) / 13
 
 
 def save(checkpoints, step, values=VALUES):
