@@ -3,9 +3,11 @@
 import json
 import os
 import re
+from typing import Any
 
 from gptmesh import storage
 from gptmesh.config import Config
+from gptmesh.config.run_folder import best_steps
 from gptmesh.errors import InputError
 from gptmesh.interop.families.family import Family
 from gptmesh.interop.hf_export import check_hf_export, export_hf
@@ -14,6 +16,7 @@ from gptmesh.model.weights import Weights, count_parameters, without_adapters
 from gptmesh.publishing import publishing, publishing_file, require_empty, require_new_local_file
 from gptmesh.tokenizer import Tokenizer
 
+FORMAT_VERSION = 1  # Of gptmesh.json.
 _FLOATS = ("float32", "bfloat16", "float16")
 DTYPES = {"savedmodel": ("float32",), "hf": _FLOATS, "peft": _FLOATS, "gguf": (*_FLOATS, "q8_0")}
 # The file without which a folder does not load.
@@ -60,17 +63,19 @@ def export(
     """Writes a new folder or file, whole or not at all. All formats but PEFT's merge adapters."""
     check_request(kind, output, dtype)
     merged = merge_adapters(config, weights)
+    best = [] if step is None else best_steps(config.model_path)
+    steps = {"step": step, "best_step": best[-1] if best else None}
     if kind == "gguf":
         from gptmesh.interop.gguf_export import export_gguf
 
         with publishing_file(output) as draft:
-            export_gguf(*merged, _required(tokenizer, config), draft, dtype, step)
+            export_gguf(*merged, _required(tokenizer, config), draft, dtype, steps)
         return
     with publishing(output, last=_LAST_FILES[kind]) as draft:
         if kind == "savedmodel":
             from gptmesh.interop.savedmodel import export_savedmodel
 
-            export_savedmodel(*merged, tokenizer, draft, step)
+            _describe(draft, steps | export_savedmodel(*merged, tokenizer, draft))
             return
         tokenizer = _required(tokenizer, config)
         if kind == "hf":
@@ -79,8 +84,9 @@ def export(
             from gptmesh.interop.peft_adapters import export_peft
 
             family = export_peft(config, weights, tokenizer, draft, dtype)
-        card = _model_card(kind, family, config, tokenizer, dtype, step)
+        card = _model_card(kind, family, config, tokenizer, dtype, _which_step(**steps))
         storage.write_bytes(storage.join(draft, "README.md"), card.encode())
+        _describe(draft, steps)
 
 
 def check_exportable(kind: str, config: Config, tokenizer: Tokenizer | None) -> None:
@@ -98,10 +104,27 @@ def _required(tokenizer: Tokenizer | None, config: Config) -> Tokenizer:
     return tokenizer
 
 
+def _describe(folder: str, description: dict[str, Any]) -> None:
+    content = {"format_version": FORMAT_VERSION, **description}
+    storage.write_json(storage.join(folder, "gptmesh.json"), content)
+
+
+def _which_step(step: int | None, best_step: int | None) -> str:
+    if step is None:
+        return ""
+    best = ", the run's best" if best_step == step else f"; the run's best is step {best_step}"
+    return f"those of training step {step}{'' if best_step is None else best}"
+
+
+def _as_code(value: Any) -> str:
+    """JSON on one line, in which nothing can end the code span or begin markup."""
+    return "`" + re.sub("[`<]", lambda x: f"\\u{ord(x[0]):04x}", json.dumps(value)) + "`"
+
+
 def _model_card(
-    kind: str, family: Family, config: Config, tokenizer: Tokenizer, dtype: str, step: int | None
+    kind: str, family: Family, config: Config, tokenizer: Tokenizer, dtype: str, step: str
 ) -> str:
-    """The only text of the user's in it is a name on the hub, which holds no markup."""
+    """The user's text in it, a name on the hub and the template's variables, holds no markup."""
     base = config.init_from or ""
     on_hub = re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", base, re.ASCII) and not os.path.exists(base)
     header = {
@@ -112,14 +135,16 @@ def _model_card(
     }
     adapters = f"rank {config.lora_rank}" + (", merged" if kind == "hf" else "")
     has_template = tokenizer.settings.tokenizer_config.get("chat_template")
+    variables = config.chat_template_kwargs.to_json()
     facts = {
         "Base model": on_hub and f"`{base}`",
-        "Weights": step is not None and f"those of training step {step}",
+        "Weights": step,
         "Architecture": f"`{family.class_name}`, {config.n_layer} layers",
         "Parameters, adapters aside": f"{count_parameters(without_adapters(config)):,}",
         "LoRA adapters": config.lora_rank and f"trained at {adapters}",
         "Stored as": dtype,
         "Chat template": "yes" if has_template else "none",
+        "`chat_template_kwargs`": variables and _as_code(variables),
     }
     lines = [
         "---",

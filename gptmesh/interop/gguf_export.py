@@ -3,7 +3,7 @@
 import dataclasses
 import logging
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import NoReturn
 
 import gguf
@@ -47,7 +47,7 @@ def export_gguf(
     tokenizer: Tokenizer,
     path: str,
     dtype: str = "float32",
-    step: int | None = None,
+    steps: Mapping[str, int | None] = {},
 ) -> None:
     """Adapters must be merged into `weights`."""
     family, theirs = check_hf_export(config, tokenizer, weights)
@@ -61,8 +61,9 @@ def export_gguf(
     writer = gguf.GGUFWriter(path, gguf.MODEL_ARCH_NAMES[architecture])
     writer.add_file_type(_TYPES[dtype][1])
     writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
-    if step is not None:
-        writer.add_uint32("gptmesh.step", step)
+    for name, step in steps.items():
+        if step is not None:
+            writer.add_uint32(f"gptmesh.{name}", step)
     _add_sizes(writer, theirs)
     context = exported_context(config, tokenizer)
     notes = _add_context(writer, architecture, theirs, context)

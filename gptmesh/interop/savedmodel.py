@@ -16,13 +16,13 @@ from gptmesh.sampling.vocabulary import SampledIds
 from gptmesh.tokenizer import Tokenizer
 from gptmesh.tokenizer.end_tokens import EndTokens
 
-FORMAT_VERSION = 1
 _DEFAULTS = SamplingOptions()
 
 
 def export_savedmodel(
-    config: Config, weights: Weights, tokenizer: Tokenizer | None, output: str, step: int | None
-) -> None:
+    config: Config, weights: Weights, tokenizer: Tokenizer | None, output: str
+) -> dict[str, Any]:
+    """Gives what a program that loads it needs to know."""
     # Whoever loads it may have no XLA, and no fast 16-bit products.
     config = config.replace(precision="float32", recompute_grad=False)
     ids = SampledIds.of(config, tokenizer)
@@ -39,15 +39,13 @@ def export_savedmodel(
             tf.saved_model.save(module, draft, signatures)
         if tokenizer:
             tokenizer.save(storage.join(output, "tokenizer.json"))
-        description = {key: getattr(config, key) for key in ("n_ctx", "n_vocab", "eos_id")}
-        description |= {"bos_id": ids.bos, "eos_ids": ids.eos, "step": step}
-        generation = tokenizer.settings.generation_config if tokenizer else None
-        description["sampling"] = valid_defaults(generation or {})[0]
-        storage.write_json(
-            storage.join(output, "gptmesh.json"), {"format_version": FORMAT_VERSION, **description}
-        )
         for name in storage.list_dir(draft):
             storage.copy(storage.join(draft, name), storage.join(output, name))
+    generation = tokenizer.settings.generation_config if tokenizer else None
+    return {
+        **{key: getattr(config, key) for key in ("n_ctx", "n_vocab", "eos_id")},
+        **{"bos_id": ids.bos, "eos_ids": ids.eos, "sampling": valid_defaults(generation or {})[0]},
+    }
 
 
 class _Sampler(tf.Module):

@@ -95,6 +95,7 @@ def narrow_source(folder):
     return folder
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("weight_dtype", "most"), [("auto", 2), ("int8", 1.2)])
 def test_a_run_on_a_narrow_base_resumes_bit_for_bit(weight_dtype, most, tmp_path):
     (tmp_path / "text.txt").write_text(TEXT, "utf-8")
@@ -111,6 +112,7 @@ def test_a_run_on_a_narrow_base_resumes_bit_for_bit(weight_dtype, most, tmp_path
     assert "base" in json.loads((run / "checkpoints/step-2/manifest.json").read_text())
 
 
+@pytest.mark.slow
 def test_a_kept_reference_is_as_narrow_as_its_source(tmp_path):
     data = write_rows(tmp_path / "pairs.jsonl", preferences(8))
     keys = {"init_from": narrow_source(tmp_path / "source"), "model_path": tmp_path / "run"}
