@@ -1,9 +1,9 @@
 """What a release stored opens in every later one.
 
-Each folder in `fixtures/` was written by the release that it is named for, and never changes. Its
-`expected.json` holds what that release made of it. A release with a new format adds a folder.
-The tokenizer.json of `0.1.0-bos` and `0.2.0` puts a BOS token before each text. The `-lora` runs
-train adapters.
+Each folder in `fixtures/` was written by the release, or in the format, that it is named for, and
+never changes. Its `expected.json` holds what that code made of it. A new format adds a folder.
+The tokenizer.json of all but `0.1.0` puts a BOS token before each text. The `-lora` runs train
+adapters, and the base of `checkpoint-3-lora` has arrays in int8, bfloat16 and float16.
 """
 
 import json
@@ -36,6 +36,12 @@ def test_a_stored_run_is_evaluated_and_sampled(expected, cli):
     assert status == 0 and json.loads(output) == pytest.approx(expected["evaluation"], rel=1e-4)
     [sample] = gptmesh.load("run").generate("The c", max_tokens=12, temperature=0)
     assert sample.text == expected["sample"]
+
+
+def test_a_stored_run_exports_its_sentencepiece_model(tmp_path):
+    run = Path(__file__).with_name("fixtures") / "checkpoint-3-lora/run"
+    gptmesh.export_model(run, tmp_path, "hf")
+    assert (tmp_path / "tokenizer.model").read_bytes() == b"Never parsed.\n"
 
 
 def test_a_stored_run_resumes_on_the_same_curve(expected):

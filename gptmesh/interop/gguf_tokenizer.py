@@ -178,7 +178,8 @@ def _prefix_scheme(layout: Step) -> str:
 
 def _first_id_of_chats(tokenizer: Tokenizer) -> int | None:
     with contextlib.suppress(InputError):  # It has no template, or none that works.
-        return ChatTemplate.of(tokenizer).encode([{"role": "user", "content": "Hello"}])[0]
+        ids = ChatTemplate.of(tokenizer).encode([{"role": "user", "content": "Hello"}])
+        return next(iter(ids), None)
     return None
 
 

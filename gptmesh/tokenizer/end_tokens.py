@@ -59,8 +59,8 @@ def exported_template(tokenizer: Tokenizer, theirs: Mapping[str, Any]) -> Any:
             return template
         lines = [
             f"{{% set {name} = {json.dumps(ours.get(name, ''), ensure_ascii=False)} %}}\n"
-            for name in dict.fromkeys(re.findall(r"\b\w+_token\b", template))
-            if ours.get(name) != theirs.get(name)
+            for name in sorted({"bos_token", *ours})
+            if ours.get(name) != theirs.get(name) and re.search(rf"\b{re.escape(name)}\b", template)
         ]
         return "".join(lines) + template
 
