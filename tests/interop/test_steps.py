@@ -17,7 +17,7 @@ VARIABLES = {"enable_thinking": False, "note": "`\n\n# <script>[a](b)```python\n
 
 @pytest.fixture(scope="module")
 def run(tmp_path_factory, uncompiled):
-    """Its last step makes it worse."""
+    """Its last step is not evaluated, so an earlier one is the best."""
     folder = tmp_path_factory.mktemp("steps")
     data = write_rows(folder / "chats.jsonl", conversations(12))
     source = save_chat_model(folder / "base")
@@ -26,7 +26,7 @@ def run(tmp_path_factory, uncompiled):
     keys |= {"lora_rank": 2, "n_ctx": 128, "train_batch_size": 2, "eval_fraction": 0.3}
     keys |= {"eval_every": 4, "warmup_steps": 0, "lr_decay": "none"}
     gptmesh.train("finetune", data, **keys, train_steps=4, lr=3e-3)
-    gptmesh.train(folder / "run", train_steps=5, lr=3.0)
+    gptmesh.train(folder / "run", train_steps=5, eval_steps=0)
     return folder / "run"
 
 

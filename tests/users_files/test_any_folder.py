@@ -19,7 +19,7 @@ CHECKPOINT = ["manifest.json", "arrays-0.bin", "tokenizer.json"]
 TOKENIZER = ["tokenizer.json", "tokenizer.settings.json"]
 PREPARED = ["dataset.json", "train-00000.tfrecords", "eval-00000.tfrecords", *TOKENIZER]
 EXPORT = ["config.json", "model.safetensors", "README.md", "tokenizer_config.json"]
-EXPORT += ["generation_config.json", "tokenizer.json"]
+EXPORT += ["generation_config.json", "tokenizer.json", "gptmesh.json"]
 STEPS = [f"step-{step}/{name}" for step in range(3) for name in CHECKPOINT]
 IN_A_RUN = {
     **{"checkpoints": STEPS, "reference": STEPS, "best": [*STEPS, ".lock"]},
