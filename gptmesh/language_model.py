@@ -22,7 +22,7 @@ from gptmesh.plan.mesh_choice import check_machine
 from gptmesh.runs.checkpoint import Snapshot
 from gptmesh.runs.sources import StoredModel
 from gptmesh.sampling.loop import reusable_length, worth_a_second_copy
-from gptmesh.sampling.options import MAX_ANSWER_TOKENS, OPTION_TYPES, SamplingOptions
+from gptmesh.sampling.options import OPTION_TYPES, SamplingOptions, answer_options, checked_options
 from gptmesh.sampling.passes import can_keep_cache
 from gptmesh.sampling.prompts import Prompt, chat_prompt, text_prompts
 from gptmesh.sampling.text import Continuation
@@ -118,7 +118,7 @@ class LanguageModel:
 
         `on_text(number of the prompt, piece)` is called with text as it is made.
         """
-        settings = _sampling_options(options, on_text)
+        settings = checked_options(options)
         prompts, stop = list(_strings("prompts", prompts)), list(_strings("stop", stop))
         return list(
             self.iterate_samples(
@@ -140,7 +140,7 @@ class LanguageModel:
 
         The KV cache is kept, so a call that continues the last one reads only what is new.
         """
-        settings = _sampling_options({"max_tokens": MAX_ANSWER_TOKENS} | options, on_text)
+        settings = answer_options(self.tokenizer, options)
         turns = [{"role": "user", "content": messages}] if isinstance(messages, str) else messages
         prompt, _ = chat_prompt(
             self.chat_template, turns, tools, self.config.n_ctx, settings.max_tokens
@@ -157,6 +157,7 @@ class LanguageModel:
         keep_cache: bool = False,
     ) -> Iterator[Generation]:
         """Gives each batch's results as soon as they exist. `keep_cache` is for one prompt."""
+        require_type("on_text", on_text, (Callable, type(None)), "a function")
         if "" in stop:
             raise InputError("a stop string is empty. Give it at least one character.")
         for first in range(0, len(prompts), self.config.predict_batch_size):
@@ -236,13 +237,6 @@ class LanguageModel:
         if (outside := ids[(ids < 0) | (ids >= self.config.n_vocab)]).size:
             raise InputError(f"id {outside[0]} is outside the vocabulary of {self.config.n_vocab}.")
         return ids.astype(np.int32)
-
-
-def _sampling_options(options: dict[str, Any], on_text: OnText | None) -> SamplingOptions:
-    for name in options.keys() - OPTION_TYPES:
-        raise InputError(f"`{name}` is not a sampling option. Use {', '.join(OPTION_TYPES)}.")
-    require_type("on_text", on_text, (Callable, type(None)), "a function")
-    return SamplingOptions(**options)
 
 
 def _strings(name: str, value: str | Iterable[str]) -> Iterator[str]:

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 from gptmesh.cli import arguments, terminal
 from gptmesh.cli.job import in_job
 from gptmesh.errors import InputError
-from gptmesh.sampling.options import OPTION_TYPES, SamplingOptions
+from gptmesh.sampling.options import OPTION_TYPES, SamplingOptions, answer_options
 from gptmesh.waiting import waiting
 
 if TYPE_CHECKING:
@@ -59,22 +59,23 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def add_sampling(parser: argparse.ArgumentParser, defaults: SamplingOptions) -> None:
+    parser.epilog = "For a conversation, the model's own sampling defaults come before these."
     for name, text in _OPTION_HELP.items():
         default = getattr(defaults, name)
         flag, help_text = f"--{name.replace('_', '-')}", f"{text} (default: {default})"
-        parser.add_argument(flag, type=type(default), default=default, metavar="N", help=help_text)
+        parser.add_argument(flag, type=type(default), metavar="N", help=help_text)
     parser.add_argument(
         "--stop", action="append", default=[], metavar="TEXT", help="end before this (repeatable)"
     )
 
 
-def sampling_options(args: argparse.Namespace) -> SamplingOptions:
-    return SamplingOptions(**{name: getattr(args, name) for name in OPTION_TYPES})
+def given_options(args: argparse.Namespace) -> dict[str, Any]:
+    return {name: value for name in OPTION_TYPES if (value := getattr(args, name)) is not None}
 
 
 @in_job
 def run(args: argparse.Namespace) -> None:
-    options = sampling_options(args)
+    options = SamplingOptions(**given_options(args))
     if not (args.prompt or args.prompt_file) and sys.stdin.isatty():
         raise InputError('there is no prompt. Give --prompt TEXT; --prompt "" starts a document.')
     from gptmesh.runs.job import join_and_open
@@ -88,6 +89,9 @@ def run(args: argparse.Namespace) -> None:
         from gptmesh.language_model import LanguageModel
 
     with contextlib.closing(LanguageModel.of(stored, job)) as model, interruptible():
+        if all(is_chat):
+            limit = {"max_tokens": options.max_tokens}
+            options = answer_options(model.tokenizer, given_options(args) | limit)
         prompts = [_encoded(model, prompt, args.system, options.max_tokens) for prompt in given]
         if args.json:
             samples = model.iterate_samples(prompts, options, args.stop)

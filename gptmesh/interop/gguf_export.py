@@ -3,7 +3,7 @@
 import dataclasses
 import logging
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import NoReturn
 
 import gguf
@@ -14,6 +14,7 @@ from gptmesh.config import Config
 from gptmesh.config.messages import show
 from gptmesh.config.nested import RotaryScaling
 from gptmesh.errors import InputError
+from gptmesh.interop.gguf_sampling import add_sampling
 from gptmesh.interop.gguf_tokenizer import add_tokenizer
 from gptmesh.interop.hf_export import check_hf_export, exported_context, tensor_maker
 from gptmesh.interop.hf_tensors import hf_tensors
@@ -46,7 +47,7 @@ def export_gguf(
     tokenizer: Tokenizer,
     path: str,
     dtype: str = "float32",
-    step: int | None = None,
+    steps: Mapping[str, int | None] = {},
 ) -> None:
     """Adapters must be merged into `weights`."""
     family, theirs = check_hf_export(config, tokenizer, weights)
@@ -60,10 +61,13 @@ def export_gguf(
     writer = gguf.GGUFWriter(path, gguf.MODEL_ARCH_NAMES[architecture])
     writer.add_file_type(_TYPES[dtype][1])
     writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
-    if step is not None:
-        writer.add_uint32("gptmesh.step", step)
+    for name, step in steps.items():
+        if step is not None:
+            writer.add_uint32(f"gptmesh.{name}", step)
     _add_sizes(writer, theirs)
-    notes = _add_context(writer, architecture, theirs, exported_context(config, tokenizer))
+    context = exported_context(config, tokenizer)
+    notes = _add_context(writer, architecture, theirs, context)
+    notes += add_sampling(writer, tokenizer.settings.generation_config or {}, context)
     extra = _add_rope(writer, architecture, theirs)
     assert theirs.n_vocab is not None
     notes += add_tokenizer(writer, tokenizer, theirs.n_vocab)

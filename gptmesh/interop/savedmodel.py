@@ -1,5 +1,6 @@
 """A SavedModel that scores and samples with nothing but TensorFlow."""
 
+import dataclasses
 import tempfile
 from typing import Any
 
@@ -10,20 +11,23 @@ from gptmesh.model.binding import BoundModel
 from gptmesh.model.weights import Weights, weight_specs, whole
 from gptmesh.runtime import quietly, tf
 from gptmesh.sampling.loop import generate
-from gptmesh.sampling.options import OPTION_TYPES, SamplingOptions
+from gptmesh.sampling.options import OPTION_TYPES, SamplingOptions, valid_defaults
 from gptmesh.sampling.vocabulary import SampledIds
 from gptmesh.tokenizer import Tokenizer
+from gptmesh.tokenizer.end_tokens import EndTokens
 
-FORMAT_VERSION = 1
 _DEFAULTS = SamplingOptions()
 
 
 def export_savedmodel(
-    config: Config, weights: Weights, tokenizer: Tokenizer | None, output: str, step: int | None
-) -> None:
+    config: Config, weights: Weights, tokenizer: Tokenizer | None, output: str
+) -> dict[str, Any]:
+    """Gives what a program that loads it needs to know."""
     # Whoever loads it may have no XLA, and no fast 16-bit products.
     config = config.replace(precision="float32", recompute_grad=False)
     ids = SampledIds.of(config, tokenizer)
+    if tokenizer and config.eos_id in tokenizer.eos_ids:
+        ids = dataclasses.replace(ids, eos=EndTokens.of(tokenizer).ids)
     storage.make_dirs(output)
     # TensorFlow saves to a local folder, since `output` may be remote.
     with tempfile.TemporaryDirectory() as draft:
@@ -35,13 +39,13 @@ def export_savedmodel(
             tf.saved_model.save(module, draft, signatures)
         if tokenizer:
             tokenizer.save(storage.join(output, "tokenizer.json"))
-        description = {key: getattr(config, key) for key in ("n_ctx", "n_vocab", "eos_id")}
-        description |= {"bos_id": ids.bos, "eos_ids": ids.eos, "step": step}
-        storage.write_json(
-            storage.join(output, "gptmesh.json"), {"format_version": FORMAT_VERSION, **description}
-        )
         for name in storage.list_dir(draft):
             storage.copy(storage.join(draft, name), storage.join(output, name))
+    generation = tokenizer.settings.generation_config if tokenizer else None
+    return {
+        **{key: getattr(config, key) for key in ("n_ctx", "n_vocab", "eos_id")},
+        **{"bos_id": ids.bos, "eos_ids": ids.eos, "sampling": valid_defaults(generation or {})[0]},
+    }
 
 
 class _Sampler(tf.Module):

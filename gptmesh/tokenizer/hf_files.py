@@ -14,7 +14,8 @@ from gptmesh import storage
 from gptmesh.errors import InputError
 from gptmesh.text_files import read_text
 from gptmesh.tokenizer.builders import byte_level
-from gptmesh.tokenizer.settings import Settings
+from gptmesh.tokenizer.end_tokens import EndTokens, exported_template
+from gptmesh.tokenizer.settings import SENTENCEPIECE_FILE, Settings
 from gptmesh.tokenizer.tokenizer import (
     END_OF_TEXT,
     Tokenizer,
@@ -64,6 +65,7 @@ _KEPT_KEYS = (
     *("add_prefix_space", "clean_up_tokenization_spaces", "split_special_tokens"),
 )
 _ID_KEYS = ("bos_token_id", "eos_token_id", "pad_token_id")
+SAMPLING_KEYS = ("do_sample", "temperature", "top_k", "top_p", "repetition_penalty")
 
 
 def read_hf_tokenizer(
@@ -76,6 +78,8 @@ def read_hf_tokenizer(
     """`n_vocab` and `n_ctx` are the model's, and are given only if its weights are used too."""
     inner, text = _read_vocabulary(locate)
     model, generation = (_read(locate, name) for name in ("config.json", "generation_config.json"))
+    if not generation and not model.keys().isdisjoint(SAMPLING_KEYS):  # Their older place.
+        generation = {key: model[key] for key in (*_ID_KEYS, *SAMPLING_KEYS) if key in model}
     options, added = _read_options(locate)
     if text is not None and n_vocab and (spare := _added_past_the_model(inner, n_vocab)):
         layout = json.loads(text)
@@ -104,13 +108,22 @@ def read_hf_tokenizer(
         "token_ids": {key: model[key] for key in _ID_KEYS if key in model},
         "generation_config": generation or None,
         "context": n_ctx,
+        "model_config": model,
     }
+    # Beside a byte-level tokenizer, a file of that name is not SentencePiece's.
+    if n_vocab and not _is_byte_level(inner) and (path := locate(SENTENCEPIECE_FILE)):
+        of_model["sentencepiece"] = storage.read_bytes(path)
     settings = Settings(choose_bos_id(inner), eos_ids, kept, **(of_model if n_vocab else {}))
     return Tokenizer(inner, eos_id, text, settings)
 
 
-def write_hf_tokenizer(folder: str, tokenizer: Tokenizer, model_type: str, n_ctx: int) -> None:
-    """Writes every file but config.json, which takes `hf_token_ids`."""
+def write_hf_tokenizer(
+    folder: str, tokenizer: Tokenizer, model_type: str, n_ctx: int, has_config: bool = False
+) -> dict[str, Any]:
+    """Writes every file but config.json, and gives the special tokens' entries of that.
+
+    `has_config` says that the folder gets one, by which transformers knows the model's type.
+    """
     settings, inner = tokenizer.settings, parse_tokenizer(tokenizer.to_json())
     bos = None if tokenizer.bos_id is None else inner.id_to_token(tokenizer.bos_id)
     options: dict[str, Any] = {
@@ -131,6 +144,12 @@ def write_hf_tokenizer(folder: str, tokenizer: Tokenizer, model_type: str, n_ctx
         # Not `token_type_ids`: GPT-2 and GPT-Neo would add their embeddings to the input.
         "model_input_names": ["input_ids", "attention_mask"],
     }
+    ends = EndTokens.of(tokenizer)
+    token_ids, generation = _model_settings(tokenizer, ends)
+    if not _stopping_ids(settings).issuperset(ends.of_turns[:1]):
+        # Servers and llama.cpp's converter stop at this one.
+        options["eos_token"] = inner.id_to_token(ends.of_turns[0])
+        options["chat_template"] = exported_template(tokenizer, options)
     layout = json.loads(tokenizer.to_json())
     if settings.token_ids is None or len(ids_before_text(inner)) > 1:
         # The model has seen no token that the post-processor adds, apart from BOS.
@@ -141,40 +160,39 @@ def write_hf_tokenizer(folder: str, tokenizer: Tokenizer, model_type: str, n_ctx
             "tokenizer does not. Load it with PreTrainedTokenizerFast, not AutoTokenizer.",
             model_type,
         )
+    if has_config and model_type == "phi3" and _is_byte_level(inner):
+        # llama.cpp's converter knows Phi-4 by this name, which transformers then disregards.
+        options["tokenizer_class"] = _GPT2
+    if settings.sentencepiece:
+        storage.write_bytes(storage.join(folder, SENTENCEPIECE_FILE), settings.sentencepiece)
+        # Its readers look here for the tokens that were added since it was made.
+        options["added_tokens_decoder"] = {
+            token["id"]: {key: token[key] for key in ("content", *_TOKEN_FLAGS)}
+            for token in layout["added_tokens"]
+        }
     storage.write_json(storage.join(folder, "tokenizer.json"), layout)
     storage.write_json(storage.join(folder, "tokenizer_config.json"), options)
-    if generation := _generation_config(tokenizer):
-        storage.write_json(storage.join(folder, "generation_config.json"), generation)
+    storage.write_json(storage.join(folder, "generation_config.json"), generation)
+    return token_ids
 
 
-def _generation_config(tokenizer: Tokenizer) -> dict[str, Any]:
-    """The source's, with the end tokens that were chosen since, such as a chat template's."""
-    generation = tokenizer.settings.generation_config or {}
-    if generation and not _has_own_eos(tokenizer):
-        return generation | {"eos_token_id": tokenizer.eos_id}
-    of_model = _declared_eos_ids(tokenizer.settings.token_ids or {}, "config.json")
-    of_source = {*of_model, *_declared_eos_ids(generation, "generation_config.json")}
-    if of_source.issuperset(tokenizer.eos_ids[1:]):
-        return generation
-    return generation | {"eos_token_id": list(tokenizer.eos_ids)}
+def _stopping_ids(settings: Settings) -> set[int]:
+    """Where transformers stops the source. It reads config.json only if that is all there is."""
+    return set(_declared_eos_ids(settings.generation_config or settings.token_ids or {}, "it"))
 
 
-def hf_token_ids(tokenizer: Tokenizer) -> dict[str, Any]:
-    """The special tokens' entries of config.json: the source's, where they still hold."""
-    eos_ids = list(tokenizer.eos_ids)
-    ids = {
-        "bos_token_id": tokenizer.start_id,
-        "eos_token_id": eos_ids if len(eos_ids) > 1 else tokenizer.eos_id,
-    }
-    of_source = dict(tokenizer.settings.token_ids or {})
-    if tokenizer.eos_id not in _declared_eos_ids(of_source, "config.json"):
-        of_source.pop("eos_token_id", None)
-    return ids | of_source
-
-
-def _has_own_eos(tokenizer: Tokenizer) -> bool:
-    """False if the user chose an end-of-text token that the source does not have."""
-    return tokenizer.eos_id in tokenizer.settings.eos_ids
+def _model_settings(tokenizer: Tokenizer, ends: EndTokens) -> tuple[dict[str, Any], dict[str, Any]]:
+    """config.json's ids and generation_config.json: the source's, where they still hold."""
+    settings = tokenizer.settings
+    all_ends = {"eos_token_id": list(ends.ids) if len(ends.ids) > 1 else tokenizer.eos_id}
+    token_ids = {"bos_token_id": tokenizer.start_id, **all_ends, **(settings.token_ids or {})}
+    stopping, of_model = _stopping_ids(settings), _declared_eos_ids(token_ids, "config.json")
+    if tokenizer.eos_id not in of_model or not stopping.issuperset(ends.of_turns):
+        token_ids |= all_ends
+    generation = settings.generation_config or token_ids
+    # An end-of-text token of the user's own choice replaces the source's.
+    is_complete = stopping.issuperset(ends.ids) and tokenizer.eos_id in settings.eos_ids
+    return token_ids, generation if is_complete else generation | all_ends
 
 
 def _read(locate: Locate, name: str) -> dict[str, Any]:
@@ -275,12 +293,12 @@ def _tokenizer_class(named: str, model_type: str) -> str:
 def _apply_class(inner: tokenizers.Tokenizer, kind: str, options: Mapping[str, Any]) -> bool:
     """Splits text as that class of transformers does. Gives whether anything changed."""
     before = _pipeline(inner)
-    is_byte_level, prefix_space = '"ByteLevel"' in before, options.get("add_prefix_space")
+    prefix_space = options.get("add_prefix_space")
     if kind in (_GPT2, _NEOX) and isinstance(inner.pre_tokenizer, pre_tokenizers.ByteLevel):
         inner.pre_tokenizer.add_prefix_space = bool(prefix_space)
         if kind == _NEOX:
             inner.normalizer = normalizers.NFC()
-    elif kind == _QWEN2 and is_byte_level:
+    elif kind == _QWEN2 and _is_byte_level(inner):
         words = pre_tokenizers.Split(tokenizers.Regex(_QWEN2_WORDS), "isolated")
         to_bytes = pre_tokenizers.ByteLevel(add_prefix_space=bool(prefix_space), use_regex=False)
         inner.normalizer = normalizers.NFC()
@@ -293,6 +311,10 @@ def _apply_class(inner: tokenizers.Tokenizer, kind: str, options: Mapping[str, A
         joins = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()]
         inner.decoder = decoders.Sequence([*joins, *[decoders.Strip(" ", 1)] * has_prefix])
     return _pipeline(inner) != before
+
+
+def _is_byte_level(inner: tokenizers.Tokenizer) -> bool:
+    return '"ByteLevel"' in _pipeline(inner)
 
 
 def _pipeline(inner: tokenizers.Tokenizer) -> str:
