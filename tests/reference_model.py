@@ -224,13 +224,21 @@ def reference_gradients(config, arrays, features, labels):
     leaves = {
         k: torch.tensor(v, dtype=torch.float64, requires_grad=True) for k, v in arrays.items()
     }
+    loss, objective = reference_loss(config, adapted(config, leaves), features["tokens"], labels)
+    objective.backward()
+    trained = [x for x in leaves if not config.lora_rank or "/lora_" in x or "_change" in x]
+    return loss.item(), {name: leaves[name].grad.numpy() for name in trained}
+
+
+def adapted(config, leaves):
+    """The weights with their adapters, and any changes to the token tables, added."""
     weights = dict(leaves)
+    ids = torch.tensor(range(config.n_vocab) if config.train_embeddings else config.lora_token_ids)
+    for name in [name.removesuffix("_change") for name in leaves if name.endswith("_change")]:
+        weights[name] = leaves[name].index_add(0, ids, leaves[f"{name}_change"])
     for name in [name.removesuffix("/lora_a") for name in leaves if name.endswith("/lora_a")]:
         change = torch.tensordot(leaves[f"{name}/lora_a"], leaves[f"{name}/lora_b"], 1)
         weights[f"{name}/kernel"] = (
             leaves[f"{name}/kernel"] + change * config.lora_alpha / config.lora_rank
         )
-    loss, objective = reference_loss(config, weights, features["tokens"], labels)
-    objective.backward()
-    trained = [name for name in leaves if not config.lora_rank or "/lora_" in name]
-    return loss.item(), {name: leaves[name].grad.numpy() for name in trained}
+    return weights

@@ -14,7 +14,7 @@ from gptmesh.config.layout import check_layout
 from gptmesh.config.validation import check_values
 
 # Fixed within a run, but a fine-tuning run chooses its own whatever its source had.
-ADAPTER_KEYS = ("lora_rank", "lora_alpha", "lora_targets")
+ADAPTER_KEYS = ("lora_rank", "lora_alpha", "lora_targets", "lora_token_ids", "train_embeddings")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -84,6 +84,11 @@ class Config(RunKeys, MeshKeys, DataKeys, OptimizerKeys, ModelKeys):
             self._refuse(
                 f'"eos_id" ({self.eos_id}) lies outside the vocabulary. '
                 f'Use an id below "n_vocab" ({self.n_vocab}).'
+            )
+        if self.n_vocab is not None and max(self.lora_token_ids, default=0) >= self.n_vocab:
+            self._refuse(
+                f'"lora_token_ids" holds {max(self.lora_token_ids)}, outside the vocabulary. '
+                f'Use ids below "n_vocab" ({self.n_vocab}).'
             )
         for name in ("mlm_training", "mask_documents"):
             if getattr(self, name) and "linear" in self.layer_attention:

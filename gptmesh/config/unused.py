@@ -68,7 +68,7 @@ _CONDITIONAL: list[tuple[str, str, Callable[[Config], object]]] = [
         lambda c: c.mlm_training,
     ),
     ("moe_params", '"moe_layers"', lambda c: c.moe_layers),
-    ("lora_alpha", '"lora_rank"', lambda c: c.lora_rank),
+    ("lora_alpha lora_token_ids train_embeddings", '"lora_rank"', lambda c: c.lora_rank),
     ("rotary_base", '"rotary_emb"', lambda c: c.rotary_emb),
     (
         "local_attention_radius rotary_base_local",

@@ -160,10 +160,10 @@ def _experts(make: Inputs) -> list[mtf.Tensor]:
 
 
 def _loss(
-    make: Inputs, criterion: ops.CrossEntropy | ops.Entmax, frozen: bool = False
+    make: Inputs, criterion: ops.CrossEntropy | ops.Entmax, trained: tuple[int, ...] | None = None
 ) -> list[mtf.Tensor]:
     hidden, table = make.output_layer()
-    loss = ops.training_loss(hidden, table, make.labels(), make.normal(""), criterion, frozen)
+    loss = ops.training_loss(hidden, table, make.labels(), make.normal(""), criterion, trained)
     return [x for x in loss if x is not None]
 
 
@@ -171,7 +171,7 @@ def _distillation(make: Inputs) -> list[mtf.Tensor]:
     student, teacher, rule = make.output_layer(), make.output_layer(), (_HEAD, _HEAD, 2.0, 0.5)
     labels, weight = make.labels(), make.normal("")
     return list(
-        ops.distillation_loss(student, teacher, labels, weight, ops.Distilling(*rule), False)
+        ops.distillation_loss(student, teacher, labels, weight, ops.Distilling(*rule), None)
     )
 
 
@@ -210,7 +210,7 @@ CASES: dict[str, Case] = {
     "mixture of experts": _experts,
     "cross-entropy": functools.partial(_loss, criterion=ops.CrossEntropy(_HEAD, 0.01)),
     "cross-entropy with a frozen table": functools.partial(
-        _loss, criterion=ops.CrossEntropy(_HEAD), frozen=True
+        _loss, criterion=ops.CrossEntropy(_HEAD), trained=()
     ),
     "entmax loss": functools.partial(_loss, criterion=ops.Entmax(_HEAD)),
     "distillation loss": _distillation,

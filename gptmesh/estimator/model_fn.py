@@ -95,7 +95,7 @@ def _with_reference(
     config = model.config
     if not needs_second_model(config):
         return dataclasses.replace(model, reference=model.without_adapters()), objective_of(config)
-    opened = open_reference(config, params.get("start"), Job.of(params))
+    opened = open_reference(config, params.get("start"), Job.of(params), params.get("tokenizer"))
     store = VariableStore.of_default_graph("reference")
     reference = bind_weights(opened.config, store, model.mesh, frozen=True)
     hooks.append(ReferenceHook(store, opened, training))

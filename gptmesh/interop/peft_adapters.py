@@ -17,16 +17,19 @@ from gptmesh.config import SHAPE_KEYS, Config, read_json_object
 from gptmesh.config.messages import show
 from gptmesh.errors import InputError
 from gptmesh.interop.families.family import Family, HfConfig
-from gptmesh.interop.hf_config import choose_family
+from gptmesh.interop.hf_config import choose_family, from_hf_config
 from gptmesh.interop.hf_export import exported_context
 from gptmesh.interop.hf_import import Pretrained, open_hf_model
 from gptmesh.interop.hf_source import ADAPTER_CONFIG, ModelSource
 from gptmesh.interop.hf_tensors import HfTensor, Part, hf_tensors, value_change
 from gptmesh.interop.lazy_weights import LazyWeights
+from gptmesh.interop.peft_tables import ROWS, WHOLE, StoredTables, exported_tables
 from gptmesh.interop.safetensors_files import FLOAT_TYPES, TensorFiles, write_tensor_file
+from gptmesh.model.adapters import other_base_weight
 from gptmesh.model.decoder import decoder_of
 from gptmesh.model.layers.linear import Linear
-from gptmesh.model.weights import Weights, weight_shapes, weight_specs, whole, without_adapters
+from gptmesh.model.new_rows import TABLES, GrownWeights
+from gptmesh.model.weights import Weights, weight_specs, without_adapters
 from gptmesh.tokenizer import Tokenizer
 from gptmesh.tokenizer.hf_files import write_hf_tokenizer
 
@@ -40,6 +43,7 @@ _UNDERSTOOD = (
     *("bias", "init_lora_weights", "target_modules", "exclude_modules", "layers_to_transform"),
     *("layers_pattern", "lora_dropout", "fan_in_fan_out", "inference_mode", "peft_version"),
     *("auto_mapping", "megatron_core", "qalora_group_size", "eva_config", "ensure_weight_tying"),
+    *(ROWS, WHOLE),
 )
 _CHOICES = {
     "peft_type": ("LORA",),
@@ -86,30 +90,39 @@ def open_adapters(source: ModelSource) -> Pretrained:
     if settings.get("use_rslora"):
         alpha *= math.sqrt(rank)  # It divides by the rank's root.
     base = source.base()
+    if not (path := source.fetch(ADAPTER_FILE)):
+        raise source.missing(ADAPTER_FILE, "Pickled adapters are never loaded: convert them.")
+    files, of_base = TensorFiles([path]), read_json_object(base.config_path)
+    tables = StoredTables(settings, files, *from_hf_config(of_base, base.config_path))
+    base.grown_vocab = tables.n_vocab
     pretrained = open_hf_model(base, source.tokenizer_files(base))
     plain = Config.from_dict(pretrained.values, base.name)
     family, theirs = choose_family(plain)
-    if not (path := source.fetch(ADAPTER_FILE)):
-        raise source.missing(ADAPTER_FILE, "Pickled adapters are never loaded: convert them.")
-    files, modules = TensorFiles([path]), _modules(family, theirs)
-    stored = _match_modules(files, modules, settings, path)
+    modules, frozen = _modules(family, theirs), GrownWeights(pretrained.weights, tables.n_vocab, {})
+    stored = _match_modules(files, modules, settings, path, tables.names)
     holders = {
         _our_name(part, half): (module, part)
         for module in stored
         for part in modules[module].parts
         for half in ("lora_a", "lora_b")
     }
-    values = pretrained.values | {
-        "lora_rank": rank,
-        "lora_alpha": alpha,
-        "lora_targets": sorted({name.split("/")[-2] for name in holders}),
-        "init_from": base.name,
-    }
+    values = (
+        pretrained.values
+        | tables.values
+        | {
+            "lora_rank": rank,
+            "lora_alpha": alpha,
+            "lora_targets": sorted({name.split("/")[-2] for name in holders}),
+            "init_from": base.name,
+        }
+    )
     shapes = {name: spec.shape for name, spec in weight_specs(Config.from_dict(values)).items()}
 
     def load(name: str) -> np.ndarray:
-        if name in pretrained.weights.shapes:
-            return pretrained.weights.read(name)
+        if name in frozen.shapes:
+            return frozen.read(name)
+        if (table := name.removesuffix("_change")) in TABLES:
+            return tables.change(table, frozen)
         if name not in holders:  # A layer that they left without an adapter.
             return np.zeros(shapes[name], np.float32)
         module, part = holders[name]
@@ -134,7 +147,11 @@ def _read_settings(path: str) -> HfConfig:
 
 
 def _match_modules(
-    files: TensorFiles, modules: Mapping[str, HfTensor], settings: HfConfig, path: str
+    files: TensorFiles,
+    modules: Mapping[str, HfTensor],
+    settings: HfConfig,
+    path: str,
+    of_tables: list[str],
 ) -> list[str]:
     """The modules that have adapters, once every tensor is known to belong to one."""
     targets, found = settings.raw("target_modules"), []
@@ -147,7 +164,7 @@ def _match_modules(
         if listed and not files.shapes.keys().isdisjoint(shapes):
             found.append(module)
             expected |= shapes
-    if others := sorted(files.shapes.keys() - expected.keys()):
+    if others := sorted(files.shapes.keys() - {*expected, *of_tables}):
         raise InputError(
             f"{path}: holds {show(others[0])}, which is no adapter of a targeted attention or MLP "
             "matrix. Merge the adapters with PEFT, and give that model."
@@ -167,7 +184,7 @@ def export_peft(
     config: Config, weights: Weights, tokenizer: Tokenizer, output: str, dtype: str = "float32"
 ) -> Family:
     """Gives the base's family."""
-    base = _require_base(config, weights)
+    base = _require_base(config, weights, tokenizer)
     family, theirs = choose_family(base)
     specs = weight_specs(config)
     modules = {
@@ -181,7 +198,11 @@ def export_peft(
     shapes = {module: _their_shapes(module, x, rank) for module, x in modules.items()}
     holders = {name: modules[module] for module in modules for name in shapes[module]}
 
+    of_tables, tables = exported_tables(config, weights, family, theirs)
+
     def make(name: str) -> np.ndarray:
+        if name in tables:
+            return tables[name]
         tensor = holders[name]
         a = np.zeros((rank, tensor.parts[0].shape[0]), np.float32)
         b = [np.zeros((rank, part.shape[1]), np.float32) for part in tensor.parts]
@@ -195,6 +216,7 @@ def export_peft(
         return a if ".lora_A." in name else _as_b(tensor, rank).join(b)
 
     all_shapes = {name: shape for pair in shapes.values() for name, shape in pair.items()}
+    all_shapes |= {name: values.shape for name, values in tables.items()}
     write_tensor_file(storage.join(output, ADAPTER_FILE), all_shapes, make, dtype)
     write_hf_tokenizer(output, tokenizer, family.model_type, exported_context(config, tokenizer))
     settings: dict[str, Any] = {
@@ -209,7 +231,7 @@ def export_peft(
         "bias": "none",
         "inference_mode": True,
     }
-    storage.write_json(storage.join(output, ADAPTER_CONFIG), settings)
+    storage.write_json(storage.join(output, ADAPTER_CONFIG), settings | of_tables)
     return family
 
 
@@ -226,7 +248,7 @@ def _targets(modules: list[str], tensors: list[str]) -> list[str]:
     return sorted(set(map(ending, modules)))
 
 
-def _require_base(config: Config, weights: Weights) -> Config:
+def _require_base(config: Config, weights: Weights, tokenizer: Tokenizer) -> Config:
     """The model that `init_from` names, if PEFT will compute on it what we do on our own base."""
     name, advice = config.init_from, "Export it as hf"
     if not config.lora_rank:
@@ -234,11 +256,15 @@ def _require_base(config: Config, weights: Weights) -> Config:
     advice += ", or name its base as a Hugging Face model with --set init_from=NAME."
     is_gone = name and os.path.isabs(name) and not os.path.isdir(name)
     if not name or is_gone or storage.exists(storage.join(name, "checkpoints")):
-        raise InputError(f"{config.source}: its base is no Hugging Face model at hand. {advice}")
+        raise InputError(
+            f"{config.source}: its base is no Hugging Face model at hand, nor adapters on one that "
+            f"are still as it found them. {advice}"
+        )
     if (source := ModelSource(name)).adapter_config_path:
-        raise InputError(f"{config.source}: its base, {name}, has adapters itself. {advice}")
+        raise InputError(f"{config.source}: its base, {name}, has changed since. {advice}")
     pretrained = open_hf_model(source)
     base, plain = Config.from_dict(pretrained.values, name), without_adapters(config)
+    base = base.replace(n_vocab=max(base.n_vocab or 0, tokenizer.n_vocab))  # As PEFT grows it.
     choose_family(plain)  # It refuses what shapes no weight and transformers would not do.
     for key in SHAPE_KEYS:
         if key != "n_ctx" and plain.meaning(key) != base.meaning(key):
@@ -246,17 +272,17 @@ def _require_base(config: Config, weights: Weights) -> Config:
                 f'{config.source}: "{key}" is {show(plain.to_dict()[key])}, but PEFT would take '
                 f"{show(base.to_dict()[key])} from {name}. Export it as hf."
             )
-    for weight, shape in weight_shapes(config).items():
-        ours, named = (of.read(weight, whole(shape)) for of in (weights, pretrained.weights))
-        if config.rounds_weights:
-            same = np.abs(ours - named).max() <= np.abs(named).max() / 127
-        else:
-            same = np.array_equal(ours, named)
-        if not same:
-            raise InputError(f'{config.source}: its "{weight}" is not that of {name}. {advice}')
+    if weight := other_base_weight(config, weights, pretrained.weights):
+        raise InputError(f'{config.source}: its "{weight}" is not that of {name}. {advice}')
     if config.rounds_weights:
         logger.warning(
             "The adapters were trained on a base rounded to %s, which PEFT does not round.",
             config.weight_dtype,
+        )
+    if not set(tokenizer.eos_ids) <= set(pretrained.tokenizer.eos_ids):
+        logger.warning(
+            "PEFT stops at the base's end token, and reads no generation_config.json. Give "
+            "`generate` the argument eos_token_id=%s.",
+            list(tokenizer.eos_ids),
         )
     return base

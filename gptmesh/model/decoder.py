@@ -13,10 +13,11 @@ from gptmesh.errors import InputError
 from gptmesh.model.cost import Cost, Slices
 from gptmesh.model.layers.base import Layer, Tensor, Weight, WeightSpec, ops
 from gptmesh.model.layers.blocks import Block
-from gptmesh.model.layers.linear import Adapter, Linear, flops_of
+from gptmesh.model.layers.linear import Adapter, Linear
 from gptmesh.model.layers.mixers import OwnSequence
 from gptmesh.model.layers.norms import norm_of
-from gptmesh.model.layers.positions import Embedding, Rotary, token_table
+from gptmesh.model.layers.positions import Embedding, Rotary
+from gptmesh.model.layers.tables import TokenTable
 
 if TYPE_CHECKING:
     from gptmesh.model.scope import Scope
@@ -29,7 +30,7 @@ def decoder_of(config: Config) -> Decoder:
         Embedding.of(config),
         tuple(Block.of(config, *layer) for layer in enumerate(config.layer_attention)),
         norm_of(config, "ln_f"),
-        own_table=token_table(config, "head") if config.no_weight_tie else None,
+        own_table=TokenTable.of(config, "head") if config.no_weight_tie else None,
         soft_cap=config.logit_soft_cap,
         reversible=config.reversible,
         causal=not config.mlm_training,
@@ -53,7 +54,7 @@ def _with_adapters(decoder: Decoder, config: Config) -> Decoder:
             return dataclasses.replace(layer, spec=dataclasses.replace(layer.spec, trainable=False))
         if isinstance(layer, Linear) and layer.name in targets:
             return dataclasses.replace(layer, adapter=Adapter.beside(layer.kernel, config))
-        return layer
+        return layer.beside_adapters(config) if isinstance(layer, TokenTable) else layer
 
     return decoder.map(adapted)
 
@@ -65,7 +66,7 @@ class Decoder(Layer):
     embedding: Embedding
     blocks: tuple[Block, ...]
     final_norm: Layer
-    own_table: Weight | None  # For the output, unless that is tied to the embedding.
+    own_table: TokenTable | None  # For the output, unless that is tied to the embedding.
     soft_cap: float | None
     reversible: bool
     causal: bool
@@ -107,7 +108,7 @@ class Decoder(Layer):
         return OwnSequence(places, documents, self.causal)
 
     @property
-    def output_table(self) -> Weight:
+    def output_table(self) -> TokenTable:
         """[vocab, embd], which turns last states into logits."""
         return self.own_table or self.embedding.table
 
@@ -125,10 +126,11 @@ class Decoder(Layer):
 
     @property
     def has_frozen_table(self) -> bool:
-        return not self.output_table.spec.trainable
+        """Whether at most a few of the output table's rows get a gradient."""
+        return self.output_table.trained_ids is not None
 
     def own_flops(self, n_ctx: int) -> float:
-        return flops_of(self.output_table.spec) * self.output_table.spec.size
+        return (4 if self.has_frozen_table else 6) * self.output_table.spec.size
 
     def blocks_cost(self, on: Slices, recomputes: bool) -> Cost:
         again, whole = recomputes or self.reversible, Cost()

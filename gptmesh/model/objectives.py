@@ -24,25 +24,32 @@ class Microbatch(NamedTuple):
     examples: Tensor | None = None  # If they are packed: their numbers within each row.
 
 
+class Ends(NamedTuple):
+    """The last states and the output table, whose product is the logits."""
+
+    hidden: Tensor
+    table: Tensor
+    trained: Tensor  # The table, or the change to it that is trained in its place.
+
+
 class Model(NamedTuple):
     """A decoder, and its weights in one mesh graph."""
 
     decoder: Decoder
     scope: Scope
 
-    def ends(self, batch: Microbatch) -> list[Tensor]:
-        """The last states and the output table, whose product is the logits."""
+    def ends(self, batch: Microbatch) -> Ends:
         keys = self.decoder.own_sequence(batch.tokens, batch.places, batch.examples)
         scope = dataclasses.replace(self.scope, keys=keys)
         hidden = self.decoder((batch.tokens, batch.positions), scope)
-        return [hidden, self.decoder.output_table.read(scope, hidden)]
+        return Ends(hidden, *self.decoder.output_table.read_to_train(scope, hidden))
 
 
 class Inputs(NamedTuple):
     """What a loss is made from."""
 
     decoder: Decoder
-    ends: list[Tensor]
+    ends: Ends
     reference: Model | None  # The frozen model that it is compared with, if any.
     batch: Microbatch
     weight: Tensor  # The gradients are those of this times the sum of the losses.
@@ -82,11 +89,11 @@ class Objective:
         results = self.loss(Inputs(model.decoder, ends, reference, batch, weight))
         sums, seeds = results[: len(self.figures)], list(results[len(self.figures) :])
         trained = [model.scope.weights[name] for name in model.decoder.trainable_names]
-        return [*sums, *ops.gradients(ends, trained, seeds, operations)]
+        return [*sums, *ops.gradients([ends.hidden, ends.trained], trained, seeds, operations)]
 
     def cost(self, on: Slices, decoder: Decoder) -> Cost:
         """The loss goes by chunks of tokens, and makes its gradients in the same pass."""
-        trainable = decoder.output_table.spec.trainable
+        trainable = not decoder.has_frozen_table
         chunks = -(-on.tokens // on.tiling.loss_tokens(on.vocab))
         tiles = -(-on.vocab // on.tiling.loss_ids(on.vocab))
         logits, table = on.tokens * on.vocab, on.vocab * on.embd * FLOAT
@@ -100,13 +107,14 @@ class Objective:
         work += by_chunk * chunks + on.sum_activations(on.tokens * on.embd, "vocab")
         # The table's gradient is made in tiles, which are joined once the logits are gone.
         largest = max(logits / chunks * on.itemsize, table * trainable)
+        largest += table * bool(trainable and decoder.output_table.change)  # Their sum.
         return Cost(0, largest + 3 * on.branch, work)
 
 
 def _token_loss(inputs: Inputs, criterion: Any, factors: Tensor | None = None) -> ops.Loss:
-    (hidden, table), frozen = inputs.ends, inputs.decoder.has_frozen_table
+    (hidden, table, _), ids = inputs.ends, inputs.decoder.output_table.trained_ids
     labels = inputs.batch.labels
-    return ops.training_loss(hidden, table, labels, inputs.weight, criterion, frozen, factors)
+    return ops.training_loss(hidden, table, labels, inputs.weight, criterion, ids, factors)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -139,7 +147,7 @@ class Preference(Objective):
         batch, head = inputs.batch, inputs.decoder.head
         nlls = [
             ops.token_scores(hidden, table, batch.labels, head).nll
-            for hidden, table in (inputs.ends, inputs.reference.ends(batch))
+            for hidden, table, _ in (inputs.ends, inputs.reference.ends(batch))
         ]
         *sums, slopes = ops.preferences([*nlls, batch.labels, batch.examples], self.beta)
         return [*sums, *_token_loss(inputs, ops.CrossEntropy(head), slopes)[1:]]
@@ -159,11 +167,11 @@ class Distillation(Objective):
 
     def loss(self, inputs: Inputs) -> Sequence[Tensor]:
         assert inputs.reference is not None
-        head, frozen = inputs.decoder.head, inputs.decoder.has_frozen_table
+        head, ids = inputs.decoder.head, inputs.decoder.output_table.trained_ids
         teacher = ops.Head(self.teacher_ids or head.n_vocab, inputs.reference.decoder.soft_cap)
         rule = ops.Distilling(head, teacher, self.temperature, self.share)
         theirs, labels = inputs.reference.ends(inputs.batch), inputs.batch.labels
-        return ops.distillation_loss(inputs.ends, theirs, labels, inputs.weight, rule, frozen)
+        return ops.distillation_loss(inputs.ends[:2], theirs[:2], labels, inputs.weight, rule, ids)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -173,8 +181,8 @@ class CustomObjective(Objective):
     function: Callable[..., Any]
 
     def loss(self, inputs: Inputs) -> Sequence[Tensor]:
-        decoder, (hidden, table), _, batch, weight = inputs
-        settings = decoder.head, decoder.has_frozen_table
+        decoder, (hidden, table, _), _, batch, weight = inputs
+        settings = decoder.head, decoder.output_table.trained_ids
         return ops.custom_loss(self.function, hidden, table, batch.labels, weight, *settings)
 
     def cost(self, on: Slices, decoder: Decoder) -> Cost:

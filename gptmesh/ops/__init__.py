@@ -34,6 +34,7 @@ from gptmesh.ops.pointwise import (
 )
 from gptmesh.ops.preferences import compare_pairs, pair_starts, preferences
 from gptmesh.ops.scores import token_scores
+from gptmesh.ops.token_rows import changed_table, one_hot
 
 gradients = mtf.gradients
 
@@ -61,6 +62,7 @@ __all__ = [
     "cached_custom_attention",
     "cached_linear_attention",
     "cast",
+    "changed_table",
     "compare_pairs",
     "custom_attention",
     "custom_layer",
@@ -80,6 +82,7 @@ __all__ = [
     "lookup",
     "norm",
     "number_documents",
+    "one_hot",
     "pair_starts",
     "preferences",
     "project",

@@ -18,6 +18,7 @@ from gptmesh.ops.dense import against_rows
 from gptmesh.ops.heads import heads_first
 from gptmesh.ops.logits import Head
 from gptmesh.ops.loss import Loss, accumulate, even_parts
+from gptmesh.ops.token_rows import TrainedIds, table_gradient
 
 Function = Callable[..., tf.Tensor]
 
@@ -132,7 +133,7 @@ def _loss(
     *,
     call: Function,
     head: Head,
-    frozen: bool,
+    trained: TrainedIds,
     most_tokens: int,
 ) -> list[tf.Tensor]:
     rows, labels = as_matrix(hidden, 1), tf.reshape(labels, [-1])
@@ -146,9 +147,11 @@ def _loss(
         losses = checked(call, call(logits, tf.maximum(y, 0)), y.shape)
         part = tf.reduce_sum(tf.where(y >= 0, losses, 0.0))
         dx, d_part = tf.gradients(part, inputs, weight, unconnected_gradients="zero")
+        d_part = tf.gather(d_part, trained) if trained else d_part
         total, d_table = total + part, accumulate(d_table, d_part)
         d_rows.append(dx)
-    return [total, tf.reshape(tf.concat(d_rows, 0), hidden.shape), *([] if frozen else [d_table])]
+    d_hidden = tf.reshape(tf.concat(d_rows, 0), hidden.shape)
+    return [total, d_hidden, *([] if trained == () else [d_table])]
 
 
 def custom_loss(
@@ -158,16 +161,17 @@ def custom_loss(
     labels: mtf.Tensor,
     weight: mtf.Tensor,
     head: Head,
-    frozen: bool,
+    trained: TrainedIds,
 ) -> Loss:
     """`training_loss`, where `call(logits [tokens, vocab], labels)` gives each token's loss."""
     hidden, table = gathered(hidden, "embd"), gathered(gathered(table, "embd"), "vocab")
     rows = labels.shape.dims
-    results = [Output([], tf.float32, rows), Output.like(hidden), Output.like(table, rows)]
+    results = [Output([], tf.float32, rows), Output.like(hidden)]
+    results += table_gradient(table, trained, rows)
     inputs = [hidden, table, labels, weight]
     most = table.mesh.tiling.loss_tokens(table.shape[0].size)
     total, d_hidden, *d_table = Fused(
-        _loss, inputs, results[: 3 - frozen], call=call, head=head, frozen=frozen, most_tokens=most
+        _loss, inputs, results, call=call, head=head, trained=trained, most_tokens=most
     ).outputs
-    d_table = [scattered(scattered(x, "vocab"), "embd") for x in d_table]
+    d_table = [scattered(x if trained else scattered(x, "vocab"), "embd") for x in d_table]
     return Loss(total, scattered(d_hidden, "embd"), *d_table)

@@ -1,7 +1,7 @@
 """The distillation loss (Hinton et al., 2015) and its gradients, a chunk of tokens at a time."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from gptmesh.kernels.operation import Kernels
@@ -14,6 +14,7 @@ from gptmesh.mesh.weight_copies import cast_weight
 from gptmesh.ops.logits import Head
 from gptmesh.ops.loss import Loss, accumulate, even_parts
 from gptmesh.ops.matmul import matmul
+from gptmesh.ops.token_rows import TrainedIds, table_gradient, trained_columns
 
 _LEAST_CHUNK_TOKENS = 128
 
@@ -23,6 +24,10 @@ class Distilling(NamedTuple):
     teacher: Head
     temperature: float
     share: float  # Of the divergence from the teacher. The rest is the labels' cross-entropy.
+
+    def shares(self, labels: tf.Tensor) -> tf.Tensor:
+        """A teacher that lacks a label's id would teach the model never to write it."""
+        return self.share * to_float32(labels < self.teacher.n_vocab)
 
     def centred(
         self, student: tf.Tensor, teacher: tf.Tensor, ids: tf.Tensor, tops: tf.Tensor | None = None
@@ -56,7 +61,8 @@ def _gradient(
     from_label = tf.exp(student) / totals[0] - to_float32(tf.equal(labels[:, None], products[2]))
     soft_student, soft_teacher = (tf.exp(x / rule.temperature) for x in (student, teacher))
     from_teacher = (soft_student / totals[1] - soft_teacher / totals[2]) * rule.temperature
-    gradient = (1 - rule.share) * from_label + rule.share * from_teacher
+    share = rule.shares(labels)[:, None]
+    gradient = (1 - share) * from_label + share * from_teacher
     return tf.cast(gradient * rule.student.slope(products[0]) * weights[:, None], products[0].dtype)
 
 
@@ -75,7 +81,7 @@ def _distill(
     *,
     dims: tuple[mtf.Dimension, mtf.Dimension],
     rule: Distilling,
-    frozen: bool,
+    trained: TrainedIds,
     tiling: Tiling,
     multiply: Callable[..., tf.Tensor] = _multiply,
 ) -> Steps:
@@ -94,14 +100,19 @@ def _distill(
         sums = yield Sum(_sums(y, *products, rule=rule), [vocab])
         log_totals, scored = tf.math.log(sums[:3]), to_float32(y >= 0)
         divergence = sums[3] / sums[2] + log_totals[1] - log_totals[2]
-        losses = (1 - rule.share) * (log_totals[0] - sums[4])
-        losses += rule.share * rule.temperature**2 * divergence
+        share = rule.shares(y)
+        losses = (1 - share) * (log_totals[0] - sums[4])
+        losses += share * rule.temperature**2 * divergence
         total += tf.reduce_sum(losses * scored)
         d_logits = _gradient(y, scored * weight, sums, *products, rule=rule)
         d_rows.append(multiply(d_logits, table))
-        if not frozen:
-            d_table = accumulate(d_table, multiply(d_logits, x, transpose_a=True))
-    return total, tf.reshape(tf.concat(d_rows, 0), hidden.shape), *([] if frozen else [d_table])
+        if trained != ():
+            part = multiply(trained_columns(d_logits, trained, ids), x, transpose_a=True)
+            d_table = accumulate(d_table, part)
+    if trained:
+        d_table = yield Sum(d_table, [vocab])
+    d_hidden = tf.reshape(tf.concat(d_rows, 0), hidden.shape)
+    return total, d_hidden, *([] if d_table is None else [d_table])
 
 
 def _native_distill(kernels: Kernels, *slices: tf.Tensor, **settings: Any) -> Steps:
@@ -109,25 +120,25 @@ def _native_distill(kernels: Kernels, *slices: tf.Tensor, **settings: Any) -> St
 
 
 def distillation_loss(
-    student: list[mtf.Tensor],
-    teacher: list[mtf.Tensor],
+    student: Sequence[mtf.Tensor],
+    teacher: Sequence[mtf.Tensor],
     labels: mtf.Tensor,
     weight: mtf.Tensor,
     rule: Distilling,
-    frozen: bool,
+    trained: TrainedIds,
 ) -> Loss:
     """Like `training_loss`. Each model is its last states and its table, of one vocabulary."""
     (hidden, table), rows = student, labels.shape.dims
     vocab, embd = table.shape
-    results = [Output([], tf.float32, rows), Output.like(hidden, [vocab]), Output.like(table, rows)]
+    results = [Output([], tf.float32, rows), Output.like(hidden, [vocab])]
     op = Fused(
         _distill,
         [*student, *teacher, labels, indices(table.mesh, vocab), weight],
-        results[: 3 - frozen],
+        results + table_gradient(table, trained, rows),
         native=Native(_native_distill),
         dims=(vocab, embd),
         rule=rule,
-        frozen=frozen,
+        trained=trained,
         tiling=table.mesh.tiling,
     )
     return Loss(*op.outputs)

@@ -15,6 +15,7 @@ from gptmesh.ops.dense import against_rows
 from gptmesh.ops.logits import Criterion, CrossEntropy, Tile, tile_parts
 from gptmesh.ops.matmul import matmul
 from gptmesh.ops.scores import native_score_parts
+from gptmesh.ops.token_rows import TrainedIds, table_gradient, trained_columns
 
 
 class Loss(NamedTuple):
@@ -61,7 +62,7 @@ def _loss(
     *,
     dims: tuple[mtf.Dimension, mtf.Dimension],
     criterion: Criterion,
-    frozen: bool,
+    trained: TrainedIds,
     tiling: Tiling,
 ) -> Steps:
     vocab, embd = dims
@@ -89,15 +90,18 @@ def _loss(
                 d_tile = _tile_gradient(tile, y, weights, *statistics, criterion=criterion)
             dx = accumulate(dx, tf.matmul(d_tile, part))
             done = [dx]
-            if not frozen:
-                d_table = tf.matmul(d_tile, scaled_x, transpose_a=True)
+            if trained != ():
+                columns = trained_columns(d_tile, trained, tile.ids)
+                d_table = tf.matmul(columns, scaled_x, transpose_a=True)
                 d_tables[index] = accumulate(d_tables.get(index), d_table)
                 done.append(d_tables[index])
         d_rows.append(dx)
     d_hidden = tf.cast(
         tf.reshape(_scaled(tf.concat(d_rows, 0), factors), hidden.shape), hidden.dtype
     )
-    return total, d_hidden, *([] if frozen else [tf.concat(list(d_tables.values()), 0)])
+    if trained:
+        return total, d_hidden, (yield Sum(tf.add_n(list(d_tables.values())), [vocab]))
+    return total, d_hidden, *([tf.concat(list(d_tables.values()), 0)] if d_tables else [])
 
 
 def accumulate(total: tf.Tensor | None, part: tf.Tensor) -> tf.Tensor:
@@ -115,25 +119,25 @@ def _native_loss(
     *,
     dims: tuple[mtf.Dimension, mtf.Dimension],
     criterion: CrossEntropy,
-    frozen: bool,
+    trained: TrainedIds,
     tiling: Tiling,
 ) -> Steps:
     """Takes the whole vocabulary at once: the logits are overwritten with their gradient."""
     (vocab, embd), head = dims, criterion.head
     rows, labels = as_matrix(hidden, 1), tf.reshape(labels, [-1])
     # Each chunk rewrites the table's whole gradient, so small chunks pay only if it is frozen.
-    most = tiling.loss_tokens(ids.shape[0])
+    most, frozen = tiling.loss_tokens(ids.shape[0]), trained is not None
     chunks = even_parts(rows.shape[0], most // 2 if frozen else most)
     sums: list[tf.Tensor] = []
     d_rows: list[tf.Tensor] = []
-    d_table: list[tf.Tensor] = []  # The sum so far, unless the table is frozen.
+    d_table: list[tf.Tensor] = []  # The sum so far, if any row is trained.
     # Adapters are often trained on answers alone. No all-reduce is given a size that varies.
     skips_unscored = frozen and (ids.shape[0], rows.shape[1]) == (vocab.size, embd.size)
     for x, y, scaled_x in _in_chunks(rows, labels, factors, chunks):
         shape = x.shape
         if skips_unscored:  # The first row always stays, since kernels take no empty tensor.
             kept = tf.where((y >= 0) | tf.equal(tf.range(shape[0]), 0))
-            x, y = tf.gather_nd(x, kept), tf.gather_nd(y, kept)
+            x, y, scaled_x = (tf.gather_nd(part, kept) for part in (x, y, scaled_x))
         with tf.control_dependencies(d_rows[-1:] + d_table):  # One chunk's logits at a time.
             logits = matmul(kernels, x, table, transpose_b=True)
         logits = yield Sum(logits, [embd])
@@ -150,14 +154,17 @@ def _native_loss(
         sums.append(losses)
         dx = matmul(kernels, d_logits, table)
         d_rows.append(tf.scatter_nd(kept, dx, shape) if skips_unscored else dx)
-        if not frozen:
+        if trained != ():
             so_far = d_table[0] if d_table else None
+            columns = trained_columns(d_logits, trained, ids)
             d_table = [
                 matmul(
-                    kernels, d_logits, scaled_x, transpose_a=True, dtype=tf.float32, addend=so_far
+                    kernels, columns, scaled_x, transpose_a=True, dtype=tf.float32, addend=so_far
                 )
             ]
     d_hidden = tf.reshape(_scaled(tf.concat(d_rows, 0), factors), hidden.shape)
+    if trained:
+        d_table = [(yield Sum(d_table[0], [vocab]))]
     return tf.reduce_sum(tf.concat(sums, 0)), d_hidden, *d_table
 
 
@@ -167,14 +174,14 @@ def training_loss(
     labels: mtf.Tensor,
     weight: mtf.Tensor,
     criterion: Criterion,
-    frozen: bool = False,
+    trained: TrainedIds = None,
     factors: mtf.Tensor | None = None,
 ) -> Loss:
     """Scores hidden [batch, sequence, embd] against table [vocab, embd], where labels >= 0.
 
     `total` is the sum of the tokens' losses. The gradients are those of `weight` times that and
-    any z-loss; a `frozen` table gets none. `factors` [batch, sequence] multiply each token's share
-    of the gradients.
+    any z-loss; the table's has a row for each `trained` id. `factors` [batch, sequence] multiply
+    each token's share of the gradients.
     """
     vocab, embd = table.shape
     rows = labels.shape.dims
@@ -190,11 +197,11 @@ def training_loss(
             weight,
             *([factors] if factors is not None else []),
         ],
-        results if frozen else [*results, Output.like(table, rows)],
+        results + table_gradient(table, trained, rows),
         native=Native(_native_loss) if is_usual else None,
         dims=(vocab, embd),
         criterion=criterion,
-        frozen=frozen,
+        trained=trained,
         tiling=table.mesh.tiling,
     )
     return Loss(*op.outputs)

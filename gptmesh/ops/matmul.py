@@ -3,13 +3,14 @@
 from gptmesh.kernels.operation import Kernels
 from gptmesh.mesh.kernel import as_matrix, to_float32
 from gptmesh.mesh.packed import Packed, matrix_input
+from gptmesh.ops.token_rows import ChangedTable
 from gptmesh.runtime import sizes, tf
 
 
 def matmul(
     kernels: Kernels,
     a: tf.Tensor,
-    b: tf.Tensor | Packed,
+    b: tf.Tensor | Packed | ChangedTable,
     summed_axes: int = 1,
     *,
     transpose_a: bool = False,
@@ -23,6 +24,9 @@ def matmul(
     A transposed side has its two groups of axes the other way round. The result is in `dtype`, or
     else in the type of `a`.
     """
+    if isinstance(b, ChangedTable):
+        plain = matmul(kernels, a, b.base, transpose_b=transpose_b, dtype=dtype)
+        return b.corrected(plain, a, transpose_b)
     rows = slice(summed_axes, None) if transpose_a else slice(-summed_axes)
     columns = b.shape[:-summed_axes] if transpose_b else b.shape[summed_axes:]
     row_axes = len(columns) if transpose_b else summed_axes

@@ -77,14 +77,14 @@ def _uses(config: Config) -> dict[str, _Use]:
     decoder, specs = decoder_of(config), weight_specs(config)
     blocks = collections.Counter(block.name for block in decoder.blocks)
     first_block, uses = decoder.blocks[0].name, {}
-    embedded = dict(decoder.embedding.find(Weight))
+    embedded, projected = (dict(x.find(Weight)) for x in (decoder.embedding, decoder.output_table))
     for name, spec in specs.items():
         group = name.split("/")[0]
         if group in blocks:
             first = int(group == first_block)
             uses[name] = _Use(spec, True, first, blocks[group] - first)
         else:
-            later = name == decoder.output_table.name or name not in embedded
+            later = name in projected or name not in embedded
             uses[name] = _Use(spec, False, int(name in embedded), int(later))
     return uses
 

@@ -14,8 +14,9 @@ from gptmesh import ownership
 from gptmesh.cluster.job import ONE_PROCESS, Job
 from gptmesh.config import Config
 from gptmesh.errors import InputError
+from gptmesh.model.new_rows import GrownWeights
 from gptmesh.model.second_model import needs_second_model, placed_beside
-from gptmesh.model.weights import Region, Weights, weight_shapes, whole, without_adapters
+from gptmesh.model.weights import Weights, weight_shapes, whole, without_adapters
 from gptmesh.runs.checkpoint import Checkpoint, DamagedCheckpoint, Snapshot, write_checkpoint
 from gptmesh.runs.checkpoints import Checkpoints
 from gptmesh.runs.sources import StoredModel, initial_snapshot, open_model
@@ -49,11 +50,12 @@ def open_teacher(config: Config, tokenizer: Tokenizer | None, job: Job) -> Store
 
 
 def _has_same_ids(theirs: Tokenizer, ours: Tokenizer) -> bool:
-    """A chat model and its base end texts with different tokens of the same vocabulary."""
-    return (
-        theirs.n_vocab == ours.n_vocab
-        and Tokenizer.from_json(theirs.to_json(), ours.eos_id).fingerprint == ours.fingerprint
-    )
+    """A chat model may end texts with another token than its base, and may have added some."""
+    fewer, more = sorted((theirs, ours), key=lambda tokenizer: tokenizer.n_vocab)
+    try:
+        return Tokenizer.from_json(more.to_json(), fewer.eos_id).agrees_with(fewer)
+    except InputError:  # It lacks that id.
+        return False
 
 
 def keep_reference(config: Config, start: Snapshot) -> None:
@@ -78,19 +80,24 @@ def keep_reference(config: Config, start: Snapshot) -> None:
     ownership.make_room(kept.folder, ownership.CHECKPOINTS)
     with waiting("Copying the reference model"):
         write_checkpoint(
-            kept.path(0), pieces, step=0, config=model.config, tokenizer=None, memory={}
+            kept.path(0), pieces, step=0, config=model.config, tokenizer=model.tokenizer, memory={}
         )
 
 
-def open_reference(config: Config, start: Snapshot | None, job: Job) -> Reference:
+def open_reference(
+    config: Config, start: Snapshot | None, job: Job, tokenizer: Tokenizer | None = None
+) -> Reference:
     kept = kept_reference(config.model_path)
     if kept.is_finished(0):
         checkpoint = kept.open(0, job, weights_only=True)
-        model = StoredModel(checkpoint.config, None, checkpoint.snapshot())
+        model = StoredModel(checkpoint.config, checkpoint.tokenizer(), checkpoint.snapshot())
     else:
         model = _from_source(config, start, job)
     assert config.n_vocab is not None and model.config.n_vocab is not None
-    weights, n_ids = _ZeroPadded(model.snapshot.weights), min(config.n_vocab, model.config.n_vocab)
+    weights = GrownWeights(model.snapshot.weights, config.n_vocab, {})
+    n_ids = min(config.n_vocab, model.config.n_vocab)
+    if tokenizer and model.tokenizer and model.tokenizer.n_vocab < tokenizer.n_vocab:
+        n_ids = min(n_ids, model.tokenizer.n_vocab)  # Its spare rows are not the new tokens'.
     return Reference(placed_beside(model.config, config), weights, n_ids, model)
 
 
@@ -119,7 +126,9 @@ def _from_source(config: Config, start: Snapshot | None, job: Job) -> StoredMode
     for name in dict.fromkeys([own, latest.memory.get(AS_TYPED, {}).get(key) or own]):
         with contextlib.suppress(InputError):  # The source may be gone too.
             named = plain.replace(**{key: name})
-            model = _teacher(named, job) or StoredModel(plain, None, _first_weights(named, job))
+            model = _teacher(named, job) or StoredModel(
+                plain, None, _first_weights(named, latest.tokenizer(), job)
+            )
             if DIGEST in latest.memory and digest_of(model) == latest.memory[DIGEST]:
                 return model
     source = config.teacher or config.init_from or "the run's start"
@@ -133,23 +142,12 @@ def _teacher(config: Config, job: Job) -> StoredModel | None:
     return open_model(config.teacher, job=job).merged() if config.teacher else None
 
 
-def _first_weights(config: Config, job: Job) -> Snapshot:
-    """An import has them as its step 0."""
-    with contextlib.suppress(DamagedCheckpoint):
-        return Checkpoint(Checkpoints(config.model_path).path(0)).snapshot()
-    return initial_snapshot(config, job)
-
-
-class _ZeroPadded:
-    def __init__(self, weights: Weights) -> None:
-        self.shapes, self._weights = weights.shapes, weights
-
-    def read(self, name: str, region: Region | None = None) -> np.ndarray:
-        shape = self.shapes[name]
-        if not region or region[0].stop <= shape[0]:
-            return self._weights.read(name, region)
-        rows, *others = region
-        values = np.zeros([part.stop - part.start for part in region], np.float32)
-        if (count := shape[0] - rows.start) > 0:
-            values[:count] = self._weights.read(name, (slice(rows.start, shape[0]), *others))
-        return values
+def _first_weights(config: Config, tokenizer: Tokenizer | None, job: Job) -> Snapshot:
+    try:  # An import has them as its step 0.
+        first = Checkpoint(Checkpoints(config.model_path).path(0))
+        source = StoredModel(first.config, first.tokenizer(), first.snapshot())
+    except DamagedCheckpoint:
+        if not config.init_from:
+            return initial_snapshot(config, job)
+        source = open_model(config.init_from, job=job).merged()
+    return initial_snapshot(config, job, source.with_tokenizer(tokenizer) if tokenizer else source)

@@ -1,14 +1,15 @@
 """Where weights come from: a run folder, a config that names one, or a Hugging Face model."""
 
+import contextlib
 import dataclasses
 import difflib
 import json
 import logging
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from gptmesh import storage
-from gptmesh.cluster.job import Job
+from gptmesh.cluster.job import ONE_PROCESS, Job
 from gptmesh.config import (
     ADAPTER_KEYS,
     SHAPE_KEYS,
@@ -22,10 +23,12 @@ from gptmesh.config import (
 )
 from gptmesh.errors import InputError
 from gptmesh.interop.formats import export
-from gptmesh.model.adapters import merge_adapters
+from gptmesh.model.adapters import merge_adapters, other_base_weight
 from gptmesh.model.initial import InitialWeights
+from gptmesh.model.new_rows import with_new_rows
+from gptmesh.model.stacking import stack_adapters
 from gptmesh.model.weights import Weights, weight_specs
-from gptmesh.runs.checkpoint import Checkpoint, Snapshot
+from gptmesh.runs.checkpoint import Checkpoint, DamagedCheckpoint, Snapshot
 from gptmesh.runs.checkpoints import Checkpoints
 from gptmesh.text_files import read_text
 from gptmesh.tokenizer import Tokenizer
@@ -34,6 +37,7 @@ from gptmesh.waiting import waiting
 logger = logging.getLogger(__name__)
 
 Step = int | str  # A number, "latest" or "best".
+SOURCE_STEP = "source_step"  # In a checkpoint's memory, if its source had adapters.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -54,6 +58,21 @@ class StoredModel:
         config, weights = merge_adapters(self.config, self.snapshot.weights)
         return StoredModel(config, self.tokenizer, Snapshot(weights, self.snapshot.step))
 
+    def with_tokenizer(self, tokenizer: Tokenizer) -> "StoredModel":
+        """With first rows for the tokens that it adds, in larger tables if none are spare."""
+        own = self.tokenizer
+        if own is None or tokenizer.n_vocab <= own.n_vocab:
+            return dataclasses.replace(self, tokenizer=tokenizer)
+        merged, like = self.merged(), {}
+        for token in range(own.n_vocab, tokenizer.n_vocab):
+            like[token] = [own.eos_id]
+            with contextlib.suppress(InputError):  # A tokenizer of characters may lack some.
+                like[token] = own.encode(tokenizer.decode([token])) or like[token]
+        n_vocab = max(tokenizer.n_vocab, merged.config.n_vocab or 0)
+        ends_like = dict.fromkeys(tokenizer.eos_ids, own.eos_id)
+        weights = with_new_rows(merged.snapshot.weights, n_vocab, like, ends_like)
+        return StoredModel(merged.config.replace(n_vocab=n_vocab), tokenizer, Snapshot(weights))
+
     def for_inference(self) -> "StoredModel":
         """Merged, unless the weights are to be rounded, which would round the adapters away."""
         return self if self.config.rounds_weights else self.merged()
@@ -61,7 +80,10 @@ class StoredModel:
     def export(self, kind: str, output: str, dtype: str = "float32") -> None:
         weights, tokenizer = self.snapshot.weights, self._exported_tokenizer()
         with waiting(f"Exporting to {output}"):
-            export(kind, self.config, weights, tokenizer, output, dtype, self.step)
+            config = self.config
+            if kind == "peft":
+                config, weights = _on_first_base(config, self.snapshot)
+            export(kind, config, weights, tokenizer, output, dtype, self.step)
 
     def _exported_tokenizer(self) -> Tokenizer | None:
         """An `eos_id` or `n_ctx` that the user set replaces the stored one."""
@@ -71,6 +93,40 @@ class StoredModel:
         if tokenizer and "n_ctx" in self.overridden and config.n_ctx != tokenizer.settings.context:
             tokenizer = tokenizer.with_context(0)
         return tokenizer
+
+
+def _on_first_base(config: Config, snapshot: Snapshot) -> tuple[Config, Weights]:
+    """With the adapters that its base had merged into it, and so on down, as adapters again."""
+    weights, step, seen = snapshot.weights, snapshot.memory.get(SOURCE_STEP), set()
+    while config.lora_rank and (name := config.init_from) and name not in seen:
+        seen.add(name)
+        for lower in _with_adapters(name):
+            # Rounded weights cannot tell one checkpoint from the next.
+            if config.rounds_weights and lower.snapshot.step != step:
+                continue
+            # Another machine may have merged them to other last bits.
+            if not other_base_weight(config, weights, lower.merged().snapshot.weights, 1e-6):
+                below, step = lower.snapshot.weights, lower.snapshot.memory.get(SOURCE_STEP)
+                config, weights = stack_adapters(lower.config, below, config, weights)
+                break
+    return config, weights
+
+
+def _with_adapters(model: str) -> Iterator[StoredModel]:
+    """A PEFT folder, or each checkpoint of a run with adapters, since that may have gone on."""
+    from gptmesh.interop.hf_source import ModelSource
+
+    if not is_ours(model):
+        if ModelSource(model).adapter_config_path:
+            yield open_model(model, job=ONE_PROCESS)
+        return
+    with contextlib.suppress(InputError):  # It may be gone.
+        config = run_config(model, ())
+        for kept in (Checkpoints(config.model_path), Checkpoints(config.model_path, "best")):
+            for step in reversed(kept.steps() if config.lora_rank else []):
+                with contextlib.suppress(DamagedCheckpoint):
+                    checkpoint = Checkpoint(kept.path(step))
+                    yield StoredModel(checkpoint.config, None, checkpoint.snapshot())
 
 
 def open_model(

@@ -90,10 +90,32 @@ class Tokenizer:
         changed.settings = dataclasses.replace(self.settings, context=context)
         return changed
 
+    def with_tokens(self, tokens: Sequence[tokenizers.AddedToken]) -> "Tokenizer":
+        """One in which these have the next ids."""
+        if not tokens:
+            return self
+        inner = parse_tokenizer(self._json)
+        inner.add_tokens(list(tokens))
+        changed = type(self)(inner, self.eos_id, None, self.settings)
+        if changed.n_vocab != self.n_vocab + len(tokens):
+            raise InputError(
+                f"the tokenizer's ids have gaps, so {tokens[0].content!r} cannot be added. Add it "
+                "to its tokenizer.json."
+            )
+        return changed
+
     def with_chat_template(self, template: str | None = None) -> "Tokenizer":
         """A tokenizer that keeps `template`, or its own, and ends samples at its closing token."""
         from gptmesh.tokenizer.chat import ChatTemplate
 
+        changed = self.with_template_text(template)
+        closing_ids = ChatTemplate.of(changed).closing_ids
+        changed.eos_ids = tuple(dict.fromkeys((self.eos_id, *self.eos_ids, *closing_ids)))
+        changed.settings = dataclasses.replace(changed.settings, eos_ids=changed.eos_ids)
+        return changed
+
+    def with_template_text(self, template: str | None) -> "Tokenizer":
+        """`with_chat_template`, before the closing token is known."""
         # An export must give the template the same `bos_token` and `eos_token` as training does.
         config = self.settings.tokenizer_config | {"bos_token": None} | self.named_tokens()
         if template is not None:
@@ -102,9 +124,6 @@ class Tokenizer:
             config["chat_template"] = template
         changed = copy.copy(self)
         changed.settings = dataclasses.replace(self.settings, tokenizer_config=config)
-        closing_ids = ChatTemplate.of(changed).closing_ids
-        changed.eos_ids = tuple(dict.fromkeys((self.eos_id, *self.eos_ids, *closing_ids)))
-        changed.settings = dataclasses.replace(changed.settings, eos_ids=changed.eos_ids)
         return changed
 
     def reading_special_tokens(self) -> "Tokenizer":

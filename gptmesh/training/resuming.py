@@ -72,7 +72,7 @@ def _require_same_tokenizer(config: Config, before: Config, own: Tokenizer | Non
     spec = config.tokenizer
     if config.datasets or config.init_from or own is None or spec == before.tokenizer:
         return
-    if spec == "chars" or load_tokenizer(spec).fingerprint != own.fingerprint:
+    if spec == "chars" or not load_tokenizer(spec).agrees_with(own):
         raise InputError(
             f'{config.model_path}: was trained with "tokenizer" {before.tokenizer}, not {spec}. '
             "Set that again, or start afresh with --new."

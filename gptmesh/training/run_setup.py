@@ -34,12 +34,26 @@ from gptmesh.runs.job import described, has_devices_for, require_same_weights
 from gptmesh.runs.links import lies_in
 from gptmesh.runs.plan_inputs import matrices_fit_bfloat16, sources_of_run
 from gptmesh.runs.reference import keep_reference, open_teacher
-from gptmesh.runs.sources import StoredModel, initial_snapshot, open_model, require_same_shape
+from gptmesh.runs.sources import (
+    SOURCE_STEP,
+    StoredModel,
+    initial_snapshot,
+    open_model,
+    require_same_shape,
+)
 from gptmesh.text_files import read_text
 from gptmesh.tokenizer import Tokenizer
 from gptmesh.tokenizer.loading import BUILT_IN_TOKENIZERS
+from gptmesh.tokenizer.new_tokens import missing_markers
 from gptmesh.training import resuming
 from gptmesh.training.run_data import prepare_run_data
+from gptmesh.training.run_tokens import (
+    another_tokenizer,
+    ids_to_train,
+    note_on_tokens,
+    require_new_tokens,
+    with_run_tokenizer,
+)
 from gptmesh.waiting import waiting
 
 logger = logging.getLogger(__name__)
@@ -55,6 +69,7 @@ class Run:
     has_other_data: bool  # Than the checkpoint that it resumes from.
     resumed_config: Config | None  # What the checkpoint that it resumes from was trained with.
     notes: Sequence[str]  # Settings that have no effect. Shown once nothing more can be refused.
+    note_on_tokens: str = ""
 
     @property
     def takes_samples(self) -> bool:
@@ -63,6 +78,8 @@ class Run:
     def write_description(self) -> None:
         """The chief writes the config, tokenizer and reference model. The other ranks wait."""
         self.job.from_chief("the description", self._write_description)
+        if self.note_on_tokens:
+            logger.info("%s", self.note_on_tokens)
 
     def _write_description(self) -> None:
         folder = self.config.model_path
@@ -112,19 +129,23 @@ def set_up(
     job.require_same("the config", described(config) | counts)
     require_same_weights(source, job)
     template = _chat_template(config, resumed)
-    if data or eval_data:
-        with waiting("Checking the text" if resumed else "Preparing the text"):
-            prepare_run_data(job, data, eval_data, config, source, template, bool(resumed))
-    with job.chief_first():
-        corpus = open_run_corpus(config, order=order_of(resumed.memory if resumed else {}))
-    config = config.replace(n_vocab=config.n_vocab or corpus.n_vocab, eos_id=corpus.eos_id)
+    original, files = source, (data, eval_data)
+    source, corpus, tokenizer, uses_template = _open_data(
+        job, config, original, template, *files, resumed
+    )
+    # Only the data shows whether the model's own template is used.
+    may_add = uses_template and data and not resumed and template is None
+    if may_add and tokenizer and (markers := missing_markers(tokenizer)):
+        extended = config.replace(new_tokens=[*config.new_tokens, *markers])
+        source, corpus, tokenizer, _ = _open_data(job, extended, original, template, *files)
+    n_vocab = source.config.n_vocab if source else config.n_vocab or corpus.n_vocab
+    config = config.replace(n_vocab=n_vocab, eos_id=corpus.eos_id)
+    if config.lora_rank and tokenizer and not resumed and not config.train_embeddings:
+        ids = ids_to_train(config, tokenizer, original, uses_template)
+        config = config.replace(lora_token_ids=[*config.lora_token_ids, *ids])
     if config.mask_documents and not corpus.has_text:
         notes.append('"mask_documents" has no effect: examples never see one another.')
         config = config.replace(mask_documents=False)  # Or exports would cut their turns apart.
-    tokenizer = _settle_tokenizer(corpus, source)
-    if tokenizer:
-        chosen = tokenizer if template is None else tokenizer.with_chat_template(template)
-        tokenizer = corpus.with_own_template(chosen)
     if resumed:
         resuming.require_same_run(config, resumed, given.values.get("teacher"), tokenizer)
         config = config.replace(teacher=resumed.config.teacher)
@@ -141,6 +162,8 @@ def set_up(
     )
     other_data = start.memory.get("data", corpus.fingerprint) != corpus.fingerprint
     memory = {**resuming.names_as_given(given), **start.memory, **corpus.memory}
+    if original and original.config.lora_rank and not resumed:
+        memory[SOURCE_STEP] = original.snapshot.step
     start = dataclasses.replace(start, memory=memory)
     for key in {"layout": ["layout"], "mesh": ["mesh_shape", "layout"]}.get(auto or "", []):
         if key in given.overridden and given.values[key] not in (None, getattr(config, key)):
@@ -150,7 +173,42 @@ def set_up(
         notes.append('"reduce_dtype" has no effect: that needs several processes.')
     notes += _unused_settings(given, config, bool(data), bool(eval_data), source, tokenizer)
     before = resumed.config if resumed else None
-    return Run(job, config, corpus, tokenizer, start, other_data, before, notes)
+    of_tokens = note_on_tokens(config, tokenizer, original) if tokenizer and not resumed else ""
+    return Run(job, config, corpus, tokenizer, start, other_data, before, notes, of_tokens)
+
+
+def _open_data(
+    job: Job,
+    config: Config,
+    source: StoredModel | None,
+    template: str | None,
+    data: Sequence[str],
+    eval_data: Sequence[str],
+    resumed: Checkpoint | None = None,
+) -> tuple[StoredModel | None, Corpus, Tokenizer | None, bool]:
+    """The source with any new tokens, the data, its tokenizer, and whether the template is used."""
+    if source:
+        n_before = source.config.n_vocab
+        source = with_run_tokenizer(source, config, template, bool(data), bool(resumed))
+        if config.n_vocab == n_before:
+            config = config.replace(n_vocab=source.config.n_vocab)
+        where = config.init_from or config.model_path
+        require_same_shape(config, source.config, where, keys=["n_vocab"])
+        template = None if source.tokenizer else template
+    if data or eval_data:
+        with waiting("Checking the text" if resumed else "Preparing the text"):
+            prepare_run_data(job, data, eval_data, config, source, template, bool(resumed))
+    with job.chief_first():
+        corpus = open_run_corpus(config, order=order_of(resumed.memory if resumed else {}))
+    tokenizer = _settle_tokenizer(corpus, source)
+    require_new_tokens(config, tokenizer, bool(resumed))
+    if tokenizer is None:
+        return source, corpus, None, False
+    chosen = tokenizer if template is None else tokenizer.with_chat_template(template)
+    tokenizer = corpus.with_own_template(chosen)
+    has_template = tokenizer.settings.tokenizer_config.get("chat_template")
+    in_text = bool(has_template and config.special_tokens_in_text)
+    return source, corpus, tokenizer, tokenizer is not chosen or in_text
 
 
 def _require_sources_to_last(folder: str, *sources: str | None) -> None:
@@ -181,18 +239,21 @@ def _settle_config(
 ) -> Config:
     if source is None:
         return _with_absolute_paths(given.build(), None)
-    inherited = [*SHAPE_KEYS, "eos_id", "family"]
+    inherited = [*SHAPE_KEYS, "eos_id", "family", "chat_template_kwargs"]
     if resumes:
-        inherited += [*ADAPTER_KEYS, *READING_KEYS]
+        inherited += [*ADAPTER_KEYS, *READING_KEYS, "new_tokens"]
         if "mesh_shape" not in given.values and has_devices_for(source.config, job):
             inherited += PLANNED_KEYS  # The same mesh gives the same bits.
     config = given.build(**{key: getattr(source.config, key) for key in inherited})
     config = config.replace(n_vocab=config.n_vocab or source.config.n_vocab, init_from=init_from)
     if resumes:
+        if set(config.lora_token_ids) <= set(source.config.lora_token_ids):  # The run added some.
+            config = config.replace(lora_token_ids=source.config.lora_token_ids)
         require_same_shape(config, source.config, config.model_path, resuming=True)
     else:
         where = init_from or config.model_path
-        require_same_shape(config, source.config, where, keys=SHAPE_KEYS)
+        keys = [key for key in SHAPE_KEYS if key != "n_vocab"]  # New tokens may raise it.
+        require_same_shape(config, source.config, where, keys=keys)
     return _with_absolute_paths(config, source.config if resumes else None)
 
 
@@ -244,10 +305,7 @@ def _settle_tokenizer(corpus: Corpus, source: StoredModel | None) -> Tokenizer |
         return own
     if own and of_data and own.fingerprint != of_data.fingerprint:
         if not own.agrees_with(of_data):
-            raise InputError(
-                "The data was prepared with another tokenizer than the model's. Prepare it with "
-                "the model's tokenizer, or give the text itself with --data."
-            )
+            raise another_tokenizer()
         logger.warning(
             "The data's tokenizer has %d ids and the model's %d, since they differ in their added "
             "tokens. The model's is used.",

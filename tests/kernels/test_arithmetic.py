@@ -250,7 +250,7 @@ def test_the_loss(seed, dtype):
     inputs.add("weight", "", np.float32(0.7))
     check(lambda **x: ops.training_loss(**x, criterion=criterion), reference, inputs, dtype=dtype)
     check(
-        lambda **x: ops.training_loss(**x, criterion=criterion, frozen=True)[:2],
+        lambda **x: ops.training_loss(**x, criterion=criterion, trained=())[:2],
         lambda **x: reference(**x)[:2],
         inputs,
         dtype=dtype,

@@ -25,7 +25,7 @@ from tests.helpers import (
 )
 from tests.interop.families.checks import their_model
 from tests.interop.tiny_models import save_their_model
-from tests.reference_model import reference_logits
+from tests.reference_model import adapted, reference_logits
 from tests.sizes import sized
 
 pytestmark = pytest.mark.usefixtures("uncompiled")
@@ -144,22 +144,19 @@ def test_dpos_loss_and_gradients_are_trls(tmp_path):
 
 def test_dpo_with_adapters_compares_with_the_same_weights_without_them():
     keys = {"objective": "dpo", "lora_rank": 2, "lora_alpha": 2, "lora_targets": ["q_proj", "c_fc"]}
-    config = small_config(**keys, n_ctx=22, train_batch_size=4)
+    config = small_config(**keys, n_ctx=22, train_batch_size=4, lora_token_ids=[3, 36])
     arrays = random_weights(config)
     loss, found = gradients(config, arrays, pair_batch)
-    assert {name.split("/")[2] for name in found} == {"q", "c_fc"}
+    assert {name.split("/")[2] for name in found.keys() - {"wte_change"}} == {"q", "c_fc"}
+    assert found["wte_change"].any()
     leaves = leaves_of(arrays)
-    adapted = dict(leaves)
-    for layer in {name.rpartition("/")[0] for name in found}:
-        change = torch.tensordot(leaves[f"{layer}/lora_a"], leaves[f"{layer}/lora_b"], 1)
-        adapted[f"{layer}/kernel"] = leaves[f"{layer}/kernel"] + change
 
     def gain(prompt, answer):
         ours, base = (
             reference_logits(config, weights, [prompt + answer])[
                 0, len(prompt) - 1 : -1
             ].log_softmax(-1)
-            for weights in (adapted, leaves)
+            for weights in (adapted(config, leaves), leaves)
         )
         return (ours - base.detach())[range(len(answer)), answer].sum()
 
@@ -193,25 +190,36 @@ def distilling(teacher, **keys):
 
 @pytest.mark.parametrize(
     ("n_vocab", "keys", "kernels"),
-    [(270, {"logit_soft_cap": 4}, "native_kernels"), (260, {}, "tensorflow_kernels")],
+    [
+        (270, {"logit_soft_cap": 4}, "native_kernels"),
+        (260, {}, "tensorflow_kernels"),
+        (
+            270,
+            {"lora_rank": 2, "lora_alpha": 2, "lora_token_ids": [7, 265], **on_mesh("x:2 vocab:x")},
+            "native_kernels",
+        ),
+    ],
 )
 def test_distillation_is_plain_pytorchs(teacher, n_vocab, keys, kernels, request):
     request.getfixturevalue(kernels)
     config = distilling(teacher, n_vocab=n_vocab, **keys)
     tokens = np.random.default_rng(0).integers(0, 257, (8, 23), np.int32)  # Two chunks.
+    tokens[:, -1] = n_vocab - 4  # The teacher may lack it, and then has no say.
     labels = np.where(tokens[:, 1:] % 5, tokens[:, 1:], -1)
     arrays = random_weights(config)
     loss, found = gradients(config, arrays, lambda *_: ({"tokens": tokens[:, :-1]}, labels))
     leaves, scored = leaves_of(arrays), labels >= 0
-    ours = reference_logits(config, leaves, tokens[:, :-1])[scored]
+    ours = reference_logits(config, adapted(config, leaves), tokens[:, :-1])[scored]
     theirs = teacher[0](torch.tensor(tokens[:, :-1]).long()).logits.detach().double()[scored]
     wanted = F.pad((theirs[:, :n_vocab] / 1.5).softmax(-1), (0, max(0, n_vocab - 263)))
-    divergence = F.kl_div((ours / 1.5).log_softmax(-1), wanted, reduction="batchmean")
-    expected = 0.3 * F.cross_entropy(ours, torch.tensor(labels[scored]).long())
-    expected += 0.7 * 1.5**2 * divergence
+    divergence = F.kl_div((ours / 1.5).log_softmax(-1), wanted, reduction="none").sum(-1)
+    targets = torch.tensor(labels[scored]).long()
+    share, entropy = 0.7 * (targets < 263), F.cross_entropy(ours, targets, reduction="none")
+    expected = ((1 - share) * entropy + share * 1.5**2 * divergence).mean()
     expected.backward()
     assert loss == pytest.approx(expected.item(), abs=1e-5)
-    assert_all_close(found, {k: x.grad.numpy() for k, x in leaves.items()}, rtol=1e-4, atol=2e-6)
+    assert config.lora_rank or found.keys() == leaves.keys()
+    assert_all_close(found, {k: leaves[k].grad.numpy() for k in found}, rtol=1e-4, atol=2e-6)
 
 
 @pytest.mark.parametrize(("mesh", "keys"), MESHES)

@@ -7,7 +7,7 @@ import itertools
 import math
 from typing import Annotated, Any, Literal
 
-from pydantic import Field
+from pydantic import AfterValidator, Field
 
 from gptmesh.config.keys.group import KeyGroup, key, model_key
 from gptmesh.config.nested import Experts, ExpertSettings, Scaling
@@ -203,6 +203,14 @@ class ModelKeys(KeyGroup):
         "transformers' names such as `q_proj`; all if null.",
     )
     lora_dropout: Fraction = key(0.0, "Dropout on each adapter's input.")
+    lora_token_ids: Annotated[Counts, AfterValidator(lambda ids: tuple(sorted(set(ids))))] = key(
+        (),
+        "Ids whose rows of the token tables are trained beside the adapters. A run adds those of "
+        "[new and untrained tokens](fine-tuning.md#from-a-base-model-to-a-chat-model).",
+    )
+    train_embeddings: Switch = key(
+        False, "With adapters, train the whole of both token tables too."
+    )
 
     @property
     def layer_attention(self) -> tuple[str, ...]:

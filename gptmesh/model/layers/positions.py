@@ -13,22 +13,17 @@ from gptmesh.config.nested import RotaryScaling
 from gptmesh.model.cost import Cost, Slices, Work
 from gptmesh.model.layers.base import Layer, Tensor, Weight, ops
 from gptmesh.model.layers.linear import embd
+from gptmesh.model.layers.tables import TokenTable
 
 if TYPE_CHECKING:
     from gptmesh.model.scope import Scope
-
-
-def token_table(config: Config, name: str) -> Weight:
-    assert config.n_vocab is not None
-    dims = (("vocab", config.n_vocab), *embd(config))
-    return Weight.random(name, dims, config.init_std, packable=True)
 
 
 @dataclasses.dataclass(frozen=True)
 class Embedding(Layer):
     """Ids and positions [batch, sequence] to float32 [batch, sequence, embd]."""
 
-    table: Weight
+    table: TokenTable
     positions: Layer | None
     scale: float
     dropout: float
@@ -38,11 +33,11 @@ class Embedding(Layer):
         kind = AxialPositions if config.axial_pos_emb else LearnedPositions
         positions = None if config.rotary_emb else kind.of(config)
         scale = math.sqrt(config.n_embd) if config.scale_embedding else 1.0
-        return Embedding("", token_table(config, "wte"), positions, scale, config.embed_dropout)
+        return Embedding("", TokenTable.of(config, "wte"), positions, scale, config.embed_dropout)
 
     def forward(self, x: tuple[Tensor, Tensor], scope: Scope) -> Tensor:
         ids, positions = x
-        y = ops.scale(ops.lookup(self.table.read(scope, ids), ids), self.scale)
+        y = ops.scale(self.table(ids, scope), self.scale)
         if self.positions:
             y += self.positions(positions, scope)
         return ops.drop(y, scope.dropout("embedding", self.dropout))
