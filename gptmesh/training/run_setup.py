@@ -133,8 +133,9 @@ def set_up(
     source, corpus, tokenizer, uses_template = _open_data(
         job, config, original, template, *files, resumed
     )
-    # Only the data shows whether the model's own template is used.
-    may_add = uses_template and data and not resumed and template is None
+    # Only the data shows whether the model's own template is taught, which DPO cannot do.
+    teaches = uses_template and template is None and config.objective != "dpo"
+    may_add = teaches and data and not resumed
     if may_add and tokenizer and (markers := missing_markers(tokenizer)):
         extended = config.replace(new_tokens=[*config.new_tokens, *markers])
         source, corpus, tokenizer, _ = _open_data(job, extended, original, template, *files)

@@ -41,6 +41,9 @@ def _with_tokens_of_data(own: Tokenizer, config: Config) -> Tokenizer:
                 raise another_tokenizer()
             added = sorted(theirs.added_tokens().items())
             own = own.with_tokens([token for i, token in added if i >= own.n_vocab])
+            template = theirs.settings.tokenizer_config.get("chat_template")
+            if isinstance(template, str) and not own.settings.tokenizer_config.get("chat_template"):
+                own = own.with_chat_template(template)  # For --eval-data.
     return own
 
 

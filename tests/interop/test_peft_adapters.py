@@ -14,10 +14,12 @@ from gptmesh.cluster.job import ONE_PROCESS
 from gptmesh.interop.families import built_in_families
 from gptmesh.model.weights import weight_specs
 from gptmesh.runs.sources import StoredModel, open_model
+from gptmesh.tokenizer.new_tokens import with_new_tokens
 from tests.helpers import snapshot_of
 from tests.interop import tiny_models
 from tests.interop.families import checks
 from tests.interop.tiny_models import TOKENS, edit_json, refusal, save_their_model, their_logits
+from tests.sizes import sized
 
 SETTINGS = {
     "gpt_neox": {"head_dim": ..., "rotary_pct": 1.0},
@@ -48,8 +50,8 @@ def merged_logits(model, folder):
     return their_logits(load(folder / "merged"))
 
 
-def with_our_adapters(folder, **keys):
-    base, rng = opened(folder / "base"), np.random.default_rng(0)
+def with_our_adapters(folder, base=None, **keys):
+    base, rng = base or opened(folder / "base"), np.random.default_rng(0)
     config = base.config.replace(lora_rank=3, lora_alpha=5, init_from=str(folder / "base"), **keys)
     weights = base.snapshot.weights
     arrays = {
@@ -62,8 +64,8 @@ def with_our_adapters(folder, **keys):
 def with_their_adapters(family, folder, **settings):
     config = peft.LoraConfig(task_type="CAUSAL_LM", r=4, lora_alpha=6, **settings)
     model, generator = peft.get_peft_model(base_model(family, folder), config), torch.Generator()
-    for name, parameter in model.named_parameters():
-        if "lora_" in name:
+    for parameter in model.parameters():
+        if parameter.requires_grad:
             parameter.data.normal_(0, 0.2, generator=generator)
     model.save_pretrained(folder / "adapters")
     return model
@@ -87,12 +89,38 @@ def test_peft_gives_the_logits_of_our_adapters_and_they_come_back(family, target
     assert card.data.library_name == "peft" and str(tmp_path) not in card.content
 
 
+@pytest.mark.parametrize("whole", [False, True])
+@pytest.mark.parametrize(
+    "family", sized(["gpt2", "gpt_neox"], slow=["gemma3_text", "llama", "phi3"])
+)
+def test_peft_grows_the_tables_takes_our_rows_and_they_come_back(family, whole, tmp_path):
+    n_vocab = base_model(family, tmp_path).config.vocab_size + 2
+    base = opened(tmp_path / "base")
+    names = [f"<|{i}|>" for i in range(base.tokenizer.n_vocab, n_vocab)]
+    grown = base.with_tokenizer(with_new_tokens(base.tokenizer, None, names))
+    ids = [int(TOKENS[0, 0]), *range(base.tokenizer.n_vocab, n_vocab)]
+    ours = with_our_adapters(tmp_path, grown, lora_token_ids=ids, train_embeddings=whole)
+    expected = merged_logits(ours, tmp_path)
+    ours.export("peft", str(tmp_path / "peft"))
+    theirs = peft.AutoPeftModelForCausalLM.from_pretrained(tmp_path / "peft")
+    np.testing.assert_allclose(their_logits(theirs), expected, atol=1e-4)
+    back = opened(tmp_path / "peft")
+    np.testing.assert_allclose(merged_logits(back, tmp_path / "back"), expected, atol=1e-4)
+    assert back.tokenizer.id_of(names[-1]) == n_vocab - 1
+
+
 @pytest.mark.parametrize(
     ("family", "settings"),
     [
         ("llama", {"use_rslora": True, "layers_to_transform": [1]}),
         ("gpt_neox", {"target_modules": "all-linear"}),
         ("gpt2", {"fan_in_fan_out": True}),
+        ("llama", {"trainable_token_indices": [int(TOKENS[0, 0]), 1]}),
+        (
+            "llama",
+            {"trainable_token_indices": {"lm_head": [9, 2], "embed_tokens": [int(TOKENS[0, 0])]}},
+        ),
+        ("llama", {"modules_to_save": ["embed_tokens", "lm_head"]}),
     ],
 )
 def test_pefts_adapters_give_its_logits(family, settings, tmp_path):
@@ -113,6 +141,7 @@ def test_adapters_that_we_would_compute_differently_are_refused_by_name(tmp_path
         "init_lora_weights": "pissa",
         "alpha_pattern": {"q_proj": 2},
         "modules_to_save": ["lm_head"],
+        "trainable_token_indices": [3],
         "revision": "v2",
         "r": 5,
         "base_model_name_or_path": None,
