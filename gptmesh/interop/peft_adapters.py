@@ -281,8 +281,8 @@ def _require_base(config: Config, weights: Weights, tokenizer: Tokenizer) -> Con
         )
     if not set(tokenizer.eos_ids) <= set(pretrained.tokenizer.eos_ids):
         logger.warning(
-            "PEFT stops at the base's end token, and reads no generation_config.json. Give "
-            "`generate` the argument eos_token_id=%s.",
+            "PEFT stops only at the base's end token. Load the folder as its README.md shows, or "
+            "give `generate` the argument eos_token_id=%s.",
             list(tokenizer.eos_ids),
         )
     return base

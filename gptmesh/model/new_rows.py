@@ -23,9 +23,12 @@ def read_rows(weights: Weights, table: str, ids: Sequence[int]) -> np.ndarray:
     return np.concatenate([weights.read(table, (slice(i, i + 1), columns)) for i in ids])
 
 
-def untrained_ids(weights: Weights, table: str, ids: Collection[int]) -> set[int]:
-    """Those of `ids` whose row of that table has a twin."""
-    if not (wanted := np.array(sorted(ids), int)).size:
+def untrained_ids(weights: Weights, table: str, ids: Collection[int], eos_id: int) -> set[int]:
+    """Those of `ids` whose row of that table has a twin.
+
+    The end-of-text token is no twin and has none, since closing tokens start as copies of it.
+    """
+    if not (wanted := np.array(sorted({*ids} - {eos_id}), int)).size:
         return set()
     (n_rows, width), rows = weights.shapes[table], read_rows(weights, table, wanted.tolist())
     nearest, spreads = np.full(len(wanted), np.inf), []
@@ -36,7 +39,8 @@ def untrained_ids(weights: Weights, table: str, ids: Collection[int]) -> set[int
         band, own = band - mean, rows - mean
         spreads.append(np.square(band).sum(1))
         squares = np.square(own).sum(1)[:, None] + spreads[-1] - 2 * own @ band.T
-        squares[wanted[:, None] == np.arange(top, stop)] = np.inf
+        others = np.arange(top, stop)
+        squares[(others == wanted[:, None]) | (others == eos_id)] = np.inf
         nearest = np.minimum(nearest, squares.min(1))
     limit = _TWIN_DISTANCE**2 * np.median(np.concatenate(spreads))
     return set(wanted[nearest <= limit].tolist())
@@ -69,20 +73,27 @@ class GrownWeights:
 
 
 def with_new_rows(
-    weights: Weights, n_vocab: int, like: Mapping[int, Sequence[int]], ends_like: Mapping[int, int]
+    weights: Weights, n_vocab: int, like: Mapping[int, Sequence[int]], ends: Sequence[int]
 ) -> Weights:
     """Each new id starts as the mean of the rows that it is `like`, unless it has a trained row.
 
-    In the output table, a token that closes turns starts as the one that it `ends_like`.
+    In the output table, each of the end tokens `ends` starts as the first, which ends a text.
     """
     rows: dict[str, dict[int, np.ndarray]] = {}
     for table in (name for name in TABLES if name in weights.shapes):
         held = {token for token in like if token < weights.shapes[table][0]}
-        trained, rows[table] = held - untrained_ids(weights, table, held), {}
+        trained, rows[table] = held - untrained_ids(weights, table, held, ends[0]), {}
         for token in like.keys() - trained:
-            is_end = token in ends_like and table == output_table(weights)
-            others = read_rows(weights, table, [ends_like[token]] if is_end else like[token])
+            is_end = token in ends and table == output_table(weights)
+            others = read_rows(weights, table, ends[:1] if is_end else like[token])
             # Cut to bfloat16, so that a table that is held in that type stays so.
             bits = others.mean(0).view(np.uint32) & np.uint32(0xFFFF0000)
             rows[table][token] = bits.view(np.float32)
     return GrownWeights(weights, n_vocab, rows)
+
+
+def with_closing_rows(weights: Weights, closing_ids: Collection[int], eos_id: int) -> Weights:
+    """Their output rows are the end-of-text token's. One that was never predicted is far off."""
+    table = output_table(weights)
+    rows = dict.fromkeys(closing_ids, read_rows(weights, table, [eos_id])[0])
+    return GrownWeights(weights, weights.shapes[table][0], {table: rows})

@@ -69,8 +69,8 @@ class StoredModel:
             with contextlib.suppress(InputError):  # A tokenizer of characters may lack some.
                 like[token] = own.encode(tokenizer.decode([token])) or like[token]
         n_vocab = max(tokenizer.n_vocab, merged.config.n_vocab or 0)
-        ends_like = dict.fromkeys(tokenizer.eos_ids, own.eos_id)
-        weights = with_new_rows(merged.snapshot.weights, n_vocab, like, ends_like)
+        ends = own.eos_id, *tokenizer.eos_ids
+        weights = with_new_rows(merged.snapshot.weights, n_vocab, like, ends)
         return StoredModel(merged.config.replace(n_vocab=n_vocab), tokenizer, Snapshot(weights))
 
     def for_inference(self) -> "StoredModel":

@@ -49,9 +49,10 @@ from gptmesh.training import resuming
 from gptmesh.training.run_data import prepare_run_data
 from gptmesh.training.run_tokens import (
     another_tokenizer,
-    ids_to_train,
+    choose_rows,
     note_on_tokens,
     require_new_tokens,
+    with_restarted_rows,
     with_run_tokenizer,
 )
 from gptmesh.waiting import waiting
@@ -141,9 +142,13 @@ def set_up(
         source, corpus, tokenizer, _ = _open_data(job, extended, original, template, *files)
     n_vocab = source.config.n_vocab if source else config.n_vocab or corpus.n_vocab
     config = config.replace(n_vocab=n_vocab, eos_id=corpus.eos_id)
-    if config.lora_rank and tokenizer and not resumed and not config.train_embeddings:
-        ids = ids_to_train(config, tokenizer, original, uses_template)
-        config = config.replace(lora_token_ids=[*config.lora_token_ids, *ids])
+    of_tokens = ""
+    if tokenizer and not resumed:
+        rows = choose_rows(config, tokenizer, original, uses_template)
+        source = source and with_restarted_rows(source, rows.restarted)
+        if config.lora_rank and not config.train_embeddings:
+            config = config.replace(lora_token_ids=[*config.lora_token_ids, *rows.trained])
+        of_tokens = note_on_tokens(config, tokenizer, original, rows)
     if config.mask_documents and not corpus.has_text:
         notes.append('"mask_documents" has no effect: examples never see one another.')
         config = config.replace(mask_documents=False)  # Or exports would cut their turns apart.
@@ -174,7 +179,6 @@ def set_up(
         notes.append('"reduce_dtype" has no effect: that needs several processes.')
     notes += _unused_settings(given, config, bool(data), bool(eval_data), source, tokenizer)
     before = resumed.config if resumed else None
-    of_tokens = note_on_tokens(config, tokenizer, original) if tokenizer and not resumed else ""
     return Run(job, config, corpus, tokenizer, start, other_data, before, notes, of_tokens)
 
 

@@ -1,11 +1,13 @@
 """The tokens that a run adds to its source's, and the rows that it trains beside its adapters."""
 
 from collections.abc import Iterable
+from typing import NamedTuple
 
 from gptmesh.config import Config
 from gptmesh.data.datasets import find_datasets
 from gptmesh.errors import InputError
-from gptmesh.model.new_rows import output_table, untrained_ids
+from gptmesh.model.new_rows import output_table, untrained_ids, with_closing_rows
+from gptmesh.runs.checkpoint import Snapshot
 from gptmesh.runs.folder import has_datasets, text_folder
 from gptmesh.runs.sources import StoredModel
 from gptmesh.tokenizer import Tokenizer, load_tokenizer
@@ -69,30 +71,46 @@ def _named_ids(config: Config, tokenizer: Tokenizer) -> set[int]:
     return {i for i, x in tokenizer.added_tokens().items() if x.content in config.new_tokens}
 
 
-def ids_to_train(
+class Rows(NamedTuple):
+    """Of the token tables."""
+
+    trained: set[int]  # Beside adapters.
+    restarted: set[int]  # Closing tokens that the source has, and never learned to write.
+
+
+def choose_rows(
     config: Config, tokenizer: Tokenizer, source: StoredModel | None, uses_template: bool
-) -> set[int]:
-    """Of new tokens, and of the template's markers if the model has not learned one of them."""
+) -> Rows:
+    """Those of new tokens, and of the template's markers if the model has not learned them all."""
     ids = _named_ids(config, tokenizer)
-    if source is None or source.tokenizer is None:
-        return ids
-    own = source.tokenizer
+    if source is None or (own := source.tokenizer) is None:
+        return Rows(ids, set())
     ids.update(range(own.n_vocab, tokenizer.n_vocab))
     if not uses_template or not (markers := marker_ids(tokenizer)):
-        return ids
-    of_any_text = {own.bos_id, own.eos_id}
-    weights, held = source.merged().snapshot.weights, markers - ids
-    unlearned = (markers - marker_ids(own) - of_any_text) | untrained_ids(weights, "wte", held)
+        return Rows(ids, set())
+    weights, held = source.merged().snapshot.weights, {i for i in markers if i < own.n_vocab}
     # Only a closing token need ever have been predicted.
-    if (table := output_table(weights)) != "wte":
-        closing = held.intersection(ChatTemplate.of(tokenizer).closing_ids)
-        unlearned |= untrained_ids(weights, table, closing)
-    if unlearned:
+    closing = held.intersection(ChatTemplate.of(tokenizer).closing_ids)
+    twins = untrained_ids(weights, "wte", held, own.eos_id)
+    is_tied = (table := output_table(weights)) == "wte"
+    restarted = closing & twins if is_tied else untrained_ids(weights, table, closing, own.eos_id)
+    of_any_text = {own.bos_id, own.eos_id}
+    if unlearned := twins | restarted | (markers - marker_ids(own) - of_any_text):
         ids |= unlearned | (marker_ids(tokenizer, everywhere=True) - of_any_text)
-    return ids
+    return Rows(ids, restarted)
 
 
-def note_on_tokens(config: Config, tokenizer: Tokenizer, source: StoredModel | None) -> str:
+def with_restarted_rows(source: StoredModel, ids: set[int]) -> StoredModel:
+    if not ids or source.tokenizer is None:
+        return source
+    merged = source.merged()
+    weights = with_closing_rows(merged.snapshot.weights, ids, source.tokenizer.eos_id)
+    return StoredModel(merged.config, merged.tokenizer, Snapshot(weights))
+
+
+def note_on_tokens(
+    config: Config, tokenizer: Tokenizer, source: StoredModel | None, rows: Rows
+) -> str:
     def spelled(ids: Iterable[int]) -> str:
         words = [tokenizer.decode([i]) or f"id {i}" for i in sorted(ids)]
         shown = " ".join(x if x.isprintable() else ascii(x) for x in words[:_MOST_SHOWN])
@@ -106,6 +124,8 @@ def note_on_tokens(config: Config, tokenizer: Tokenizer, source: StoredModel | N
         new |= marker_ids(tokenizer) - {tokenizer.eos_id} if config.chat_template else set()
     if new:
         parts.append(f"New tokens: {spelled(new)}.")
+    if rows.restarted:
+        parts.append(f"{spelled(rows.restarted)} was never trained, and starts as end-of-text.")
     if config.lora_rank and config.train_embeddings:
         parts.append("The whole token tables are trained beside the adapters.")
     elif config.lora_rank and config.lora_token_ids:

@@ -86,23 +86,26 @@ def test_spare_rows_are_used_first():
 
 
 def test_a_chat_model_has_no_rows_to_train_unless_it_never_learned_its_markers(tmp_path):
-    base = save_chat_model(tmp_path / "base")
+    base = save_chat_model(tmp_path / "base", eos_token_id=256)
     for keys in ({}, {"chat_template": "chatml.jinja"}):
         run = settled(init_from=base, **keys)
         assert (run.config.lora_token_ids, run.note_on_tokens) == ((), "")
     for table, row, expected in (
         ("lm_head", 257, ()),
         ("lm_head", 258, MARKERS),
-        ("model.embed_tokens", 257, (257,)),
+        ("model.embed_tokens", 257, MARKERS),
     ):
         model = transformers.AutoModelForCausalLM.from_pretrained(
-            save_chat_model(tmp_path / "base")
+            save_chat_model(tmp_path / "base", eos_token_id=256)
         )
         weight = model.get_submodule(table).weight.data
         weight[row] = weight[3] + 0.001
         model.save_pretrained(tmp_path / "twin")
         shutil.copy(tmp_path / "twin/model.safetensors", base)
-        assert settled(init_from=base).config.lora_token_ids == expected
+        run = settled(init_from=base)
+        assert run.config.lora_token_ids == expected
+        head = run.start.weights.read("head")
+        assert (head[258] == head[256]).all() == (row == 258) == ("never" in run.note_on_tokens)
 
 
 @pytest.mark.parametrize(
@@ -117,7 +120,7 @@ def test_a_chat_model_has_no_rows_to_train_unless_it_never_learned_its_markers(t
 )
 def test_a_released_models_untrained_rows_are_found(name, ids, expected):
     weights = open_model(name, job=ONE_PROCESS).snapshot.weights
-    assert untrained_ids(weights, "wte", ids) == expected
+    assert untrained_ids(weights, "wte", ids, eos_id=-1) == expected
 
 
 def test_an_own_template_that_no_token_closes_gets_its_markers_only_for_conversations(tmp_path):
