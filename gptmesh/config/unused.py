@@ -25,7 +25,7 @@ _BEST = {"best_metric", "best_mode", "export_on_best"}
 _DROPOUT = {"embed_dropout", "attn_dropout", "res_dropout"}
 _INITIALIZATION = {"init_from", "init_std", "init_std_out", "scale_by_depth", "scale_by_in"}
 _LOSS = {"objective", "z_loss", "entmax_loss"}
-_RAW_TEXT = {"tokenizer", "eval_fraction"}
+_RAW_TEXT = {"tokenizer", "eval_fraction", "new_tokens"}
 _RATES = {"lr", "muon_lr", "beta2", "epsilon", "weight_decay", "warmup_steps", "lr_decay"}
 # `split_weights` and `offload` also say where the weights lie during inference.
 _TRAINING = _RUN | _RAW_TEXT | _LOSS | _keys(OptimizerKeys) - {"split_weights", "offload"}

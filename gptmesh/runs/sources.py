@@ -116,11 +116,11 @@ def _with_adapters(model: str) -> Iterator[StoredModel]:
     """A PEFT folder, or each checkpoint of a run with adapters, since that may have gone on."""
     from gptmesh.interop.hf_source import ModelSource
 
-    if not is_ours(model):
-        if ModelSource(model).adapter_config_path:
-            yield open_model(model, job=ONE_PROCESS)
-        return
-    with contextlib.suppress(InputError):  # It may be gone.
+    with contextlib.suppress(InputError):  # It may be gone, which the export then says.
+        if not is_ours(model):
+            if ModelSource(model).adapter_config_path:
+                yield open_model(model, job=ONE_PROCESS)
+            return
         config = run_config(model, ())
         for kept in (Checkpoints(config.model_path), Checkpoints(config.model_path, "best")):
             for step in reversed(kept.steps() if config.lora_rank else []):

@@ -138,6 +138,7 @@ def set_up(
     teaches = uses_template and template is None and config.objective != "dpo"
     may_add = teaches and data and not resumed
     if may_add and tokenizer and (markers := missing_markers(tokenizer)):
+        job.barrier()  # The others may still be opening what is now replaced.
         extended = config.replace(new_tokens=[*config.new_tokens, *markers])
         source, corpus, tokenizer, _ = _open_data(job, extended, original, template, *files)
     n_vocab = source.config.n_vocab if source else config.n_vocab or corpus.n_vocab
