@@ -41,7 +41,7 @@ def test_the_planned_weights_are_the_bytes_that_training_holds(objective, tmp_pa
     keys = {"init_from": tmp_path / "base", "objective": objective, "n_ctx": 64, "train_steps": 1}
     keys |= {"lora_rank": 0, "lora_alpha": "null"} if objective == "dpo" else {}
     keys |= {"teacher": tmp_path / "teacher"} if objective == "distill" else {}
-    keys |= {"train_embeddings": "true"} if objective == "lm" else {"lora_token_ids": "[1,2]"}
+    keys |= {"train_embeddings": "true"} if objective == "lm" else {"lora_token_ids": [1, 2]}
     keys |= {"mesh_shape": "all:1", "eval_steps": 0}
     held = []
 
