@@ -37,13 +37,28 @@ def add_data(parser: argparse.ArgumentParser, purpose: str) -> None:
     parser.add_argument(
         "--data", nargs="+", action="extend", default=[], metavar="FILE", help=purpose
     )
-    add_text_key(parser)
+    add_columns(parser)
 
 
-def add_text_key(parser: argparse.ArgumentParser) -> None:
+def add_columns(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
-        "--text-key", default="text", metavar="KEY", help="the field or column that holds the text"
+        "--columns",
+        action="append",
+        default=[],
+        metavar="ROLE=FIELD,...",
+        help="which fields of a row hold text, prompt, completion, system, messages, chosen, "
+        "rejected or label; ROLE= ignores one",
     )
+    parser.add_argument("--text-key", metavar="KEY", help="short for --columns text=KEY")
+
+
+def columns(args: argparse.Namespace) -> dict[str, str]:
+    """What --columns and --text-key say."""
+    if not (vars(args).get("columns") or vars(args).get("text_key")):
+        return {}
+    from gptmesh.config.schema import columns_given
+
+    return columns_given(",".join(args.columns) or None, args.text_key, "--columns")
 
 
 def add_gpu_ids(parser: argparse.ArgumentParser) -> None:

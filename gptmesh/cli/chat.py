@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING
 from gptmesh.cli import arguments, predict, terminal
 from gptmesh.cli.job import in_job
 from gptmesh.errors import InputError
-from gptmesh.sampling.options import SamplingOptions, answer_options
+from gptmesh.sampling.options import MAX_ANSWER_TOKENS, SamplingOptions, answer_options
 from gptmesh.waiting import waiting
 
 if TYPE_CHECKING:
@@ -29,7 +29,7 @@ HELP = "Talk to a chat model. Each line is one message."
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     arguments.add_model(parser)
     parser.add_argument("--system", metavar="TEXT", help="the system message")
-    predict.add_sampling(parser)
+    predict.add_sampling(parser, SamplingOptions(max_tokens=MAX_ANSWER_TOKENS))
     arguments.add_gpu_ids(parser)
 
 

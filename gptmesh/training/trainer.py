@@ -11,11 +11,13 @@ from gptmesh import storage
 from gptmesh.cluster.job import Job
 from gptmesh.config import Config, ConfigValues, is_run_folder
 from gptmesh.data import Corpus
+from gptmesh.data.readers.containers import Source
 from gptmesh.errors import InputError
 from gptmesh.interop.formats import check_exportable
 from gptmesh.mesh.native import describe_device
 from gptmesh.model.weights import count_parameters
 from gptmesh.plan.mesh_choice import Auto
+from gptmesh.report.history import read_history
 from gptmesh.runs.checkpoints import Checkpoints
 from gptmesh.runs.folder import claimed_by_job, has_own_validation, settle_claim
 from gptmesh.runs.links import lies_in, note_owner
@@ -37,21 +39,23 @@ class TrainResult:
     steps_taken: int = 0
     stop_reason: str | None = None  # Why it ended before `train_steps`.
     signal: int | None = None  # The signal that interrupted it.
+    # The last validation's figures with its "step", and "train_loss".
+    metrics: dict[str, float] = dataclasses.field(default_factory=dict, hash=False)
 
 
 def train(
     job: Job,
     given: ConfigValues,
-    data: Sequence[str] = (),
+    data: Sequence[Source] = (),
     hooks: Sequence["Hook"] = (),
     new: bool = False,
     profile: bool = False,
     auto: Auto | None = None,
-    eval_data: Sequence[str] = (),
+    eval_data: Sequence[Source] = (),
 ) -> TrainResult:
     """`job` and `given` are those that `join_to_train` gave."""
     if new:
-        _require_inputs_outside(given, [*data, *eval_data])
+        _require_inputs_outside(given, [x for x in (*data, *eval_data) if isinstance(x, str)])
     deferred = []
     if job.size > 1:
         from gptmesh.training.hooks.stopping import DeferredFailureHook
@@ -103,7 +107,7 @@ def _train(run: Run, extra_hooks: Sequence["Hook"], profile: bool) -> TrainResul
     if first >= config.train_steps:
         key = "train_epochs" if config.train_epochs else "train_steps"
         _say_it_is_over(run, f'The run is already at step {first}. Raise "{key}" to go on.')
-        return TrainResult(config.model_path, first)
+        return TrainResult(config.model_path, first, metrics=_logged_metrics(config, first))
     # Imported here so that bad input is refused before TensorFlow loads.
     with waiting("Importing Mesh TensorFlow"):
         from gptmesh.language_model import LanguageModel
@@ -116,7 +120,8 @@ def _train(run: Run, extra_hooks: Sequence["Hook"], profile: bool) -> TrainResul
 
     if reason := out_of_patience(config, run.start.memory):
         _say_it_is_over(run, 'The run has stopped early. Raise "early_stopping_patience" to go on.')
-        return TrainResult(config.model_path, first, stop_reason=reason)
+        metrics = _logged_metrics(config, first)
+        return TrainResult(config.model_path, first, stop_reason=reason, metrics=metrics)
     with contextlib.ExitStack() as stack:
         model = stack.enter_context(
             contextlib.closing(LanguageModel(config, run.tokenizer, run.start, job))
@@ -158,13 +163,25 @@ def _train(run: Run, extra_hooks: Sequence["Hook"], profile: bool) -> TrainResul
             lambda: train_batches(run.corpus, first, rows), [interruption, *hooks]
         )
         state = interruption.state
+        if state.evaluation:
+            metrics = {"step": state.step, **state.evaluation}
+        else:
+            metrics = _logged_metrics(config, state.step)
         return TrainResult(
             config.model_path,
             state.step,
             state.step - first,
             state.stop_reason,
             state.signal or interruption.signal,
+            metrics | {"train_loss": state.figures["loss"]},
         )
+
+
+def _logged_metrics(config: Config, step: int) -> dict[str, float]:
+    try:
+        return read_history(config.model_path).last_metrics(step)
+    except InputError:  # A damaged log does not fail a run.
+        return {}
 
 
 def _say_it_is_over(run: Run, ending: str) -> None:

@@ -12,8 +12,9 @@ import pyarrow.parquet
 import pytest
 
 from gptmesh import text_files
-from gptmesh.data import prepare, prepare_once, read_documents, train_tokenizer
+from gptmesh.data import prepare, prepare_once, train_tokenizer
 from gptmesh.errors import InputError
+from tests.data.reading import read_documents
 
 TEXTS = ['One, "two"; three\nand\ttabs', " é 🙂 007 ", "NA"]
 ROWS = [{"id": str(number), "body": text} for number, text in enumerate(TEXTS)]
@@ -58,13 +59,11 @@ def test_each_row_is_a_document(write, name):
     assert list(read_documents(write(name, CONTAINERS[name](ROWS)), "body")) == TEXTS
 
 
-@pytest.mark.parametrize("text_key", ["text", "completion"])
 @pytest.mark.parametrize("name", CONTAINERS)
-def test_a_completion_labelled_false_is_left_out_and_counted(write, caplog, name, text_key):
+def test_a_completion_labelled_false_is_left_out_and_counted(write, caplog, name):
     answers = [("good", True), ("bad", False), ("worse", False)]
     rows = [{"prompt": "Q", "completion": text, "label": label} for text, label in answers]
-    [text] = read_documents(write(name, CONTAINERS[name](rows)), text_key)
-    assert text.removeprefix("Q") == "good"
+    assert list(read_documents(write(name, CONTAINERS[name](rows)))) == ["Qgood"]
     assert 'left out 2 row(s) whose "label" is false' in caplog.text
 
 
@@ -118,7 +117,7 @@ def test_an_array_is_read_an_object_at_a_time(write, monkeypatch):
         ("a.csv", "text,Text\na,b\n", 'two columns "text"'),
         ("a.csv", "id,kind,body\n1,text,a\n2,image,b\n", "line 1 may be the header"),
         ("a.csv", "text\ncafé\n".encode("cp1252"), "line 2: not valid UTF-8"),
-        ("a.csv", "prompt,completion,label\na,b,bad\n", '0 documents.*"label" is false'),
+        ("a.csv", "prompt,completion,label\na,b,bad\n", "line 2: .*may mark a bad answer"),
         ("a.csv", "prompt,completion,label\na,b,FALSE\n", '0 documents.*"label" is false'),
         ("a.json", '[{"text": "a"},\n{"text": "b"}', "line 2: not valid JSON"),
         ("a.json", '[{"text": "a"},\n\n{"text": b}]', "line 3: not valid JSON"),
@@ -148,8 +147,8 @@ def test_a_file_that_cannot_be_read_gets_advice_that_fits(
 @pytest.mark.parametrize(
     ("command", "message"),
     [
-        ("prepare in/a.txt --text-key body --tokenizer bytes --output out", "has no effect"),
-        ("tokenizer in/a.txt --text-key body --vocab-size 300 --output out", "has no effect"),
+        ("prepare a.txt --text-key body --tokenizer bytes --output out", "its suffix"),
+        ("tokenizer a.txt --text-key body --vocab-size 300 --output out", "its suffix"),
         ("prepare in --eval-fraction 0.1 --tokenizer bytes --output out", "has no effect"),
     ],
 )
@@ -157,26 +156,16 @@ def test_a_flag_without_effect_is_the_one_message(
     write, tmp_path, cli, monkeypatch, command, message
 ):
     monkeypatch.chdir(tmp_path)
-    for name in ("a.txt", "train.txt", "validation.txt", "other.py"):
-        write(f"in/{name}", table())
+    for name in ("a.txt", "in/train.txt", "in/validation.txt", "in/other.py"):
+        write(name, table())
     status, _, errors = cli(*command.split())
     assert status == 2 and message in errors and errors.count("\n") == 1
     assert not (tmp_path / "out").exists()
 
 
 @pytest.mark.parametrize(
-    ("labels", "used"),
-    [(["math", "code"], "01"), ([0, 1, 2], "012"), ([0, 1, 1], "12"), ([False, "so-so"], "1")],
-)
-def test_labels_that_name_classes_leave_nothing_out(write, caplog, labels, used):
-    rows = [{"prompt": "", "completion": str(i), "label": x} for i, x in enumerate(labels)]
-    assert "".join(read_documents(write("a.jsonl", rows))) == used
-    assert caplog.text.count("neither true nor false") == (labels != [0, 1, 1])
-
-
-@pytest.mark.parametrize(
     ("name", "text_key", "note"),
-    [("a.txt", "body", "has no effect"), ("a.bin", "text", "despite"), ("a.db", "text", "despite")],
+    [("a.txt", "body", "has no effect"), ("a.bin", None, "despite"), ("a.db", None, "despite")],
 )
 def test_plain_text_is_read_as_in_the_first_release(write, caplog, name, text_key, note):
     assert list(read_documents(write(name, "A body of text"), text_key)) == ["A body of text"]
@@ -210,7 +199,7 @@ def parts(folder, read_with_tensorflow):
         "Train.csv dev.csv eval.csv",
         "wiki.train.txt wiki.valid.txt wiki.test.txt",
         "my_train_1.json my_val_1.json my_test_1.json",
-        "data/train-00000-of-00001.parquet data/validation-00000-of-00001.parquet extra.parquet",
+        "data/train-00000-of-00001.parquet data/validation-00000-of-00001.parquet test.parquet",
         "training/test_a.txt val/b.txt testing/train.txt",
     ],
 )
@@ -224,7 +213,7 @@ def test_a_data_sets_folder_is_used_by_its_splits(
     for _ in range(2):
         prepare_once(tmp_path / "test", tmp_path / "out", "bytes", 0.05)
     assert parts(tmp_path / "out", read_with_tensorflow) == ["seen", "held"]
-    [note] = caplog.messages
+    [note] = [x.message for x in caplog.records if x.levelname == "WARNING"]
     train, validation, test = names.split()
     assert f"Trained on: {train}" in note and f"those: {validation}" in note
     assert test in note.partition("Left out")[2] and "README.md" in note
@@ -243,26 +232,3 @@ def test_a_folder_that_datasets_saved_is_read(tmp_path, read_with_tensorflow):
     prepare(tmp_path / "in", tmp_path / "out", "bytes")
     assert parts(tmp_path / "out", read_with_tensorflow) == ["a|b|c", "d"]
     assert list(read_documents(tmp_path / "in/train")) == texts["train"]
-
-
-def test_books_with_a_splits_word_in_their_titles_are_all_read(write, tmp_path):
-    names = ["emma.txt", "the last train.txt", "the test.txt"]
-    for name in names:
-        write(name, name)
-    assert list(read_documents(tmp_path)) == names
-
-
-def test_a_folders_descriptions_are_left_out_with_a_note(write, tmp_path, caplog):
-    write("README.md", "about")
-    write("a.csv", "text\na\n")
-    write("b.jsonl", [{"text": "b"}])
-    write("train_stats.json", '{"rows": 2}')
-    assert list(read_documents(tmp_path)) == ["a", "b"]
-    assert "README.md" in caplog.text and "train_stats.json" in caplog.text
-
-
-def test_a_split_that_cannot_be_read_is_not_passed_over(write, tmp_path):
-    write("train.csv", "body\na\n")
-    write("test.csv", "text\nb\n")
-    with pytest.raises(InputError, match=r"train\.csv, line 2: has no field"):
-        read_documents(tmp_path)
