@@ -62,7 +62,7 @@ def require_new_tokens(config: Config, tokenizer: Tokenizer | None, resumes: boo
             fault = (
                 'the run began without it. Start another run with this one as "init_from"'
                 if resumes
-                else "the data was prepared without it. Give the raw files with --data"
+                else "the data was prepared without it. Prepare it with --new-tokens, or use --data"
             )
             raise InputError(f'{config.source}: "new_tokens" holds {name!r}, but {fault}.')
 

@@ -14,7 +14,7 @@ import transformers
 import gptmesh
 from gptmesh.cluster.job import ONE_PROCESS
 from gptmesh.config import read_config_values
-from gptmesh.data import prepare
+from gptmesh.data import Recipe, prepare
 from gptmesh.model.new_rows import untrained_ids
 from gptmesh.runs.sources import open_model
 from gptmesh.training.run_setup import set_up
@@ -140,7 +140,7 @@ def test_a_model_from_nothing_has_them(tokenizer):
 
 def test_a_run_adopts_the_tokens_of_prepared_data_and_can_add_no_others():
     keys = {"init_from": save_base(), "datasets": ["prepared"]}
-    prepare(["chats.jsonl"], "prepared", "base", chat_template=CHATML)
+    prepare(["chats.jsonl"], "prepared", "base", recipe=Recipe(chat_template=CHATML))
     run = settled((), ["chats.jsonl"], **keys)
     assert (run.config.n_vocab, run.config.lora_token_ids) == (259, MARKERS)
     assert run.tokenizer.eos_ids == (256, 258)
