@@ -21,6 +21,7 @@ from gptmesh.config.schema import Sources
 from gptmesh.config.unused import keys_without_effect
 from gptmesh.data import Corpus, order_of
 from gptmesh.data.datasets import absolute_entry, reads_bare_token_files
+from gptmesh.data.readers.containers import Source
 from gptmesh.errors import InputError
 from gptmesh.model.second_model import needs_second_model, placed_beside
 from gptmesh.plan.mesh_choice import Auto, check_machine, fit_for_training
@@ -96,9 +97,9 @@ class Run:
 def set_up(
     job: Job,
     given: ConfigValues,
-    data: Sequence[str],
+    data: Sequence[Source],
     auto: Auto | None = None,
-    eval_data: Sequence[str] = (),
+    eval_data: Sequence[Source] = (),
 ) -> Run:
     folder, notes = given.model_path, []
     earlier = load_config(folder) if is_run_folder(folder) and not given.is_run_folder else None
@@ -188,8 +189,8 @@ def _open_data(
     config: Config,
     source: StoredModel | None,
     template: str | None,
-    data: Sequence[str],
-    eval_data: Sequence[str],
+    data: Sequence[Source],
+    eval_data: Sequence[Source],
     resumed: Checkpoint | None = None,
 ) -> tuple[StoredModel | None, Corpus, Tokenizer | None, bool]:
     """The source with any new tokens, the data, its tokenizer, and whether the template is used."""
