@@ -16,7 +16,7 @@ from gptmesh import compression, text_files
 from gptmesh.config import layout, syntax
 from gptmesh.data import records
 from gptmesh.interop import safetensors_files
-from gptmesh.tokenizer import tokenizer
+from gptmesh.tokenizer import spans, tokenizer
 from tests.chat_data import save_chat_tokenizer, turn, write_rows
 
 ROOT = Path(__file__).parents[1]
@@ -47,6 +47,7 @@ def test_the_manual_states_the_limits_that_hold():
         f"{text_files.MAX_HELD_CHARACTERS:,} characters",
         f"{text_files.MAX_ROW_NESTING} levels",
         f"{compression.MAX_EXPANSION} times its packed size",
+        f"{spans.MAX_REPEATED_CHARACTERS:,} characters",
         f"{records.MAX_RECORD_BYTES >> 20} MiB",
         f"{tokenizer.MAX_VOCAB_SIZE:,} ids",
         f"{safetensors_files.MAX_INDEX_BYTES >> 20} MiB",

@@ -78,8 +78,14 @@ def run(args: argparse.Namespace) -> None:
     options = SamplingOptions(**given_options(args))
     if not (args.prompt or args.prompt_file) and sys.stdin.isatty():
         raise InputError('there is no prompt. Give --prompt TEXT; --prompt "" starts a document.')
+    from gptmesh.cluster.members import find_cluster
     from gptmesh.runs.job import join_and_open
+    from gptmesh.text_files import open_input
 
+    for path in args.prompt_file if find_cluster().is_chief else ():
+        # How its rows are read depends on the model, which may take long to fetch.
+        with open_input(path) if path != "-" else contextlib.nullcontext():
+            pass
     job, stored = join_and_open(args.model, args.overrides, args.step)
     given = job.from_chief("the prompts", lambda: _read_prompts(args, stored))
     is_chat = [not isinstance(prompt.asked, str) for prompt in given]

@@ -75,10 +75,12 @@ def open_corpus(
     eval_only: bool = False,
     order: int = DATA_ORDER,
     validation_folder: str | None = None,
+    adds_eos: bool = False,
 ) -> "Corpus":
     """Opens and checks `config.datasets`. Seek indexes are kept in the folders of `caches`.
 
-    The training part of the prepared `validation_folder` validates in place of their own.
+    The training part of the prepared `validation_folder` validates in place of their own. With
+    `adds_eos`, each conversation of the training part is followed by end-of-text.
     """
     if not config.datasets:
         raise InputError('there is no data. Give text with --data, or set "datasets".')
@@ -94,13 +96,15 @@ def open_corpus(
         refs = tuple(dataclasses.replace(ref, mode=ref.mode or "slices") for ref in refs)
     vocabulary = Vocabulary(datasets, config.n_vocab, config.eos_id)
 
-    def open_part(number: int, files: Sequence[RecordFile]) -> _OpenPart:
+    def open_part(number: int, files: Sequence[RecordFile], adds_eos: bool = False) -> _OpenPart:
         dataset, ref, seed = datasets[number], refs[number], mix(config.seed, number)
         if not files:
             raise InputError(f'{dataset.origin}: has no training records. Give it a "path".')
         _require_fitting_shape(dataset, ref, config)
         records = RecordSet(files, vocabulary.n_vocab, vocabulary.eos_id, caches)
         if stored := _stored_examples(dataset, records, order > 1 and not config.mlm_training):
+            if adds_eos and _shape(dataset) == "conversations":
+                stored = stored.followed_by(vocabulary.eos_id)
             examples = Examples(stored, 2 if _shape(dataset) == "preferences" else 1, config.n_ctx)
             if not len(examples.sizes):
                 raise InputError(f"{dataset.origin}: {examples.note_on_cuts()}")
@@ -119,7 +123,7 @@ def open_corpus(
 
     train = []
     if not eval_only:
-        train = [open_part(number, datasets[number].train_files) for number in range(n_trained)]
+        train = [open_part(i, datasets[i].train_files, adds_eos) for i in range(n_trained)]
         _require_one_batch(train, config)
     validation: dict[str, _OpenPart] = {}
     for number, dataset in enumerate(datasets):
@@ -152,6 +156,7 @@ class Corpus:
         self.has_text = not all(isinstance(part.rows, ExampleRows) for part in parts)
         self._masks_documents = config.mask_documents
         self._template_users = [p.dataset for p in parts if "chat_template" in _source(p.dataset)]
+        self.uses_template = bool(self._template_users)
         self._marked_bos = [~p.dataset.bos_id for p in parts if p.dataset.bos_id is not None]
         self._mixture, self._train = _training_order(config, train)
         self._masking = Masking(config, vocabulary.n_data_ids) if config.mlm_training else None
@@ -188,6 +193,15 @@ class Corpus:
                     'Prepare it again, or set "chat_template" to the file that was used.'
                 )
         return tokenizer.with_chat_template() if self._template_users else tokenizer
+
+    def require_variables(self, variables: dict[str, Any]) -> None:
+        """The run's are those that it will be asked with."""
+        for dataset in self._template_users:
+            if (own := _source(dataset).get("chat_template_kwargs", {})) != variables:
+                raise InputError(
+                    f'{dataset.origin}: was prepared with "chat_template_kwargs" '
+                    f"{json.dumps(own)}. Set the same, or prepare it again."
+                )
 
     def log_examples(self, tokenizer: Tokenizer) -> None:
         """Shows the first example of each data set of whole examples, and how they are packed."""

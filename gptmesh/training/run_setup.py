@@ -60,6 +60,10 @@ from gptmesh.waiting import waiting
 
 logger = logging.getLogger(__name__)
 
+# In a checkpoint's memory. PEFT stops at the base's end tokens alone, so adapters that are taught
+# another learn to write end-of-text after it.
+ADDS_EOS = "adds_eos"
+
 
 @dataclasses.dataclass(frozen=True)
 class Run:
@@ -144,12 +148,14 @@ def set_up(
         source, corpus, tokenizer, _ = _open_data(job, extended, original, template, *files)
     n_vocab = source.config.n_vocab if source else config.n_vocab or corpus.n_vocab
     config = config.replace(n_vocab=n_vocab, eos_id=corpus.eos_id)
-    of_tokens = ""
+    of_tokens, memory = "", resuming.names_as_given(given)
     if tokenizer and not resumed:
         rows = choose_rows(config, tokenizer, original, uses_template)
         source = source and with_restarted_rows(source, rows.restarted)
         if config.lora_rank and not config.train_embeddings:
             config = config.replace(lora_token_ids=[*config.lora_token_ids, *rows.trained])
+        if config.lora_rank and rows.has_new_end:
+            corpus, memory[ADDS_EOS] = open_run_corpus(config, adds_eos=True), True
         of_tokens = note_on_tokens(config, tokenizer, original, rows)
     if config.mask_documents and not corpus.has_text:
         notes.append('"mask_documents" has no effect: examples never see one another.')
@@ -169,7 +175,7 @@ def set_up(
         resumed.snapshot() if resumed else initial_snapshot(config, job, source and source.merged())
     )
     other_data = start.memory.get("data", corpus.fingerprint) != corpus.fingerprint
-    memory = {**resuming.names_as_given(given), **start.memory, **corpus.memory}
+    memory = {**memory, **start.memory, **corpus.memory}
     if original and original.config.lora_rank and not resumed:
         memory[SOURCE_STEP] = original.snapshot.step
     start = dataclasses.replace(start, memory=memory)
@@ -206,16 +212,18 @@ def _open_data(
         with waiting("Checking the text" if resumed else "Preparing the text"):
             prepare_run_data(job, data, eval_data, config, source, template, bool(resumed))
     with job.chief_first():
-        corpus = open_run_corpus(config, order=order_of(resumed.memory if resumed else {}))
+        memory = resumed.memory if resumed else {}
+        corpus = open_run_corpus(config, order=order_of(memory), adds_eos=ADDS_EOS in memory)
     tokenizer = _settle_tokenizer(corpus, source)
     require_new_tokens(config, tokenizer, bool(resumed))
     if tokenizer is None:
         return source, corpus, None, False
     chosen = tokenizer if template is None else tokenizer.with_chat_template(template)
     tokenizer = corpus.with_own_template(chosen)
+    corpus.require_variables(config.chat_template_kwargs.to_json())
     has_template = tokenizer.settings.tokenizer_config.get("chat_template")
     in_text = bool(has_template and config.special_tokens_in_text)
-    return source, corpus, tokenizer, tokenizer is not chosen or in_text
+    return source, corpus, tokenizer, corpus.uses_template or in_text
 
 
 def _require_sources_to_last(folder: str, *sources: str | None) -> None:

@@ -93,3 +93,12 @@ def test_a_program_gives_its_rows_as_a_list_or_a_dataset(model, tmp_path):
     ):
         with pytest.raises(gptmesh.InputError, match=message):
             gptmesh.train("chat", bad, model_path=tmp_path / "bad", **keys)
+
+
+def test_prepared_data_needs_the_variables_that_it_was_prepared_with(cli, model, tmp_path):
+    data, variables = write_rows(tmp_path / "a.jsonl", ROWS), '{"mood": "A"}'
+    flags = "--tokenizer", model, "--chat-template-kwargs", variables
+    assert cli("prepare", data, "--output", tmp_path / "data", *flags)[0] == 0
+    keys = {"init_from": model, "datasets": [tmp_path / "data"], "model_path": tmp_path / "run"}
+    with pytest.raises(gptmesh.InputError, match=f"prepared with .* {variables}"):
+        gptmesh.train("chat", **keys)

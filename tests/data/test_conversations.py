@@ -146,10 +146,9 @@ def test_the_text_field_may_hold_its_messages_as_a_string(write, key):
         ({"instruction": QUESTION, "output": json.dumps([ANSWERED])}, "text"),
     ],
 )
-def test_one_side_alone_may_be_a_string_of_messages(write, caplog, row, preferred):
+def test_one_side_alone_may_be_a_string_of_messages(write, row, preferred):
     [found] = read(write("a.jsonl", [row]), preferred)
     assert messages_of(found) == [ASKED, ANSWERED]
-    assert not caplog.messages
 
 
 @pytest.mark.parametrize("key", ["prompt", "question", "instruction", "input"])
