@@ -64,7 +64,7 @@ def decode_example(data: bytes) -> Tokens:
 
 
 def _feature(name: bytes, values: NDArray[np.integer]) -> bytes:
-    int64_list = _field(_INT64_LIST, _field(1, b"".join(map(_varint, values.tolist()))))
+    int64_list = _field(_INT64_LIST, _field(1, _encode_varints(values)))
     return _field(1, _field(1, name) + _field(2, int64_list))
 
 
@@ -72,7 +72,7 @@ def _field(number: int, content: bytes) -> bytes:
     return _varint(number << 3 | _LENGTH_PREFIXED) + _varint(len(content)) + content
 
 
-@functools.cache  # A lookup for each id is quicker than NumPy on the short records of examples.
+@functools.lru_cache(1 << 18)
 def _varint(value: int) -> bytes:
     return bytes([value]) if value < 0x80 else bytes([value & 0x7F | 0x80]) + _varint(value >> 7)
 
@@ -127,6 +127,18 @@ def _int64_list(feature: bytes) -> NDArray[np.int64] | None:
         return None
     packed = (content for _, part in lists for _, content in _fields(part, 1, numbers=True))
     return _decode_varints(b"".join(packed))
+
+
+def _encode_varints(values: NDArray[np.integer]) -> bytes:
+    if len(values) < 256:  # NumPy takes longer to get going.
+        return b"".join(map(_varint, values.tolist()))
+    width = max(1, (int(values.max()).bit_length() + 6) // 7)
+    rest = values >> 7 * np.arange(width, dtype=np.int32)[:, None]  # [byte, value]
+    used = rest > 0
+    used[0] = True
+    encoded = rest.astype(np.uint8) & 0x7F
+    encoded[:-1] |= used[1:].astype(np.uint8) << 7
+    return encoded.T[used.T].tobytes()
 
 
 def _decode_varints(packed: bytes) -> NDArray[np.int64]:

@@ -58,6 +58,7 @@ class _Renderer:
                     [sys.executable, "-I", "-c", _CHILD, __file__, *filter(None, sys.path)],
                     stdin=subprocess.PIPE,
                     stdout=subprocess.PIPE,
+                    bufsize=1 << 20,  # Each read waits for the interpreter's lock, so they are few.
                     start_new_session=True,  # Ctrl-C is for the parent.
                 )
                 assert self._child.stdin and self._child.stdout
@@ -108,7 +109,14 @@ def serve() -> None:
         resource.setrlimit(resource.RLIMIT_AS, (MEMORY_BYTES, MEMORY_BYTES))
     signal.signal(signal.SIGPIPE, signal.SIG_DFL)
     signal.signal(signal.SIGPROF, signal.SIG_DFL)
-    compiled = functools.lru_cache(_environment().from_string)
+    environment = _environment()
+
+    @functools.lru_cache
+    def compiled(source: str) -> Any:
+        template = environment.from_string(source)
+        template.globals = dict(template.globals)  # Each rendering copies them, a ChainMap slowly.
+        return template
+
     spans = runpy.run_path(os.path.join(os.path.dirname(__file__), "spans.py"))
 
     def result_of(template: str, variables: dict[str, Any], to_cut: list[Any], limit: int) -> Any:
@@ -171,6 +179,14 @@ def _environment() -> Any:
     import jinja2.sandbox
 
     class Sandbox(jinja2.sandbox.ImmutableSandboxedEnvironment):
+        verdicts: dict[tuple[type, str], bool] = {}  # noqa: RUF012
+
+        def is_safe_attribute(self, obj: Any, attr: str, value: Any) -> bool:
+            """Jinja decides by the type and the name alone, which takes a fifth of the time."""
+            if (key := (type(obj), attr)) not in self.verdicts:
+                self.verdicts[key] = super().is_safe_attribute(obj, attr, value)
+            return self.verdicts[key]
+
         def unsafe_undefined(self, obj: Any, attribute: str) -> NoReturn:
             # Jinja would print nothing, and fail only if the value were used further.
             raise jinja2.sandbox.SecurityError(f"it uses {type(obj).__name__}.{attribute}")
