@@ -77,8 +77,7 @@ class LanguageModel:
 
     @functools.cached_property
     def tokenizer_for_text(self) -> Tokenizer:
-        reads_them = self.config.special_tokens_in_text
-        return self.tokenizer.reading_special_tokens() if reads_them else self.tokenizer
+        return self.tokenizer.for_text(self.config.special_tokens_in_text)
 
     @functools.cached_property
     def chat_template(self) -> ChatTemplate:

@@ -114,9 +114,7 @@ def _read_prompts(args: argparse.Namespace, stored: "StoredModel") -> list["Give
     from gptmesh.data.readers.layout import Reading
     from gptmesh.data.readers.prompts import GivenPrompt, read_prompts
 
-    has_template = bool(
-        stored.tokenizer and stored.tokenizer.settings.tokenizer_config.get("chat_template")
-    )
+    has_template = bool(stored.tokenizer and stored.tokenizer.has_chat_template)
     is_given = "columns" in stored.overridden
     reading = Reading.of(stored.config, needs_columns=is_given, has_template=has_template)
     reading = dataclasses.replace(reading, wants_prompts=True, wants_chat=args.chat)

@@ -5,7 +5,7 @@ import hashlib
 import json
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
@@ -14,11 +14,9 @@ from gptmesh.data.readers.documents import Document
 from gptmesh.data.readers.examples import Example
 from gptmesh.data.readers.layout import Reading
 from gptmesh.errors import InputError
+from gptmesh.tokenizer.chat import ChatTemplate, Lesson
 from gptmesh.tokenizer.pieces import Piece, cut_for_tokenizer
 from gptmesh.tokenizer.tokenizer import Tokenizer
-
-if TYPE_CHECKING:
-    from gptmesh.tokenizer.chat import ChatTemplate
 
 BATCH_CHARACTERS = 1 << 20
 _BATCH_PIECES = 1 << 13
@@ -37,7 +35,7 @@ def encode_documents(
     documents: Iterable[tuple[str, Document]], tokenizer: Tokenizer, reading: Reading
 ) -> Iterator[Encoded]:
     """The tokens of (part, document) pairs, a piece at a time."""
-    tokenizer = tokenizer_for_text(tokenizer, reading)
+    tokenizer = tokenizer.for_text(reading.special_tokens_in_text)
 
     def encode(batch: list[tuple[str, Document, int, Piece]]) -> Iterable[Encoded]:
         arrays = tokenizer.encode_to_arrays([piece.text for *_, piece in batch])
@@ -53,10 +51,6 @@ def encode_documents(
     return _in_order(encode, _batches(pieces, lambda job: len(job[3].text), _BATCH_PIECES))
 
 
-def tokenizer_for_text(tokenizer: Tokenizer, reading: Reading) -> Tokenizer:
-    return tokenizer.reading_special_tokens() if reading.special_tokens_in_text else tokenizer
-
-
 def template_digest(tokenizer: Tokenizer) -> str | None:
     template = tokenizer.settings.tokenizer_config.get("chat_template")
     return hashlib.sha256(json.dumps(template).encode()).hexdigest() if template else None
@@ -70,7 +64,7 @@ def trained_turns(example: Example, answer: list[dict[str, Any]]) -> list[int]:
 
 class ExampleEncoder:
     def __init__(self, tokenizer: Tokenizer, reading: Reading) -> None:
-        self._tokenizer, self._reading = tokenizer_for_text(tokenizer, reading), reading
+        self._tokenizer, self._reading = tokenizer.for_text(reading.special_tokens_in_text), reading
         self.used_template = False
 
     def __call__(
@@ -82,9 +76,7 @@ class ExampleEncoder:
         return _in_order(self._encode, batches)
 
     @functools.cached_property
-    def _template(self) -> "ChatTemplate":
-        from gptmesh.tokenizer.chat import ChatTemplate  # Text needs no Jinja.
-
+    def _template(self) -> ChatTemplate:
         self.used_template = True
         return ChatTemplate.of(self._tokenizer, self._reading.chat_template_kwargs)
 
@@ -106,8 +98,6 @@ class ExampleEncoder:
                 yield part, example, [side[0] for side in sides] if differ else []
 
     def _under_template(self, examples: list[Example]) -> Iterator[list[Tokens]]:
-        from gptmesh.tokenizer.chat import Lesson
-
         lessons = [
             Lesson(x.prompt + answer, trained_turns(x, answer), x.tools, x.variables)
             for x in examples

@@ -8,16 +8,23 @@ both the ids and the mask through every cut and join.
 """
 
 import functools
-from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
+from google.protobuf import descriptor_pb2, descriptor_pool, message, message_factory
 from numpy.typing import NDArray
 
 Tokens = NDArray[np.int32]
 
 _MAX_ID = np.iinfo(np.int32).max
-_VARINT, _LENGTH_PREFIXED = 0, 2
-_INT64_LIST = 3  # The last of a feature's fields.
+# TensorFlow's messages, whose own classes come only with all of it. A map is a list of entries.
+_FIELDS = {
+    "Int64List": [("value", "INT64")],
+    "Feature": [("bytes_list", "BYTES"), ("float_list", "BYTES"), ("int64_list", "Int64List")],
+    "Entry": [("key", "STRING"), ("feature", "Feature")],
+    "Features": [("value", "Entry")],
+    "Example": [("features", "Features")],
+}
 
 
 class MalformedExample(ValueError):
@@ -38,16 +45,38 @@ def unscored_edges(tokens: Tokens) -> NDArray[np.int64]:
     return (marked[1:] != marked[:-1]).nonzero()[0]
 
 
+@functools.cache
+def _example_class() -> Any:
+    file = descriptor_pb2.FileDescriptorProto(name="example.proto", syntax="proto3")
+    for name, fields in _FIELDS.items():
+        described = file.message_type.add(name=name)
+        for number, (field, kind) in enumerate(fields, 1):
+            typed = {"type": f"TYPE_{kind}"} if kind.isupper() else {"type_name": kind}
+            label = "LABEL_REPEATED" if field == "value" else "LABEL_OPTIONAL"
+            described.field.add(name=field, number=number, label=label, **typed)
+    pool = descriptor_pool.DescriptorPool()
+    pool.Add(file)
+    return message_factory.GetMessageClass(pool.FindMessageTypeByName("Example"))
+
+
 def encode_example(tokens: Tokens) -> bytes:
-    features = _feature(b"text", unmark(tokens))
-    if len(edges := unscored_edges(tokens)):
-        features += _feature(b"unscored", edges)
-    return _field(1, features)
+    example = _example_class()()
+    for name, values in ("text", unmark(tokens)), ("unscored", unscored_edges(tokens)):
+        if name == "text" or len(values):
+            example.features.value.add(key=name).feature.int64_list.value.extend(values.tolist())
+    return bytes(example.SerializeToString())
 
 
 def decode_example(data: bytes) -> Tokens:
-    entries = (entry for (_, features) in _fields(data, 1) for _, entry in _fields(features, 1))
-    features = dict(map(_named_feature, entries))
+    try:
+        example = _example_class().FromString(data)
+    except message.DecodeError:
+        raise MalformedExample from None
+    size = example.ByteSize()
+    example.DiscardUnknownFields()
+    if example.ByteSize() != size:  # They may be ids that a wrong length has left over.
+        raise MalformedExample
+    features = {entry.key: _int64_list(entry.feature) for entry in example.features.value}
     if (ids := features.get("text")) is None:
         raise MalformedExample('has no int64 list named "text"')
     if len(ids) and not 0 <= ids.min() <= ids.max() <= _MAX_ID:
@@ -63,94 +92,8 @@ def decode_example(data: bytes) -> Tokens:
     return tokens
 
 
-def _feature(name: bytes, values: NDArray[np.integer]) -> bytes:
-    int64_list = _field(_INT64_LIST, _field(1, _encode_varints(values)))
-    return _field(1, _field(1, name) + _field(2, int64_list))
-
-
-def _field(number: int, content: bytes) -> bytes:
-    return _varint(number << 3 | _LENGTH_PREFIXED) + _varint(len(content)) + content
-
-
-@functools.lru_cache(1 << 18)
-def _varint(value: int) -> bytes:
-    return bytes([value]) if value < 0x80 else bytes([value & 0x7F | 0x80]) + _varint(value >> 7)
-
-
-def _fields(message: bytes, n_fields: int, numbers: bool = False) -> Iterator[tuple[int, bytes]]:
-    """Each field's number and content. With `numbers`, a varint comes as a packed list of one.
-
-    An unknown field is refused: skipping it could drop ids that a wrong length has left over.
-    """
-    position = 0
-    while position < len(message):
-        number, kind = divmod(message[position], 8)
-        start = position + 1
-        value, position = _read_varint(message, start)
-        if kind == _LENGTH_PREFIXED:
-            start, position = position, position + value
-        elif not (numbers and kind == _VARINT):
-            raise MalformedExample
-        if not 1 <= number <= n_fields or position > len(message):
-            raise MalformedExample
-        if numbers and position > start and message[position - 1] >= 0x80:
-            raise MalformedExample
-        yield number, message[start:position]
-
-
-def _named_feature(entry: bytes) -> tuple[str, NDArray[np.int64] | None]:
-    fields = sorted(_fields(entry, 2))
-    if [number for number, _ in fields] != [1, 2]:
-        raise MalformedExample
-    try:
-        return fields[0][1].decode(), _int64_list(fields[1][1])
-    except UnicodeDecodeError:
-        raise MalformedExample from None
-
-
-def _read_varint(message: bytes, position: int) -> tuple[int, int]:
-    value = 0
-    for count, byte in enumerate(message[position : position + 10]):
-        value |= (byte & 0x7F) << 7 * count
-        if byte < 0x80:
-            return value, position + count + 1
-    raise MalformedExample
-
-
-def _int64_list(feature: bytes) -> NDArray[np.int64] | None:
+def _int64_list(feature: Any) -> NDArray[np.int64] | None:
     """None for a feature of another kind."""
-    lists = list(_fields(feature, _INT64_LIST))
-    kinds = {kind for kind, _ in lists}
-    if len(kinds) > 1:
-        raise MalformedExample
-    if _INT64_LIST not in kinds:
+    if [field.name for field, _ in feature.ListFields()] != ["int64_list"]:
         return None
-    packed = (content for _, part in lists for _, content in _fields(part, 1, numbers=True))
-    return _decode_varints(b"".join(packed))
-
-
-def _encode_varints(values: NDArray[np.integer]) -> bytes:
-    if len(values) < 256:  # NumPy takes longer to get going.
-        return b"".join(map(_varint, values.tolist()))
-    width = max(1, (int(values.max()).bit_length() + 6) // 7)
-    rest = values >> 7 * np.arange(width, dtype=np.int32)[:, None]  # [byte, value]
-    used = rest > 0
-    used[0] = True
-    encoded = rest.astype(np.uint8) & 0x7F
-    encoded[:-1] |= used[1:].astype(np.uint8) << 7
-    return encoded.T[used.T].tobytes()
-
-
-def _decode_varints(packed: bytes) -> NDArray[np.int64]:
-    data = np.frombuffer(packed, np.uint8)
-    last_bytes = np.flatnonzero(data < 0x80)
-    if len(last_bytes) == len(data):
-        return data.astype(np.int64)
-    lengths = np.diff(last_bytes, prepend=-1)
-    if lengths.max() > 10:
-        raise MalformedExample
-    values = data[last_bytes].astype(np.int64)
-    for back in range(1, lengths.max()):
-        longer = values << 7 | data[last_bytes - back] & 0x7F
-        values = np.where(lengths > back, longer, values)
-    return values
+    return np.array(feature.int64_list.value, np.int64)

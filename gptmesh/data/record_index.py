@@ -90,11 +90,6 @@ def load_indexes(files: Sequence[RecordFile], eos_id: int, caches: Caches) -> li
     return [index or _load(file, eos_id, caches) for file, index in zip(files, found, strict=True)]
 
 
-def load_index(path: str, eos_id: int, caches: Caches, sha256: str | None = None) -> RecordIndex:
-    """`sha256` is what the manifest says of a prepared file."""
-    return _load(RecordFile(path, sha256), eos_id, caches)
-
-
 def _load(file: RecordFile, eos_id: int, caches: Caches) -> RecordIndex:
     if index := _find(file, eos_id, caches):
         return index

@@ -14,7 +14,7 @@ from gptmesh.tokenizer.framing import ANSWER, FOLLOW_UP, PROBE, Framing, find_fr
 from gptmesh.tokenizer.messages import Message, Tools, normalized, normalized_tools
 from gptmesh.tokenizer.offsets import WHOLE_CHARACTERS, encode_pair, ids_of
 from gptmesh.tokenizer.span_ids import Ids, Marked, encode_examples
-from gptmesh.tokenizer.special_tokens import Markers
+from gptmesh.tokenizer.special_tokens import Markers, any_of
 from gptmesh.tokenizer.tokenizer import Tokenizer
 
 logger = logging.getLogger(__name__)
@@ -85,15 +85,6 @@ class ChatTemplate:
         """What ends an answer where the template has no closing token. It may be empty."""
         return self._framing.stop_text
 
-    @property
-    def turn_markers(self) -> frozenset[str]:
-        return self._framing.markers
-
-    @property
-    def before_answer(self) -> str:
-        """All that the template puts between a question and its answer."""
-        return self._framing.before_answer
-
     def source(self, tools: Tools = None) -> str:
         name = "tool_use" if tools is not None and "tool_use" in self._sources else "default"
         return self._sources[name]
@@ -159,7 +150,17 @@ class ChatTemplate:
 
     def wrote(self, text: str) -> bool:
         """Whether `text` holds what the template puts between a question and its answer."""
-        return self.before_answer in text
+        return self._framing.before_answer in text
+
+    def formatting_in(self, text: str, is_message: bool) -> str | None:
+        """A sign that `text` has been through the template. A message may mention a marker."""
+        found = self._turn_marker.search(self._framing.before_answer if is_message else text)
+        sign = found and (self._framing.before_answer if is_message else found[0])
+        return sign if sign and sign in text else None
+
+    @functools.cached_property
+    def _turn_marker(self) -> re.Pattern[str]:
+        return any_of(self._framing.markers)
 
     def encode_rendered(self, text: str) -> list[int]:
         """The ids of a text from `render_for_encoding`."""

@@ -126,11 +126,17 @@ class Tokenizer:
         changed.settings = dataclasses.replace(self.settings, tokenizer_config=config)
         return changed
 
-    def reading_special_tokens(self) -> "Tokenizer":
-        """One for which a special token's spelling in a text is that token."""
+    def for_text(self, with_special_tokens: bool | None) -> "Tokenizer":
+        """With them, a special token's spelling in a text is that token."""
+        if not with_special_tokens:
+            return self
         changed = copy.copy(self)
         changed._encoder = for_encoding(parse_tokenizer(self._json))  # noqa: SLF001
         return changed
+
+    @property
+    def has_chat_template(self) -> bool:
+        return bool(self.settings.tokenizer_config.get("chat_template"))
 
     def named_tokens(self) -> dict[str, Any]:
         """The spellings of `bos_token`, `eos_token` and the like, as an export names them."""

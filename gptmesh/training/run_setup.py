@@ -221,8 +221,7 @@ def _open_data(
     chosen = tokenizer if template is None else tokenizer.with_chat_template(template)
     tokenizer = corpus.with_own_template(chosen)
     corpus.require_variables(config.chat_template_kwargs.to_json())
-    has_template = tokenizer.settings.tokenizer_config.get("chat_template")
-    in_text = bool(has_template and config.special_tokens_in_text)
+    in_text = bool(tokenizer.has_chat_template and config.special_tokens_in_text)
     return source, corpus, tokenizer, corpus.uses_template or in_text
 
 

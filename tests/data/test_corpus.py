@@ -11,6 +11,7 @@ from gptmesh import storage
 from gptmesh.data import part_writer, prepare, record_index
 from gptmesh.data.shuffle import EpochOrder
 from gptmesh.errors import InputError
+from tests.data.reading import load_index
 
 EOS = 256
 LETTERS = string.ascii_letters + string.digits  # All different, so a token tells its position.
@@ -254,7 +255,7 @@ def test_everything_works_on_a_remote_file_system(prepared, corpus_of, tmp_path,
     assert train_rows(remote, range(4)) == train_rows(local, range(4))
     assert remote.tokenizer.decode(scored(remote)) == LETTERS[49:]
     path = f"{root}/data/train-00000.tfrecords"
-    assert record_index.load_index(path, EOS, f"{root}/cache").lengths.tolist() == [49]
+    assert load_index(path, EOS, f"{root}/cache").lengths.tolist() == [49]
     assert len(storage.list_dir(f"{root}/cache")) == 1
 
 

@@ -13,6 +13,7 @@ from gptmesh.data import part_writer, preparation, prepare, record_index, record
 from gptmesh.data.records import encode_record
 from gptmesh.errors import InputError
 from gptmesh.runs.folder import open_run_corpus
+from tests.data.reading import load_index
 
 WIDE_IDS = [0, 127, 128, 16383, 16384, 65535, 65536, 119546, 1 << 21, 1 << 28, (1 << 31) - 2]
 
@@ -42,13 +43,13 @@ def test_damage_to_any_byte_of_a_file_is_noticed(write):
     for damaged, cause in [(flipped, "corrupt"), (cut, "cut off")]:
         for record in damaged:
             with pytest.raises(InputError, match=rf"a\.tfrecords: record 2 is {cause}"):
-                record_index.load_index(write("a.tfrecords", whole + record), 0, None)
+                load_index(write("a.tfrecords", whole + record), 0, None)
 
 
 def test_a_record_past_the_limit_is_neither_read_nor_written(write, monkeypatch):
     length = struct.pack("<Q", 1 << 40)
     with pytest.raises(InputError, match=r"a\.tfrecords: record 1 is past the limit"):
-        record_index.load_index(write("a.tfrecords", length + records._checksum(length)), 0, None)
+        load_index(write("a.tfrecords", length + records._checksum(length)), 0, None)
     monkeypatch.setattr(records, "MAX_RECORD_BYTES", 100)
     with pytest.raises(InputError, match="100 tokens is past the limit"):
         encode_record(np.zeros(100, np.int32))
@@ -146,7 +147,7 @@ def test_prepared_data_is_never_scanned(prepared, new_run, scans, tmp_path):
 
 def test_the_indexes_that_prepare_writes_are_those_of_a_scan(prepared):
     files = list(map(str, prepared.glob("*.tfrecords")))
-    scanned = {record_index._to_bytes(record_index.load_index(x, 256, None)) for x in files}
+    scanned = {record_index._to_bytes(load_index(x, 256, None)) for x in files}
     assert len(files) > 2
     assert {path.read_bytes() for path in (prepared / "indexes").iterdir()} == scanned
 
@@ -187,12 +188,12 @@ def test_a_change_that_keeps_the_size_ends_and_time_is_noticed(write, scans, tmp
     monkeypatch.setattr(record_index, "_SAMPLE_BYTES", 8)
     path, cache = write("a.tfrecords", records_around(2)), str(tmp_path / "cache")
     before = os.stat(path)
-    record_index.load_index(path, 0, cache)
+    load_index(path, 0, cache)
     Path(path).write_bytes(records_around(3))
     os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
     while os.stat(path).st_ctime_ns == before.st_ctime_ns:  # The clock may be coarse.
         os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
-    assert record_index.load_index(path, 0, cache).largest_id == 3
+    assert load_index(path, 0, cache).largest_id == 3
 
 
 def test_a_remote_file_that_is_replaced_is_indexed_again(scans, tmp_path, monkeypatch):
@@ -201,7 +202,7 @@ def test_a_remote_file_that_is_replaced_is_indexed_again(scans, tmp_path, monkey
     for token in (2, 2, 3):
         storage.write_bytes(path, records_around(token))
         monkeypatch.setattr(storage, "modified_at", lambda _, time=token: time)
-        assert record_index.load_index(path, 0, str(tmp_path)).largest_id == token
+        assert load_index(path, 0, str(tmp_path)).largest_id == token
     assert len(scans) == 2
 
 
@@ -214,7 +215,7 @@ def test_a_file_that_changes_during_its_scan_is_not_cached(write, scans, tmp_pat
         return index
 
     monkeypatch.setattr(record_index, "_scan", scan_and_change)
-    record_index.load_index(path, 0, str(tmp_path / "cache"))
+    load_index(path, 0, str(tmp_path / "cache"))
     assert not (tmp_path / "cache").exists()
 
 

@@ -23,7 +23,7 @@ from gptmesh.data.records import encode_record
 from gptmesh.errors import InputError
 from gptmesh.runtime import tf
 from gptmesh.tokenizer import loading
-from tests.data.reading import read_documents
+from tests.data.reading import load_index, read_documents
 from tests.fuzz.inputs import broken_json, damaged
 
 RECORDS = [[1, 200, 70000, 0, 5], [], [7, 0, 9, 9, 9]]
@@ -121,7 +121,7 @@ def test_record_indexes(fuzz, monkeypatch):
     Path("a.tfrecords").write_bytes(FILE)
 
     def load(_):
-        return repr(record_index.load_index("a.tfrecords", 0, "cache"))
+        return repr(load_index("a.tfrecords", 0, "cache"))
 
     def check(content, index):
         assert index == expected

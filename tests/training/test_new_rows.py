@@ -203,7 +203,10 @@ def test_a_teacher_without_the_new_tokens_teaches_the_rest(tmp_path):
     ends = [{"messages": [{"role": x, "content": ""} for x in ("user", "assistant")]}] * 20
     for keys in ({}, {"objective": "distill", "teacher": teacher}):
         train(
-            f"run{len(keys)}", data=write_rows(tmp_path / "ends.jsonl", ends), **keys_of_both, **keys
+            f"run{len(keys)}",
+            data=write_rows(tmp_path / "ends.jsonl", ends),
+            **keys_of_both,
+            **keys,
         )
         losses.append(logged(tmp_path / f"run{len(keys)}", "train")[0]["loss"])
     assert losses[1] == pytest.approx(losses[0], abs=1e-5)

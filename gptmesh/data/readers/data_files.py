@@ -5,7 +5,6 @@ import functools
 import hashlib
 import json
 import logging
-import re
 from collections.abc import Iterator, Sequence
 
 from gptmesh import storage
@@ -16,7 +15,7 @@ from gptmesh.data.readers.inputs import Inputs, TextFiles, find_files
 from gptmesh.data.readers.layout import Reading
 from gptmesh.errors import InputError
 from gptmesh.text_files import OnProgress, open_input
-from gptmesh.tokenizer.special_tokens import any_of
+from gptmesh.tokenizer.chat import ChatTemplate
 from gptmesh.tokenizer.tokenizer import Tokenizer
 
 Data = Inputs | Sequence[Source] | TextFiles
@@ -35,7 +34,7 @@ class DataFiles:
         to_score: bool = False,
     ) -> None:
         """With `to_score`, a data set's folder gives a held-out split, not its training split."""
-        has_template = bool(tokenizer and tokenizer.settings.tokenizer_config.get("chat_template"))
+        has_template = bool(tokenizer and tokenizer.has_chat_template)
         self.reading = reading = dataclasses.replace(reading, has_template=has_template)
         tables = [x for x in data if isinstance(x, Table)] if isinstance(data, Sequence) else []
         if not isinstance(data, TextFiles):
@@ -109,24 +108,18 @@ class DataFiles:
         return f'{self._reader.n_rejected:,} row(s) whose "label" is false'
 
     @functools.cached_property
-    def _signs_of_formatting(self) -> tuple[re.Pattern[str], re.Pattern[str]]:
-        """Any of the template's markers, and its header of an answer if that has one."""
-        from gptmesh.tokenizer.chat import ChatTemplate  # Plain files need no Jinja.
-
+    def _template(self) -> ChatTemplate:
         assert self._tokenizer
-        template = ChatTemplate.of(self._tokenizer)
-        marker, header = any_of(template.turn_markers), template.before_answer
-        return marker, any_of([header] if marker.search(header) else [])
+        return ChatTemplate.of(self._tokenizer)
 
     def _require_unformatted(self, entry: Entry) -> None:
-        marker, header = self._signs_of_formatting
         if isinstance(entry, Document) or entry.is_plain:
-            found = marker.search("".join(entry.whole()))
-        else:  # A message may mention a marker.
-            found = header.search(entry.prompt[-1]["content"]) if entry.prompt else None
-        if found:
+            texts, is_message = ["".join(entry.whole())], False
+        else:
+            texts, is_message = [turn["content"] for turn in entry.prompt[-1:]], True
+        if texts and (found := self._template.formatting_in(texts[0], is_message)):
             raise InputError(
-                f"{entry.origin}: holds {show(found[0])}, as the chat template writes it. Set "
+                f"{entry.origin}: holds {show(found)}, as the chat template writes it. Set "
                 '"special_tokens_in_text" to true if the rows are formatted already, or to false '
                 "if that is only text."
             )
