@@ -47,7 +47,7 @@ def add_columns(parser: argparse.ArgumentParser) -> None:
         default=[],
         metavar="ROLE=FIELD,...",
         help="which fields of a row hold text, prompt, completion, system, messages, chosen, "
-        "rejected or label; ROLE= ignores one",
+        "rejected, label, input, history, reasoning or tools; ROLE= ignores one",
     )
     parser.add_argument("--text-key", metavar="KEY", help="short for --columns text=KEY")
 

@@ -79,6 +79,7 @@ def run(args: argparse.Namespace) -> None:
     if not (args.prompt or args.prompt_file) and sys.stdin.isatty():
         raise InputError('there is no prompt. Give --prompt TEXT; --prompt "" starts a document.')
     from gptmesh.cluster.members import find_cluster
+    from gptmesh.data.readers.prompts import GivenPrompt
     from gptmesh.runs.job import join_and_open
     from gptmesh.text_files import open_input
 
@@ -87,7 +88,8 @@ def run(args: argparse.Namespace) -> None:
         with open_input(path) if path != "-" else contextlib.nullcontext():
             pass
     job, stored = join_and_open(args.model, args.overrides, args.step)
-    given = job.from_chief("the prompts", lambda: _read_prompts(args, stored))
+    shared = job.from_chief("the prompts", lambda: _read_prompts(args, stored))
+    given = [GivenPrompt(*prompt) for prompt in shared]  # Other processes are sent lists.
     is_chat = [not isinstance(prompt.asked, str) for prompt in given]
     if args.system is not None and not all(is_chat):
         raise InputError("--system is for conversations. Add --chat.")
@@ -155,11 +157,11 @@ def _encoded(
 def _json_line(sample: dict[str, Any], fields: Mapping[str, Any]) -> str:
     """A field with one of the sample's names is kept as `row_NAME`, unless it is the prompt."""
     others = {
-        f"row_{name}" if name in sample else name: None if value != value else value  # NaN
+        f"row_{name}" if name in sample else name: value
         for name, value in fields.items()
         if name not in sample or value != sample["prompt"]
     }
-    return json.dumps(sample | others, default=str) + "\n"
+    return json.dumps(sample | others) + "\n"
 
 
 def stream(

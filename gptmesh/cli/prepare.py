@@ -85,7 +85,7 @@ def run(args: argparse.Namespace) -> None:
     given = parse_overrides([f"{key}={vars(args)[key]}" for key in keys if vars(args)[key]])
     config = Config(**given).replace(columns=arguments.columns(args))
     template = args.chat_template and read_text(args.chat_template)
-    recipe = Recipe(Reading.of(config), template, args.new_tokens)
+    recipe = Recipe(Reading.of(config), template, args.new_tokens, adds_own_markers=not template)
     made = prepare(args.inputs, args.output, tokenizer, args.eval_fraction, recipe)
     terminal.write(f"{args.output}: a vocabulary of {made.n_vocab:,}\n")
     noun = "document" if made.shape == "text" else made.shape.removesuffix("s")

@@ -154,7 +154,17 @@ def _json_object(value: Any) -> JsonObject:
     raise ValueError("it should be a JSON object")
 
 
-COLUMN_ROLES = ("text", "prompt", "completion", "system", "messages", "chosen", "rejected", "label")
+COLUMN_ROLES: tuple[str, ...] = (
+    "text",
+    "prompt",
+    "completion",
+    "system",
+    "messages",
+    "chosen",
+    "rejected",
+    "label",
+)
+COLUMN_ROLES += ("input", "history", "reasoning", "tools")
 MEDIA_FIELDS = ("image", "images", "audio", "audios", "video", "videos")  # Can only be ignored.
 
 

@@ -102,7 +102,7 @@ def open_corpus(
             raise InputError(f'{dataset.origin}: has no training records. Give it a "path".')
         _require_fitting_shape(dataset, ref, config)
         records = RecordSet(files, vocabulary.n_vocab, vocabulary.eos_id, caches)
-        if stored := _stored_examples(dataset, records, order > 1 and not config.mlm_training):
+        if stored := _stored_examples(dataset, records, config, order):
             if adds_eos and _shape(dataset) == "conversations":
                 stored = stored.followed_by(vocabulary.eos_id)
             examples = Examples(stored, 2 if _shape(dataset) == "preferences" else 1, config.n_ctx)
@@ -117,6 +117,16 @@ def open_corpus(
             raise InputError(
                 f'{config.source}: "sequential_input" reads text as it is stored, so '
                 '"pack_examples" cannot be false. Drop one of the two.'
+            )
+        by_document = config.mask_documents or ref.mode not in (None, "chunks")
+        if (
+            by_document
+            and _source(dataset).get("special_tokens_in_text")
+            and _has_inner_eos(dataset, records)
+        ):
+            raise InputError(
+                f"{dataset.origin}: its texts hold end-of-text, so they cannot be kept apart. Drop "
+                'the mode, "mask_documents" and "pack_examples", or give conversations.'
             )
         rows = rows_for_mode(records, dataset, ref, config.n_ctx, seed, order)
         return _OpenPart(dataset, ref, records, rows, None)
@@ -322,13 +332,21 @@ def _can_pack(config: Config) -> bool:
     return keeps_apart or config.objective == "dpo"
 
 
-def _stored_examples(dataset: Dataset, records: RecordSet, finds_prompts: bool) -> Stored | None:
+def _stored_examples(
+    dataset: Dataset, records: RecordSet, config: Config, order: int
+) -> Stored | None:
     if _shape(dataset) != "text":
         return Stored.one_a_record(records)
-    if not (finds_prompts and records.has_unscored):
+    if order == 1 or config.mlm_training or not records.has_unscored:
         return None
     stored = Stored.in_stream(TokenStream(records, False, dataset.bos_id))
-    return stored if (stored.n_prompt > 1).any() else None
+    is_text = stored.n_prompt == 1  # Long texts among the prompts must not be cut like examples.
+    return None if is_text.all() or (stored.lengths[is_text] > config.n_ctx + 1).any() else stored
+
+
+def _has_inner_eos(dataset: Dataset, records: RecordSet) -> bool:
+    parts = (dataset.manifest.train, dataset.manifest.eval) if dataset.manifest else ()
+    return len(records.eos_positions) >= max((part.n_documents for part in parts), default=0)
 
 
 def _source(dataset: Dataset) -> dict[str, Any]:

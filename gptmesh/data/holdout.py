@@ -7,28 +7,30 @@ from fractions import Fraction
 
 from gptmesh.data.readers.documents import Document, Entry
 
+_LONG = 4096  # Characters.
+
 
 def hold_out(entries: Iterator[Entry], fraction: float, size: int) -> Iterator[tuple[str, Entry]]:
     """Pairs each entry with "train" or "eval". `size` is that of all their files, in bytes.
 
     Rows are held out whole, evenly spaced. A text gives its tail instead, if it is alone in its
-    file, or larger than all that is to be held out.
+    file, or is long and much of the data.
     """
     if not fraction:
         yield from zip(itertools.repeat("train"), entries)
         return
     share = Fraction(str(fraction))  # As written: in binary, 0.1 is a little more than a tenth.
-    first_two = list(itertools.islice(entries, 2))
     n_rows = n_held_out = 0
     owed = Fraction(0)  # In characters.
-    for entry in itertools.chain(first_two, entries):
+    for entry, following in itertools.pairwise(itertools.chain(entries, [None])):
+        assert entry
         if isinstance(entry, Document):
             length = sum(map(len, entry.whole()))
-            is_large = len(first_two) == 1 or length > fraction * size
-            if entry.is_alone or is_large:
+            if entry.is_alone or length > max(_LONG, size / 4) or not (n_rows or following):
                 # Small files pay in turn, so that most of them keep their endings.
                 owed, most = owed + share * length, max(share, Fraction(1, 2)) * length
-                tail = math.ceil(min(owed, most)) if is_large or owed >= most else 0
+                is_due = not following or owed >= min(float(most), _LONG, fraction * size / 2)
+                tail = math.ceil(min(owed, most)) if is_due else 0
                 owed -= tail
                 yield "train", _between(entry, 0, length - tail)
                 if tail:

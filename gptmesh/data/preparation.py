@@ -35,7 +35,7 @@ from gptmesh.errors import InputError, RunError
 from gptmesh.publishing import require_empty
 from gptmesh.tokenizer.builders import chars_tokenizer
 from gptmesh.tokenizer.loading import load_tokenizer
-from gptmesh.tokenizer.new_tokens import with_new_tokens
+from gptmesh.tokenizer.new_tokens import missing_markers, with_new_tokens
 from gptmesh.tokenizer.tokenizer import Tokenizer
 
 RECORD_TOKENS = 2049  # What GPT-Neo's trainer expects at its usual context of 2,048.
@@ -49,6 +49,7 @@ class Recipe:
     reading: Reading = dataclasses.field(default_factory=Reading)
     chat_template: str | None = None  # A template's text.
     new_tokens: Sequence[str] = ()
+    adds_own_markers: bool = False  # Those of the tokenizer's own template, for conversations.
     to_score: bool = False  # A data set's folder gives a held-out split, not its training split.
 
 
@@ -162,6 +163,12 @@ def _open(inputs: Data, tokenizer: str | Tokenizer, recipe: Recipe) -> tuple[Dat
     # The characters are known only once the files are read, which needs the template.
     chosen = completed("bytes" if tokenizer == "chars" else tokenizer)
     files = DataFiles(inputs, recipe.reading, chosen, recipe.to_score)
+    if (
+        recipe.adds_own_markers
+        and next(files.entries()).shape == "conversations"
+        and chosen.has_chat_template
+    ):
+        chosen = with_new_tokens(chosen, None, missing_markers(chosen))
     if tokenizer == "chars":
         with _progress_bar(files, "characters"):
             blocks = (

@@ -40,6 +40,14 @@ class Lesson(NamedTuple):
     variables: Variables = None
 
 
+class Formatting(NamedTuple):
+    """The signs that a text has been through the template."""
+
+    marker: re.Pattern[str]  # Any that frames turns.
+    last_marker: re.Pattern[str]
+    header: re.Pattern[str]  # All between a question and its answer.
+
+
 class ChatTemplate:
     """Gives the ids of transformers' `apply_chat_template`, so it adds no BOS of its own.
 
@@ -152,15 +160,11 @@ class ChatTemplate:
         """Whether `text` holds what the template puts between a question and its answer."""
         return self._framing.before_answer in text
 
-    def formatting_in(self, text: str, is_message: bool) -> str | None:
-        """A sign that `text` has been through the template. A message may mention a marker."""
-        found = self._turn_marker.search(self._framing.before_answer if is_message else text)
-        sign = found and (self._framing.before_answer if is_message else found[0])
-        return sign if sign and sign in text else None
-
-    @functools.cached_property
-    def _turn_marker(self) -> re.Pattern[str]:
-        return any_of(self._framing.markers)
+    @property
+    def formatting(self) -> Formatting:
+        marker, header = any_of(self._framing.markers), self._framing.before_answer
+        headers = [header] if marker.search(header) else []
+        return Formatting(marker, re.compile(rf"({marker.pattern})\s*\Z"), any_of(headers))
 
     def encode_rendered(self, text: str) -> list[int]:
         """The ids of a text from `render_for_encoding`."""
@@ -210,6 +214,11 @@ class ChatTemplate:
         ):
             self._warn_once('The chat template has no place for "tool_calls", and leaves them out.')
         for i, turn in enumerate(turns):
+            for key in turn if lesson.trained and len(turn) > 2 else ():
+                if type(turn[key]) is bool and key not in self.source(tools):
+                    self._warn_once(
+                        f'A turn\'s {key[:40]!r} is not used. A "weight" of 0 masks it.'
+                    )
             if turn["role"] not in self._tried_roles:
                 marked = [*turns[:i], turn | {"content": FOLLOW_UP}, *turns[i + 1 : i + 2]]
                 if FOLLOW_UP not in self._run(marked, tools, False, variables):
@@ -244,7 +253,7 @@ class ChatTemplate:
         try:
             return jinja_sandbox.run(jobs, self._now)
         except jinja_sandbox.TemplateFailure as failure:
-            is_probe = jobs[0].variables["messages"][0] is PROBE[0]
+            is_probe = jobs[0].variables["messages"][:1] == PROBE[:1]
             fix = ". Use" if is_probe else ". Change the conversation, or use"
             fix = ", or use" if failure.gives_fix else fix
             raise InputError(f"the chat template {failure}{fix} {_ANOTHER_TEMPLATE}") from None

@@ -142,7 +142,8 @@ class _Turns:
         """Puts back what the template strips, and closes reasoning that the prompt has opened."""
         (thought, answer), field = self._divided(turn), turn.get("reasoning_content", "").strip()
         ending, lost = prompt[-100:].rstrip(), ""
-        if (thought.strip() or field) and ending.endswith(self._closing):
+        has_usual_tags = re.match(r"\s*<think>\s*(?!</think>)\S", answer)
+        if (thought.strip() or field or has_usual_tags) and ending.endswith(self._closing):
             raise Unfit(
                 f"turns reasoning off, but message {len(before) + 1} has some. Turn it on, as with "
                 '"chat_template_kwargs": {"enable_thinking": true}, or remove the reasoning'

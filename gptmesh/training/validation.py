@@ -25,6 +25,7 @@ from gptmesh.runs.checkpoint import Checkpoint, DamagedCheckpoint
 from gptmesh.runs.checkpoints import Checkpoints
 from gptmesh.runs.folder import has_datasets, open_run_corpus
 from gptmesh.runs.sources import StoredModel
+from gptmesh.tokenizer.new_tokens import missing_markers
 from gptmesh.waiting import waiting
 
 logger = logging.getLogger(__name__)
@@ -166,6 +167,12 @@ def _score_files(
         metrics = score_examples(model.scorer, model.tokenizer, examples)
     files.log_notes()
     logger.info("Scored %s.", _SCORED[first.shape])
+    if first.shape == "conversations" and (markers := missing_markers(model.tokenizer)):
+        logger.warning(
+            "The model has no token %s, so its spelling was scored. To compare with a fine-tune, "
+            "which has one, go by that run's validation at step 0.",
+            markers[0],
+        )
     return metrics
 
 

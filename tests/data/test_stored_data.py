@@ -15,7 +15,8 @@ import pytest
 
 import gptmesh
 from gptmesh.data import open_corpus, order_of, prepare_once
-from gptmesh.data.manifest import RecordFile
+from gptmesh.data.manifest import Manifest, Part, RecordFile
+from gptmesh.data.part_writer import PartWriter
 from gptmesh.data.record_set import RecordSet
 from gptmesh.errors import InputError
 from gptmesh.tokenizer import load_tokenizer
@@ -115,3 +116,13 @@ def test_tokens_added_outside_tokenizer_json_do_not_stop_a_resume(order, uncompi
     Path("hf/tokenizer.json").write_text(json.dumps(layout))
     status, _, errors = cli(*command, "--set=train_steps=4")
     assert status == 2 and "another tokenizer" in errors
+
+
+def test_a_long_text_that_was_stored_among_prompts_is_not_cut(tmp_path):
+    writer = PartWriter(str(tmp_path), "train", 256, None, 50)
+    for document in ([97] * 200, [~98, 99]):
+        writer.start_document()
+        writer.add(np.array(document, np.int32))
+    Manifest(257, 256, writer.finish(), Part(0, 0, {}), {}, format_version=2).write(str(tmp_path))
+    config = gptmesh.Config(n_ctx=10, train_batch_size=1).replace(datasets=[str(tmp_path)])
+    assert open_corpus(config, None).steps_for(1) == 20

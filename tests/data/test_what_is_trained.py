@@ -8,8 +8,10 @@ import pytest
 
 from gptmesh.data.manifest import RecordFile
 from gptmesh.data.record_set import RecordSet
+from gptmesh.errors import InputError
 from gptmesh.tokenizer import load_tokenizer
-from tests.chat_data import save_chat_tokenizer, turn
+from tests.chat_data import CHATML, save_chat_tokenizer, turn
+from tests.tokenizer.hf_folders import byte_level, save_tokenizer
 from tests.tokenizer.test_spans import NEMO, R1, folder_for
 
 ASKED, GOOD, BAD = turn("user", "Q"), turn("assistant", "good"), turn("assistant", "bad")
@@ -70,6 +72,16 @@ def test_about_the_fraction_is_held_out_and_some_of_each_file_is_trained(
     assert set(train) >= {ord(text[0]) for text in texts}
 
 
+@pytest.mark.parametrize("as_files", [False, True])
+def test_most_short_texts_keep_their_endings(cli, write, tmp_path, read_with_tensorflow, as_files):
+    texts = [f"Tale {i} ends ever after." for i in range(60)]
+    files = [write(f"{i}.txt", x) for i, x in enumerate(texts)]
+    files = files if as_files else [write("a.jsonl", [{"text": x} for x in texts])]
+    cli("prepare", *files, "--output", tmp_path / "o", "--tokenizer=bytes", "--eval-fraction=0.01")
+    [train] = read_with_tensorflow(tmp_path / "o/train-*")
+    assert 57 <= train.count(ord(".")) < 60
+
+
 SHAPES = {
     "completion": lambda answer: {"prompt": "Is 9 prime?", "completion": answer},
     "alpaca": lambda answer: {"instruction": "Is 9 prime?", "output": answer},
@@ -117,6 +129,9 @@ def test_a_classifiers_table_is_refused_until_its_columns_are_named(prepared):
         ({"a": "Q", "b": "a"}, ["--columns=prompt=a,completion=b,system=c"], 'no field "c"'),
         ({"a": "Q", "b": "a"}, ["--columns=prompt=a,text=b"], "no whole shape"),
         (SHAPES["completion"]("a") | {"system": "S"}, ["--preferred-shape=text"], "needs a chat"),
+        ({"messages": [ASKED | {"images": ["a.png"]}, GOOD]}, [], 'a message has "images"'),
+        (SHAPES["alpaca"]("a") | {"good": "N"}, ["--columns=label=good"], 'its label is "n"'),
+        (SHAPES["completion"]("a<|im_end|>"), [], "special_tokens_in_text"),
         ({"messages": [ASKED, GOOD | {"loss_weight": 0.5}]}, [], '"loss_weight" is 0.5'),
     ],
 )
@@ -185,6 +200,8 @@ def test_a_preference_scores_the_assistants_turns_alone(prepared):
     records = prepared([PAIR | {"system": "Be brief."}], template=NEMO)
     assert records == [f"<s>[INST]Be brief.\n\nQ[/INST][[{x}</s>]]" for x in ("good", "bad")]
     row = {"prompt": [ASKED], "chosen": [GOOD, turn("user", "More"), GOOD], "rejected": [BAD]}
+    whole = {"prompt": [turn("system", "S")], "chosen": [ASKED, GOOD], "rejected": [ASKED, BAD]}
+    assert prepared([whole])[0].startswith("<|im_start|>system\nS")
     assert answers(prepared([row])) == ["good", "good", "bad"]
 
 
@@ -214,3 +231,36 @@ def test_packed_completions_cannot_see_one_another(prepared, corpus_of, tmp_path
 def test_a_reasoning_column_belongs_to_the_answer(prepared):
     row = {"question": "Q", "reasoning": "Hm.", "answer": "good"}
     assert answers(prepared(json.dumps([row]), name="a.json")) == ["<think>\nHm.\n</think>\n\ngood"]
+    assert answers(prepared([row], "--columns=reasoning=")) == ["good"]
+
+
+def test_a_row_of_another_shape_is_not_taken_for_an_empty_one(prepared):
+    with pytest.raises(Refused, match="line 2: is empty, though the file is read as text"):
+        prepared([{"text": "a", "messages": None}, {"text": "", "messages": [ASKED, GOOD]}])
+    with pytest.raises(Refused, match=r"line 2: .*tool calls"):
+        prepared([{"messages": x} for x in ([], [ASKED, GOOD | {"tool_calls": [{"name": "f"}]}])])
+
+
+def test_formatted_chats_are_never_spelled_out_or_cut_at_their_turns(prepared, corpus_of, tmp_path):
+    text = "<|im_start|>user\nQ<|im_end|>\n<|im_start|>assistant\n"
+    with pytest.raises(Refused, match="special_tokens_in_text"):
+        prepared(text, name="a.txt")
+    flag = "--special-tokens-in-text=true"
+    assert prepared([{"instruction": text, "output": "a"}], flag) == [f"{text}[[a<|im_end|>]]"]
+    prepared([{"text": text}] * 9, flag)
+    for keys in ({"pack_examples": False}, {"mask_documents": True}):
+        with pytest.raises(InputError, match="cannot be kept apart"):
+            corpus_of(tmp_path / "data", **keys)
+
+
+def test_a_tokenizers_own_template_gets_its_markers_and_need_not_work_for_text(
+    cli, write, tmp_path
+):
+    def vocabulary(template, row):
+        folder = save_tokenizer(tmp_path / "t", byte_level(), chat_template=template)
+        shutil.rmtree(tmp_path / "o", ignore_errors=True)
+        cli("prepare", write("a.jsonl", [row]), "--output", tmp_path / "o", "--tokenizer", folder)
+        return load_tokenizer(str(tmp_path / "o/tokenizer.json")).n_vocab
+
+    plain = vocabulary("{{ raise_exception('No') }}", {"text": "a"})
+    assert vocabulary(CHATML, {"messages": [ASKED, GOOD]}) == plain + 2

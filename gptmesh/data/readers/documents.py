@@ -19,7 +19,8 @@ from gptmesh.errors import InputError
 from gptmesh.text_files import OnProgress, read_blocks
 
 # As a label, each may mark a bad answer, or name a class.
-_DOUBTFUL = {"0", "0.0", "-1", "no", "bad", "wrong", "incorrect", "undesirable", "rejected"}
+_DOUBTFUL = {"0", "0.0", "-1", "-1.0", "no", "bad", "wrong", "incorrect", "undesirable", "rejected"}
+_GOOD = {"true", "1", "1.0", "yes", "good", "correct", "desirable", "chosen"}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -82,6 +83,8 @@ class EntryReader:
             names |= dict.fromkeys(row.names)
             extras = self._extras(row, layout)
             entry = _entry(row, layout, extras)
+            if not entry and self._reading.is_header([*filter(row.is_filled, row.names)]):
+                raise _of_another_shape(row, layout, "is empty")
             if entry and "label" in extras and _is_bad(row, layout, entry, has_verdicts):
                 self.n_rejected, entry = self.n_rejected + 1, None
             yield row, entry
@@ -102,10 +105,7 @@ class EntryReader:
                 )
         for name in layout.fields.values():
             if name not in row.names:
-                raise InputError(
-                    f"{row.origin}: has no field {show(name)}, though the file is read as "
-                    f"{layout.describe()}. Add it, or keep each shape in a file of its own."
-                )
+                raise _of_another_shape(row, layout, f"has no field {show(name)}")
         extras: dict[str, list[str]] = {}
         for name in filter(row.is_filled, filter(row.names.__contains__, layout.optional)):
             extras.setdefault(role := layout.optional[name], []).append(name)
@@ -149,6 +149,13 @@ def _rows_in(source: Source, wanted: Wanted) -> Iterator[Row]:
     return READERS[format_suffix(source)](source, wanted)
 
 
+def _of_another_shape(row: Row, layout: Layout, fault: str) -> InputError:
+    return InputError(
+        f"{row.origin}: {fault}, though the file is read as {layout.describe()}. Keep each shape "
+        "in a file of its own."
+    )
+
+
 def _entry(row: Row, layout: Layout, extras: dict[str, list[str]]) -> Entry | None:
     if "text" in layout.fields:
         text = row.string(layout.fields["text"])
@@ -161,8 +168,11 @@ def _entry(row: Row, layout: Layout, extras: dict[str, list[str]]) -> Entry | No
 def _is_bad(row: Row, layout: Layout, entry: Entry, has_verdicts: Callable[[], bool]) -> bool:
     named = layout.columns.get("label")
     label = _label(row, named or "label")
-    if named or (label != "false" and label not in _DOUBTFUL):
-        return label == "false" or label in _DOUBTFUL
+    may_be_bad = label == "false" or label in _DOUBTFUL
+    if named and not may_be_bad and label not in _GOOD:
+        raise InputError(f"{row.origin}: its label is {show(label)}. Make it true or false.")
+    if named or not may_be_bad:
+        return may_be_bad
     if label == _answer(entry):
         return label == "false" and has_verdicts()
     if label in _DOUBTFUL:

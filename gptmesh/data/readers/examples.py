@@ -84,7 +84,9 @@ def _divided(
         fields = ("role", "content", "reasoning_content", "tool_calls")  # An id may differ.
         said = [[[*map(turn.get, fields)] for turn in answer[:-1]] for answer in answers]
         n_shared = len(os.path.commonprefix(said))  # noqa: RUF071
-        prompt, answers = answers[0][:n_shared], [answer[n_shared:] for answer in answers]
+        system = next((turn["content"] for turn in prompt[:1] if turn["role"] == "system"), None)
+        prompt = with_system(answers[0][:n_shared], system) if n_shared else []
+        answers = [answer[n_shared:] for answer in answers]
     if not prompt or not all(answer and answer[0]["role"] == "assistant" for answer in answers):
         raise InputError(
             f'{row.origin}: "chosen" and "rejected" must be the assistant\'s turns after one '

@@ -168,6 +168,7 @@ def _is_plain(row: Row, fields: Mapping[str, str], reading: Reading, is_named: b
         return True
     # An "instruction" or a "question" is always a user's turn. A lone prompt is one with --chat.
     is_lone = len(fields) == 1
+    is_named |= bool(reading.special_tokens_in_text)  # It is formatted already.
     return (is_named or fields["prompt"] == "prompt") and (is_lone or not reading.prefers_turns)
 
 

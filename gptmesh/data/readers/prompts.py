@@ -1,5 +1,6 @@
 """Prompts from a file or from standard input."""
 
+import json
 import os
 import sys
 import tempfile
@@ -31,12 +32,15 @@ def read_prompts(path: str, reader: EntryReader) -> list[GivenPrompt]:
 
 
 def _prompt(origin: str, entry: Entry | None, fields: dict[str, Any]) -> GivenPrompt:
+    # As JSON holds them: a table may have dates, and NaN.
+    fields = json.loads(json.dumps(fields, default=str), parse_constant=lambda _: None)
     if not isinstance(entry, Example):
         return GivenPrompt(origin, "".join(entry.whole()) if entry else "", fields=fields)
     messages = entry.prompt + (entry.answers or [[]])[0]
     if messages and messages[-1]["role"] == "assistant":
         last = messages.pop()
-        fields = fields | {"expected": last if "tool_calls" in last else last["content"]}
+        fields |= {"row_expected": fields["expected"]} if "expected" in fields else {}
+        fields["expected"] = last if "tool_calls" in last else last["content"]
     asked = messages[0]["content"] if entry.is_plain else messages
     return GivenPrompt(origin, asked, entry.tools, entry.variables, fields)
 

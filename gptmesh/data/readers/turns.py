@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from gptmesh.config.value_types import MEDIA_FIELDS
 from gptmesh.data.readers.containers import Row, fold
 from gptmesh.errors import InputError
 from gptmesh.text_files import require_shallow
@@ -22,7 +23,7 @@ _ROLE_BY_SPEAKER = {
 }
 # What other trainers call the flag that says whether a turn is trained, and its value for "no".
 _LOSS_FLAGS = dict.fromkeys(("weight", "loss", "loss_weight", "loss_mask", "train", "training"), 0)
-_LOSS_FLAGS["masked"] = 1
+_LOSS_FLAGS |= {"trainable": 0, "masked": 1}
 _FLAG_VALUES = {"0": 0, "0.0": 0, "false": 0, "1": 1, "1.0": 1, "true": 1}
 _OBJECTS_IN_A_CELL = re.compile(r"\s*\[\s*\{")
 _SPEAKER_KEY = re.compile(r"""["'](role|from)["']\s*:""")
@@ -93,6 +94,8 @@ def _message(row: Row, key: str, turn: Any) -> Any:
     if message["role"] == "function_call":
         calls = parsed(row, key, message.pop("content", None))
         message |= {"role": "assistant", "tool_calls": calls if type(calls) is list else [calls]}
+    for name in filter(message.get, MEDIA_FIELDS) if len(message) > 2 else ():
+        raise InputError(f'a message has "{name}", but gptmesh reads text alone. Remove the row.')
     for flag in sorted(message.keys() & _LOSS_FLAGS, key="weight".__ne__):
         if (value := _FLAG_VALUES.get(fold(str(given := message.pop(flag))))) is None:
             raise InputError(f'a "{flag}" is {str(given)[:40]}. Give 0 or 1.')
