@@ -254,3 +254,12 @@ def _parse_object(line: str, where: str) -> dict[str, Any]:
     if line.count("[") + line.count("{") > MAX_ROW_NESTING:  # Counting is far quicker.
         require_shallow(fields, where)
     return fields
+
+
+def decode_text(content: bytes, origin: str) -> str:
+    """`read_text`, for bytes that are no file."""
+    try:
+        text = content.decode(detect_encoding(content[:1024], origin))
+    except UnicodeDecodeError:
+        raise InputError(f"{origin}: not valid UTF-8. Save it as UTF-8.") from None
+    return text.replace("\r\n", "\n").replace("\r", "\n")

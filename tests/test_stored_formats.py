@@ -2,8 +2,9 @@
 
 Each folder in `fixtures/` was written by the release, or in the format, that it is named for, and
 never changes. Its `expected.json` holds what that code made of it. A new format adds a folder.
-The tokenizer.json of all but `0.1.0` puts a BOS token before each text. The `-lora` runs train
-adapters, and the base of `checkpoint-3-lora` has arrays in int8, bfloat16 and float16.
+The tokenizer.json of all but `0.1.0` and `prepared-3-lora` puts a BOS token before each text. The
+`-lora` runs train adapters. The base of `checkpoint-3-lora` has arrays in int8, bfloat16 and
+float16, and `prepared-3-lora` has completions, and trains the rows of new tokens.
 """
 
 import json

@@ -162,7 +162,8 @@ def _open(inputs: Data, tokenizer: str | Tokenizer, recipe: Recipe) -> tuple[Dat
 
     # The characters are known only once the files are read, which needs the template.
     chosen = completed("bytes" if tokenizer == "chars" else tokenizer)
-    files = DataFiles(inputs, recipe.reading, chosen, recipe.to_score)
+    reading = dataclasses.replace(recipe.reading, new_tokens=recipe.new_tokens)
+    files = DataFiles(inputs, reading, chosen, recipe.to_score)
     if (
         recipe.adds_own_markers
         and next(files.entries()).shape == "conversations"

@@ -14,7 +14,7 @@ from gptmesh.tokenizer.framing import ANSWER, FOLLOW_UP, PROBE, Framing, find_fr
 from gptmesh.tokenizer.messages import Message, Tools, normalized, normalized_tools
 from gptmesh.tokenizer.offsets import WHOLE_CHARACTERS, encode_pair, ids_of
 from gptmesh.tokenizer.span_ids import Ids, Marked, encode_examples
-from gptmesh.tokenizer.special_tokens import Markers, any_of
+from gptmesh.tokenizer.special_tokens import Markers
 from gptmesh.tokenizer.tokenizer import Tokenizer
 
 logger = logging.getLogger(__name__)
@@ -38,14 +38,6 @@ class Lesson(NamedTuple):
     trained: list[int]
     tools: Tools = None
     variables: Variables = None
-
-
-class Formatting(NamedTuple):
-    """The signs that a text has been through the template."""
-
-    marker: re.Pattern[str]  # Any that frames turns.
-    last_marker: re.Pattern[str]
-    header: re.Pattern[str]  # All between a question and its answer.
 
 
 class ChatTemplate:
@@ -79,19 +71,20 @@ class ChatTemplate:
         if not stored:
             raise InputError(
                 "the model's tokenizer has no chat template. Use a chat model, or name a Jinja "
-                "file with --set chat_template=FILE."
+                "file with --set chat_template=FILE. Rows can also be joined as plain text, with "
+                "--columns prompt=FIELD,completion=FIELD."
             )
         return cls(tokenizer, _by_name(stored), variables or {})
 
     @property
     def closing_ids(self) -> tuple[int, ...]:
         """The token that closes an answer and, if it is another, the one that closes a call."""
-        return tuple(self._ids[marker] for marker in self._framing.closing_markers)
+        return tuple(self._ids[marker] for marker in self.framing.closing_markers)
 
     @property
     def stop_text(self) -> str:
         """What ends an answer where the template has no closing token. It may be empty."""
-        return self._framing.stop_text
+        return self.framing.stop_text
 
     def source(self, tools: Tools = None) -> str:
         name = "tool_use" if tools is not None and "tool_use" in self._sources else "default"
@@ -104,7 +97,7 @@ class ChatTemplate:
         add_generation_prompt: bool = False,
         variables: Variables = None,
     ) -> str:
-        turns = [*map(self._framing.call_style.applied_to, normalized(messages))]
+        turns = [*map(self.framing.call_style.applied_to, normalized(messages))]
         return self._run(turns, normalized_tools(tools), add_generation_prompt, variables)
 
     def encode(
@@ -122,9 +115,7 @@ class ChatTemplate:
         """Each one's examples. Every trained turn follows the ids that `encode` gives to ask for
         it, and ends in an end token."""
         jobs = [
-            jinja_sandbox.Job(
-                self.source(x.tools), self._scope(x), (x.trained, self._framing.turns)
-            )
+            jinja_sandbox.Job(self.source(x.tools), self._scope(x), (x.trained, self.framing.turns))
             for x in map(self._escaped, lessons)
         ]
         cut = self._ask(jobs)
@@ -158,13 +149,7 @@ class ChatTemplate:
 
     def wrote(self, text: str) -> bool:
         """Whether `text` holds what the template puts between a question and its answer."""
-        return self._framing.before_answer in text
-
-    @property
-    def formatting(self) -> Formatting:
-        marker, header = any_of(self._framing.markers), self._framing.before_answer
-        headers = [header] if marker.search(header) else []
-        return Formatting(marker, re.compile(rf"({marker.pattern})\s*\Z"), any_of(headers))
+        return self.framing.before_answer in text
 
     def encode_rendered(self, text: str) -> list[int]:
         """The ids of a text from `render_for_encoding`."""
@@ -180,7 +165,7 @@ class ChatTemplate:
         return self._markers.with_stand_ins(rendered).replace(_BREAK, "")
 
     @functools.cached_property
-    def _framing(self) -> Framing:
+    def framing(self) -> Framing:
         ends = [x for x, token_id in self._ids.items() if token_id in self._tokenizer.eos_ids]
         source, eos = "".join(self._sources.values()), self._tokenizer.eos_token
         return find_framing(self._run, source, self._markers.spellings, ends, eos)
@@ -189,8 +174,8 @@ class ChatTemplate:
     def _assistants_own(self) -> frozenset[str]:
         """It may write any marker, such as <think>, but those that frame turns."""
         framing = (
-            *self._framing.markers,
-            *self._framing.turns.ends,
+            *self.framing.markers,
+            *self.framing.turns.ends,
             self._variables.get("bos_token"),
         )
         return frozenset(self._ids).difference(framing)
@@ -205,11 +190,11 @@ class ChatTemplate:
                 message = escape(message) | {
                     x: escape(message[x], self._assistants_own) for x in own
                 }
-            turns.append(self._framing.call_style.applied_to(message))
+            turns.append(self.framing.call_style.applied_to(message))
         self._check_names(variables or {})
         if tools and "tools" not in self.source(tools):
             self._warn_once('The chat template has no place for "tools", and leaves them out.')
-        if not self._framing.turns.writes_calls and any(
+        if not self.framing.turns.writes_calls and any(
             "tool_calls" in turn and i not in lesson.trained for i, turn in enumerate(turns)
         ):
             self._warn_once('The chat template has no place for "tool_calls", and leaves them out.')

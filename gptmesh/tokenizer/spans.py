@@ -20,6 +20,7 @@ _FEW_ANSWERS = 8
 # Digits pass through a template's filters unchanged.
 _PLACE, _TRACER = "60417392851", "71528403962"
 _ATOM = re.compile(r"<[^<>\s]*>|\[[^\[\]\s]*\]|\w+|.", re.DOTALL)
+_INLINE = re.compile(r"\s*<think>(.*?)</think>(.*)", re.DOTALL)
 _WORD = re.compile(r"[A-Za-z0-9]+")  # No way of quoting a string changes these.
 
 
@@ -89,6 +90,7 @@ class _Turns:
         self._closing = settings.after_reasoning.strip()
 
     def prompt_and_target(self, before: list[Message], turn: Message) -> tuple[str, str]:
+        turn = self._in_own_tags(turn)
         prompt, target = self._as_written(before, turn)
         target = self._with_reasoning(before, turn, prompt, target)
         name = f"message {len(before) + 1}"
@@ -112,6 +114,17 @@ class _Turns:
             if _TRACER in self._as_written(traced, turn)[1]:
                 raise Unfit(f"writes another role's text into {name}. Change the conversation")
         return prompt, target
+
+    def _in_own_tags(self, turn: Message) -> Message:
+        """Inline reasoning moves to the field, if that has it too or the template's tags differ."""
+        if not (inline := _INLINE.fullmatch(turn["content"] or "")):
+            return turn
+        field, thought = turn.get("reasoning_content", "").strip(), inline[1].strip()
+        if self._closing == "</think>" and not (field and field == thought):
+            return turn
+        text = "\n\n".join(dict.fromkeys(filter(None, [field, thought])))
+        names = ("reasoning_content", "thinking") if text else ()
+        return turn | {"content": inline[2].lstrip()} | dict.fromkeys(names, text)
 
     def _as_written(self, before: list[Message], turn: Message) -> tuple[str, str]:
         prompt, whole = self._render(before, True), self._render([*before, turn], False)
@@ -142,8 +155,7 @@ class _Turns:
         """Puts back what the template strips, and closes reasoning that the prompt has opened."""
         (thought, answer), field = self._divided(turn), turn.get("reasoning_content", "").strip()
         ending, lost = prompt[-100:].rstrip(), ""
-        has_usual_tags = re.match(r"\s*<think>\s*(?!</think>)\S", answer)
-        if (thought.strip() or field or has_usual_tags) and ending.endswith(self._closing):
+        if (thought.strip() or field) and ending.endswith(self._closing):
             raise Unfit(
                 f"turns reasoning off, but message {len(before) + 1} has some. Turn it on, as with "
                 '"chat_template_kwargs": {"enable_thinking": true}, or remove the reasoning'

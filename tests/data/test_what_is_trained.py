@@ -100,11 +100,11 @@ def test_a_label_is_the_answer_a_verdict_or_ambiguous(prepared, shape):
     assert trained({"True": True, "False": False}) == ["True", "False"]
     assert trained({"good": True, "bad": False, "false": False}) == ["good"]
     assert trained({"a": "math", "b": 2}) == ["a", "b"]
-    for doubtful in ({"a": 1, "b": 0}, {"a": "yes", "b": "no"}):
+    for doubtful in ({"a": 1, "b": 0}, {"a": "yes", "b": "no"}, {"a": 1, "0": 0}):
         with pytest.raises(Refused, match=r"line 2: .*--columns label=label.*--columns label= "):
             trained(doubtful)
         assert trained(doubtful, "--columns", "label=label") == ["a"]
-        assert trained(doubtful, "--columns", "label=") == ["a", "b"]
+        assert trained(doubtful, "--columns", "label=") == list(doubtful)
 
 
 def test_a_classifiers_table_is_refused_until_its_columns_are_named(prepared):
@@ -129,8 +129,11 @@ def test_a_classifiers_table_is_refused_until_its_columns_are_named(prepared):
         ({"a": "Q", "b": "a"}, ["--columns=prompt=a,completion=b,system=c"], 'no field "c"'),
         ({"a": "Q", "b": "a"}, ["--columns=prompt=a,text=b"], "no whole shape"),
         (SHAPES["completion"]("a") | {"system": "S"}, ["--preferred-shape=text"], "needs a chat"),
-        ({"messages": [ASKED | {"images": ["a.png"]}, GOOD]}, [], 'a message has "images"'),
-        (SHAPES["alpaca"]("a") | {"good": "N"}, ["--columns=label=good"], 'its label is "n"'),
+        ({"messages": [ASKED | {"images": ["a.png"]}, GOOD]}, [], 'message 1 has "images"'),
+        ({"messages": [ASKED, turn("assistant", [{"text": "a", "train": False}])]}, [], "a part"),
+        ({"text": "a <SQL>"}, ["--new-tokens=<SQL>"], "special_tokens_in_text"),
+        (SHAPES["alpaca"]("a") | {"context": {"a": 1}}, [], "--columns input=$"),
+        (SHAPES["alpaca"]("a") | {"good": "?"}, ["--columns=label=good"], "Make it true or false"),
         (SHAPES["completion"]("a<|im_end|>"), [], "special_tokens_in_text"),
         ({"messages": [ASKED, GOOD | {"loss_weight": 0.5}]}, [], '"loss_weight" is 0.5'),
     ],
@@ -264,3 +267,15 @@ def test_a_tokenizers_own_template_gets_its_markers_and_need_not_work_for_text(
 
     plain = vocabulary("{{ raise_exception('No') }}", {"text": "a"})
     assert vocabulary(CHATML, {"messages": [ASKED, GOOD]}) == plain + 2
+
+
+@pytest.mark.parametrize(
+    ("row", "expected"),
+    [
+        ({"instruction": "Q", "output": "good", "history": [["q", "a"]]}, ["a", "good"]),
+        ({"messages": [ASKED, BAD, ASKED], "completion": "good"}, ["good"]),
+        (PAIR | {"response": "good"}, ["good", "bad"]),
+    ],
+)
+def test_every_answer_of_a_row_is_found(prepared, row, expected):
+    assert answers(prepared([row])) == expected

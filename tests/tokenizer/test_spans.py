@@ -178,6 +178,8 @@ APART = turn("assistant", "12") | {"reasoning_content": "Carry the one."}
         ("Qwen3.5-4B", APART, "Carry the one.\n</think>\n\n12<|im_end|>"),
         (GLM, APART, "\n<think>Carry the one.</think>\n12<|user|>"),
         (MINISTRAL, APART, "[THINK]Carry the one.[/THINK]12</s>"),
+        (MINISTRAL, INLINE, "[THINK]Carry the one.[/THINK]12</s>"),
+        ("qwen2_5", APART | INLINE, "<think>\nCarry the one.\n</think>\n\n12<|im_end|>"),
         (NEMO, turn("assistant", "12"), "12</s>"),
         (R7B, turn("assistant", "12"), "<|START_RESPONSE|>12<|END_RESPONSE|><|END_OF_TURN_TOKEN|>"),
     ],
@@ -266,7 +268,10 @@ def test_the_work_grows_in_proportion_to_the_turns(source):
         return template.render(messages=messages, add_generation_prompt=prompted)
 
     def rendered(n_turns):
-        messages, settings = [ASKED, INLINE] * (n_turns // 2), (["</s>", "<|im_end|>"], *"abcd", 0)
+        messages, settings = (
+            [ASKED, INLINE] * (n_turns // 2),
+            (["</s>", "<|im_end|>"], "", "", "<think>", "</think>", 0),
+        )
         sizes.clear()
         assert len(spans.cut_into_examples(render, messages, range(1, n_turns, 2), settings)) == 1
         return sum(sizes)

@@ -8,7 +8,7 @@ from gptmesh import compression
 from gptmesh.config.messages import show
 from gptmesh.data.readers.containers import READERS
 from gptmesh.errors import InputError
-from gptmesh.text_files import MAX_HELD_CHARACTERS, OnProgress, detect_encoding, open_input
+from gptmesh.text_files import MAX_HELD_CHARACTERS, OnProgress, decode_text, open_input
 
 _MAGIC, _MAGIC_OFFSET = b"ustar", 257
 # Among texts, such as source code, a file with one of these suffixes may be just another text.
@@ -71,8 +71,4 @@ def _read_member(archive: tarfile.TarFile, member: tarfile.TarInfo, origin: str)
     content = file.read()
     if member.name.lower().endswith(_NOT_PLAIN_TEXT):
         raise InputError(f"{origin}: is not plain text. Unpack the archive.")
-    try:
-        text = content.decode(detect_encoding(content[:1024], origin))
-    except UnicodeDecodeError:
-        raise InputError(f"{origin}: not valid UTF-8. Save it as UTF-8, or remove it.") from None
-    return text.replace("\r\n", "\n").replace("\r", "\n")
+    return decode_text(content, origin)

@@ -56,7 +56,7 @@ class Row:
         if not isinstance(value := self.get(key), str):
             kind = "null" if value is None else f"of type {type(value).__name__}"
             fix = "Make it a string, or remove the entry."
-            if isinstance(value, list | dict):
+            if isinstance(value, dict) and "0" in value:
                 fix += ' If it is a whole column, save an object for each row (orient="records").'
             raise InputError(f'{self.origin}: "{key}" is {kind}. {fix}')
         try:

@@ -1,6 +1,5 @@
 """The entries that a user's inputs stand for, as every command reads them."""
 
-import contextlib
 import dataclasses
 import functools
 import hashlib
@@ -16,7 +15,7 @@ from gptmesh.data.readers.inputs import Inputs, TextFiles, find_files
 from gptmesh.data.readers.layout import Reading
 from gptmesh.errors import InputError
 from gptmesh.text_files import OnProgress, open_input
-from gptmesh.tokenizer.chat import ChatTemplate, Formatting
+from gptmesh.tokenizer.formatting import Formatting
 from gptmesh.tokenizer.tokenizer import Tokenizer
 
 Data = Inputs | Sequence[Source] | TextFiles
@@ -70,7 +69,6 @@ class DataFiles:
     def entries(self, sources: Sequence[Source] = ()) -> Iterator[Entry]:
         """Of `main`, unless others are given. There is at least one, and all have one shape."""
         sources, found, reader = sources or self.main, False, self._reader
-        checks = self.reading.has_template and self.reading.special_tokens_in_text is None
         for entry in (entry for source in sources for entry in reader.read(source)):
             found, self._first = True, self._first or entry
             if entry.shape != self._first.shape:
@@ -79,8 +77,8 @@ class DataFiles:
                     f"{self._first.shape}. To mix them, prepare each apart, and list the folders "
                     'in "datasets".'
                 )
-            if checks and self._formatting:
-                self._require_unformatted(entry, self._formatting)
+            if self._tokenizer and self.reading.special_tokens_in_text is None:
+                self._require_unformatted(entry)
             yield entry
         if not found:
             beside = f", apart from {self._rejected}" if reader.n_rejected else ""
@@ -109,29 +107,20 @@ class DataFiles:
         return f'{self._reader.n_rejected:,} row(s) whose "label" is false'
 
     @functools.cached_property
-    def _formatting(self) -> Formatting | None:
-        assert self._tokenizer
-        with contextlib.suppress(InputError):  # Text needs no template that works.
-            return ChatTemplate.of(self._tokenizer).formatting
-        return None
+    def _formatting(self) -> Formatting:
+        return Formatting(self._tokenizer, self.reading.new_tokens)
 
-    def _require_unformatted(self, entry: Entry, signs: Formatting) -> None:
-        """A file or a message may mention a marker, but holds no header and does not end in one."""
+    def _require_unformatted(self, entry: Entry) -> None:
         if isinstance(entry, Document) and not entry.is_row:
-            found = signs.header.search(next(iter(entry.whole()), ""))
+            found = self._formatting.in_file(entry.whole())
         elif isinstance(entry, Document) or entry.is_plain:
-            found = signs.marker.search("".join(entry.whole()))
-        elif not (entry.prompt and all(entry.answers)):
-            return
+            found = self._formatting.in_text("".join(entry.whole()))
         else:
-            ends = (signs.last_marker.search(x[-1]["content"][-200:]) for x in entry.answers)
-            found = signs.header.search(entry.prompt[-1]["content"]) or next(
-                filter(None, ends), None
-            )
+            found = self._formatting.in_turns(entry.prompt, entry.answers)
         if found:
             raise InputError(
-                f"{entry.origin}: holds {show(found[0])}, as the chat template writes it. Set "
-                '"special_tokens_in_text" to true if the data is formatted already, or to false '
+                f"{entry.origin}: holds {show(found)}, which may be meant as tokens. Set "
+                '"special_tokens_in_text" to true if it is, or to false '
                 "if that is only text."
             )
 

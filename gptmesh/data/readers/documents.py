@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import ClassVar
 
 from gptmesh.config.messages import show
-from gptmesh.config.value_types import MEDIA_FIELDS
+from gptmesh.config.value_types import COLUMN_ROLES, MEDIA_FIELDS
 from gptmesh.data.readers.archives import MAYBE_ROWS, is_archive, read_archive
 from gptmesh.data.readers.containers import READERS, Row, Source, Table, Wanted, fold
 from gptmesh.data.readers.examples import Example, example_of
@@ -19,7 +19,21 @@ from gptmesh.errors import InputError
 from gptmesh.text_files import OnProgress, read_blocks
 
 # As a label, each may mark a bad answer, or name a class.
-_DOUBTFUL = {"0", "0.0", "-1", "-1.0", "no", "bad", "wrong", "incorrect", "undesirable", "rejected"}
+_DOUBTFUL = {
+    "0",
+    "0.0",
+    "-1",
+    "-1.0",
+    "no",
+    "n",
+    "f",
+    "negative",
+    "bad",
+    "wrong",
+    "incorrect",
+    "undesirable",
+    "rejected",
+}
 _GOOD = {"true", "1", "1.0", "yes", "good", "correct", "desirable", "chosen"}
 
 
@@ -74,7 +88,7 @@ class EntryReader:
     def rows(self, source: Source) -> Iterator[tuple[Row, Entry | None]]:
         """Each row with its entry, which is None for an empty or a bad one."""
         layout, names = None, dict[str, None]()
-        has_verdicts = functools.cache(lambda: self._has_verdicts(source))
+        has_verdicts = functools.cache(functools.partial(self._has_verdicts, source))
         for row in _rows_in(source, self._wanted):
             # A file of prompts may mix texts and conversations.
             if layout is None or self.wants_prompts:
@@ -112,14 +126,15 @@ class EntryReader:
             self.optional_fields[name] = role
         return extras
 
-    def _has_verdicts(self, source: Source) -> bool:
-        """Tells whether a label of false is meant as one, where the answer is "false" too."""
+    def _has_verdicts(self, source: Source, boolean: bool) -> bool:
+        """Whether some label of that kind is not its row's answer, so that none is meant as one."""
         rows = _rows_in(source, self._wanted._replace(on_progress=None))
         layout = None
         for row in rows:
             layout = layout or layout_of(row, self._reading)
             label, entry = _label(row, "label"), _entry(row, layout, {})
-            if entry and label in ("true", "false") and label != _answer(entry):
+            kind = {"true", "false"} if boolean else _DOUBTFUL | _GOOD - {"true"}
+            if entry and label in kind and label != _answer(entry):
                 return True
         return False
 
@@ -162,10 +177,15 @@ def _entry(row: Row, layout: Layout, extras: dict[str, list[str]]) -> Entry | No
         return Document(row.origin, [text].copy, is_row=True) if text else None
     if "completion" in layout.fields and all(row.get(x) == "" for x in layout.fields.values()):
         return None
-    return example_of(row, layout, extras)
+    try:
+        return example_of(row, layout, extras)
+    except InputError as error:
+        roles = [role for role, names in extras.items() if f'"{names[0]}"' in str(error)]
+        hints = [f"To ignore it, add --columns {x}=" for x in roles if x in COLUMN_ROLES]
+        raise InputError(" ".join([str(error), *hints[:1]])) from None
 
 
-def _is_bad(row: Row, layout: Layout, entry: Entry, has_verdicts: Callable[[], bool]) -> bool:
+def _is_bad(row: Row, layout: Layout, entry: Entry, has_verdicts: Callable[[bool], bool]) -> bool:
     named = layout.columns.get("label")
     label = _label(row, named or "label")
     may_be_bad = label == "false" or label in _DOUBTFUL
@@ -173,8 +193,8 @@ def _is_bad(row: Row, layout: Layout, entry: Entry, has_verdicts: Callable[[], b
         raise InputError(f"{row.origin}: its label is {show(label)}. Make it true or false.")
     if named or not may_be_bad:
         return may_be_bad
-    if label == _answer(entry):
-        return label == "false" and has_verdicts()
+    if label == _answer(entry) and not has_verdicts(label == "false"):
+        return False
     if label in _DOUBTFUL:
         raise InputError(
             f'{row.origin}: its "label" is {label}, which may mark a bad answer or name a class. '

@@ -37,8 +37,10 @@ def example_of(row: Row, layout: Layout, extras: dict[str, list[str]]) -> Exampl
     parts = {role: turns_in(row, name, role) for role, name in fields.items()}
     prompt = parts.pop("prompt", None) or parts.pop("messages", [])
     if "prompt" in fields and not holds_messages(row, fields["prompt"], "prompt"):
-        texts = [prompt[0]["content"], *(text_in(row, name) for name in extras.get("input", ()))]
-        prompt[0]["content"] = "\n\n".join(filter(None, texts))
+        asked, texts = prompt[0]["content"], [text_in(row, x) for x in extras.get("input", ())]
+        if fields["prompt"] == "prompt":  # It is often made from the other fields.
+            texts = [text for text in texts if text not in asked]
+        prompt[0]["content"] = "\n\n".join(filter(None, [asked, *texts]))
     elif "input" in extras:
         raise InputError(f'{row.origin}: "{extras["input"][0]}" has no place beside messages.')
     answers = list(parts.values())
@@ -46,11 +48,13 @@ def example_of(row: Row, layout: Layout, extras: dict[str, list[str]]) -> Exampl
         prompt, answers = _divided(row, prompt, answers, layout.is_plain)
     elif "messages" in fields:
         prompt, answers = [], [prompt]
-    for name in extras.get("history", ()):
-        prompt = _history(row, name) + prompt
     for name in extras.get("reasoning", [])[:1]:
         for turn in [turn for answer in answers for turn in answer][:1]:
             turn |= dict.fromkeys(("thinking", "reasoning_content"), text_in(row, name))
+    for name in extras.get("history", ()):
+        prompt = _history(row, name) + prompt
+        if len(answers) == 1:  # The earlier answers are trained too.
+            prompt, answers = [], [prompt + answers[0]]
     for name in extras.get("system", [])[:1]:
         if (prompt or answers[0] or [{}])[0].get("role") != "system":
             prompt = with_system(prompt, row.string(name))
@@ -63,7 +67,7 @@ def example_of(row: Row, layout: Layout, extras: dict[str, list[str]]) -> Exampl
 
 def _require_plain(row: Row, layout: Layout, extras: dict[str, list[str]]) -> None:
     names = [name for role, name in layout.fields.items() if holds_messages(row, name, role)]
-    for name in names + [x[0] for role, x in extras.items() if role != "label"]:
+    for name in names + [x[0] for role, x in extras.items() if role not in ("label", "input")]:
         raise InputError(
             f'{row.origin}: "{name}" needs a chat template, but this file\'s strings are joined as '
             'plain text. Set "preferred_shape" to conversations (or add --chat, to predict), or '

@@ -3,15 +3,16 @@
 import dataclasses
 import itertools
 import json
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 from gptmesh.config import Config
 from gptmesh.config.messages import show
 from gptmesh.config.value_types import MEDIA_FIELDS
 from gptmesh.data.readers.containers import Row, fold
-from gptmesh.data.readers.turns import holds_messages, is_message
+from gptmesh.data.readers.turns import holds_messages, turns_in
 from gptmesh.errors import InputError
+from gptmesh.tokenizer.messages import is_message
 
 _USUAL_NAMES = {
     "text": ("text",),
@@ -43,6 +44,7 @@ class Reading:
     preferred_shape: str | None = None
     special_tokens_in_text: bool | None = None
     chat_template_kwargs: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+    new_tokens: Sequence[str] = ()
     wants_pairs: bool = False
     wants_prompts: bool = False  # Rows need no answer.
     wants_chat: bool = False  # Even a lone prompt is a user's turn.
@@ -90,9 +92,9 @@ class Reading:
             shapes = [completions, text, messages]
         else:
             shapes = [text, messages, completions]
-        # Beside a pair, "messages" repeats the chosen side, and ShareGPT's turns are the prompt.
+        # Beside a pair, these fields repeat the chosen side, and are what `train chat` wants.
         wants_pairs = self.wants_pairs or self.preferred_shape == "preferences"
-        is_first = wants_pairs or found["messages"] not in ([], ["messages"])
+        is_first = wants_pairs or free.isdisjoint(("messages", "completion", "text"))
         shapes = pairs + shapes if is_first else shapes + pairs
         if self.wants_prompts:
             shapes = [*(x for x in shapes if x != text), ["prompt"], text]
@@ -137,6 +139,11 @@ def layout_of(row: Row, reading: Reading) -> Layout:
     fields, columns = {role: x[0] for role, x in found.items()}, reading.columns_for(row.names)
     if "chosen" in fields and len(fields) == 2 and row.is_filled("input"):
         fields = {"prompt": "input"} | fields
+    answer = next(filter(row.is_filled, _USUAL_NAMES["completion"]), None)
+    if list(fields) == ["messages"] and answer and not columns.get("messages"):
+        turns = turns_in(row, name := fields["messages"], "messages")
+        if turns and turns[-1]["role"] != "assistant":
+            fields = {"prompt": name, "completion": answer}
     if "text" in fields and holds_messages(row, name := fields["text"], "text"):
         is_kept = isinstance(row.get(name), str) and reading.preferred_shape == "text"
         fields = fields if is_kept else {"messages": name}
@@ -146,7 +153,9 @@ def layout_of(row: Row, reading: Reading) -> Layout:
     taken = {*fields.values(), *columns.values()}
     optional = {role: tuple(x for x in xs if x not in taken) for role, xs in OPTIONAL_NAMES.items()}
     if is_plain or "messages" in fields:
-        optional |= dict.fromkeys(("input", "history", "reasoning"), ())
+        optional |= dict.fromkeys(("history", "reasoning"), ())
+    if "prompt" not in fields or reading.special_tokens_in_text:
+        optional["input"] = ()
     if "chosen" in fields:
         optional["reasoning"] = ()
     if "text" in fields:
@@ -167,7 +176,7 @@ def _is_plain(row: Row, fields: Mapping[str, str], reading: Reading, is_named: b
     if "prompt" not in fields:  # Both sides of the preference are whole texts.
         return True
     # An "instruction" or a "question" is always a user's turn. A lone prompt is one with --chat.
-    is_lone = len(fields) == 1
+    is_lone = len(fields) == 1 and not row.names.keys() & _USUAL_NAMES["completion"]
     is_named |= bool(reading.special_tokens_in_text)  # It is formatted already.
     return (is_named or fields["prompt"] == "prompt") and (is_lone or not reading.prefers_turns)
 
@@ -178,8 +187,8 @@ def _require_meant_as_text(row: Row, reading: Reading, columns: Mapping[str, str
     wants_answers = reading.preferred_shape == "conversations" and not reading.wants_prompts
     if others and wants_answers and not is_said:
         raise InputError(
-            f'{row.origin}: has "text" and {show(others[0])}, which are no conversation. Say which '
-            f"is the answer, as in --columns prompt=text,completion={others[0][:40]}, or take the "
+            f'{row.origin}: has "text" and {show(others[-1])}, which are no turns. Say which '
+            f"is the answer, as in --columns prompt=text,completion={others[-1][:40]}, or take the "
             "text alone with --columns text=text."
         )
 

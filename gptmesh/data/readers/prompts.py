@@ -1,9 +1,7 @@
 """Prompts from a file or from standard input."""
 
 import json
-import os
 import sys
-import tempfile
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -11,7 +9,7 @@ from gptmesh.data.readers.documents import Entry, EntryReader
 from gptmesh.data.readers.examples import Example
 from gptmesh.data.readers.formats import has_rows
 from gptmesh.errors import InputError
-from gptmesh.text_files import MAX_HELD_CHARACTERS, read_text
+from gptmesh.text_files import MAX_HELD_CHARACTERS, decode_text, read_text
 
 
 class GivenPrompt(NamedTuple):
@@ -27,7 +25,7 @@ def read_prompts(path: str, reader: EntryReader) -> list[GivenPrompt]:
     if path == "-":
         return [GivenPrompt("standard input", _from_standard_input())]
     if not has_rows(path):
-        return [GivenPrompt(path, _whole(path))]
+        return [GivenPrompt(path, read_text(path).removesuffix("\n"))]
     return [_prompt(row.origin, entry, row.fields) for row, entry in reader.rows(path)]
 
 
@@ -45,21 +43,10 @@ def _prompt(origin: str, entry: Entry | None, fields: dict[str, Any]) -> GivenPr
     return GivenPrompt(origin, asked, entry.tools, entry.variables, fields)
 
 
-def _whole(path: str) -> str:
-    return read_text(path).removesuffix("\n")
-
-
 def _from_standard_input() -> str:
     content = sys.stdin.buffer.read(MAX_HELD_CHARACTERS + 1)
     if len(content) > MAX_HELD_CHARACTERS:
         raise InputError(
             f"standard input: is past the limit of {MAX_HELD_CHARACTERS:,} bytes. Give less."
         )
-    with tempfile.TemporaryDirectory() as folder:
-        saved = os.path.join(folder, "standard input")
-        with open(saved, "wb") as file:
-            file.write(content)
-        try:
-            return _whole(saved)
-        except InputError as error:
-            raise InputError(str(error).removeprefix(folder + os.sep)) from None
+    return decode_text(content, "standard input").removesuffix("\n")

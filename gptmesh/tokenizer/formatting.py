@@ -1,0 +1,46 @@
+"""The signs that a user's text spells tokens: it has been through the chat template already."""
+
+import contextlib
+import re
+from collections.abc import Iterable, Sequence
+
+from gptmesh.errors import InputError
+from gptmesh.tokenizer.chat import ChatTemplate
+from gptmesh.tokenizer.messages import Message
+from gptmesh.tokenizer.special_tokens import any_of
+from gptmesh.tokenizer.tokenizer import Tokenizer
+
+
+class Formatting:
+    """Each method gives the sign that it finds. A file or a message may mention a marker."""
+
+    def __init__(self, tokenizer: Tokenizer | None, new_tokens: Sequence[str]) -> None:
+        markers, header = frozenset[str](), ""
+        with contextlib.suppress(InputError):  # Text needs no template that works.
+            if tokenizer:
+                framing = ChatTemplate.of(tokenizer).framing
+                markers, header = framing.markers, framing.before_answer
+        headers = [header] * any(marker in header for marker in markers)
+        self._in_text, self._in_file = (any_of([*x, *new_tokens]) for x in (markers, headers))
+        self._header, self._markers = any_of(headers), markers
+        self._reads_whole_files = bool(new_tokens)
+
+    def in_text(self, text: str) -> str | None:
+        return _first(self._in_text, text)
+
+    def in_file(self, blocks: Iterable[str]) -> str | None:
+        for block in blocks:
+            if (found := _first(self._in_file, block)) or not self._reads_whole_files:
+                return found
+        return None
+
+    def in_turns(self, prompt: list[Message], answers: list[list[Message]]) -> str | None:
+        if not prompt:
+            return None
+        ends = [turn["content"][-200:].rstrip() for answer in answers for turn in answer[-1:]]
+        closed = (marker for end in ends for marker in self._markers if end.endswith(marker))
+        return _first(self._header, prompt[-1]["content"]) or next(closed, None)
+
+
+def _first(pattern: re.Pattern[str], text: str) -> str | None:
+    return found[0] if (found := pattern.search(text)) else None
