@@ -11,9 +11,10 @@ from pathlib import Path
 import pytest
 import zstandard
 
-from tests.chat_data import conversations, preferences, save_chat_model, write_rows
+from tests.chat_data import CHATML, conversations, preferences, save_chat_model, write_rows
 from tests.forked import start, status_of
 from tests.helpers import TEXT, TEXT_RUN
+from tests.interop.tiny_models import save_their_model, their_model
 from tests.processes import in_private_network
 
 ROOT = Path(__file__).parent.parent
@@ -99,6 +100,10 @@ def readers_files(tmp_path_factory):
     write_rows(folder / "pairs.jsonl", preferences(6))
     # A folder is found before a hub model of its name. It stands in for the real one.
     save_chat_model(folder / "HuggingFaceTB/SmolLM2-135M-Instruct", intermediate_size=64)
+    for family, name in ("gpt_neox", "pythia-70m"), ("gpt_neo", "gpt-neo-125m"):
+        base = their_model(family, max_position_embeddings=2048)
+        save_their_model(base, folder / "EleutherAI" / name)
+    (folder / "chatml.jinja").write_text(CHATML)
     return folder
 
 
@@ -112,7 +117,6 @@ def quickstart_run(tmp_path_factory):
 
 def write_gpt_neo_checkpoint(folder):
     from tests.interop.test_neo_import import CONFIG, neo_variables, save
-    from tests.interop.tiny_models import their_model
 
     variables = neo_variables(their_model("gpt_neo"))
     slots = {name + end: abs(x) for name, x in variables.items() for end in ("/adam_m", "/adam_v")}

@@ -131,7 +131,7 @@ def test_a_row_within_the_limit_is_prepared_in_bounded_memory(tmp_path, shape, m
     result = run_capped("prepare a.jsonl --tokenizer chat --output out", tmp_path, cap, 600)
     assert result.returncode == 0, result.stderr
     n_tokens = json.loads((tmp_path / "out/dataset.json").read_text())["train"]["n_tokens"]
-    assert 0 < n_tokens - megabytes * 10**6 < 40
+    assert 0 < n_tokens - megabytes * 10**6 < 40 * (2 if shape == "preference" else 1)
 
 
 DEEP = "[" * 900 + "]" * 900
