@@ -59,7 +59,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def add_sampling(parser: argparse.ArgumentParser, defaults: SamplingOptions) -> None:
-    parser.epilog = "For a conversation, the model's own sampling defaults come before these."
+    parser.epilog = "For a conversation, the model's own temperature and filters come before these."
     for name, text in _OPTION_HELP.items():
         default = getattr(defaults, name)
         flag, help_text = f"--{name.replace('_', '-')}", f"{text} (default: {default})"

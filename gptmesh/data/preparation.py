@@ -131,7 +131,9 @@ def prepare_once(
         wanted = _describe_source(files, chosen, eval_fraction)
         if "chat_template" in made_from:
             wanted["chat_template"] = template_digest(chosen)
-        if is_outdated:  # It did not record how its rows were read.
+        if is_outdated:  # It recorded less of how its rows were read, in other words.
+            wanted["text_key"] = files.reading.columns.get("text", "text")
+            wanted |= {"preferred_shape": "preferences"} if files.reading.wants_pairs else {}
             wanted = {key: value for key, value in wanted.items() if key in made_from}
         changed = [key for key, value in wanted.items() if made_from.get(key) != value]
         if changed and not replace:

@@ -1,6 +1,7 @@
 """The signs that a user's text spells tokens: it has been through the chat template already."""
 
 import contextlib
+import logging
 import re
 from collections.abc import Iterable, Sequence
 
@@ -9,6 +10,8 @@ from gptmesh.tokenizer.chat import ChatTemplate
 from gptmesh.tokenizer.messages import Message
 from gptmesh.tokenizer.special_tokens import any_of
 from gptmesh.tokenizer.tokenizer import Tokenizer
+
+logger = logging.getLogger(__name__)
 
 
 class Formatting:
@@ -23,6 +26,7 @@ class Formatting:
         headers = [header] * any(marker in header for marker in markers)
         self._in_text, self._in_file = (any_of([*x, *new_tokens]) for x in (markers, headers))
         self._header, self._markers = any_of(headers), markers
+        self._unwarned = any_of(new_tokens) if new_tokens else None
         self._reads_whole_files = bool(new_tokens)
 
     def in_text(self, text: str) -> str | None:
@@ -35,6 +39,13 @@ class Formatting:
         return None
 
     def in_turns(self, prompt: list[Message], answers: list[list[Message]]) -> str | None:
+        if pattern := self._unwarned:
+            texts = (
+                x["content"] for own in (prompt, *answers) for x in own if x["role"] != "assistant"
+            )
+            if found := _first(pattern, "\n".join(texts)):
+                logger.warning("%r is a token only in the assistant's turns, and else text.", found)
+                self._unwarned = None
         if not prompt:
             return None
         ends = [turn["content"][-200:].rstrip() for answer in answers for turn in answer[-1:]]

@@ -106,9 +106,9 @@ def _message(given: Any, name: str) -> Message:
     message = {"role": role} | {k: x for k, x in message.items() if k not in ("role", *_LOSS_FLAGS)}
     message |= {"weight": 0} if _is_masked(given, name) else {}
     # No empty list stays, since some templates only ask whether the field is there.
-    calls, older = message.pop("tool_calls", None), message.pop("function_call", None)
+    calls, older = _decoded(message.pop("tool_calls", None)), message.pop("function_call", None)
     if calls := calls or (older if isinstance(older, list) else older and [older]):
-        if not _is_list_of_objects(calls := _decoded(calls)):
+        if not _is_list_of_objects(calls):
             raise InputError(f'"tool_calls" of {name} is not a list of objects. Give one a call.')
         message["tool_calls"] = [_call(call, name) for call in calls]
     reasoning = [message.pop(key) for key in _REASONING_FIELDS if key in message]

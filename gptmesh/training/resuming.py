@@ -20,7 +20,7 @@ from gptmesh.tokenizer import Tokenizer, load_tokenizer
 logger = logging.getLogger(__name__)
 
 # These say how long to train, on which devices, or where the same data lies now.
-_CIRCUMSTANCES = {"train_steps", "train_epochs", "datasets", "tokenizer", *PLANNED_KEYS}
+_CIRCUMSTANCES = {"train_steps", "train_epochs", "datasets", "tokenizer", "columns", *PLANNED_KEYS}
 _DECIDE_THE_WEIGHTS = {
     *(x.name for keys in (ModelKeys, OptimizerKeys, DataKeys) for x in dataclasses.fields(keys)),
     *("seed", "precision", "tf32", "weight_dtype"),

@@ -2,10 +2,11 @@
 
 `stored/order-N` was written by the code whose data order was N (1 is that of 0.1.0), and never
 changes. It holds a run made from `stored/text`, and the batches and losses that came next.
+Order 2's prompts are now packed apart, and `order-2-prompts.json` has what came of them since.
 """
 
+import dataclasses
 import json
-import re
 import shutil
 import zlib
 from pathlib import Path
@@ -14,7 +15,7 @@ import numpy as np
 import pytest
 
 import gptmesh
-from gptmesh.data import open_corpus, order_of, prepare_once
+from gptmesh.data import Reading, Recipe, open_corpus, order_of, prepare_once
 from gptmesh.data.manifest import Manifest, Part, RecordFile
 from gptmesh.data.part_writer import PartWriter
 from gptmesh.data.record_set import RecordSet
@@ -32,7 +33,13 @@ def order(request, tmp_path, monkeypatch):
 
 
 def expected(name):
-    return json.loads(Path("expected.json").read_text("utf-8"))[name]
+    recorded = json.loads(Path("expected.json").read_text("utf-8"))[name]
+    if json.loads(Path("examples/dataset.json").read_text("utf-8"))["format_version"] == 1:
+        return recorded
+    since = json.loads((STORED / "order-2-prompts.json").read_text("utf-8"))[name]
+    if name != "batches":
+        return since
+    return [next((x for x in since if x[0] == case[0]), case) for case in recorded]
 
 
 def checksums(corpus):
@@ -47,8 +54,7 @@ def checksums(corpus):
 def test_every_mode_gives_the_batches_that_it_gave(order):
     for keys, recorded in expected("batches"):
         corpus = open_corpus(gptmesh.Config.from_dict(keys), None, order=order)
-        if order == 1 or not re.search("examples|prepared-text", str(keys["datasets"])):
-            assert checksums(corpus) == recorded, keys
+        assert checksums(corpus) == recorded, keys
 
 
 @pytest.mark.parametrize("order", [2], indirect=True)
@@ -71,14 +77,11 @@ def test_prompts_that_were_stored_as_a_stream_are_kept_apart(order, mode, caplog
 def test_a_run_resumes_on_its_own_rows_with_the_same_command(order, uncompiled, cli):
     status, output, errors = cli("eval", "run", "--json", "--text-key", "body")
     assert "--text-key has no effect" in errors
-    assert status == 0 and "loss" in json.loads(output)
+    assert status == 0 and json.loads(output)["loss"] == pytest.approx(expected("loss"), abs=1e-4)
     for steps in (4, 6):  # The second time, from a checkpoint that this code wrote.
         assert cli("train", "run", "--data", STORED / "text", f"--set=train_steps={steps}")[0] == 0
     losses = [line["loss"] for line in logged(Path("run"), "train")]
-    assert len(losses) == 6
-    if order == 1:  # Order 2's run has prompts, which no longer see one another.
-        assert json.loads(output)["loss"] == pytest.approx(expected("loss"), abs=1e-4)
-        assert losses[2:] == pytest.approx(expected("next_losses"), abs=1e-4)
+    assert losses[2:] == pytest.approx(expected("next_losses"), abs=1e-4)
 
 
 def test_a_new_run_in_an_old_folder_gets_todays_tokens(order):
@@ -126,3 +129,18 @@ def test_a_long_text_that_was_stored_among_prompts_is_not_cut(tmp_path):
     Manifest(257, 256, writer.finish(), Part(0, 0, {}), {}, format_version=2).write(str(tmp_path))
     config = gptmesh.Config(n_ctx=10, train_batch_size=1).replace(datasets=[str(tmp_path)])
     assert open_corpus(config, None).steps_for(1) == 20
+
+
+def test_data_of_version_2_is_compared_by_what_it_recorded(write, tmp_path):
+    path, folder = (
+        write("a.jsonl", [{"prompt": "Q", "chosen": "a", "rejected": "b"}]),
+        tmp_path / "o",
+    )
+    recipe = Recipe(Reading(preferred_shape="text", wants_pairs=True))
+    made = prepare_once(path, folder, "bytes", recipe=recipe)
+    source = {key: made.source[key] for key in ("text", "eval_fraction", "tokenizer")}
+    source |= {"text_key": "text", "preferred_shape": "preferences"}
+    dataclasses.replace(made, source=source, format_version=2).write(str(folder))
+    assert prepare_once(path, folder, "bytes", recipe=recipe).format_version == 2
+    with pytest.raises(InputError, match="a different text key"):
+        prepare_once(path, folder, "bytes", recipe=Recipe(Reading({"text": "a"}, wants_pairs=True)))

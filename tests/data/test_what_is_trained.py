@@ -15,6 +15,7 @@ from tests.tokenizer.hf_folders import byte_level, save_tokenizer
 from tests.tokenizer.test_spans import NEMO, R1, folder_for
 
 ASKED, GOOD, BAD = turn("user", "Q"), turn("assistant", "good"), turn("assistant", "bad")
+PAIR = {"prompt": "Q", "chosen": "good", "rejected": "bad"}
 
 
 class Refused(Exception):
@@ -131,6 +132,8 @@ def test_a_classifiers_table_is_refused_until_its_columns_are_named(prepared):
         (SHAPES["completion"]("a") | {"system": "S"}, ["--preferred-shape=text"], "needs a chat"),
         ({"messages": [ASKED | {"images": ["a.png"]}, GOOD]}, [], 'message 1 has "images"'),
         ({"messages": [ASKED, turn("assistant", [{"text": "a", "train": False}])]}, [], "a part"),
+        ({"messages": [ASKED], "response": "a"}, [], "--columns prompt=messages,completion=resp"),
+        (PAIR | {"cot": "Hm."}, ["--columns=reasoning=cot"], "one last answer"),
         ({"text": "a <SQL>"}, ["--new-tokens=<SQL>"], "special_tokens_in_text"),
         (SHAPES["alpaca"]("a") | {"context": {"a": 1}}, [], "--columns input=$"),
         (SHAPES["alpaca"]("a") | {"good": "?"}, ["--columns=label=good"], "Make it true or false"),
@@ -189,9 +192,6 @@ def test_text_that_holds_the_templates_markers_needs_a_choice(prepared):
     assert prepared.ids == [[*text.encode()]]
 
 
-PAIR = {"prompt": "Q", "chosen": "good", "rejected": "bad"}
-
-
 def test_a_preference_of_strings_is_asked_as_chat_asks(prepared):
     asked = "<|im_start|>user\nQ<|im_end|>\n<|im_start|>assistant\n"
     for row in (PAIR, PAIR | {"system": None}):
@@ -235,6 +235,14 @@ def test_a_reasoning_column_belongs_to_the_answer(prepared):
     row = {"question": "Q", "reasoning": "Hm.", "answer": "good"}
     assert answers(prepared(json.dumps([row]), name="a.json")) == ["<think>\nHm.\n</think>\n\ngood"]
     assert answers(prepared([row], "--columns=reasoning=")) == ["good"]
+    [record] = prepared([{"messages": [ASKED, GOOD], "cot": "Hm."}], "--columns=reasoning=cot")
+    assert "[[<think>\nHm." in record
+
+
+def test_an_input_may_be_brackets_and_a_users_new_token_is_told_to_be_text(prepared):
+    row = {"instruction": "<SQL>", "input": "[]", "output": "0"}
+    assert "<SQL>\n\n[]" in prepared([row], "--new-tokens=<SQL>")[0]
+    assert "only in the assistant's turns" in prepared.said
 
 
 def test_a_row_of_another_shape_is_not_taken_for_an_empty_one(prepared):
@@ -273,7 +281,7 @@ def test_a_tokenizers_own_template_gets_its_markers_and_need_not_work_for_text(
     ("row", "expected"),
     [
         ({"instruction": "Q", "output": "good", "history": [["q", "a"]]}, ["a", "good"]),
-        ({"messages": [ASKED, BAD, ASKED], "completion": "good"}, ["good"]),
+        ({"messages": [ASKED, GOOD | {"tool_calls": "[]"}], "tools": "[]"}, ["good"]),
         (PAIR | {"response": "good"}, ["good", "bad"]),
     ],
 )

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 from gptmesh import compression, storage
 from gptmesh.config.messages import show
+from gptmesh.config.value_types import MEDIA_FIELDS
 from gptmesh.errors import InputError, wrong_type
 from gptmesh.text_files import (
     MAX_HELD_CHARACTERS,
@@ -45,12 +46,10 @@ class Row:
 
     def is_filled(self, name: str) -> bool:
         """Tables write an absent field as null or as nothing, and pandas as NaN."""
-        if name not in self.names:
-            return False
         value = self.get(name)
-        return value not in (None, "", "[]", []) and not (
-            type(value) is float and math.isnan(value)
-        )
+        if value == "[]":  # An empty list in a cell, unless the field is a text.
+            return name not in ("tools", "functions", "history", *MEDIA_FIELDS)
+        return value not in (None, "", []) and not (type(value) is float and math.isnan(value))
 
     def string(self, key: str) -> str:
         if not isinstance(value := self.get(key), str):

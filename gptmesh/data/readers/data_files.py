@@ -120,7 +120,7 @@ class DataFiles:
         if found:
             raise InputError(
                 f"{entry.origin}: holds {show(found)}, which may be meant as tokens. Set "
-                '"special_tokens_in_text" to true if it is, or to false '
+                '"special_tokens_in_text" to true if it is (for strings), or to false '
                 "if that is only text."
             )
 

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from gptmesh.data.readers.containers import Row
-from gptmesh.data.readers.layout import Layout
+from gptmesh.data.readers.layout import ANSWER_NAMES, Layout
 from gptmesh.data.readers.turns import holds_messages, listed, parsed, text_in, turns_in
 from gptmesh.errors import InputError
 from gptmesh.tokenizer.messages import Message, Tools, normalized_tools, with_system
@@ -48,9 +48,14 @@ def example_of(row: Row, layout: Layout, extras: dict[str, list[str]]) -> Exampl
         prompt, answers = _divided(row, prompt, answers, layout.is_plain)
     elif "messages" in fields:
         prompt, answers = [], [prompt]
+        is_open = answers[0] and answers[0][-1]["role"] != "assistant" and not layout.columns
+        for name in filter(row.is_filled, ANSWER_NAMES) if is_open else ():
+            columns = f"--columns prompt={fields['messages']},completion={name}"
+            raise InputError(f'{row.origin}: its last answer seems to be "{name}". Add {columns}')
     for name in extras.get("reasoning", [])[:1]:
-        for turn in [turn for answer in answers for turn in answer][:1]:
-            turn |= dict.fromkeys(("thinking", "reasoning_content"), text_in(row, name))
+        if len(answers) != 1 or not answers[0] or answers[0][-1]["role"] != "assistant":
+            raise InputError(f'{row.origin}: "{name}" needs one last answer to belong to.')
+        answers[0][-1] |= dict.fromkeys(("thinking", "reasoning_content"), text_in(row, name))
     for name in extras.get("history", ()):
         prompt = _history(row, name) + prompt
         if len(answers) == 1:  # The earlier answers are trained too.
@@ -70,8 +75,8 @@ def _require_plain(row: Row, layout: Layout, extras: dict[str, list[str]]) -> No
     for name in names + [x[0] for role, x in extras.items() if role not in ("label", "input")]:
         raise InputError(
             f'{row.origin}: "{name}" needs a chat template, but this file\'s strings are joined as '
-            'plain text. Set "preferred_shape" to conversations (or add --chat, to predict), or '
-            "remove the field."
+            'plain text. Set "preferred_shape" to conversations, with no "special_tokens_in_text" '
+            "(to predict, add --chat), or remove the field."
         )
 
 

@@ -10,15 +10,16 @@ from gptmesh.config import Config
 from gptmesh.config.messages import show
 from gptmesh.config.value_types import MEDIA_FIELDS
 from gptmesh.data.readers.containers import Row, fold
-from gptmesh.data.readers.turns import holds_messages, turns_in
+from gptmesh.data.readers.turns import holds_messages
 from gptmesh.errors import InputError
 from gptmesh.tokenizer.messages import is_message
 
+ANSWER_NAMES = ("completion", "output", "response", "answer")
 _USUAL_NAMES = {
     "text": ("text",),
     "messages": ("messages", "conversations", "conversation"),
     "prompt": ("prompt", "instruction", "question"),
-    "completion": ("completion", "output", "response", "answer"),
+    "completion": ANSWER_NAMES,
     "chosen": ("chosen",),
     "rejected": ("rejected",),
 }
@@ -139,11 +140,6 @@ def layout_of(row: Row, reading: Reading) -> Layout:
     fields, columns = {role: x[0] for role, x in found.items()}, reading.columns_for(row.names)
     if "chosen" in fields and len(fields) == 2 and row.is_filled("input"):
         fields = {"prompt": "input"} | fields
-    answer = next(filter(row.is_filled, _USUAL_NAMES["completion"]), None)
-    if list(fields) == ["messages"] and answer and not columns.get("messages"):
-        turns = turns_in(row, name := fields["messages"], "messages")
-        if turns and turns[-1]["role"] != "assistant":
-            fields = {"prompt": name, "completion": answer}
     if "text" in fields and holds_messages(row, name := fields["text"], "text"):
         is_kept = isinstance(row.get(name), str) and reading.preferred_shape == "text"
         fields = fields if is_kept else {"messages": name}
@@ -152,12 +148,12 @@ def layout_of(row: Row, reading: Reading) -> Layout:
     is_plain = "text" in fields or _is_plain(row, fields, reading, "prompt" in columns)
     taken = {*fields.values(), *columns.values()}
     optional = {role: tuple(x for x in xs if x not in taken) for role, xs in OPTIONAL_NAMES.items()}
-    if is_plain or "messages" in fields:
-        optional |= dict.fromkeys(("history", "reasoning"), ())
-    if "prompt" not in fields or reading.special_tokens_in_text:
-        optional["input"] = ()
-    if "chosen" in fields:
+    if is_plain or "completion" not in fields:
         optional["reasoning"] = ()
+    if is_plain or "messages" in fields:
+        optional["history"] = ()
+    if "prompt" not in fields:
+        optional["input"] = ()
     if "text" in fields:
         optional = dict.fromkeys(optional, ())
         _require_meant_as_text(row, reading, columns)
@@ -176,7 +172,7 @@ def _is_plain(row: Row, fields: Mapping[str, str], reading: Reading, is_named: b
     if "prompt" not in fields:  # Both sides of the preference are whole texts.
         return True
     # An "instruction" or a "question" is always a user's turn. A lone prompt is one with --chat.
-    is_lone = len(fields) == 1 and not row.names.keys() & _USUAL_NAMES["completion"]
+    is_lone = len(fields) == 1 and not row.names.keys() & ANSWER_NAMES
     is_named |= bool(reading.special_tokens_in_text)  # It is formatted already.
     return (is_named or fields["prompt"] == "prompt") and (is_lone or not reading.prefers_turns)
 
