@@ -75,12 +75,10 @@ def open_corpus(
     eval_only: bool = False,
     order: int = DATA_ORDER,
     validation_folder: str | None = None,
-    adds_eos: bool = False,
 ) -> "Corpus":
     """Opens and checks `config.datasets`. Seek indexes are kept in the folders of `caches`.
 
-    The training part of the prepared `validation_folder` validates in place of their own. With
-    `adds_eos`, each conversation of the training part is followed by end-of-text.
+    The training part of the prepared `validation_folder` validates in place of their own.
     """
     if not config.datasets:
         raise InputError('there is no data. Give text with --data, or set "datasets".')
@@ -96,15 +94,13 @@ def open_corpus(
         refs = tuple(dataclasses.replace(ref, mode=ref.mode or "slices") for ref in refs)
     vocabulary = Vocabulary(datasets, config.n_vocab, config.eos_id)
 
-    def open_part(number: int, files: Sequence[RecordFile], adds_eos: bool = False) -> _OpenPart:
+    def open_part(number: int, files: Sequence[RecordFile]) -> _OpenPart:
         dataset, ref, seed = datasets[number], refs[number], mix(config.seed, number)
         if not files:
             raise InputError(f'{dataset.origin}: has no training records. Give it a "path".')
         _require_fitting_shape(dataset, ref, config)
         records = RecordSet(files, vocabulary.n_vocab, vocabulary.eos_id, caches)
         if stored := _stored_examples(dataset, records, config, order):
-            if adds_eos and _shape(dataset) == "conversations":
-                stored = stored.followed_by(vocabulary.eos_id)
             examples = Examples(stored, 2 if _shape(dataset) == "preferences" else 1, config.n_ctx)
             if not len(examples.sizes):
                 raise InputError(f"{dataset.origin}: {examples.note_on_cuts()}")
@@ -133,7 +129,7 @@ def open_corpus(
 
     train = []
     if not eval_only:
-        train = [open_part(i, datasets[i].train_files, adds_eos) for i in range(n_trained)]
+        train = [open_part(i, datasets[i].train_files) for i in range(n_trained)]
         _require_one_batch(train, config)
     validation: dict[str, _OpenPart] = {}
     for number, dataset in enumerate(datasets):

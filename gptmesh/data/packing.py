@@ -39,10 +39,6 @@ class Stored(NamedTuple):
 
         return cls(lengths + 1, documents.n_prompt + 1, read)
 
-    def followed_by(self, token: int) -> "Stored":
-        last = np.array([token], np.int32)
-        return Stored(self.lengths + 1, self.n_prompt, lambda i: np.append(self.read(i), last))
-
 
 class Examples:
     """A group of `group_size` examples shares a prompt and a row.

@@ -50,16 +50,14 @@ def has_datasets(config: Config) -> bool:
     return bool(config.datasets or storage.list_dir(text_folder(config.model_path)))
 
 
-def open_run_corpus(
-    config: Config, eval_only: bool = False, order: int = DATA_ORDER, adds_eos: bool = False
-) -> Corpus:
+def open_run_corpus(config: Config, eval_only: bool = False, order: int = DATA_ORDER) -> Corpus:
     """The config's data sets or, without any, the text that was prepared inside the run folder."""
     if not config.datasets and has_datasets(config):
         config = config.replace(datasets=[text_folder(config.model_path)])
     own = [] if eval_only else [storage.join(config.model_path, INDEXES)]
     validation = validation_folder(config.model_path)
     given = validation if has_own_validation(config.model_path) else None
-    return open_corpus(config, [*own, *user_caches()], eval_only, order, given, adds_eos)
+    return open_corpus(config, [*own, *user_caches()], eval_only, order, given)
 
 
 @contextlib.contextmanager

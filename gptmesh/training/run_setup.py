@@ -60,10 +60,6 @@ from gptmesh.waiting import waiting
 
 logger = logging.getLogger(__name__)
 
-# In a checkpoint's memory. PEFT stops at the base's end tokens alone, so adapters that are taught
-# another learn to write end-of-text after it.
-ADDS_EOS = "adds_eos"
-
 
 @dataclasses.dataclass(frozen=True)
 class Run:
@@ -148,14 +144,12 @@ def set_up(
         source, corpus, tokenizer, _ = _open_data(job, extended, original, template, *files)
     n_vocab = source.config.n_vocab if source else config.n_vocab or corpus.n_vocab
     config = config.replace(n_vocab=n_vocab, eos_id=corpus.eos_id)
-    of_tokens, memory = "", resuming.names_as_given(given)
+    of_tokens = ""
     if tokenizer and not resumed:
         rows = choose_rows(config, tokenizer, original, uses_template)
         source = source and with_restarted_rows(source, rows.restarted)
         if config.lora_rank and not config.train_embeddings:
             config = config.replace(lora_token_ids=[*config.lora_token_ids, *rows.trained])
-        if config.lora_rank and rows.has_new_end:
-            corpus, memory[ADDS_EOS] = open_run_corpus(config, adds_eos=True), True
         of_tokens = note_on_tokens(config, tokenizer, original, rows)
     if config.mask_documents and not corpus.has_text:
         notes.append('"mask_documents" has no effect: examples never see one another.')
@@ -175,7 +169,7 @@ def set_up(
         resumed.snapshot() if resumed else initial_snapshot(config, job, source and source.merged())
     )
     other_data = start.memory.get("data", corpus.fingerprint) != corpus.fingerprint
-    memory = {**memory, **start.memory, **corpus.memory}
+    memory = {**resuming.names_as_given(given), **start.memory, **corpus.memory}
     if original and original.config.lora_rank and not resumed:
         memory[SOURCE_STEP] = original.snapshot.step
     start = dataclasses.replace(start, memory=memory)
@@ -212,8 +206,7 @@ def _open_data(
         with waiting("Checking the text" if resumed else "Preparing the text"):
             prepare_run_data(job, data, eval_data, config, source, template, bool(resumed))
     with job.chief_first():
-        memory = resumed.memory if resumed else {}
-        corpus = open_run_corpus(config, order=order_of(memory), adds_eos=ADDS_EOS in memory)
+        corpus = open_run_corpus(config, order=order_of(resumed.memory if resumed else {}))
     tokenizer = _settle_tokenizer(corpus, source)
     require_new_tokens(config, tokenizer, bool(resumed))
     if tokenizer is None:

@@ -76,7 +76,6 @@ class Rows(NamedTuple):
 
     trained: set[int]  # Beside adapters.
     restarted: set[int]  # Closing tokens that the source has, and never learned to write.
-    has_new_end: bool = False  # An answer ends in a trained one, at which the source did not stop.
 
 
 def choose_rows(
@@ -98,8 +97,7 @@ def choose_rows(
     of_any_text = {own.bos_id, own.eos_id}
     if unlearned := twins | restarted | (markers - marker_ids(own) - of_any_text):
         ids |= unlearned | (marker_ids(tokenizer, everywhere=True) - of_any_text)
-    new_ends = ids.intersection(ChatTemplate.of(tokenizer).closing_ids).difference(own.eos_ids)
-    return Rows(ids, restarted, bool(new_ends))
+    return Rows(ids, restarted)
 
 
 def with_restarted_rows(source: StoredModel, ids: set[int]) -> StoredModel:

@@ -61,19 +61,19 @@ def stops_in_gptmesh(run, prompts, most=64):
 def stops_in_transformers(run, kind, folder, prompts, most=64):
     gptmesh.export_model(run, folder / kind, kind)
     tokenizer = transformers.AutoTokenizer.from_pretrained(folder / kind)
-    if kind == "peft":
+    if kind == "peft":  # It reads the base's generation_config.json alone.
         model = peft.AutoPeftModelForCausalLM.from_pretrained(folder / kind, dtype=torch.float32)
+        model.generation_config = transformers.GenerationConfig.from_pretrained(folder / kind)
     else:
         model = transformers.AutoModelForCausalLM.from_pretrained(folder / kind)
-    # PEFT knows only the base's end token.
-    count, ending = 0, "<|im_end|>" + "<|endoftext|>" * (kind == "peft")
+    count = 0
     for prompt in prompts:
         inputs = tokenizer.apply_chat_template(
             [turn("user", prompt)], add_generation_prompt=True, return_tensors="pt"
         )
         ids = model.generate(**inputs, max_new_tokens=most, do_sample=False)
         answer = ids[0, inputs["input_ids"].shape[1] :]
-        count += 1 < len(answer) < most and tokenizer.decode(answer).endswith(ending)
+        count += 1 < len(answer) < most and tokenizer.decode(answer[-1]) == "<|im_end|>"
     return count
 
 

@@ -199,7 +199,7 @@ def test_dpo_starts_from_its_reference(keys, tmp_path):
 @pytest.mark.slow
 def test_a_teacher_without_the_new_tokens_teaches_the_rest(tmp_path):
     teacher, losses = save_base("teacher", vocab_size=264), []
-    keys_of_both = from_base() | {"lora_rank": 0, "lora_alpha": None}  # No end-of-text follows.
+    keys_of_both = from_base()
     ends = [{"messages": [{"role": x, "content": ""} for x in ("user", "assistant")]}] * 20
     for keys in ({}, {"objective": "distill", "teacher": teacher}):
         train(
