@@ -51,7 +51,8 @@ def _example_class() -> Any:
     for name, fields in _FIELDS.items():
         described = file.message_type.add(name=name)
         for number, (field, kind) in enumerate(fields, 1):
-            typed = {"type": f"TYPE_{kind}"} if kind.isupper() else {"type_name": kind}
+            nested = {"type": "TYPE_MESSAGE", "type_name": f".{kind}"}
+            typed = {"type": f"TYPE_{kind}"} if kind.isupper() else nested
             label = "LABEL_REPEATED" if field == "value" else "LABEL_OPTIONAL"
             described.field.add(name=field, number=number, label=label, **typed)
     pool = descriptor_pool.DescriptorPool()
