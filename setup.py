@@ -88,7 +88,7 @@ setup(
         "huggingface_hub>=0.26",
         "pydantic>=2.7",
         "json5>=0.9.14",
-        "protobuf>=4.22",
+        "protobuf>=4.25.8",  # Training crashes with 4.22.
         "google-crc32c>=1.6",
         "zstandard>=0.22",
         "pyarrow>=15",  # Older ones cannot verify a page's checksum.
