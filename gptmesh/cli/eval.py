@@ -51,7 +51,7 @@ def run(args: argparse.Namespace) -> None:
         if find_cluster().size > 1:
             raise InputError("--watch is one process. Start it alone, or as TF_CONFIG's evaluator.")
         with waiting("Importing Mesh TensorFlow"):
-            from gptmesh.training.watch import watch
+            from gptmesh.evaluator.watch import watch
 
         for metrics in watch(args.model, args.overrides, args.initial):
             show(metrics, args.json)
@@ -60,7 +60,7 @@ def run(args: argparse.Namespace) -> None:
 
     job, stored = join_and_open(args.model, args.overrides, args.step)
     with waiting("Importing Mesh TensorFlow"):
-        from gptmesh.training.validation import evaluate
+        from gptmesh.evaluator.validation import evaluate
 
     show(evaluate(job, stored, args.data, args.lambada, args.limit), args.json)
     job.barrier()

@@ -3,14 +3,14 @@
 import numpy as np
 
 from gptmesh.config import Config
-from gptmesh.estimator.train_step import Rows, train_step
 from gptmesh.mesh.placement import PlacementMesh
 from gptmesh.mesh.variables import VariableStore
 from gptmesh.model.initial import InitialWeights
 from gptmesh.model.objectives import objective_of
-from gptmesh.optim.memory import bind_weights
 from gptmesh.optim.resuming import starting_values
 from gptmesh.runtime import tf
+from gptmesh.steps.binding import bind_weights
+from gptmesh.steps.train import Rows, train_step
 
 STEP_TOLERANCE = 1e-4
 _STEPS, _N_VOCAB = 3, 101

@@ -6,11 +6,11 @@ from typing import Any
 import numpy as np
 
 from gptmesh.eval.streaming import streaming_metrics
-from gptmesh.model.binding import BoundModel
 from gptmesh.runtime import sizes, tf
 from gptmesh.sampling.loop import generate
 from gptmesh.sampling.options import OPTION_TYPES, SamplingOptions
 from gptmesh.sampling.vocabulary import SampledIds
+from gptmesh.steps.binding import BoundModel
 from gptmesh.tokenizer import Tokenizer
 
 

@@ -14,16 +14,15 @@ from gptmesh.estimator.hooks.state import TrainState
 from gptmesh.estimator.inference import evaluation, prediction
 from gptmesh.estimator.spec import EstimatorSpec, ModeKeys, make_spec
 from gptmesh.estimator.tpu import on_tpu
-from gptmesh.estimator.train_step import Rows, train_step
 from gptmesh.mesh.placement import PlacementMesh
 from gptmesh.mesh.session import make_mesh
 from gptmesh.mesh.variables import VariableStore
-from gptmesh.model.binding import BoundModel
 from gptmesh.model.objectives import Objective, objective_of
 from gptmesh.model.second_model import needs_second_model
-from gptmesh.optim.memory import bind_weights
 from gptmesh.runs.reference import open_reference
 from gptmesh.runtime import tf
+from gptmesh.steps.binding import BoundModel, bind_weights
+from gptmesh.steps.train import Rows, train_step
 
 
 def model_fn(

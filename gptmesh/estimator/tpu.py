@@ -6,7 +6,6 @@ import itertools
 from collections.abc import Callable, Iterator, Sequence
 
 from gptmesh.config import Config
-from gptmesh.estimator.train_step import Rows, train_step
 from gptmesh.mesh.fused import Dims
 from gptmesh.mesh.kernel import one_xla_program
 from gptmesh.mesh.packed import Packing
@@ -15,11 +14,11 @@ from gptmesh.mesh.shim import mtf, tf
 from gptmesh.mesh.simd import SimdMesh
 from gptmesh.mesh.tpu import Tpu, current
 from gptmesh.mesh.variables import Slice, Split, Variable, VariableStore
-from gptmesh.model.binding import BoundModel
 from gptmesh.model.objectives import Objective
 from gptmesh.model.weights import weight_specs
-from gptmesh.optim.memory import packing_of
 from gptmesh.optim.slots import weight_dims
+from gptmesh.steps.binding import BoundModel, packing_of
+from gptmesh.steps.train import Rows, train_step
 from gptmesh.tf_private import tensor_equality_is_on
 
 Bind = Callable[[Config, VariableStore, PlacementMesh], BoundModel]

@@ -7,10 +7,10 @@ from gptmesh.config import ADAPTER_KEYS, SHAPE_KEYS, Config
 from gptmesh.errors import InputError
 from gptmesh.mesh.kernel import inline_kernels
 from gptmesh.mesh.random import make_key
-from gptmesh.model.binding import BoundModel
 from gptmesh.model.initial import InitialWeights
 from gptmesh.model.weights import Weights, weight_specs, whole
 from gptmesh.runtime import tf
+from gptmesh.steps.binding import BoundModel
 
 keras = tf.keras
 

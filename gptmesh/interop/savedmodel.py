@@ -7,12 +7,12 @@ from typing import Any
 from gptmesh import storage
 from gptmesh.config import Config
 from gptmesh.mesh.kernel import inline_kernels
-from gptmesh.model.binding import BoundModel
 from gptmesh.model.weights import Weights, weight_specs, whole
 from gptmesh.runtime import quietly, tf
 from gptmesh.sampling.loop import generate
 from gptmesh.sampling.options import OPTION_TYPES, SamplingOptions, valid_defaults
 from gptmesh.sampling.vocabulary import SampledIds
+from gptmesh.steps.binding import BoundModel
 from gptmesh.tokenizer import Tokenizer
 from gptmesh.tokenizer.end_tokens import EndTokens
 

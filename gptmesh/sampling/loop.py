@@ -15,12 +15,12 @@ from gptmesh.cluster.machine import usable_memory
 from gptmesh.config import Config
 from gptmesh.mesh.native import runs_natively
 from gptmesh.mesh.random import make_key
-from gptmesh.model.binding import BoundModel
 from gptmesh.model.weights import count_parameters
 from gptmesh.runtime import sizes, tf
 from gptmesh.sampling.filters import choose
 from gptmesh.sampling.passes import CachedDecoder, KeptCache
 from gptmesh.sampling.vocabulary import SampledIds
+from gptmesh.steps.binding import BoundModel
 
 # Lengths are rounded up to this, since kernels are compiled for each length that they meet.
 _LENGTH_UNIT = 32

@@ -8,12 +8,12 @@ from typing import NamedTuple
 from gptmesh import ops
 from gptmesh.mesh.program import Program, slices_of
 from gptmesh.mesh.shim import mtf, tf
-from gptmesh.model.binding import BoundModel
 from gptmesh.model.decoder import Decoder
 from gptmesh.model.layers.mixers import Heads, Mixer, OwnSequence, SoftmaxMixer
 from gptmesh.model.scope import Scope
 from gptmesh.ops.cache import FILLED_CURSOR, after_cached, ring_dims
 from gptmesh.runtime import sizes
+from gptmesh.steps.binding import BoundModel
 
 
 class Caches(NamedTuple):

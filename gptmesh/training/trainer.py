@@ -110,13 +110,13 @@ def _train(run: Run, extra_hooks: Sequence["Hook"], profile: bool) -> TrainResul
         return TrainResult(config.model_path, first, metrics=_logged_metrics(config, first))
     # Imported here so that bad input is refused before TensorFlow loads.
     with waiting("Importing Mesh TensorFlow"):
+        from gptmesh.evaluator.validation import Validation
         from gptmesh.language_model import LanguageModel
         from gptmesh.mesh.session import make_mesh
         from gptmesh.runs.journal import Journal, NoJournal
         from gptmesh.training.hooks.profile import ProfileHook
         from gptmesh.training.hooks.standard import standard_hooks
         from gptmesh.training.hooks.stopping import InterruptionHook, out_of_patience
-        from gptmesh.training.validation import Validation
 
     if reason := out_of_patience(config, run.start.memory):
         _say_it_is_over(run, 'The run has stopped early. Raise "early_stopping_patience" to go on.')

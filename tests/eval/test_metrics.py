@@ -10,9 +10,9 @@ from gptmesh.data import open_corpus, prepare
 from gptmesh.errors import InputError
 from gptmesh.eval.lambada import read_lambada, score_lambada
 from gptmesh.eval.scoring import Request, Scorer
+from gptmesh.evaluator.validation import score_validation_sets
 from gptmesh.mesh import tiling
 from gptmesh.tokenizer import Tokenizer
-from gptmesh.training.validation import score_validation_sets
 from tests.helpers import DROPOUT, language_model, on_mesh, random_weights, small_config
 from tests.reference_model import reference_logits
 
@@ -77,7 +77,7 @@ def test_a_uniform_model_scores_log2_257_bits_per_byte():
 def test_validation_counts_the_last_partial_batch_and_no_padding_or_special_bytes(
     batch_size, tmp_path, monkeypatch
 ):
-    monkeypatch.setattr("gptmesh.training.validation.BATCH_TOKENS", 5 * CONFIG.n_ctx)
+    monkeypatch.setattr("gptmesh.evaluator.validation.BATCH_TOKENS", 5 * CONFIG.n_ctx)
     model = language_model(CONFIG.replace(eval_batch_size=batch_size), ARRAYS, "bytes")
     lines = [json.dumps({"text": text}) for text in DOCUMENTS * 4]
     (tmp_path / "text.jsonl").write_text("\n".join(lines))

@@ -11,10 +11,10 @@ import gptmesh
 from gptmesh.cluster.job import ONE_PROCESS
 from gptmesh.errors import InputError
 from gptmesh.mesh.shim import mtf, tf
-from gptmesh.model.binding import BoundModel
 from gptmesh.model.weights import weight_specs
 from gptmesh.runs.checkpoints import Checkpoints
 from gptmesh.sampling.passes import CachedDecoder
+from gptmesh.steps.binding import BoundModel
 from tests.helpers import (
     DROPOUT,
     EXPERTS,

@@ -4,16 +4,16 @@ import math
 
 import pytest
 
-from gptmesh.estimator.train_step import Rows, train_step
 from gptmesh.mesh.simd import SimdMesh
 from gptmesh.mesh.variables import VariableStore
 from gptmesh.model.decoder import flops_per_token
 from gptmesh.model.objectives import objective_of
 from gptmesh.model.weights import weight_specs
-from gptmesh.optim.memory import bind_weights
 from gptmesh.plan.estimate import Planner
 from gptmesh.plan.hardware import cpu_cluster, gpu, this_machine, tpu
 from gptmesh.runtime import tf
+from gptmesh.steps.binding import bind_weights
+from gptmesh.steps.train import Rows, train_step
 from tests.helpers import on_mesh, small_config
 
 ONE_LAYER = {"n_layer": 1, "attention_types": None, "n_ctx": 64}

@@ -8,10 +8,10 @@ import pytest
 import gptmesh
 from gptmesh.cluster.job import ONE_PROCESS
 from gptmesh.errors import InputError
+from gptmesh.evaluator.watch import watch
 from gptmesh.model.weights import weight_specs
 from gptmesh.runs.checkpoint import Checkpoint, DamagedCheckpoint, base_path
 from gptmesh.runs.sources import open_model
-from gptmesh.training.watch import watch
 from tests.helpers import assert_all_close, assert_same_bits, stored_arrays, write_run_inputs
 from tests.processes import run_in_job
 

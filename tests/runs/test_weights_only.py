@@ -10,11 +10,11 @@ import pytest
 import gptmesh
 from gptmesh.cluster import machine
 from gptmesh.cluster.job import ONE_PROCESS
+from gptmesh.evaluator.watch import watch
 from gptmesh.model.weights import weight_specs
 from gptmesh.runs.checkpoint import Checkpoint
 from gptmesh.runs.checkpoints import Checkpoints
 from gptmesh.runs.sources import open_model
-from gptmesh.training.watch import watch
 from tests.helpers import assert_same_bits, counting_batch, stored_arrays, write_run_inputs
 
 pytestmark = pytest.mark.usefixtures("uncompiled")

@@ -5,10 +5,10 @@ import pytest
 import torch
 
 from gptmesh.errors import InputError
-from gptmesh.model.binding import BoundModel
 from gptmesh.runtime import tf
 from gptmesh.sampling.options import SamplingOptions
 from gptmesh.sampling.passes import CachedDecoder
+from gptmesh.steps.binding import BoundModel
 from tests.helpers import language_model, on_mesh, random_weights, small_config
 from tests.reference_model import reference_logits
 

@@ -3,6 +3,7 @@
 import contextlib
 
 from gptmesh.estimator.hooks.base import Every, Hook
+from gptmesh.evaluator.validation import Validation
 from gptmesh.language_model import LanguageModel
 from gptmesh.runs.best import BestKeeper
 from gptmesh.runs.journal import Journal
@@ -11,7 +12,6 @@ from gptmesh.training.hooks.evaluation import EvaluationHook, SampleHook, extra_
 from gptmesh.training.hooks.log import LogHook, Progress, RateJumpHook
 from gptmesh.training.hooks.stopping import DivergenceHook, EarlyStoppingHook
 from gptmesh.training.run_setup import Run
-from gptmesh.training.validation import Validation
 
 
 def standard_hooks(

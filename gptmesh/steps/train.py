@@ -14,13 +14,12 @@ from gptmesh.mesh.program import slices_of
 from gptmesh.mesh.random import Noise, make_key
 from gptmesh.mesh.shim import mtf, tf
 from gptmesh.mesh.variables import VariableStore
-from gptmesh.model.binding import BoundModel, number_examples, plain_positions
 from gptmesh.model.cost import count_microbatches
 from gptmesh.model.objectives import Microbatch, Model, Objective
 from gptmesh.optim.combination import combine
-from gptmesh.optim.memory import host_device
 from gptmesh.optim.optimizer import Optimizer
 from gptmesh.optim.slots import scatter_axis
+from gptmesh.steps.binding import BoundModel, host_device, number_examples, plain_positions
 
 
 class Rows(NamedTuple):

@@ -10,6 +10,7 @@ from gptmesh.cluster.job import ONE_PROCESS
 from gptmesh.config import Config, is_run_folder, load_config, read_config_values, shipped_configs
 from gptmesh.config.run_folder import find_run
 from gptmesh.errors import InputError, RunError
+from gptmesh.evaluator.validation import Validation
 from gptmesh.language_model import LanguageModel
 from gptmesh.plan.mesh_choice import check_machine
 from gptmesh.runs.best import BestKeeper
@@ -20,7 +21,6 @@ from gptmesh.runs.links import require_own_links
 from gptmesh.runs.lock import is_locked, locked
 from gptmesh.runs.sources import initial_snapshot, run_config
 from gptmesh.tokenizer import Tokenizer
-from gptmesh.training.validation import Validation
 from gptmesh.waiting import waiting
 
 logger = logging.getLogger(__name__)

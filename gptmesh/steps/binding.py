@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import logging
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -9,16 +10,22 @@ import numpy as np
 
 from gptmesh import ops
 from gptmesh.config import Config
+from gptmesh.mesh.fetching import Fetcher, Storage
 from gptmesh.mesh.fused import Dims
+from gptmesh.mesh.packed import Packing
 from gptmesh.mesh.placement import PlacementMesh, unplaced_mesh
 from gptmesh.mesh.program import Program
 from gptmesh.mesh.random import Noise
 from gptmesh.mesh.shim import mtf, tf
-from gptmesh.mesh.variables import padded
+from gptmesh.mesh.variables import VariableStore, group_of, padded
+from gptmesh.mesh.weight_copies import cast_ahead, on_own_devices
 from gptmesh.model.decoder import Decoder, decoder_of
 from gptmesh.model.scope import Fetch, Scope
-from gptmesh.model.weights import without_adapters
+from gptmesh.model.weights import WeightSpec, weight_specs, without_adapters
+from gptmesh.optim.slots import replica_axis, weight_dims
 from gptmesh.runtime import sizes
+
+logger = logging.getLogger(__name__)
 
 
 class Inputs(NamedTuple):
@@ -190,3 +197,49 @@ def _transposed(slices: list[tf.Tensor], order: list[int]) -> list[tf.Tensor]:
 
 def _of_any_size(x: tf.Tensor) -> tf.Tensor:
     return tf.compat.v1.placeholder_with_default(x, [None] * x.shape.rank)
+
+
+def host_device(config: Config, mesh: PlacementMesh) -> str | None:
+    """With `offload`, the first CPU device that is not in the mesh."""
+    if not config.offload:
+        return None
+    return f"/device:CPU:{0 if mesh.on_gpus else len(mesh.devices)}"
+
+
+def packing_of(config: Config, spec: WeightSpec, frozen: bool = False) -> Packing | None:
+    if not spec.packable or (spec.trainable and not frozen):
+        return None
+    return Packing(config.weight_dtype, spec.output_axes or 1, transposed=spec.output_axes > 0)
+
+
+def bind_weights(
+    config: Config, store: VariableStore, mesh: PlacementMesh, frozen: bool = False
+) -> BoundModel:
+    """The model on the store's variables. If it is `frozen`, none of them will be trained."""
+    specs, store.host = weight_specs(config), host_device(config, mesh)
+    can_pack, slices = bool(mesh.kernels) and not config.fetches_weights, {}
+    is_narrow = config.rounds_weights and (frozen or config.lora_rank)
+    if is_narrow and not can_pack and not store.variables:
+        logger.warning(
+            'Weights are rounded to "weight_dtype" %s but held as float32, so it saves nothing: '
+            "it needs the native kernels, and neither split_weights nor offload.",
+            config.weight_dtype,
+        )
+    for name, spec in specs.items():
+        packing = packing_of(config, spec, frozen)
+        dims, packed = weight_dims(config, spec), can_pack and packing is not None
+        slices[name] = store.get(name, dims, mesh, packing, packed).read()
+    if mesh.on_gpus and not config.offload:
+        slices = {name: on_own_devices(mesh, own) for name, own in slices.items()}
+    if not config.fetches_weights:
+        if mesh.on_gpus:
+            cast_ahead(mesh, slices, tf.as_dtype(config.precision))
+        return BoundModel(config, mesh, slices)
+    fetcher = Fetcher()
+
+    def fetch_weight(name: str, stored: mtf.Tensor, after: mtf.Tensor) -> mtf.Tensor:
+        storage = Storage(replica_axis(config, specs[name]), store.host, group_of(name))
+        return fetcher.fetch(stored, after, padded(specs[name].dims, mesh), storage)
+
+    stored_dims = {name: store.variables[name].dims for name in specs}
+    return BoundModel(config, mesh, slices, fetch=fetch_weight, stored_dims=stored_dims)

@@ -1,0 +1,1 @@
+"""What the model computes, as functions of tensors: `train_step`, `score`, `prefill`, `decode`."""
