@@ -113,6 +113,7 @@ def score(shape: Shape, folder: Path, clock: Clock) -> None:
 
 
 def decoder(weight_dtype: str) -> Generate:
+    from gptmesh.sampling.engine import Sample
     from gptmesh.sampling.options import SamplingOptions
 
     keys: dict[str, Any] = {} if weight_dtype == "auto" else {"weight_dtype": weight_dtype}
@@ -120,6 +121,8 @@ def decoder(weight_dtype: str) -> Generate:
 
     def generate(prompts: np.ndarray, count: int) -> np.ndarray:
         options = SamplingOptions(max_tokens=count, temperature=0)
-        return np.array(model.generate_tokens(prompts.tolist(), options))
+        return np.array(
+            [x.tokens for x in model.sample(map(Sample, prompts, range(len(prompts))), options)]
+        )
 
     return generate

@@ -168,7 +168,7 @@ class HarnessModel(LM):
             options, until = _sampling_options(json.loads(as_json), max_tokens)
             # A stop string inside the reasoning does not end the answer.
             stop = [] if self._think_end else until
-            samples = self._model.iterate_samples(list(prompts.values()), options, stop)
+            samples = self._model.iterate_samples(enumerate(prompts.values()), options, stop)
             for number, sample in zip(prompts, samples, strict=True):
                 texts[number] = self._answer(sample, until)
                 if not options.temperature:

@@ -1,35 +1,45 @@
 """A model in memory: scoring text, generating it, and answering conversations."""
 
+import collections
+import contextlib
 import dataclasses
 import functools
+import itertools
 import os
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
+from typing import Any, Literal
 
 import numpy as np
 
 from gptmesh.cluster.job import Job
 from gptmesh.config import Config
 from gptmesh.errors import InputError, python_api, require_type, wrong_type
+from gptmesh.estimator.decoding import SessionDevice
 from gptmesh.estimator.estimator import Estimator
 from gptmesh.estimator.model_fn import model_fn
-from gptmesh.estimator.spec import ModeKeys
 from gptmesh.eval.documents import score_documents
 from gptmesh.eval.lambada import read_lambada, score_lambada
 from gptmesh.eval.scoring import Scorer
-from gptmesh.model.decoder import decoder_of
 from gptmesh.plan.mesh_choice import check_machine
 from gptmesh.runs.checkpoint import Snapshot
 from gptmesh.runs.sources import StoredModel
-from gptmesh.sampling.loop import reusable_length, worth_a_second_copy
-from gptmesh.sampling.options import OPTION_TYPES, SamplingOptions, answer_options, checked_options
-from gptmesh.sampling.passes import can_keep_cache
+from gptmesh.sampling.engine import Engine, Sample
+from gptmesh.sampling.options import (
+    SampledIds,
+    SamplingOptions,
+    answer_options,
+    checked_options,
+)
 from gptmesh.sampling.prompts import Prompt, chat_prompt, text_prompts
 from gptmesh.sampling.text import Continuation
+from gptmesh.steps.binding import BoundModel
+from gptmesh.steps.rows import Rows
+from gptmesh.steps.score import logits, objective_sums, score
 from gptmesh.tokenizer import Tokenizer
 from gptmesh.tokenizer.chat import ChatTemplate, Messages
 
 OnText = Callable[[int, str], object]
+_ANY_IDS = np.zeros((0, 0), np.int32)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -39,6 +49,8 @@ class Generation:
     prompt: str
     text: str
     tokens: list[int]
+    finish_reason: Literal["stop", "length"]
+    logprobs: list[float] | None = None  # Of each of `tokens`, before temperature and filters.
 
 
 class LanguageModel:
@@ -54,10 +66,9 @@ class LanguageModel:
     ) -> None:
         self.config, self.job = config, job
         self._tokenizer, self.has_tokenizer = tokenizer, tokenizer is not None
-        self._listener = _Listener()
-        self._cached: list[int] = []  # The tokens in the kept KV cache.
         params = {"config": config, "tokenizer": tokenizer, "start": start, "frozen": frozen}
-        self.estimator = Estimator(model_fn, params | {"job": job, "listener": self._listener})
+        self.estimator = Estimator(model_fn, params | {"job": job})
+        self.runner = self.estimator.runner
         self.scorer = Scorer(self._score_batch, config.n_ctx, config.eval_batch_size)
 
     @classmethod
@@ -89,7 +100,7 @@ class LanguageModel:
         ids = self._checked(tokens)
         if ids.shape[1] > self.config.n_ctx:
             raise InputError(f"{ids.shape[1]} tokens exceed the context of {self.config.n_ctx}.")
-        return self.estimator.run(ModeKeys.PREDICT, {"tokens": ids})["logits"]
+        return self._logits(ids)
 
     @python_api()
     def score(self, documents: str | Iterable[str]) -> dict[str, float]:
@@ -111,6 +122,7 @@ class LanguageModel:
         *,
         stop: str | Sequence[str] = (),
         on_text: OnText | None = None,
+        logprobs: bool = False,
         **options: Any,
     ) -> list[Generation]:
         """Continues each prompt. `options` are the fields of `SamplingOptions`.
@@ -119,11 +131,8 @@ class LanguageModel:
         """
         settings = checked_options(options)
         prompts, stop = list(_strings("prompts", prompts)), list(_strings("stop", stop))
-        return list(
-            self.iterate_samples(
-                text_prompts(self.tokenizer_for_text, prompts), settings, stop, on_text
-            )
-        )
+        encoded = enumerate(text_prompts(self.tokenizer_for_text, prompts))
+        return list(self.iterate_samples(encoded, settings, stop, on_text, logprobs))
 
     @python_api()
     def chat(
@@ -133,11 +142,12 @@ class LanguageModel:
         tools: Sequence[Mapping[str, Any]] | None = None,
         stop: str | Sequence[str] = (),
         on_text: OnText | None = None,
+        logprobs: bool = False,
         **options: Any,
     ) -> Generation:
         """Answers a conversation, or a string as the user's one turn. The rest is as in `generate`.
 
-        The KV cache is kept, so a call that continues the last one reads only what is new.
+        The decoding state is kept, so a call that continues the last one reads only what is new.
         """
         settings = answer_options(self.tokenizer, options)
         turns = [{"role": "user", "content": messages}] if isinstance(messages, str) else messages
@@ -145,70 +155,90 @@ class LanguageModel:
             self.chat_template, turns, tools, self.config.n_ctx, settings.max_tokens
         )
         stop = list(_strings("stop", stop))
-        return next(self.iterate_samples([prompt], settings, stop, on_text, keep_cache=True))
+        [answer] = self.iterate_samples([(0, prompt)], settings, stop, on_text, logprobs, True)
+        return answer
 
     def iterate_samples(
         self,
-        prompts: Sequence[Prompt],
+        prompts: Iterable[tuple[int, Prompt]],
         options: SamplingOptions,
         stop: Sequence[str] = (),
         on_text: OnText | None = None,
-        keep_cache: bool = False,
+        logprobs: bool = False,
+        keep_state: bool = False,
     ) -> Iterator[Generation]:
-        """Gives each batch's results as soon as they exist. `keep_cache` is for one prompt."""
+        """Takes each prompt with its number, which decides its draws. Results come in order."""
         require_type("on_text", on_text, (Callable, type(None)), "a function")
+        require_type("logprobs", logprobs, bool, "True or False")
         if "" in stop:
             raise InputError("a stop string is empty. Give it at least one character.")
-        for first in range(0, len(prompts), self.config.predict_batch_size):
-            batch = prompts[first : first + self.config.predict_batch_size]
-            texts = [
-                Continuation(self.tokenizer, [*stop, *x.stop], x.continued, x.end_ids)
-                for x in batch
-            ]
-            self._listener.follow(texts, first, on_text)
-            try:
-                tokens = self.generate_tokens([x.ids for x in batch], options, first, keep_cache)
-            finally:
-                self._listener.finish()
-            for prompt, text, new in zip(batch, texts, tokens, strict=True):
-                yield Generation(
-                    prompt.text, text.text, [t for t in new if t not in prompt.end_ids]
-                )
+        begun: collections.deque[tuple[Prompt, Continuation]] = collections.deque()
 
-    def generate_tokens(
+        def tell(number: int, piece: str) -> None:
+            if piece and on_text:
+                on_text(number, piece)
+
+        def begin(number: int, prompt: Prompt) -> Sample:
+            text = Continuation(
+                self.tokenizer, [*stop, *prompt.stop], prompt.continued, prompt.end_ids
+            )
+            begun.append((prompt, text))
+
+            def ends_with(token: int) -> bool:
+                tell(number, text.push(token))
+                return text.stopped
+
+            return Sample(prompt.ids, number, ends_with)
+
+        samples = self.sample(itertools.starmap(begin, prompts), options, logprobs, keep_state)
+        with contextlib.closing(samples):
+            for sample in samples:
+                prompt, text = begun.popleft()
+                tell(sample.number, text.finish())
+                tokens = [token for token in sample.tokens if token not in prompt.end_ids]
+                reason = "stop" if text.stopped else sample.finish_reason or "length"
+                scores = sample.logprobs[: len(tokens)] if logprobs else None
+                yield Generation(prompt.text, text.text, tokens, reason, scores)
+
+    def sample(
         self,
-        prompts: Sequence[Sequence[int]],
+        samples: Iterable[Sample],
         options: SamplingOptions,
-        first_number: int = 0,
-        keep_cache: bool = False,
-    ) -> list[list[int]]:
-        """One batch, from ids (with their BOS) to new ids. A prompt's number decides its draws."""
+        logprobs: bool = False,
+        keep_state: bool = False,
+    ) -> Generator[Sample, None, None]:
+        """From ids to ids: `Engine.run`, on prompts that are checked."""
         self.require_causal("generate text")
-        tokens = np.zeros((len(prompts), max(1, *map(len, prompts))), np.int64)
-        for row, prompt in zip(tokens, prompts, strict=True):
-            row[: len(prompt)] = prompt
-        features = {
-            "tokens": self._checked(tokens),
-            "lengths": np.array([len(prompt) for prompt in prompts], np.int32),
-            "row_numbers": first_number + np.arange(len(prompts), dtype=np.int32),
-        } | {name: np.array(getattr(options, name), dtype) for name, dtype in OPTION_TYPES.items()}
-        worth_it = worth_a_second_copy(self.config, len(prompts), options.max_tokens)
-        if not self.job.anyone(not worth_it):
-            features["many_rows"] = np.array(True)
-        if self.config.mask_documents and any(self.config.eos_id in x[1:] for x in prompts):
-            features["unbroken"] = np.array(True)  # A chat's turns may end in end-of-text.
-        keep_cache &= options.max_tokens > 0 and can_keep_cache(decoder_of(self.config))
-        if keep_cache:
-            [prompt] = prompts
-            # Of a longer prompt only the end is read, which moves every token's position.
-            cached = self._cached if len(prompt) <= self.config.n_ctx else []
-            features["n_reused"] = np.array(reusable_length(cached, prompt), np.int32)
-            self._cached = []  # In case the run fails.
-        result = self.estimator.run(ModeKeys.PREDICT, features)
-        new = [row[:n].tolist() for row, n in zip(result["tokens"], result["lengths"], strict=True)]
-        if keep_cache and len(prompts[0]) + len(new[0]) <= self.config.n_ctx:
-            self._cached = [*prompts[0], *new[0]][:-1]  # The last may not have been read.
-        return new
+
+        def checked(sample: Sample) -> Sample:
+            self._checked([[0, *sample.prompt]])
+            return sample
+
+        return self._engine.run(map(checked, samples), options, logprobs, keep_state)
+
+    @functools.cached_property
+    def _engine(self) -> Engine:
+        ids = SampledIds.of(self.config, self._tokenizer)
+        return Engine(self.config, ids, SessionDevice(self.runner, ids))
+
+    @functools.cached_property
+    def _logits(self) -> Callable[[np.ndarray], np.ndarray]:
+        return self.runner.build("prediction", logits, _ANY_IDS)
+
+    @functools.cached_property
+    def _score(self) -> Callable[[Rows], dict[str, np.ndarray]]:
+        def score_unmasked(model: BoundModel, rows: Rows) -> Any:
+            # Each row is one document or conversation, whose turns may end in end-of-text.
+            config = model.config.replace(mask_documents=False)
+            return score(dataclasses.replace(model, config=config), rows)
+
+        return self.runner.build("scoring", score_unmasked, Rows(_ANY_IDS, _ANY_IDS))
+
+    @functools.cached_property
+    def objective_sums(self) -> Callable[[Rows], dict[str, np.ndarray]]:
+        """For an objective that has its own validation, on packed rows."""
+        example = Rows(_ANY_IDS, _ANY_IDS, _ANY_IDS)
+        return self.runner.build("scoring", objective_sums, example, reference=True)
 
     def require_causal(self, purpose: str) -> None:
         if self.config.mlm_training:
@@ -224,10 +254,7 @@ class LanguageModel:
     def _score_batch(self, tokens: np.ndarray, labels: np.ndarray) -> dict[str, np.ndarray]:
         self.require_causal("score text other than its validation sets")
         self._checked(np.maximum(labels, 0))
-        features = {"tokens": self._checked(tokens)}
-        if self.config.mask_documents:  # Each row is one document or conversation.
-            features["unbroken"] = np.array(True)
-        return self.estimator.run(ModeKeys.EVAL, features, labels)
+        return self._score(Rows(self._checked(tokens), labels))
 
     def _checked(self, tokens: Any) -> np.ndarray:
         ids = np.asarray(tokens)
@@ -245,38 +272,3 @@ def _strings(name: str, value: str | Iterable[str]) -> Iterator[str]:
     for number, text in enumerate([value] if isinstance(value, str) else value):
         require_type(f"{name}[{number}]", text, str, "a string")
         yield text
-
-
-class _Listener:
-    """Is called from inside the sampling loop with each step's tokens."""
-
-    def __init__(self) -> None:
-        self.follow([], 0, None)
-
-    def follow(self, texts: list[Continuation], first_number: int, on_text: OnText | None) -> None:
-        self._texts, self._first_number, self._on_text = texts, first_number, on_text
-        self._failure: BaseException | None = None
-
-    def __call__(self, tokens: np.ndarray) -> np.ndarray:
-        stop = np.zeros(len(tokens), bool)
-        try:
-            for row, text in enumerate(self._texts):
-                if tokens[row] >= 0:
-                    self._tell(row, text.push(int(tokens[row])))
-                stop[row] = text.stopped
-        except BaseException as failure:  # TensorFlow would wrap it beyond recognition.
-            self._failure, stop[:] = failure, True
-        return stop
-
-    def finish(self) -> None:
-        try:
-            if self._failure:
-                raise self._failure
-            for row, text in enumerate(self._texts):
-                self._tell(row, text.finish())
-        finally:
-            self.follow([], 0, None)
-
-    def _tell(self, row: int, piece: str) -> None:
-        if piece and self._on_text:
-            self._on_text(self._first_number + row, piece)

@@ -219,3 +219,11 @@ def ancestors(op):
         found |= new
         waiting += new
     return found
+
+
+def sampled(model, prompts, options, first_number=0, **more):
+    """From ids to new ids."""
+    from gptmesh.sampling.engine import Sample
+
+    samples = (Sample(prompt, n) for n, prompt in enumerate(prompts, first_number))
+    return [sample.tokens for sample in model.sample(samples, options, **more)]

@@ -52,7 +52,7 @@ class Reference:
     def __init__(self, config, weights, tokens):
         self.config, self.weights = config, weights
         self.tokens = torch.as_tensor(tokens).long()
-        self.places = torch.arange(self.tokens.shape[1])
+        self.positions = torch.arange(self.tokens.shape[1])
         self.activation = ACTIVATIONS[config.activation_function]
         self.balancing_loss = 0.0
 
@@ -81,13 +81,13 @@ class Reference:
             is_local = config.layer_attention[self.layer] == "local"
             base = (is_local and config.rotary_base_local) or config.rotary_base
             rates = base ** -(torch.arange(width // 2, dtype=x.dtype) * 2 / width)
-            turns = torch.exp(1j * self.places[:, None, None] * rates)
+            turns = torch.exp(1j * self.positions[:, None, None] * rates)
             turned = torch.complex(*x[..., :width].chunk(2, -1)) * turns
             x = torch.cat([turned.real, turned.imag, x[..., width:]], -1)
         return x.repeat_interleave(config.n_head // x.shape[2], 2)
 
     def hidden_keys(self, kind):
-        config, distance = self.config, self.places[:, None] - self.places
+        config, distance = self.config, self.positions[:, None] - self.positions
         hidden = torch.zeros_like(distance).bool() if config.mlm_training else distance < 0
         if kind == "local":
             hidden = hidden | (distance.abs() >= config.local_attention_radius)
@@ -111,13 +111,9 @@ class Reference:
         return torch.einsum("bhsm,bmhf->bshf", scores.softmax(-1), v)
 
     def linear_attention(self, q, k, v):
-        rows = [
-            torch.einsum(
-                "bhf,bmhf,bmhg->bhg", q[:, t].softmax(-1), k[:, : t + 1].softmax(1), v[:, : t + 1]
-            )
-            for t in self.places
-        ]
-        return torch.stack(rows, 1)
+        hidden = self.hidden_keys("linear").reshape(-1, len(self.positions), len(self.positions))
+        weights = k[:, None].masked_fill(hidden[..., None, None], -math.inf).softmax(2)
+        return torch.einsum("bshf,bsmhf,bmhg->bshg", q.softmax(-1), weights, v)
 
     def attention(self, x, name, kind):
         q, k, v = (self.heads(x, name, part) for part in "qkv")
@@ -167,8 +163,8 @@ class Reference:
         x = weights["wte"][self.tokens] * config.n_embd ** (0.5 * config.scale_embedding)
         if config.axial_pos_emb:
             grid = (weights["wpe_rows"][:, None] + weights["wpe_columns"]) / 2
-            return x + grid.flatten(0, 1)[self.places]
-        return x if config.rotary_emb else x + weights["wpe"][self.places]
+            return x + grid.flatten(0, 1)[self.positions]
+        return x if config.rotary_emb else x + weights["wpe"][self.positions]
 
     def logits(self):
         config = self.config

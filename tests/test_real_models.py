@@ -10,7 +10,7 @@ import transformers
 
 import gptmesh
 from gptmesh.sampling.options import SamplingOptions
-from tests.helpers import on_mesh
+from tests.helpers import on_mesh, sampled
 from tests.sizes import sized
 
 NEO, GPT2, DISTILLED = "EleutherAI/gpt-neo-125m", "openai-community/gpt2", "distilbert/distilgpt2"
@@ -51,7 +51,7 @@ def test_logits_and_greedy_tokens_match_transformers(name, test_data):
                 error -= shift
             assert np.abs(error).max() <= 1e-3
             options = SamplingOptions(max_tokens=50, temperature=0)
-            assert model.generate_tokens(tokens[:, :240].tolist(), options) == greedy
+            assert sampled(model, tokens[:, :240].tolist(), options) == greedy
 
 
 @pytest.mark.release

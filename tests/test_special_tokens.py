@@ -16,6 +16,7 @@ from gptmesh.harness import HarnessModel
 from gptmesh.runtime import tf
 from gptmesh.sampling.options import SamplingOptions
 from gptmesh.tokenizer import load_tokenizer
+from tests.helpers import sampled
 from tests.interop.tiny_models import edit_json, their_model
 from tests.tokenizer.hf_folders import (
     BOS,
@@ -147,7 +148,7 @@ def test_a_sample_that_outgrows_the_context_keeps_its_bos(source, n_prompt):
 
     rows = np.random.default_rng(0).integers(END_OF_TURN + 1, len(source.tokenizer), (9, n_prompt))
     rows[1:, 0] = BOS  # The first row has none, as after the harness has cut a prompt.
-    found = source.ours.generate_tokens(rows.tolist(), SamplingOptions(max_tokens=8, temperature=0))
+    found = sampled(source.ours, rows.tolist(), SamplingOptions(max_tokens=8, temperature=0))
     assert found == [continued(row) for row in rows.tolist()]
 
 
@@ -158,7 +159,7 @@ def test_bos_never_replaces_the_only_token_of_a_context(tmp_path):
         expected = theirs(torch.tensor(tokens)[:, None]).logits.argmax(-1).tolist()
     with contextlib.closing(gptmesh.load(tmp_path)) as ours:
         options = SamplingOptions(max_tokens=1, temperature=0)
-        assert ours.generate_tokens([[BOS, token] for token in tokens], options) == expected
+        assert sampled(ours, [[BOS, token] for token in tokens], options) == expected
 
 
 @pytest.mark.slow

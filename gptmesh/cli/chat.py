@@ -1,15 +1,11 @@
 """`gptmesh chat`."""
 
 import argparse
-import concurrent.futures
 import contextlib
 import dataclasses
 import itertools
 import logging
-import signal
 import sys
-import threading
-from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from gptmesh.cli import arguments, predict, terminal
@@ -87,10 +83,6 @@ def _next_message(by_hand: bool) -> str | None:
             return line
 
 
-class _Interrupted(Exception):
-    """Ends the sampling loop from inside."""
-
-
 class _Conversation:
     def __init__(self, model: "LanguageModel", system: str | None, stop: list[str]) -> None:
         from gptmesh.tokenizer.messages import with_system
@@ -102,46 +94,22 @@ class _Conversation:
         from gptmesh.sampling.prompts import chat_prompt
 
         asked = [*self._messages, {"role": "user", "content": question}]
-        n_ctx, pieces, interrupted = self._model.config.n_ctx, [], threading.Event()
+        n_ctx, pieces = self._model.config.n_ctx, []
         prompt, asked = chat_prompt(self._template, asked, None, n_ctx, options.max_tokens)
 
         def on_text(_: int, piece: str) -> None:
-            if interrupted.is_set():
-                raise _Interrupted
             pieces.append(piece)
             terminal.write_sample(piece)
 
-        def sample() -> int:
-            with contextlib.suppress(_Interrupted):
-                [answer] = self._model.iterate_samples(
-                    [prompt], options, self._stop, on_text, keep_cache=True
-                )
-                return len(answer.tokens)
-            return -1
-
-        if self._model.job.size == 1:
-            n_tokens = _noting_ctrl_c(sample, interrupted)
-        else:  # The ranks could not agree on the token at which to stop.
-            with predict.interruptible():
-                n_tokens = sample()
+        try:
+            [answer] = self._model.iterate_samples(
+                [(0, prompt)], options, self._stop, on_text, keep_state=True
+            )
+        except KeyboardInterrupt:
+            if self._model.job.size > 1:  # The ranks could not agree on the token to stop at.
+                raise
+            answer = None
         terminal.write("\n")
-        if n_tokens == options.max_tokens:
-            logger.info("The answer was cut off at --max-tokens %d.", n_tokens)
+        if answer and answer.finish_reason == "length":
+            logger.info("The answer was cut off at --max-tokens %d.", options.max_tokens)
         self._messages = [*asked, {"role": "assistant", "content": "".join(pieces)}]
-
-
-def _noting_ctrl_c(work: Callable[[], int], interrupted: threading.Event) -> int:
-    """The first Ctrl-C sets `interrupted`, and a second ends the program.
-
-    Python handles signals only in the main thread, so that must not be inside TensorFlow.
-    """
-
-    def note(*_: object) -> None:
-        interrupted.set()
-        signal.signal(signal.SIGINT, signal.SIG_DFL)
-
-    with predict.interruptible(note), concurrent.futures.ThreadPoolExecutor(1) as pool:
-        future = pool.submit(work)
-        while not future.done():  # A signal that another thread receives interrupts no wait.
-            concurrent.futures.wait([future], timeout=0.05)
-        return future.result()

@@ -1,11 +1,12 @@
 """`gptmesh predict`."""
 
 import argparse
+import collections
 import contextlib
 import dataclasses
+import itertools
 import json
 import logging
-import signal
 import sys
 from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, Any
@@ -18,13 +19,15 @@ from gptmesh.waiting import waiting
 
 if TYPE_CHECKING:
     from gptmesh.data.readers.prompts import GivenPrompt
-    from gptmesh.language_model import LanguageModel
+    from gptmesh.language_model import Generation, LanguageModel
     from gptmesh.runs.sources import StoredModel
     from gptmesh.sampling.prompts import Prompt
 
 logger = logging.getLogger(__name__)
 
 HELP = "Continue prompts, or answer them as a chat model."
+# Prompts are read, checked and sent to the other processes this many at a time.
+_CHUNK = 1024
 _OPTION_HELP = {
     "max_tokens": "most new tokens per prompt",
     "temperature": "0 is greedy",
@@ -55,6 +58,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     arguments.add_columns(parser)
     add_sampling(parser, SamplingOptions())
     parser.add_argument("--json", action="store_true", help="print one JSON object per prompt")
+    parser.add_argument(
+        "--logprobs", action="store_true", help="with --json, add each new token's log-probability"
+    )
     arguments.add_gpu_ids(parser)
 
 
@@ -78,6 +84,8 @@ def run(args: argparse.Namespace) -> None:
     options = SamplingOptions(**given_options(args))
     if not (args.prompt or args.prompt_file) and sys.stdin.isatty():
         raise InputError('there is no prompt. Give --prompt TEXT; --prompt "" starts a document.')
+    if args.logprobs and not args.json:
+        raise InputError("--logprobs are printed only as JSON. Add --json.")
     from gptmesh.cluster.members import find_cluster
     from gptmesh.data.readers.prompts import GivenPrompt
     from gptmesh.runs.job import join_and_open
@@ -88,29 +96,49 @@ def run(args: argparse.Namespace) -> None:
         with open_input(path) if path != "-" else contextlib.nullcontext():
             pass
     job, stored = join_and_open(args.model, args.overrides, args.step)
-    shared = job.from_chief("the prompts", lambda: _read_prompts(args, stored))
-    given = [GivenPrompt(*prompt) for prompt in shared]  # Other processes are sent lists.
-    is_chat = [not isinstance(prompt.asked, str) for prompt in given]
-    if args.system is not None and not all(is_chat):
-        raise InputError("--system is for conversations. Add --chat.")
+    unread = _read_prompts(args, stored)
+
+    def next_chunk() -> list[GivenPrompt]:
+        chunk = job.from_chief("the prompts", lambda: list(itertools.islice(unread, _CHUNK)))
+        return [GivenPrompt(*prompt) for prompt in chunk]  # Other processes are sent lists.
+
+    chunks = itertools.chain([next_chunk()], iter(next_chunk, []))
     with waiting("Importing Mesh TensorFlow"):
         from gptmesh.language_model import LanguageModel
 
-    with contextlib.closing(LanguageModel.of(stored, job)) as model, interruptible():
-        if all(is_chat):
-            limit = {"max_tokens": options.max_tokens}
-            options = answer_options(model.tokenizer, given_options(args) | limit)
-        prompts = [_encoded(model, prompt, args.system, options.max_tokens) for prompt in given]
-        if args.json:
-            samples = model.iterate_samples(prompts, options, args.stop)
-            for prompt, sample in zip(given, samples, strict=True):
-                terminal.write(_json_line(dataclasses.asdict(sample), prompt.fields))
-        else:
-            stream(model, prompts, options, args.stop, echo=not any(is_chat))
+    with contextlib.closing(LanguageModel.of(stored, job)) as model:
+        printer = Printer(echo=not model.config.remove_partial_sequences)
+        rows: collections.deque[GivenPrompt] = collections.deque()
+
+        def encoded() -> Iterator[tuple[GivenPrompt, "Prompt"]]:
+            for chunk in chunks:
+                yield from [(x, _encoded(model, x, args.system, options.max_tokens)) for x in chunk]
+
+        def begin(number: int, pair: tuple[GivenPrompt, "Prompt"]) -> tuple[int, "Prompt"]:
+            if args.json:
+                rows.append(pair[0])
+            else:
+                printer.begin(pair[1].text if isinstance(pair[0].asked, str) else "")
+            return number, pair[1]
+
+        by_kind = itertools.groupby(enumerate(encoded()), lambda x: isinstance(x[1][0].asked, str))
+        for is_text, group in by_kind:
+            given = given_options(args) | {"max_tokens": options.max_tokens}
+            for sample in model.iterate_samples(
+                itertools.starmap(begin, group),
+                options if is_text else answer_options(model.tokenizer, given),
+                args.stop,
+                None if args.json else printer.on_text,
+                args.logprobs,
+            ):
+                if args.json:
+                    terminal.write(_json_line(sample, rows.popleft().fields))
+                else:
+                    printer.end()
     job.barrier()
 
 
-def _read_prompts(args: argparse.Namespace, stored: "StoredModel") -> list["GivenPrompt"]:
+def _read_prompts(args: argparse.Namespace, stored: "StoredModel") -> Iterator["GivenPrompt"]:
     from gptmesh.data.readers.data_files import log_layouts
     from gptmesh.data.readers.documents import EntryReader
     from gptmesh.data.readers.layout import Reading
@@ -121,21 +149,20 @@ def _read_prompts(args: argparse.Namespace, stored: "StoredModel") -> list["Give
     reading = Reading.of(stored.config, needs_columns=is_given, has_template=has_template)
     reading = dataclasses.replace(reading, wants_prompts=True, wants_chat=args.chat)
     reader = EntryReader(reading, logger.warning)
-    texts = enumerate(args.prompt, 1)
-    prompts = [GivenPrompt(f"prompt {i}", text) for i, text in texts]
-    for file in args.prompt_file or ([] if args.prompt else ["-"]):
-        prompts += read_prompts(file, reader)
-    if not prompts:
+    typed = [GivenPrompt(f"prompt {i}", text) for i, text in enumerate(args.prompt, 1)]
+    files = (read_prompts(x, reader) for x in args.prompt_file or ([] if typed else ["-"]))
+    prompt = None
+    for prompt in itertools.chain(typed, itertools.chain.from_iterable(files)):
+        if args.chat and isinstance(prompt.asked, str):
+            prompt = prompt._replace(asked=[{"role": "user", "content": prompt.asked}])
+        if args.system is not None and isinstance(prompt.asked, str):
+            raise InputError("--system is for conversations. Add --chat.")
+        yield prompt
+    if prompt is None:
         raise InputError(f"{args.prompt_file[0]}: has no prompt. Give it a row.")
     log_layouts(reader)
     if is_given and not reader.layouts:
         logger.warning("--columns or --text-key has no effect: no file of rows was given.")
-    return [
-        x._replace(asked=[{"role": "user", "content": x.asked}])
-        if args.chat and isinstance(x.asked, str)
-        else x
-        for x in prompts
-    ]
 
 
 def _encoded(
@@ -154,8 +181,9 @@ def _encoded(
         raise InputError(f"{given.origin}: {error}") from None
 
 
-def _json_line(sample: dict[str, Any], fields: Mapping[str, Any]) -> str:
+def _json_line(generation: "Generation", fields: Mapping[str, Any]) -> str:
     """A field with one of the sample's names is kept as `row_NAME`, unless it is the prompt."""
+    sample = {name: value for name, value in vars(generation).items() if value is not None}
     others = {
         f"row_{name}" if name in sample else name: value
         for name, value in fields.items()
@@ -164,41 +192,25 @@ def _json_line(sample: dict[str, Any], fields: Mapping[str, Any]) -> str:
     return json.dumps(sample | others) + "\n"
 
 
-def stream(
-    model: "LanguageModel",
-    prompts: list["Prompt"],
-    options: SamplingOptions,
-    stop: list[str],
-    echo: bool = True,
-) -> None:
-    """Prints in the prompts' order: a batch's first as it is made, and the others after it."""
-    current, started = 0, False
-    echo &= not model.config.remove_partial_sequences
+class Printer:
+    """Prints samples in their prompts' order: the oldest unfinished one as it is made."""
 
-    def start() -> None:
-        nonlocal started
-        if not started:
-            shown = prompts[current].text if echo else ""
-            terminal.write_sample(("\n" if current else "") + shown)
-        started = True
+    def __init__(self, echo: bool = True) -> None:
+        self._echo, self._n_ended = echo, 0
+        self._unprinted: collections.deque[list[str]] = collections.deque()
 
-    def on_text(number: int, piece: str) -> None:
-        if number == current:
-            start()
-            terminal.write_sample(piece)
+    def begin(self, prompt: str) -> None:
+        is_first = not (self._n_ended or self._unprinted)
+        self._unprinted.append(["" if is_first else "\n", prompt if self._echo else ""])
 
-    for generation in model.iterate_samples(prompts, options, stop, on_text):
-        rest = "" if started else generation.text
-        start()
-        terminal.write_sample(rest + "\n")
-        current, started = current + 1, False
+    def on_text(self, number: int, piece: str) -> None:
+        pieces = self._unprinted[number - self._n_ended]
+        pieces.append(piece)
+        if number == self._n_ended:
+            terminal.write_sample("".join(pieces))
+            pieces.clear()
 
-
-@contextlib.contextmanager
-def interruptible(handler: Any = signal.SIG_DFL) -> Iterator[None]:
-    """Python would see Ctrl-C only after the whole sampling loop, and there is nothing to save."""
-    earlier = signal.signal(signal.SIGINT, handler)
-    try:
-        yield
-    finally:
-        signal.signal(signal.SIGINT, earlier)
+    def end(self) -> None:
+        self.on_text(self._n_ended, "\n")
+        self._unprinted.popleft()
+        self._n_ended += 1

@@ -3,8 +3,10 @@
 A config only names a plug-in's part. The user's own code, or `--plugin`, imports it.
 """
 
+import pkgutil
 import re
 from collections.abc import Collection
+from pathlib import Path
 from typing import Any
 
 from pydantic_core import PydanticCustomError, core_schema
@@ -36,6 +38,11 @@ def register(kind: str, name: str, part: Any) -> None:
 
 def built_in(kind: str) -> Collection[str]:
     return _built_in[kind]
+
+
+def modules_in(folder: str) -> tuple[str, ...]:
+    """The files of a folder of gptmesh in which each file is one choice. None is imported."""
+    return tuple(x.name for x in pkgutil.iter_modules([str(Path(__file__).parents[1] / folder)]))
 
 
 class Choice:

@@ -12,6 +12,7 @@ from gptmesh.config.keys.optimizer import OptimizerKeys
 from gptmesh.config.keys.run import RunKeys
 from gptmesh.config.layout import check_layout
 from gptmesh.config.validation import check_values
+from gptmesh.config.value_types import MIXERS
 from gptmesh.errors import InputError
 
 # Fixed within a run, but a fine-tuning run chooses its own whatever its source had.
@@ -87,11 +88,11 @@ class Config(RunKeys, MeshKeys, DataKeys, OptimizerKeys, ModelKeys):
                 f'"lora_token_ids" holds {max(self.lora_token_ids)}, outside the vocabulary. '
                 f'Use ids below "n_vocab" ({self.n_vocab}).'
             )
-        for name in ("mlm_training", "mask_documents"):
-            if getattr(self, name) and "linear" in self.layer_attention:
+        for kind in MIXERS if self.mlm_training else ():
+            if kind in self.layer_attention:
                 self._refuse(
-                    f'"{name}" needs a mask, which linear attention cannot take. Turn it off, or '
-                    'change "attention_types".'
+                    f'"mlm_training" needs the tokens ahead, which {kind} attention cannot see. '
+                    'Turn it off, or change "attention_types".'
                 )
 
 

@@ -15,7 +15,7 @@ from pydantic import (
     WithJsonSchema,
 )
 
-from gptmesh.config.plugins import Choice
+from gptmesh.config.plugins import Choice, modules_in
 
 INT32_MAX = 2**31 - 1
 _LONGEST_PATH = 4096
@@ -128,7 +128,8 @@ def _matrices(value: Any) -> tuple[str, ...] | None:
 
 LoraTargets = Annotated[tuple[str, ...] | None, _also_taking(_matrices, {"type": "string"})]
 
-AttentionKind = Annotated[str, Choice("attention", ("global", "local", "linear", "none"))]
+MIXERS = modules_in("model/mixers")
+AttentionKind = Annotated[str, Choice("attention", ("global", "local", *MIXERS, "none"))]
 AttentionPattern = Annotated[tuple[AttentionKind, ...], Field(min_length=1)]
 AttentionTypes = tuple[tuple[AttentionPattern, Count], ...]
 

@@ -14,7 +14,7 @@ from gptmesh.mesh.random import Dropout, Noise
 from gptmesh.mesh.shim import mtf, tf
 
 _SIZES = {
-    **{"batch": 2, "sequence": 150, "embd": 72, "hidden": 83, "vocab": 301, "slots": 37},
+    **{"batch": 2, "sequence": 150, "embd": 72, "hidden": 83, "vocab": 301, "cached": 37},
     **{"heads": 4, "kv_heads": 2, "features": 32, "experts": 3, "all_experts": 3, "one": 1},
 }
 _ROWS, _TOKEN = "batch sequence", "batch sequence=one"
@@ -84,8 +84,7 @@ def _product(make: Inputs) -> list[mtf.Tensor]:
 
 def _decoding_products(make: Inputs) -> list[mtf.Tensor]:
     x = make.normal(f"{_TOKEN} embd", make.dtype)
-    products = [ops.dense(x, make.normal(dims)) for dims in ("embd hidden", "hidden embd")]
-    return [*products, ops.project(x, make.normal("vocab embd"))]
+    return [ops.dense(x, make.normal("embd hidden")), ops.project(x, make.normal("vocab embd"))]
 
 
 def _norm(make: Inputs, centred: bool) -> list[mtf.Tensor]:
@@ -135,20 +134,16 @@ def _attend(make: Inputs, heads: Sequence[mtf.Tensor], masked: bool = False) -> 
 
 def _memory_attention(make: Inputs) -> list[mtf.Tensor]:
     heads = make.heads()
-    k, v = (make.weight(f"memory {x}", "heads=kv_heads slots features") for x in "kv")
-    return [ops.attend_to_memory(_attend(make, heads), heads[0], k, v, 0.2, Dropout())]
+    k, v = (make.weight(f"memory {x}", "heads=kv_heads cached features") for x in "kv")
+    return [ops.attend_to_learned_keys(_attend(make, heads), heads[0], k, v, 0.2, Dropout())]
 
 
-def _cached_attention(make: Inputs, linear: bool) -> list[mtf.Tensor]:
-    heads, reach = make.heads(_TOKEN), make.integers(_TOKEN, 9, 30)
+def _cached_attention(make: Inputs) -> list[mtf.Tensor]:
+    heads, positions = make.heads(_TOKEN), make.integers(_TOKEN, 9, _SIZES["cached"])
     make.trained.clear()  # Decoding has no gradients.
-    ring = ops.Ring(*(make.normal("batch heads=kv_heads slots features", make.dtype) for _ in "kv"))
-    cursor = make.integers("", 40, 70)
-    if linear:
-        mixed, ring = ops.cached_linear_attention(heads, ring, cursor, reach)
-        return [mixed, *ring]
-    attended, ring = ops.cached_attention(heads, ring, cursor, reach, 0.2)
-    return [*attended, *ring]
+    cache = [make.normal("batch heads=kv_heads cached features", make.dtype) for _ in "kv"]
+    attended, cache = ops.cached_attention(heads, cache, positions, 20, 0.2)
+    return [*attended, *cache]
 
 
 def _experts(make: Inputs) -> list[mtf.Tensor]:
@@ -175,13 +170,6 @@ def _distillation(make: Inputs) -> list[mtf.Tensor]:
     )
 
 
-def _preferences(make: Inputs) -> list[mtf.Tensor]:
-    examples = ops.number_documents(make.integers(_ROWS, 0, 20), 0)
-    return list(
-        ops.preferences([*(make.normal(_ROWS) for _ in "ab"), make.labels(), examples], 0.1)
-    )
-
-
 def _scores(make: Inputs) -> list[mtf.Tensor]:
     hidden, table = make.output_layer()
     scores = ops.token_scores(hidden, table, make.labels(), _HEAD)
@@ -204,9 +192,7 @@ CASES: dict[str, Case] = {
         make, make.heads(), masked=True
     ),
     "attention to learned keys": _memory_attention,
-    "attention to a KV cache": functools.partial(_cached_attention, linear=False),
-    "linear attention": lambda make: [ops.linear_attention(*make.heads())],
-    "linear attention to a KV cache": functools.partial(_cached_attention, linear=True),
+    "attention to a KV cache": _cached_attention,
     "mixture of experts": _experts,
     "cross-entropy": functools.partial(_loss, criterion=ops.CrossEntropy(_HEAD, 0.01)),
     "cross-entropy with a frozen table": functools.partial(
@@ -214,6 +200,5 @@ CASES: dict[str, Case] = {
     ),
     "entmax loss": functools.partial(_loss, criterion=ops.Entmax(_HEAD)),
     "distillation loss": _distillation,
-    "DPO loss": _preferences,
     "token scores": _scores,
 }

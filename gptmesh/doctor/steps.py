@@ -6,11 +6,11 @@ from gptmesh.config import Config
 from gptmesh.mesh.placement import PlacementMesh
 from gptmesh.mesh.variables import VariableStore
 from gptmesh.model.initial import InitialWeights
-from gptmesh.model.objectives import objective_of
 from gptmesh.optim.resuming import starting_values
 from gptmesh.runtime import tf
 from gptmesh.steps.binding import bind_weights
-from gptmesh.steps.train import Rows, train_step
+from gptmesh.steps.rows import Rows
+from gptmesh.steps.train import train_step
 
 STEP_TOLERANCE = 1e-4
 _STEPS, _N_VOCAB = 3, 101
@@ -39,7 +39,7 @@ def take_steps(
             Rows(*map(tf.constant, (own[:, :-1], own[:, 1:]))),
         )
         model = bind_weights(config, store, mesh)
-        step, figures = train_step(model, store, objective_of(config), rows)
+        step, figures = train_step(model, store, rows)
         tf.compat.v1.train.get_global_step().load(0, session)
     start = starting_values(config, InitialWeights(config), 0, training=True)
     store.load(session, store.variables, start)

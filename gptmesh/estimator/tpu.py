@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 
 from gptmesh.config import Config
 from gptmesh.mesh.fused import Dims
@@ -14,14 +14,12 @@ from gptmesh.mesh.shim import mtf, tf
 from gptmesh.mesh.simd import SimdMesh
 from gptmesh.mesh.tpu import Tpu, current
 from gptmesh.mesh.variables import Slice, Split, Variable, VariableStore
-from gptmesh.model.objectives import Objective
 from gptmesh.model.weights import weight_specs
 from gptmesh.optim.slots import weight_dims
-from gptmesh.steps.binding import BoundModel, packing_of
-from gptmesh.steps.train import Rows, train_step
+from gptmesh.steps.binding import BoundModel, bind_weights, packing_of
+from gptmesh.steps.rows import Rows
+from gptmesh.steps.train import train_step
 from gptmesh.tf_private import tensor_equality_is_on
-
-Bind = Callable[[Config, VariableStore, PlacementMesh], BoundModel]
 
 
 class _OnEveryCore(Variable):
@@ -45,7 +43,7 @@ class _OnEveryCore(Variable):
         self._slice_of_device = list(range(cores.size))
 
 
-class _StandIns(VariableStore):
+class _TracingStore(VariableStore):
     """The variables that the step is traced with. They are never given memory."""
 
     def __init__(self) -> None:
@@ -72,16 +70,14 @@ class OnTpu:
         self._tpu, self._config, self._store = tpu, config, store
         self._cores = PlacementMesh(config.mesh_axes, config.layout_rules, tpu.cores)
 
-    def train_step(
-        self, bind: Bind, objective: Objective, rows: Rows
-    ) -> tuple[tf.Operation, dict[str, tf.Tensor]]:
-        config, stand_ins = self._config, _StandIns()
+    def train_step(self, rows: Rows) -> tuple[tf.Operation, dict[str, tf.Tensor]]:
+        config, traced = self._config, _TracingStore()
         global_step = tf.compat.v1.train.get_or_create_global_step()
         names: list[str] = []
 
         def one_core(*columns: tf.Tensor) -> list[tf.Tensor]:
-            model = bind(config, stand_ins, SimdMesh(config.mesh_axes, config.layout_rules))
-            operation, figures = train_step(model, stand_ins, objective, Rows(*columns))
+            model = bind_weights(config, traced, SimdMesh(config.mesh_axes, config.layout_rules))
+            operation, figures = train_step(model, traced, Rows(*columns))
             names[:] = figures
             with tf.control_dependencies([operation]):
                 return [tf.identity(figure) for figure in figures.values()]
@@ -92,9 +88,9 @@ class OnTpu:
         with one_xla_program(), _tensors_as_keys():
             program = tf.function(one_core, autograph=False).get_concrete_function(*inputs[0])
         real = {id(global_step.handle): [global_step]}
-        for name, stand_in in stand_ins.variables.items():
-            parts = self._variable(name, stand_ins.dims[name], stand_in.packing).slices
-            real[id(stand_in.slices[0].variable.handle)] = [part.variable for part in parts]
+        for name, variable in traced.variables.items():
+            parts = self._variable(name, traced.dims[name], variable.packing).slices
+            real[id(variable.slices[0].variable.handle)] = [part.variable for part in parts]
         captured = [real[id(handle)] for handle in program.captured_inputs]
         results = self._tpu.run_on_each_core(program, inputs, captured)
         return tf.group(results), dict(zip(names, results, strict=True))

@@ -31,7 +31,7 @@ def score_documents(
     totals = Totals()
     with tqdm(desc="scoring", unit=" windows", disable=None, leave=False) as progress:
         for scored in scorer.score(requests(), progress.update):
-            totals = Totals.sum([totals, scored.totals()])
+            totals += scored.totals()
     if not totals.tokens:
         raise InputError("There is no text to score. Give at least one document that has some.")
     return dataclasses.replace(totals, bytes=n_bytes, text_nll=totals.nll).metrics()
@@ -58,7 +58,7 @@ def score_examples(
             kept = Scored(*(x[targets >= 0] for x in dataclasses.astuple(scored)))
             n_bytes = tokenizer.byte_lengths[targets[targets >= 0]]
             of_text = Totals(bytes=n_bytes.sum(), text_nll=kept.nll[n_bytes > 0].sum())
-            totals = Totals.sum([totals, kept.totals(), of_text])
+            totals += kept.totals() + of_text
     if not totals.tokens:
         raise InputError('There is nothing to score. Give a turn whose "role" is "assistant".')
     return totals.metrics()

@@ -3,22 +3,19 @@
 import dataclasses
 import math
 from collections.abc import Iterable, Mapping
-from typing import TypeVar
+from typing import Any
 
 import numpy as np
 
-_Kind = TypeVar("_Kind", bound="_Sums")
+
+def add_up(parts: Iterable[Mapping[str, Any]]) -> dict[str, float]:
+    """Each name's sum over all the parts."""
+    parts = list(parts)
+    return {name: math.fsum(part[name] for part in parts) for name in parts[0]}
 
 
 @dataclasses.dataclass(frozen=True)
-class _Sums:
-    @classmethod
-    def sum(cls: type[_Kind], parts: Iterable[_Kind]) -> _Kind:
-        return cls(*map(math.fsum, zip(*map(dataclasses.astuple, parts), strict=True)))
-
-
-@dataclasses.dataclass(frozen=True)
-class Totals(_Sums):
+class Totals:
     tokens: float = 0
     nll: float = 0
     correct: float = 0
@@ -38,24 +35,8 @@ class Totals(_Sums):
             "bytes": int(self.bytes),
         }
 
-    @classmethod
-    def of_evaluation(cls, metrics: dict[str, float]) -> "Totals":
-        """The totals behind what `Estimator.evaluate` returns."""
-        return cls(*(float(metrics[f"total_{field.name}"]) for field in dataclasses.fields(cls)))
-
-
-@dataclasses.dataclass(frozen=True)
-class PreferenceTotals(_Sums):
-    """Sums over pairs, as DPO is validated."""
-
-    pairs: float = 0
-    loss: float = 0
-    reward_margin: float = 0
-    reward_accuracy: float = 0
-
-    def metrics(self) -> dict[str, float]:
-        means = {name: total / self.pairs for name, total in dataclasses.asdict(self).items()}
-        return means | {"pairs": int(self.pairs)}
+    def __add__(self, other: "Totals") -> "Totals":
+        return Totals(**add_up(map(vars, (self, other))))
 
 
 def exp(value: float) -> float:
@@ -65,14 +46,10 @@ def exp(value: float) -> float:
 
 
 def headline(metrics: Mapping[str, float]) -> str:
-    names = (
-        "loss",
-        "perplexity",
-        "bits_per_byte",
-        "accuracy",
-        "lambada_acc",
-        "lambada_ppl",
-        "reward_margin",
-        "reward_accuracy",
+    """The main metrics: not the counts, the details or each set's own."""
+    details = ("mean_logits", "lambada_log_ppl", "lambada_last_token_acc")
+    return ", ".join(
+        f"{name} {value:.4f}"
+        for name, value in metrics.items()
+        if not (isinstance(value, int) or name in details or "/" in name)
     )
-    return ", ".join(f"{name} {metrics[name]:.4f}" for name in names if name in metrics)

@@ -6,12 +6,16 @@ from collections.abc import Mapping
 import numpy as np
 
 from gptmesh.runtime import tf
+from gptmesh.tokenizer import Tokenizer
 
 
 def streaming_metrics(
-    scores: Mapping[str, tf.Tensor], labels: tf.Tensor, byte_lengths: np.ndarray
+    scores: Mapping[str, tf.Tensor], labels: tf.Tensor, tokenizer: Tokenizer | None, n_vocab: int
 ) -> dict[str, tuple[tf.Tensor, tf.Operation]]:
-    """From `BoundModel.scores`. `byte_lengths` gives each id's bytes, and 0 for a special one."""
+    """From the results of `score`."""
+    byte_lengths = np.zeros(n_vocab, np.int32)
+    if tokenizer:
+        byte_lengths[: tokenizer.n_vocab] = tokenizer.byte_lengths[:n_vocab]
     n_bytes = tf.where(labels >= 0, tf.gather(byte_lengths, tf.maximum(labels, 0)), 0)
     text_nll = tf.where(n_bytes > 0, scores["nll"], 0.0)
     parts = {**scores, "tokens": labels >= 0, "bytes": n_bytes, "text_nll": text_nll}

@@ -14,17 +14,19 @@ from gptmesh.data import DATA_ORDER, Corpus, Reading, Recipe, open_corpus, order
 from gptmesh.data.encoding import ExampleEncoder
 from gptmesh.data.readers.data_files import DataFiles
 from gptmesh.errors import InputError
-from gptmesh.estimator.spec import ModeKeys
 from gptmesh.eval.documents import score_examples
 from gptmesh.eval.lambada import LAMBADA_METRICS, read_lambada, score_lambada
-from gptmesh.eval.metrics import PreferenceTotals, Totals
+from gptmesh.eval.metrics import Totals, add_up
 from gptmesh.eval.scoring import BATCH_TOKENS
 from gptmesh.language_model import LanguageModel
+from gptmesh.model.objective import Objective
+from gptmesh.objectives import objective_of
 from gptmesh.runs.best import chosen_metric
 from gptmesh.runs.checkpoint import Checkpoint, DamagedCheckpoint
 from gptmesh.runs.checkpoints import Checkpoints
 from gptmesh.runs.folder import has_datasets, open_run_corpus
 from gptmesh.runs.sources import StoredModel
+from gptmesh.steps.rows import Rows
 from gptmesh.tokenizer.new_tokens import missing_markers
 from gptmesh.waiting import waiting
 
@@ -40,26 +42,35 @@ _SCORED = {
 def score_validation_sets(
     model: LanguageModel, corpus: Corpus, most_batches: int | None
 ) -> dict[str, float]:
-    """Figures over all sets together and, if there are several, each set's own."""
-    totals: dict[str, Any] = {}
-    kind: Any = PreferenceTotals if model.config.objective == "dpo" else Totals
+    """Metrics over all sets together and, if there are several, each set's own."""
+    totals: dict[str, dict[str, float]] = {}
+    objective = objective_of(model.config)
     for name in corpus.eval_sets:
         batches = functools.partial(_batches, corpus, name, model.config, most_batches)
-        if kind is PreferenceTotals:
-            totals[name] = kind.sum(_score_pairs(model, *batch) for batch in batches())
+        if objective.has_own_validation:
+            rows = (Rows(x["tokens"], labels, x["positions"]) for x, labels in batches())
+            totals[name] = add_up(map(model.objective_sums, rows))
             continue
-        totals[name] = Totals.of_evaluation(model.estimator.evaluate(batches))
-        if not totals[name].tokens:
+        found = model.estimator.evaluate(batches)
+        totals[name] = {k.removeprefix("total_"): x for k, x in found.items() if "total_" in k}
+        if not totals[name]["tokens"]:
             raise InputError(f"{name}: its validation part has no token to score. Add more text.")
-    metrics: dict[str, float] = kind.sum(totals.values()).metrics() if totals else {}
+    return _metrics_of_sets(objective, totals)
+
+
+def _metrics_of_sets(objective: Objective, totals: dict[str, dict[str, float]]) -> dict[str, float]:
+    def metrics_of(sums: dict[str, float]) -> dict[str, float]:
+        if not objective.has_own_validation:
+            return Totals(**sums).metrics()
+        count = sums[objective.unit]
+        return {name: sums[name] / count for name in objective.metrics} | {
+            objective.unit: int(count)
+        }
+
+    metrics = metrics_of(add_up(totals.values())) if totals else {}
     for name, own in totals.items() if len(totals) > 1 else ():
-        metrics |= {f"{name}/{metric}": value for metric, value in own.metrics().items()}
+        metrics |= {f"{name}/{metric}": value for metric, value in metrics_of(own).items()}
     return metrics
-
-
-def _score_pairs(model: LanguageModel, features: dict[str, Any], labels: Any) -> PreferenceTotals:
-    sums = model.estimator.run(ModeKeys.EVAL, features | {"preferences": True}, labels)
-    return PreferenceTotals(**{name: float(total) for name, total in sums.items()})
 
 
 def _batches(corpus: Corpus, name: str, config: Config, most: int | None) -> Iterator[Any]:
@@ -113,12 +124,12 @@ class Validation:
 
     def check_best_metric(self) -> None:
         """Refuses, before any training, a `best_metric` that this will never measure."""
+        objective = objective_of(self._model.config)
+        sums = {"tokens": 1.0, "bytes": float(self._model.has_tokenizer)}
+        if objective.has_own_validation:
+            sums = dict.fromkeys([*objective.metrics, objective.unit], 1.0)
         sets = self._corpus.eval_sets if self._corpus else []
-        example = Totals(tokens=1, bytes=self._model.has_tokenizer).metrics() if sets else {}
-        if sets and self._model.config.objective == "dpo":
-            example = PreferenceTotals(pairs=1).metrics()
-        if len(sets) > 1:
-            example |= {f"{name}/{metric}": 0.0 for name in sets for metric in example}
+        example = _metrics_of_sets(objective, dict.fromkeys(sets, sums))
         if self._passages:
             example |= dict.fromkeys(LAMBADA_METRICS, 0.0)
         chosen_metric(self._model.config, example)
@@ -152,10 +163,10 @@ def _score_files(
     entries: Iterator[Any] = files.entries()
     first = next(entries)
     if first.shape == "preferences":
-        if model.config.objective != "dpo":
+        if objective_of(model.config).data_shape != first.shape:
             raise InputError(
-                f"{first.origin}: holds a preference, which only a run with the dpo "
-                '"objective" can score. Evaluate such a run, or give conversations or text.'
+                f"{first.origin}: holds a preference, which only a run that was trained on "
+                "preferences can score. Evaluate such a run, or give conversations or text."
             )
         return _score_preferences(model, data, reading, limit)
     entries = itertools.islice(itertools.chain([first], entries), limit)

@@ -142,14 +142,14 @@ class _Evaluator:
         started_at = snapshot.memory.get("started_at", self._started_at)
         if self._started_at not in (None, started_at):
             raise RunError(f"{self._config.model_path}: now holds another run. Watch it anew.")
-        self._started_at, estimator = started_at, self._model.estimator
-        estimator.restore(snapshot)
+        self._started_at, runner = started_at, self._model.runner
+        runner.restore(snapshot)
         with waiting(f"Evaluating step {snapshot.step}"):
             metrics = self._validation()
         # The weights come from memory, since the checkpoint may be pruned by now. The metrics are
         # logged last, so that a restart after a kill does the whole step again.
         if self._keeps_best:
-            self._best.offer(snapshot.step, metrics, estimator.fetch_variables)
+            self._best.offer(snapshot.step, metrics, runner.fetch_variables)
         self._journal.metrics(snapshot.step, "eval", metrics)
         return {"step": snapshot.step, **metrics}
 

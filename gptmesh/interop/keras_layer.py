@@ -10,6 +10,7 @@ from gptmesh.mesh.random import make_key
 from gptmesh.model.initial import InitialWeights
 from gptmesh.model.weights import Weights, weight_specs, whole
 from gptmesh.runtime import tf
+from gptmesh.steps import score
 from gptmesh.steps.binding import BoundModel
 
 keras = tf.keras
@@ -73,5 +74,5 @@ class GPTLayer(keras.layers.Layer):  # type: ignore[name-defined]
         with inline_kernels():
             key = None if step is None else make_key(tf.constant(self.config.seed, tf.int64), step)
             weights = dict(zip(self._names, values, strict=True))
-            logits = BoundModel.on_one_device(self.config, weights).logits(tokens, key)
+            logits = score.logits(BoundModel.on_one_device(self.config, weights), tokens, key)
         return tf.ensure_shape(logits, self.compute_output_shape(tokens.shape))

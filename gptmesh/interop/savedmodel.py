@@ -10,9 +10,9 @@ from gptmesh.mesh.kernel import inline_kernels
 from gptmesh.model.weights import Weights, weight_specs, whole
 from gptmesh.runtime import quietly, tf
 from gptmesh.sampling.loop import generate
-from gptmesh.sampling.options import OPTION_TYPES, SamplingOptions, valid_defaults
-from gptmesh.sampling.vocabulary import SampledIds
+from gptmesh.sampling.options import OPTION_TYPES, SampledIds, SamplingOptions, valid_defaults
 from gptmesh.steps.binding import BoundModel
+from gptmesh.steps.score import logits
 from gptmesh.tokenizer import Tokenizer
 from gptmesh.tokenizer.end_tokens import EndTokens
 
@@ -65,8 +65,8 @@ class _Sampler(tf.Module):
                 self._generate, [tokens, lengths, *options], autograph=False
             )
 
-    def _bound(self, **changes: Any) -> BoundModel:
-        return BoundModel.on_one_device(self._config.replace(**changes), self.weights)
+    def _bound(self) -> BoundModel:
+        return BoundModel.on_one_device(self._config, self.weights)
 
     def _logits(self, tokens: tf.Tensor) -> dict[str, tf.Tensor]:
         n_ctx = self._config.n_ctx
@@ -75,7 +75,7 @@ class _Sampler(tf.Module):
         )
         with tf.control_dependencies([fits]):
             tokens = tf.identity(tokens)
-        return {"logits": self._bound().logits(tokens)}
+        return {"logits": logits(self._bound(), tokens)}
 
     def _generate(
         self,
@@ -94,8 +94,7 @@ class _Sampler(tf.Module):
         if self._ids.bos is not None:
             tokens, lengths = _starting_with(self._ids.bos, tokens, lengths)
         options = dict(zip(OPTION_TYPES, values, strict=True))
-        bound = self._bound(mask_documents=False)  # A chat's turns may end in end-of-text.
-        return generate(bound, tokens, lengths, options, row_numbers=rows, ids=self._ids)
+        return generate(self._bound(), tokens, lengths, options, self._ids)
 
 
 def _starting_with(

@@ -35,6 +35,7 @@ def _compiled(function: Callable[..., Any], settings: tuple[tuple[str, Any], ...
     return tf.function(program, jit_compile=True, autograph=False)
 
 
+@functools.cache
 def kernel(function: Callable[..., Any]) -> Callable[..., Any]:
     """Compiles a function. Tensors go by position, and hashable constants by keyword."""
 

@@ -4,7 +4,10 @@ On a processor they fit its cache. On a GPU each costs several launches, so they
 memory allows.
 """
 
+import math
 from typing import NamedTuple
+
+from gptmesh.config import Config
 
 # Enough tokens for products to run at full speed, and a tile of logits that fits the CPU's cache.
 LOSS_CHUNK_TOKENS = 512
@@ -42,3 +45,15 @@ class Tiling(NamedTuple):
     @property
     def _most_logits(self) -> int:
         return int(self.gpu_memory * _SHARE_FOR_LOGITS / _FLOAT)
+
+
+def count_microbatches(config: Config) -> int:
+    """The fewest equal parts of a replica's rows that keep to `tokens_per_mb_per_replica`."""
+    rows = config.train_batch_size // config.shards("batch")
+    most_rows = max(1, (config.tokens_per_mb_per_replica or rows * config.n_ctx) // config.n_ctx)
+    return rows // max(n for n in divisors(rows) if n <= most_rows)
+
+
+def divisors(number: int) -> list[int]:
+    small = [n for n in range(1, math.isqrt(number) + 1) if number % n == 0]
+    return sorted({*small, *(number // n for n in small)})

@@ -259,6 +259,11 @@ class VariableStore:
             )
         return self.variables[name]
 
+    @property
+    def missing(self) -> list[str]:
+        """The variables that have no value yet."""
+        return [name for name in self.variables if name not in self.loaded]
+
     def split(self, name: str, dims: Dims, mesh: PlacementMesh) -> Split:
         """The slices that such a variable would have."""
         return Split(dims, mesh, self._group_index(name), self.host)

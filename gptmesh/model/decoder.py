@@ -2,25 +2,21 @@
 
 from __future__ import annotations
 
-import collections
 import dataclasses
 import functools
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from gptmesh.config import Config
 from gptmesh.config.messages import show
 from gptmesh.errors import InputError
-from gptmesh.model.cost import Cost, Slices
-from gptmesh.model.layers.base import Layer, Tensor, Weight, WeightSpec, ops
+from gptmesh.model.layers.base import CACHED, Layer, StatefulLayer, StateSpec, Weight, WeightSpec
 from gptmesh.model.layers.blocks import Block
 from gptmesh.model.layers.linear import Adapter, Linear
-from gptmesh.model.layers.mixers import OwnSequence
 from gptmesh.model.layers.norms import norm_of
 from gptmesh.model.layers.positions import Embedding, Rotary
 from gptmesh.model.layers.tables import TokenTable
-
-if TYPE_CHECKING:
-    from gptmesh.model.scope import Scope
+from gptmesh.model.lazy import Tensor, ops
+from gptmesh.model.scope import Scope, StateKey, Tokens
 
 
 @functools.lru_cache(maxsize=8)
@@ -28,12 +24,11 @@ def decoder_of(config: Config) -> Decoder:
     decoder = Decoder(
         "",
         Embedding.of(config),
-        tuple(Block.of(config, *layer) for layer in enumerate(config.layer_attention)),
+        tuple(Block.of(config, index) for index in range(config.n_layer)),
         norm_of(config, "ln_f"),
         own_table=TokenTable.of(config, "head") if config.no_weight_tie else None,
         soft_cap=config.logit_soft_cap,
         reversible=config.reversible,
-        causal=not config.mlm_training,
         boundary_id=config.eos_id if config.mask_documents else None,
     )
     return _with_adapters(decoder, config) if config.lora_rank else decoder
@@ -61,7 +56,7 @@ def _with_adapters(decoder: Decoder, config: Config) -> Decoder:
 
 @dataclasses.dataclass(frozen=True)
 class Decoder(Layer):
-    """Ids and positions [batch, sequence] to the last states [batch, sequence, embd]."""
+    """Tokens to the last states [batch, sequence, embd]."""
 
     embedding: Embedding
     blocks: tuple[Block, ...]
@@ -69,14 +64,16 @@ class Decoder(Layer):
     own_table: TokenTable | None  # For the output, unless that is tied to the embedding.
     soft_cap: float | None
     reversible: bool
-    causal: bool
-    boundary_id: int | None  # Attention does not reach back past this token.
+    boundary_id: int | None  # Outside decoding, this token begins a new document.
 
-    def forward(self, x: tuple[Tensor, Tensor], scope: Scope) -> Tensor:
-        _, positions = x
+    def forward(self, x: Tokens, scope: Scope) -> Tensor:
+        # Rows that number their own examples are not cut, since a turn may end in end-of-text.
+        if x.documents is None and scope.states is None and self.boundary_id is not None:
+            x = x._replace(documents=ops.number_documents(x.ids, self.boundary_id))
         stream = self.embedding(x, scope)
         rotaries = dict.fromkeys(rotary for _, rotary in self.find(Rotary))
-        scope = dataclasses.replace(scope, angles={r: r.angles(positions) for r in rotaries})
+        angles = {rotary: rotary.angles(x.positions) for rotary in rotaries}
+        scope = dataclasses.replace(scope, tokens=x, angles=angles)
         scopes = [dataclasses.replace(scope, layer=index) for index in range(len(self.blocks))]
         if self.reversible:
             return self.final_norm(self._reversibly(stream, scopes), scope)
@@ -100,12 +97,20 @@ class Decoder(Layer):
         older, newer = ops.reversible(branches, x)
         return ops.scale(older + newer, 0.5)
 
-    def own_sequence(self, ids: Tensor, places: Tensor, examples: Tensor = None) -> OwnSequence:
-        """What attention sees when there is no cache. Packed `examples` cannot see one another."""
-        documents = examples  # A conversation's turns may end in the end-of-text token.
-        if examples is None and self.boundary_id is not None:
-            documents = ops.number_documents(ids, self.boundary_id)
-        return OwnSequence(places, documents, self.causal)
+    @functools.cached_property
+    def state_specs(self) -> dict[StateKey, list[StateSpec]]:
+        found = [
+            ((index, path), layer.init_state())
+            for index, block in enumerate(self.blocks)
+            for path, layer in block.find(StatefulLayer)
+        ]
+        assert len(dict(found)) == len(found), "two layers with state have one path: name them"
+        return dict(found)
+
+    @property
+    def can_rewind(self) -> bool:
+        """Whether the state after some tokens also serves for any beginning of them."""
+        return all(CACHED in spec.dims for own in self.state_specs.values() for spec in own)
 
     @property
     def output_table(self) -> TokenTable:
@@ -128,28 +133,3 @@ class Decoder(Layer):
     def has_frozen_table(self) -> bool:
         """Whether at most a few of the output table's rows get a gradient."""
         return self.output_table.trained_ids is not None
-
-    def own_flops(self, n_ctx: int) -> float:
-        return (4 if self.has_frozen_table else 6) * self.output_table.spec.size
-
-    def blocks_cost(self, on: Slices, recomputes: bool) -> Cost:
-        again, whole = recomputes or self.reversible, Cost()
-        for block, count in self._distinct_blocks.items():
-            one = block.cost(on)
-            whole += Cost(
-                count * (on.stream if again else one.kept),
-                one.scratch + one.kept * again,
-                one.forward * count,
-                (one.backward + one.forward * again) * count,
-            )
-        # Reversible blocks keep the last two streams, and carry a gradient for each.
-        return dataclasses.replace(whole, kept=4 * on.stream) if self.reversible else whole
-
-    @functools.cached_property
-    def _distinct_blocks(self) -> collections.Counter[Block]:
-        return collections.Counter(dataclasses.replace(block, name="") for block in self.blocks)
-
-
-def flops_per_token(config: Config) -> float:
-    """The useful arithmetic of training: none that is recomputed, masked or for frozen weights."""
-    return sum(layer.own_flops(config.n_ctx) for _, layer in decoder_of(config).find(Layer))

@@ -46,12 +46,12 @@ class _Plan(NamedTuple):
         """Each block's queries and keys, as ranges of this device's slices."""
         length = self.memory.size
         n_queries, n_keys = q.shape[2] or length, k.shape[2] or length
-        size, reach = self.block_size, (self.window or length) - 1
+        size, farthest = self.block_size, (self.window or length) - 1
         for start in range(0, n_queries, size):
             queries = slice(start, min(start + size, n_queries))
             if self.aligned and n_queries == n_keys == length:
-                last = queries.stop + (0 if self.causal else reach + -reach % size)
-                yield queries, slice(max(0, start - reach) // size * size, min(last, length))
+                last = queries.stop + (0 if self.causal else farthest + -farthest % size)
+                yield queries, slice(max(0, start - farthest) // size * size, min(last, length))
             else:  # Where a split slice lies is known only at run time.
                 yield queries, slice(0, n_keys)
 
@@ -239,7 +239,7 @@ def _run_natively(
     kernels: Kernels, name: str, slices: Sequence[tf.Tensor], results: Any, plan: _Plan, **more: Any
 ) -> list[tf.Tensor]:
     """`slices` are q, k, v and the mask's inputs."""
-    names = ["q", "k", "v", "query_places", "key_places"]
+    names = ["q", "k", "v", "query_indices", "key_indices"]
     names += ["query_documents", "key_documents"] if plan.by_document else []
     names += ["key", "row_numbers", "head_numbers"] if plan.rate else []
     inputs = dict(zip(names, slices, strict=True)) | more
@@ -282,20 +282,20 @@ def attention(
     q: mtf.Tensor,
     k: mtf.Tensor,
     v: mtf.Tensor,
-    places: mtf.Tensor,
+    indices: mtf.Tensor,
     *,
     documents: mtf.Tensor | None,
     window: int | None,
     causal: bool,
     scale: float,
     dropout: Dropout,
-    key_places: mtf.Tensor | None = None,
+    key_indices: mtf.Tensor | None = None,
 ) -> Attended:
     """Takes three of [batch, sequence, heads, features]; `k` and `v` may have fewer heads.
 
-    `places` numbers the sequence. A query sees the keys less than `window` away that have its own
+    `indices` numbers the sequence. A query sees the keys less than `window` away that have its own
     number in `documents` [batch, sequence]. In inference without `documents`, the keys may be more
-    than the queries, and `key_places` then numbers them.
+    than the queries, and `key_indices` then numbers them.
     """
     batch, sequence, heads, _ = q.shape
 
@@ -303,11 +303,11 @@ def attention(
         return rename(x, sequence.name, "memory_length")
 
     k, v = of_keys(k), of_keys(v)
-    mask_inputs = [y for x in (places, documents) if x is not None for y in (x, of_keys(x))]
+    mask_inputs = [y for x in (indices, documents) if x is not None for y in (x, of_keys(x))]
     block_size = q.mesh.tiling.attention_queries(k.shape[1].size)
     plan = _Plan(k.shape[1], window, causal, documents is not None, scale, dropout.rate, block_size)
-    if key_places is not None:
-        mask_inputs[1], plan = of_keys(key_places), plan._replace(aligned=False)
+    if key_indices is not None:
+        mask_inputs[1], plan = of_keys(key_indices), plan._replace(aligned=False)
     inputs = [q, k, v, *mask_inputs, *dropout.inputs([batch, heads])]
 
     def gradient(op: Fused, grads: list[mtf.Tensor]) -> list[mtf.Tensor]:
@@ -338,7 +338,7 @@ def attention(
 
 
 @kernel
-def _attend_to_memory(
+def _attend_to_learned_keys(
     mixed: tf.Tensor,
     log_total: tf.Tensor,
     q: tf.Tensor,
@@ -357,14 +357,14 @@ def _attend_to_memory(
     return tf.cast(own + tf.einsum("bhsm,hmf->bshf", kept, v), mixed.dtype)
 
 
-def attend_to_memory(
+def attend_to_learned_keys(
     attended: Attended, q: mtf.Tensor, k: mtf.Tensor, v: mtf.Tensor, scale: float, dropout: Dropout
 ) -> mtf.Tensor:
     """Extends `attention`'s result to learned keys and values [heads, memory, features]."""
     noise = dropout.inputs([*attended.log_total.shape, k.shape[1]])
     result = Output.like(attended.mixed)
     return derived(
-        _attend_to_memory, [*attended, q, k, v], noise, result, scale=scale, rate=dropout.rate
+        _attend_to_learned_keys, [*attended, q, k, v], noise, result, scale=scale, rate=dropout.rate
     )
 
 

@@ -13,12 +13,13 @@ from gptmesh.mesh.fused import Fused, Output
 from gptmesh.mesh.kernel import as_matrix, to_float32
 from gptmesh.mesh.shim import mtf, tf
 from gptmesh.ops.attention import for_each_query_head
-from gptmesh.ops.cache import Cache, Ring, ages, extended
+from gptmesh.ops.cache import write_token
 from gptmesh.ops.dense import against_rows
 from gptmesh.ops.heads import heads_first
 from gptmesh.ops.logits import Head
 from gptmesh.ops.loss import Loss, accumulate, even_parts
 from gptmesh.ops.token_rows import TrainedIds, table_gradient
+from gptmesh.runtime import sizes
 
 Function = Callable[..., tf.Tensor]
 
@@ -68,13 +69,14 @@ def _attention(
     k: tf.Tensor,
     v: tf.Tensor,
     numbers: tf.Tensor,
-    places: tf.Tensor,
+    query_indices: tf.Tensor,
+    key_indices: tf.Tensor,
     *documents: tf.Tensor,
     call: Function,
     causal: bool,
     **settings: Any,
 ) -> tf.Tensor:
-    distance = to_float32(places[:, None] - places)
+    distance = to_float32(query_indices[:, None] - key_indices)
     visible = (distance >= 0 if causal else tf.ones_like(distance, tf.bool))[None, None]
     for document in documents:
         visible &= tf.equal(document[:, None, :, None], document[:, None, None, :])
@@ -85,44 +87,47 @@ def _attention(
 def custom_attention(
     call: Function,
     heads: Sequence[mtf.Tensor],
-    places: mtf.Tensor,
-    documents: mtf.Tensor | None,
+    masks: Sequence[mtf.Tensor | None],
     causal: bool,
     scale: float,
 ) -> mtf.Tensor:
-    """Three of [batch, sequence, heads, features] give a fourth."""
+    """Three of [batch, sequence, heads, features] give a fourth.
+
+    `masks` are the queries' indices, the keys' indices, and the documents or None.
+    """
     q, k, v = (gathered(x, "sequence") for x in heads)
-    mask_inputs = [gathered(x, "sequence") for x in (places, documents) if x is not None]
+    mask_inputs = [gathered(x, "sequence") for x in masks if x is not None]
     fixed, n_head = [indices(q.mesh, q.shape[2]), *mask_inputs], q.shape[2].size
     settings: dict[str, Any] = {"call": call, "causal": causal, "n_head": n_head, "scale": scale}
     return scattered(derived(_attention, [q, k, v], fixed, Output.like(q), **settings), "sequence")
 
 
-def _cached_attention(
-    q: tf.Tensor,
-    keys: tf.Tensor,
-    values: tf.Tensor,
-    numbers: tf.Tensor,
-    cursor: tf.Tensor,
-    reach: tf.Tensor,
-    *,
-    call: Function,
-    **settings: Any,
-) -> tf.Tensor:
-    age = ages(keys, cursor)
-    visible, distance = (age < reach)[:, None, None], to_float32(age)[None]
-    context = AttentionContext(visible, distance, to_float32(numbers)[:, None, None], **settings)
-    return _mix(call, q, keys, values, context)
+def _cached_attention(*slices: tf.Tensor, call: Function, **settings: Any) -> list[tf.Tensor]:
+    q, k, v, keys, values, positions, numbers = slices
+    cache = write_token(keys, k, positions), write_token(values, v, positions)
+    # All rows share one `distance`, so each row's keys are put newest first.
+    distance = tf.range(sizes(keys)[2])
+    order = tf.maximum(positions - distance, 0)
+    k, v = (tf.gather(x, order, axis=2, batch_dims=1) for x in cache)
+    visible, numbers = (distance <= positions)[:, None, None], to_float32(numbers)[:, None, None]
+    context = AttentionContext(visible, to_float32(distance)[None], numbers, **settings)
+    return [_mix(call, q, k, v, context), *cache]
 
 
 def cached_custom_attention(
-    call: Function, heads: Sequence[mtf.Tensor], cache: Cache, scale: float
-) -> tuple[mtf.Tensor, Ring]:
-    """The same for a sequence of one, and the KV cache with that token added."""
-    q, ring = heads[0], extended(cache.ring, heads[1:], cache.cursor)
-    inputs = [q, *ring, indices(q.mesh, q.shape[2]), cache.cursor, cache.reach]
+    call: Function,
+    heads: Sequence[mtf.Tensor],
+    cache: Sequence[mtf.Tensor],
+    positions: mtf.Tensor,
+    scale: float,
+) -> tuple[mtf.Tensor, list[mtf.Tensor]]:
+    """The same for one token at `positions` [batch, 1], and the KV cache with it added."""
+    q = heads[0]
+    inputs = [*heads, *cache, positions, indices(q.mesh, q.shape[2])]
     settings: dict[str, Any] = {"call": call, "n_head": q.shape[2].size, "scale": scale}
-    return Fused(_cached_attention, inputs, [Output.like(q)], **settings).outputs[0], ring
+    results = list(map(Output.like, [q, *cache]))
+    mixed, *cache = Fused(_cached_attention, inputs, results, **settings).outputs
+    return mixed, cache
 
 
 def _loss(

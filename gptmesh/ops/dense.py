@@ -58,22 +58,9 @@ def _native_weight_gradient(
     return matmul(kernels, x, dy, x.shape.rank - n_in, transpose_a=True, dtype=tf.float32)
 
 
-def _dense_transposed(x: tf.Tensor, weight: tf.Tensor, *, n_in: int) -> tf.Tensor:
-    # As a batched product's left side, oneDNN reads the weights where they lie, without packing.
-    left = tf.cast(as_matrix(weight, n_in), x.dtype)[None]
-    y = tf.matmul(left, as_matrix(x, n_in)[None], transpose_b=True)
-    return _with_rows_of(x, -n_in, tf.transpose(y[0]), weight.shape[:-n_in])
-
-
 def dense(x: mtf.Tensor, weight: mtf.Tensor, trainable: bool = True) -> mtf.Tensor:
-    """[rows..., in...] times [in..., out...] gives [rows..., out...].
-
-    For inference the weight may be transposed, to [out..., in...], which is faster on a few rows.
-    """
+    """[rows..., in...] times [in..., out...] gives [rows..., out...]."""
     n_in = sum(dim in x.shape.dims for dim in weight.shape)
-    if weight.shape[0] not in x.shape.dims:
-        result = Output(x.shape[:-n_in] + weight.shape[:-n_in], x.dtype, weight.shape[-n_in:])
-        return Fused(_dense_transposed, [x, weight], [result], n_in=n_in).outputs[0]
     rows, inner, outer = x.shape[:-n_in], weight.shape[:n_in], weight.shape[n_in:]
 
     def gradient(_: Fused, grads: list[mtf.Tensor]) -> list[mtf.Tensor]:

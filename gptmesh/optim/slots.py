@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from gptmesh.config import Config
 from gptmesh.config.plugins import registered
-from gptmesh.model.cost import NamedShape
+from gptmesh.model.layers.base import NamedShape
 from gptmesh.model.weights import WeightSpec
 
 

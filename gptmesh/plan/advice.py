@@ -4,9 +4,9 @@ import json
 import shlex
 
 from gptmesh.config import Config
-from gptmesh.model.cost import FLOAT
 from gptmesh.model.weights import count_parameters
 from gptmesh.plan import units
+from gptmesh.plan.cost import FLOAT
 from gptmesh.plan.estimate import Estimate, Planner
 from gptmesh.plan.hardware import Hardware, cpu_cluster
 from gptmesh.plan.search import best_layouts, changes, make_fit

@@ -6,12 +6,13 @@ from typing import NamedTuple
 
 from gptmesh.config import Config
 from gptmesh.errors import InputError
-from gptmesh.model.cost import FLOAT, Cost, Slices, Work
-from gptmesh.model.decoder import decoder_of, flops_per_token
-from gptmesh.model.objectives import objective_of
-from gptmesh.model.second_model import needs_second_model, placed_beside
+from gptmesh.model.decoder import decoder_of
+from gptmesh.model.weights import without_adapters
+from gptmesh.objectives import needs_second_model, objective_of, placed_beside
 from gptmesh.plan import state
+from gptmesh.plan.cost import FLOAT, Slices, Work
 from gptmesh.plan.hardware import Hardware
+from gptmesh.plan.layer_costs import blocks_cost, cost, flops_per_token, loss_cost, reference_cost
 from gptmesh.plan.links import transfer_seconds
 
 # A choice leaves this much of the memory for the estimate's error and for other programs.
@@ -132,14 +133,15 @@ class Planner:
         on = self._slices(config)
         shared = self.hardware.shared_cores is not None
         decoder, held = self._decoder, self._inventory.state(config, on)
-        body = decoder.blocks_cost(on, config.recompute_grad or config.fetches_weights)
-        whole = body + decoder.embedding.cost(on) + decoder.final_norm.cost(on)
-        whole += self._objective.cost(on, decoder)
+        body = blocks_cost(decoder, on, config.recompute_grad or config.fetches_weights)
+        whole = body + cost(decoder.embedding, on) + cost(decoder.final_norm, on)
+        whole += loss_cost(self._objective, decoder, on)
+        second = without_adapters(config)
         if self._second:
             second = placed_beside(self._second, config)
             held = held.with_second(self._second_inventory.state(second, self._slices(second)))
-            if config.teacher:  # DPO counts its reference's pass, which adapters need too.
-                whole += _teaching(second, self._slices(second))
+        if self._objective.reference:
+            whole += reference_cost(decoder_of(second), self._slices(second))
         work = whole.forward + whole.backward
         activations = whole.kept + whole.scratch
         # The output table's gradient is held from the loss until the embedding's is added to it.
@@ -173,12 +175,3 @@ class Planner:
         return Estimate(
             config, self.hardware, weights, slots, gradients, activations, peak, work, overlaps
         )
-
-
-def _teaching(teacher: Config, on: Slices) -> Cost:
-    """A forward pass that keeps nothing, and the teacher's logits."""
-    decoder = decoder_of(teacher)
-    blocks = decoder.blocks_cost(on, recomputes=True)
-    ends = decoder.embedding.cost(on) + decoder.final_norm.cost(on)
-    logits = Work(flops=2 * on.tokens * on.vocab * on.embd)
-    return Cost(on.branch, blocks.scratch, blocks.forward + ends.forward + logits)

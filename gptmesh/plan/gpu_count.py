@@ -3,10 +3,10 @@
 import logging
 
 from gptmesh.config import Config
-from gptmesh.model.cost import divisors
-from gptmesh.model.decoder import flops_per_token
+from gptmesh.mesh.tiling import divisors
 from gptmesh.plan import search
 from gptmesh.plan.hardware import own_gpus
+from gptmesh.plan.layer_costs import flops_per_token
 from gptmesh.plan.layouts import required_replicas
 
 logger = logging.getLogger(__name__)

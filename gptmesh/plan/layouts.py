@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping
 
 from gptmesh.config import Config
 from gptmesh.errors import InputError
-from gptmesh.model.cost import divisors
+from gptmesh.mesh.tiling import divisors
 
 # What a mesh axis can be used for: data, sequence, or two kinds of tensor parallelism.
 # The dimensions of one use never meet in an operation, and so can share the axis.

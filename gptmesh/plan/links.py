@@ -3,7 +3,7 @@
 import math
 from collections.abc import Mapping
 
-from gptmesh.model.cost import Transfer
+from gptmesh.plan.cost import Transfer
 from gptmesh.plan.hardware import Hardware
 
 

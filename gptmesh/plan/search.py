@@ -7,7 +7,7 @@ from typing import Any
 from gptmesh.config import Config
 from gptmesh.errors import InputError
 from gptmesh.mesh.native import runs_natively
-from gptmesh.model.cost import count_microbatches, divisors
+from gptmesh.mesh.tiling import count_microbatches, divisors
 from gptmesh.plan.estimate import Estimate, Planner
 from gptmesh.plan.hardware import Hardware
 from gptmesh.plan.layouts import on_any_mesh, required_replicas

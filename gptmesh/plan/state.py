@@ -8,11 +8,11 @@ from typing import NamedTuple
 from gptmesh.config import Config
 from gptmesh.kernels.packing import BYTES_PER_ELEMENT
 from gptmesh.mesh.native import runs_natively
-from gptmesh.model.cost import FLOAT, NamedShape, Slices, Transfer, Work, names, total
 from gptmesh.model.decoder import decoder_of
 from gptmesh.model.layers.base import Weight
 from gptmesh.model.weights import WeightSpec, weight_specs
 from gptmesh.optim import slots
+from gptmesh.plan.cost import FLOAT, NamedShape, Slices, Transfer, Work, names, total
 from gptmesh.plan.hardware import Hardware
 
 # Muon holds a matrix's momentum, its joined copy, and two steps of the iteration.

@@ -6,13 +6,13 @@ from collections.abc import Callable
 from typing import Any
 
 from gptmesh.config import Config
-from gptmesh.model.cost import count_microbatches
-from gptmesh.model.decoder import flops_per_token
+from gptmesh.mesh.tiling import count_microbatches
 from gptmesh.model.weights import count_parameters
 from gptmesh.plan import units
 from gptmesh.plan.advice import flags, how_to_fit
 from gptmesh.plan.estimate import Estimate, Planner
 from gptmesh.plan.hardware import Hardware
+from gptmesh.plan.layer_costs import flops_per_token
 from gptmesh.plan.search import PLANNED_KEYS, best_layouts, require_one, with_default_mesh
 
 Plan = dict[str, Any]

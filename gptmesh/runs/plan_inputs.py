@@ -19,8 +19,8 @@ from gptmesh.config import (
 from gptmesh.config.layout import parse_mesh_shape
 from gptmesh.config.schema import Sources
 from gptmesh.kernels.packing import fits_bfloat16
-from gptmesh.model.second_model import needs_second_model
 from gptmesh.model.weights import Weights, weight_specs, whole, without_adapters
+from gptmesh.objectives import needs_second_model
 from gptmesh.plan.gpu_count import gpus_worth_using
 from gptmesh.runs.checkpoint import Checkpoint, DamagedCheckpoint
 from gptmesh.runs.checkpoints import Checkpoints

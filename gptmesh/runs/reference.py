@@ -15,8 +15,8 @@ from gptmesh.cluster.job import ONE_PROCESS, Job
 from gptmesh.config import Config
 from gptmesh.errors import InputError
 from gptmesh.model.new_rows import GrownWeights
-from gptmesh.model.second_model import needs_second_model, placed_beside
 from gptmesh.model.weights import Weights, weight_shapes, whole, without_adapters
+from gptmesh.objectives import needs_second_model, placed_beside
 from gptmesh.runs.checkpoint import Checkpoint, DamagedCheckpoint, Snapshot, write_checkpoint
 from gptmesh.runs.checkpoints import Checkpoints
 from gptmesh.runs.sources import StoredModel, initial_snapshot, open_model

@@ -4,18 +4,17 @@ from collections.abc import Mapping
 
 from gptmesh.mesh.fused import run_alone
 from gptmesh.mesh.kernel import kernel
-from gptmesh.mesh.random import uniform
+from gptmesh.mesh.random import make_key, uniform
 from gptmesh.ops.logits import Entmax, Head, Tile
 from gptmesh.runtime import sizes, tf
+from gptmesh.sampling.options import SampledIds
 
 _NEVER = float("-inf")
 
 
-def penalize_repeats(
-    logits: tf.Tensor, tokens: tf.Tensor, lengths: tf.Tensor, penalty: tf.Tensor
-) -> tf.Tensor:
-    """Makes each of a row's first `lengths` tokens less likely."""
-    where = tf.where(tf.sequence_mask(lengths, sizes(tokens)[1]))
+def penalize_repeats(logits: tf.Tensor, tokens: tf.Tensor, penalty: tf.Tensor) -> tf.Tensor:
+    """Makes each of a row's `tokens` less likely. An id with no logit, such as -1, is skipped."""
+    where = tf.where((tokens >= 0) & (tokens < sizes(logits)[1]))
     pairs = tf.stack([tf.cast(where[:, 0], tf.int32), tf.gather_nd(tokens, where)], 1)
     seen = tf.scatter_nd(pairs, tf.ones_like(pairs[:, 0]), tf.shape(logits)) > 0
     return tf.where(seen, tf.where(logits > 0, logits / penalty, logits * penalty), logits)
@@ -53,26 +52,28 @@ def _add_gumbel_noise(logits: tf.Tensor, keys: tf.Tensor) -> tf.Tensor:
 
 def choose(
     logits: tf.Tensor,
-    tokens: tf.Tensor,
-    lengths: tf.Tensor,
-    keys: tf.Tensor,
+    seen: tf.Tensor,
+    n_sampled: tf.Tensor,
+    numbers: tf.Tensor,
     options: Mapping[str, tf.Tensor],
-    entmax: bool = False,
+    ids: SampledIds,
 ) -> tf.Tensor:
-    """The token [batch] to follow the first `lengths` of `tokens`, given a random key per row."""
+    """Each row's next token. Its draw depends on the seed, its `n_sampled` and its number alone."""
+    logits = logits[:, : ids.count]
     penalty, top_k, top_p = options["repetition_penalty"], options["top_k"], options["top_p"]
     penalized = tf.cond(
         tf.equal(penalty, 1.0),
         lambda: logits,
-        lambda: penalize_repeats(logits, tokens, lengths, penalty),
+        lambda: penalize_repeats(logits, seen, penalty),
     )
 
     def randomized() -> tf.Tensor:
         # With the top at zero, a tiny temperature cannot overflow.
         cooled = (penalized - tf.reduce_max(penalized, -1, keepdims=True)) / options["temperature"]
-        cooled = entmax_logits(cooled) if entmax else cooled
+        cooled = entmax_logits(cooled) if ids.entmax else cooled
         few = tf.cond(top_k > 0, lambda: keep_top_k(cooled, top_k), lambda: cooled)
         fewer = tf.cond(top_p < 1, lambda: keep_top_p(few, top_p), lambda: few)
+        keys = make_key(*(tf.cast(x, tf.int64) for x in (options["seed"], n_sampled, numbers)))
         return _add_gumbel_noise(fewer, keys)
 
     scores = tf.cond(options["temperature"] > 0, randomized, lambda: penalized)

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 from gptmesh.errors import InputError
 
 if TYPE_CHECKING:
+    from gptmesh.config import Config
     from gptmesh.tokenizer import Tokenizer
 
 logger = logging.getLogger(__name__)
@@ -42,6 +43,31 @@ class SamplingOptions:
         for name, (holds, wanted) in rules.items():
             if not holds:
                 raise InputError(f"{name} is {getattr(self, name)}. Give a number {wanted}.")
+
+
+@dataclasses.dataclass(frozen=True)
+class SampledIds:
+    """Which of a model's ids may be sampled and how, and which start and end a sample."""
+
+    count: int  # A model may have more ids than its tokenizer, and those stand for no text.
+    entmax: bool
+    start: int  # An empty prompt is this token.
+    eos: tuple[int, ...]
+    bos: int | None = None  # What the tokenizer puts before each text.
+
+    @classmethod
+    def of(cls, config: "Config", tokenizer: "Tokenizer | None") -> "SampledIds":
+        assert config.n_vocab is not None
+        start, eos = config.eos_id or 0, () if config.eos_id is None else (config.eos_id,)
+        if tokenizer is None:
+            return cls(config.n_vocab, config.entmax_sampling, start, eos)
+        return cls(
+            min(tokenizer.n_vocab, config.n_vocab),
+            config.entmax_sampling,
+            start if tokenizer.bos_id is None else tokenizer.bos_id,
+            tokenizer.eos_ids if config.eos_id in tokenizer.eos_ids else eos,
+            tokenizer.bos_id,
+        )
 
 
 # The default of `chat` and `model.chat`, whose answers should end by themselves.

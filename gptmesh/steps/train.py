@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-from typing import NamedTuple
 
 from gptmesh.errors import InputError
 from gptmesh.mesh.dimensions import indices
@@ -13,31 +12,27 @@ from gptmesh.mesh.pending import finish_sums
 from gptmesh.mesh.program import slices_of
 from gptmesh.mesh.random import Noise, make_key
 from gptmesh.mesh.shim import mtf, tf
+from gptmesh.mesh.tiling import count_microbatches
 from gptmesh.mesh.variables import VariableStore
-from gptmesh.model.cost import count_microbatches
-from gptmesh.model.objectives import Microbatch, Model, Objective
+from gptmesh.model.decoder import Decoder
+from gptmesh.model.objective import Microbatch, Prediction
+from gptmesh.model.scope import Scope, Tokens
+from gptmesh.objectives import objective_of
 from gptmesh.optim.combination import combine
 from gptmesh.optim.optimizer import Optimizer
 from gptmesh.optim.slots import scatter_axis
-from gptmesh.steps.binding import BoundModel, host_device, number_examples, plain_positions
-
-
-class Rows(NamedTuple):
-    """This process's rows of a batch: each is int32 [rows, n_ctx]."""
-
-    tokens: tf.Tensor
-    labels: tf.Tensor
-    positions: tf.Tensor | None = None  # If examples are packed: 0 begins one.
+from gptmesh.steps.binding import BoundModel, host_device
+from gptmesh.steps.rows import Rows
 
 
 def train_step(
-    bound: BoundModel, store: VariableStore, objective: Objective, rows: Rows
+    bound: BoundModel, store: VariableStore, rows: Rows
 ) -> tuple[tf.Operation, dict[str, tf.Tensor]]:
-    """The operation that takes a step, and that step's figures."""
+    """The operation that takes a step, and that step's metrics. `rows` are this process's."""
     global_step = tf.compat.v1.train.get_or_create_global_step()
     step = tf.identity(global_step)
     optimizer = Optimizer(bound.config, store, bound.mesh)
-    means, gradients = loss_and_gradients(bound, objective, rows, step, optimizer.loss_scale)
+    means, gradients = loss_and_gradients(bound, rows, step, optimizer.loss_scale)
     update = optimizer.apply(gradients, means["loss"], step)
     with tf.control_dependencies([update.operation]):
         train_op = global_step.assign(step + 1).op
@@ -45,32 +40,31 @@ def train_step(
 
 
 def loss_and_gradients(
-    bound: BoundModel, objective: Objective, rows: Rows, step: tf.Tensor, loss_scale: tf.Tensor
+    bound: BoundModel, rows: Rows, step: tf.Tensor, loss_scale: tf.Tensor
 ) -> tuple[dict[str, tf.Tensor], dict[str, list[tf.Tensor]]]:
-    """The objective's mean figures, and each device's slice of each scaled gradient."""
-    config, (tokens, labels, positions) = bound.config, rows
-    if positions is None and objective.needs_examples:
+    """The objective's mean metrics, and each device's slice of each scaled gradient."""
+    config, objective, labels, examples = (
+        bound.config,
+        objective_of(bound.config),
+        rows.labels,
+        rows.examples,
+    )
+    if examples is None and objective.data_shape:
         raise InputError(f'the "objective" {config.objective} needs `positions` in its features.')
     program, scope = bound.begin()
-    frozen = bound.reference
-    reference = Model(frozen.decoder, frozen.scope_in(program)) if frozen else None
+    second = bound.reference and (bound.reference.decoder, bound.reference.scope_in(program))
     dims = [
         mtf.Dimension("batch", config.train_batch_size),
         mtf.Dimension("sequence", config.n_ctx),
     ]
-    examples = None if positions is None else number_examples(positions)
-    if positions is None:
-        positions = tf.range(config.n_ctx) + tf.zeros_like(tokens)
-    else:
-        positions = plain_positions(positions)
-    columns = [x for x in (tokens, positions, labels, examples) if x is not None]
+    columns = [x for x in (labels, rows.tokens, rows.plain_positions, examples) if x is not None]
     # The count is known before the loop, so microbatches add up to the mean with no more scaling.
     counted = objective.counted(labels, examples)
     count = tf.maximum(
         bound.mesh.sum_over_rows(tf.math.count_nonzero(counted, dtype=tf.float32)), 1.0
     )
     if (n_microbatches := count_microbatches(config)) > 1:
-        # So the loop's collectives come after that one, in every rank.
+        # Every rank must run the count's all-reduce before the loop's collectives.
         columns = [wait_for(x, [count]) for x in columns]
     batch = [program.take_own_rows(x, dims) for x in columns]
     weight, scale = program.take(loss_scale / count), program.take(loss_scale)
@@ -80,10 +74,23 @@ def loss_and_gradients(
     )
 
     def microbatch(row_numbers: mtf.Tensor, *parts: mtf.Tensor) -> list[mtf.Tensor]:
+        """The sum of each of the objective's metrics, then each trainable weight's gradient."""
+        labels, ids, positions, *examples = parts
+        tokens = Tokens(ids, positions, indices(program.mesh, dims[1]), *examples)
         balance = scale * (config.moe_params.moe_loss_coef / config.train_batch_size)
         own = dataclasses.replace(scope, noise=Noise(key, {"batch": row_numbers}), balance=balance)
-        part = Microbatch(indices(program.mesh, dims[1]), *parts)
-        return objective.sums_and_gradients(Model(bound.decoder, own), reference, part, weight)
+        (prediction, trained), operations = program.mesh.graph.capture_operations(
+            lambda: _predict(bound.decoder, own, tokens)
+        )
+        reference = _predict(*second, tokens)[0] if second else None
+        if reference and bound.n_reference_ids:
+            reference = reference._replace(
+                head=reference.head._replace(n_vocab=bound.n_reference_ids)
+            )
+        results = objective.loss(Microbatch(tokens, labels, weight, prediction, reference))
+        sums, seeds = results[: len(objective.metrics)], list(results[len(objective.metrics) :])
+        weights = [scope.weights[name] for name in bound.decoder.trainable_names]
+        return [*sums, *mtf.gradients([prediction.hidden, trained], weights, seeds, operations)]
 
     inputs = [indices(program.mesh, dims[0]), *batch]
     mesh, names = bound.mesh, bound.decoder.trainable_names
@@ -93,8 +100,8 @@ def loss_and_gradients(
     results = sum_over_microbatches(
         microbatch, inputs, n_microbatches, host_device(config, mesh), overlaps
     )
-    terms = dict(zip([*objective.figures, *names], results, strict=True))
-    sums = {name: functools.reduce(mtf.add, terms.pop(name)) for name in objective.figures}
+    terms = dict(zip([*objective.metrics, *names], results, strict=True))
+    sums = {name: functools.reduce(mtf.add, terms.pop(name)) for name in objective.metrics}
     axes = {name: scatter_axis(config, bound.decoder.weight_specs[name]) for name in names}
     own_counted = program.take_own_rows(counted, dims) if is_combined else None
     overlapped = OverlappedSums(mesh, terms, axes) if overlaps else None
@@ -109,3 +116,10 @@ def loss_and_gradients(
         gradients = sum_gradients(mesh, pending, axes)
     totals = finish_sums(mesh, {name: lowering.tensors[x] for name, x in sums.items()})
     return {name: x[0] / count for name, x in totals.items()}, {n: gradients[n] for n in names}
+
+
+def _predict(decoder: Decoder, scope: Scope, tokens: Tokens) -> tuple[Prediction, mtf.Tensor]:
+    """Also gives the tensor that the output table's gradient belongs to."""
+    hidden = decoder(tokens, scope)
+    table, trained = decoder.output_table.read_to_train(scope, hidden)
+    return Prediction(hidden, table, decoder.head, decoder.output_table.trained_ids), trained

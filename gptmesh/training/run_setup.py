@@ -23,7 +23,7 @@ from gptmesh.data import Corpus, order_of
 from gptmesh.data.datasets import absolute_entry, reads_bare_token_files
 from gptmesh.data.readers.containers import Source
 from gptmesh.errors import InputError
-from gptmesh.model.second_model import needs_second_model, placed_beside
+from gptmesh.objectives import needs_second_model, placed_beside
 from gptmesh.plan.mesh_choice import Auto, check_machine, fit_for_training
 from gptmesh.plan.search import PLANNED_KEYS
 from gptmesh.runs.checkpoint import TOKENIZER, Checkpoint, Snapshot

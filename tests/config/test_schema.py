@@ -93,7 +93,7 @@ def test_the_best_direction_follows_the_metric_unless_given(values, higher):
         ({"rezero": True, "scalenorm": True}, "exclude each other"),
         ({"axial_pos_emb": [4, 4]}, "whose product is 128"),
         ({"activation_function": "gleu"}, '"mish", "selu"'),
-        ({"attention_types": [[["linear"], 4]], "mask_documents": True}, "needs a mask"),
+        ({"attention_types": [[["linear"], 4]], "mlm_training": True}, "tokens ahead"),
     ],
 )
 def test_a_bad_value_gets_one_line_with_its_file_and_key(values, words):

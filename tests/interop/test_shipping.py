@@ -19,6 +19,7 @@ from tests.helpers import (
     assert_same_bits,
     logged,
     on_mesh,
+    sampled,
     stored_arrays,
     write_run_inputs,
 )
@@ -88,8 +89,8 @@ def test_the_savedmodel_scores_and_samples_with_tensorflow_alone(run, model, tmp
     np.testing.assert_allclose(found["logits"], expected, atol=1e-4)
     np.testing.assert_allclose(found["short"], expected[:1, :5], atol=1e-4)
     prompts = [TOKENS[0], TOKENS[1, :3], []]
-    assert found["sampled"] == model.generate_tokens(prompts, SamplingOptions(**SAMPLING, seed=7))
-    assert found["greedy"] == model.generate_tokens([TOKENS[0, :5]], SamplingOptions(temperature=0))
+    assert found["sampled"] == sampled(model, prompts, SamplingOptions(**SAMPLING, seed=7))
+    assert found["greedy"] == sampled(model, [TOKENS[0, :5]], SamplingOptions(temperature=0))
     assert (tmp_path / "tokenizer.json").read_bytes() == (run / "tokenizer.json").read_bytes()
 
 

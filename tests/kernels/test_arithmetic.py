@@ -199,22 +199,24 @@ def test_attention_over_a_long_context(seed, dtype):
 
 @cases(9)
 def test_attention_to_a_cache(seed, dtype):
-    slots, features = sizes(seed, 2, most=131) if seed else (1, 1)
-    slots, group, cursor = 2053 if seed == 1 else slots, 1 + seed, 37 * seed
-    inputs = Inputs(seed, batch=3, one=1, heads=2 * group, shared=2, slots=slots, f=features)
-    inputs.add("q", "batch one heads f", dtype=dtype).add("cursor", "", np.int32(cursor))
-    for new, ring in (("k", "keys"), ("v", "values")):
+    capacity, features = sizes(seed, 2, most=131) if seed else (1, 1)
+    capacity, group, window = 2053 if seed == 1 else capacity, 1 + seed, 9 * seed * (seed % 3 > 1)
+    inputs = Inputs(seed, batch=3, one=1, heads=2 * group, shared=2, cached=capacity, f=features)
+    inputs.add("q", "batch one heads f", dtype=dtype)
+    for new, cache in (("k", "keys"), ("v", "values")):
         inputs.add(new, "batch one heads=shared f", dtype=dtype)
-        inputs.add(ring, "batch heads=shared slots f", dtype=dtype)
-    inputs.add("reach", "batch one", np.int32([1, slots // 2 + 1, slots + 5]))
+        inputs.add(cache, "batch heads=shared cached f", dtype=dtype)
+    inputs.add("positions", "batch one", np.int32([0, capacity // 2, capacity - 1]))
 
-    def ours(q, k, v, keys, values, cursor, reach):
-        attended, ring = ops.cached_attention([q, k, v], ops.Ring(keys, values), cursor, reach, 0.3)
-        return [*attended, *ring]
+    def ours(q, k, v, keys, values, positions):
+        attended, cache = ops.cached_attention([q, k, v], [keys, values], positions, window, 0.3)
+        return [*attended, *cache]
 
-    def reference(q, k, v, keys, values, cursor, reach):
-        keys[:, :, cursor % slots], values[:, :, cursor % slots] = k[:, 0], v[:, 0]
-        visible = ((cursor - torch.arange(slots)) % slots < reach)[:, None, None]
+    def reference(q, k, v, keys, values, positions):
+        for row, at in enumerate(positions[:, 0].long()):
+            keys[row, :, at], values[row, :, at] = k[row, 0], v[row, 0]
+        distance = (positions - torch.arange(capacity))[:, None, None]
+        visible = (distance >= 0) & (distance < (window or capacity))
         return [
             *attend(q, keys.transpose(1, 2), values.transpose(1, 2), visible, 0.3),
             keys,

@@ -20,7 +20,7 @@ def counting(*shape):
 
 
 HEADS = {"q": ones(2, 5, 4, 6), "k": ones(2, 7, 2, 6), "v": ones(2, 7, 2, 6)}
-HEADS |= {"query_places": counting(5), "key_places": counting(7), "key": np.int32(1)}
+HEADS |= {"query_indices": counting(5), "key_indices": counting(7), "key": np.int32(1)}
 HEADS |= {"query_documents": counting(2, 5), "key_documents": counting(2, 7)}
 HEADS |= {"row_numbers": counting(2), "head_numbers": counting(4)}
 ATTENTION = {"window": 3, "causal": 1, "scale": 1, "rate": 0.1}
@@ -62,10 +62,10 @@ CALLS = {
         ATTENTION,
     ),
     "cached_attention": (
-        {"q": ones(2, 1, 4, 6), "k": ones(2, 1, 2, 6), "v": ones(2, 1, 2, 6), "cursor": np.int32(9)}
-        | {"keys": ones(2, 2, 5, 6), "values": ones(2, 2, 5, 6), "reach": counting(2) + 1},
+        {"q": ones(2, 1, 4, 6), "k": ones(2, 1, 2, 6), "v": ones(2, 1, 2, 6)}
+        | {"keys": ones(2, 2, 5, 6), "values": ones(2, 2, 5, 6), "positions": counting(2)},
         [F] * 4,
-        {"scale": 1},
+        {"scale": 1, "window": 3},
     ),
     "rotate": (
         {"x": ones(2, 3, 2, 4), "cos": ones(2, 3, 2), "sin": ones(2, 3, 2)},
@@ -163,11 +163,11 @@ def test_a_wrong_shape_or_type_or_a_missing_part_is_an_error(name):
         ("cross_entropy", {"labels": np.int32([0, 5, 0])}, "label 5 is outside"),
         ("score_logits", {"labels": np.int32([0, 2**31 - 1, 0])}, "is outside"),
         ("score_logits", {"ids": counting(5) - 3}, "negative"),
-        ("attention", {"key_places": counting(7)[::-1]}, "not consecutive"),
+        ("attention", {"key_indices": counting(7)[::-1]}, "not consecutive"),
         ("attention", {"k": ones(2, 7, 3, 6), "v": ones(2, 7, 3, 6)}, "do not divide"),
         ("attention", {"rate": 1}, "rate"),
-        ("cached_attention", {"cursor": np.int32(-1)}, "negative"),
-        ("cached_attention", {"reach": np.int32([1, 0])}, "not positive"),
+        ("cached_attention", {"positions": np.int32([-1, 0])}, "outside"),
+        ("cached_attention", {"positions": np.int32([1, 5])}, "outside"),
         ("matmul", {"axis_0": 4}, "do not fit"),
         ("matmul", {"summed_axes": 3}, "summed_axes"),
         ("matmul packed", {"columns": 129}, "do not hold"),

@@ -10,17 +10,13 @@ import torch
 import gptmesh
 from gptmesh.cluster.job import ONE_PROCESS
 from gptmesh.errors import InputError
-from gptmesh.mesh.shim import mtf, tf
-from gptmesh.model.weights import weight_specs
 from gptmesh.runs.checkpoints import Checkpoints
-from gptmesh.sampling.passes import CachedDecoder
-from gptmesh.steps.binding import BoundModel
 from tests.helpers import (
     DROPOUT,
     EXPERTS,
     assert_same_bits,
     counting_batch,
-    cpu_mesh,
+    language_model,
     random_weights,
     small_config,
     snapshot_of,
@@ -28,6 +24,7 @@ from tests.helpers import (
     train_steps,
 )
 from tests.reference_model import reference_logits
+from tests.sampling.checks import assert_decoding_equals_the_full_pass
 from tests.sizes import sized
 
 pytestmark = pytest.mark.usefixtures("uncompiled")
@@ -112,41 +109,6 @@ def train_and_resume(config, arrays):
     return losses[:4], unbroken, stored_arrays(config.model_path)
 
 
-class OnMesh:
-    """The full pass and the cached passes, on the config's mesh."""
-
-    def __init__(self, config, arrays, many_rows):
-        rules = {
-            k: v for k, v in config.layout_rules.items() if k not in ("sequence", "memory_length")
-        }
-        mesh = cpu_mesh(config.mesh_axes, rules)
-        with tf.Graph().as_default():
-            self.session = tf.compat.v1.Session(config=gptmesh.session_config(config))
-            slices = {
-                name: mesh.make_slices(tf.constant(arrays[name]), mtf.Shape(spec.dims))
-                for name, spec in weight_specs(config).items()
-            }
-            bound = BoundModel(config, mesh, slices)
-            decoder = CachedDecoder(bound, many_rows)
-            self.tokens = tf.compat.v1.placeholder(tf.int32, [None, None])
-            self.lengths = tf.compat.v1.placeholder(tf.int32, [None])
-            self.logits = bound.logits(self.tokens)
-            self.prompt = decoder.read_prompt(self.tokens, self.lengths, config.n_ctx)
-            token = tf.gather(self.tokens, self.lengths, batch_dims=1)
-            self.next = decoder.read_token(token, self.lengths, self.prompt.caches)
-
-    def full(self, tokens):
-        return self.session.run(self.logits, {self.tokens: tokens})
-
-    def cached(self, tokens, lengths, n_steps):
-        steps = [self.session.run(self.prompt, {self.tokens: tokens, self.lengths: lengths})]
-        for step in range(n_steps):
-            caches = map(tf.nest.flatten, (self.prompt.caches, steps[-1].caches))
-            feeds = {self.tokens: tokens, self.lengths: lengths + step}
-            steps.append(self.session.run(self.next, feeds | dict(zip(*caches, strict=True))))
-        return np.stack([step.logits for step in steps], 1)
-
-
 @pytest.mark.parametrize("seed", sized([0], release=range(1, 16)))
 def test_a_random_combination_keeps_every_promise(seed, tmp_path):
     config = draw(seed).replace(model_path=str(tmp_path), steps_per_checkpoint=2)
@@ -156,17 +118,16 @@ def test_a_random_combination_keeps_every_promise(seed, tmp_path):
     np.testing.assert_allclose(losses, expected, rtol=0, atol=1e-4)
     assert_same_bits(resumed, unbroken)
 
-    model = OnMesh(config, arrays, many_rows=seed % 2 == 0)
+    model = language_model(config, arrays)
     tokens = np.random.default_rng(seed).integers(0, 8, (2, 16), np.int32)  # Some are end-of-text.
-    logits = model.full(tokens)
+    logits = model.logits(tokens)
     weights = {name: torch.tensor(x, dtype=torch.float64) for name, x in arrays.items()}
     np.testing.assert_allclose(logits, reference_logits(config, weights, tokens), atol=1e-4)
     other = tokens + np.int32([[0] * 9 + [10] * 7, [10] * 16])  # The future, and the other row.
-    change = np.abs(model.full(other) - logits)
+    change = np.abs(model.logits(other) - logits)
     assert (change[0, :9].max() > 1e-5) == config.mlm_training
     if not config.mlm_training:
-        cached = model.cached(tokens, np.int32([5, 2]), 10)
-        np.testing.assert_allclose(cached, [logits[0, 4:15], logits[1, 1:12]], atol=1e-4)
+        assert_decoding_equals_the_full_pass(model, arrays, [tokens[0, :6], tokens[1, :1]], 10)
 
 
 def test_the_draws_cover_every_option_and_dimension():

@@ -1,9 +1,9 @@
 import numpy as np
 import pytest
 
-from gptmesh.model.decoder import flops_per_token
 from gptmesh.model.initial import InitialWeights
 from gptmesh.model.weights import count_parameters
+from gptmesh.plan.layer_costs import flops_per_token
 from tests.helpers import small_config
 
 GPT2 = {"n_layer": 12, "n_head": 12, "n_embd": 768, "n_ctx": 1024, "n_vocab": 50257}

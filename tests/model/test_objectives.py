@@ -9,10 +9,10 @@ from torch.nn import functional as F
 
 import gptmesh
 from gptmesh.config import Config, write_run_config
-from gptmesh.estimator.spec import ModeKeys
 from gptmesh.interop.hf_import import open_hf_model
 from gptmesh.model.weights import weight_shapes, without_adapters
 from gptmesh.runs.reference import keep_reference
+from gptmesh.steps.rows import Rows
 from tests.helpers import (
     assert_all_close,
     gradients,
@@ -168,9 +168,9 @@ def test_dpo_with_adapters_compares_with_the_same_weights_without_them():
     assert_all_close(found, {k: leaves[k].grad.numpy() for k in found}, rtol=1e-4, atol=1e-6)
     with contextlib.closing(language_model(config, arrays)) as model:
         features, labels = pair_batch(config, 0)
-        sums = model.estimator.run(ModeKeys.EVAL, features | {"preferences": True}, labels)
-        held = {name for name, _, _ in model.estimator.fetch_variables()}
-        n_variables = len(model.estimator._graph.get_collection(("gptmesh_variables", "reference")))
+        sums = model.objective_sums(Rows(features["tokens"], labels, features["positions"]))
+        held = {name for name, _, _ in model.runner.fetch_variables()}
+        n_variables = len(model.runner.graph.get_collection(("gptmesh_variables", "reference")))
     assert held == arrays.keys() and n_variables == 0
     assert sums["pairs"] == len(pairs)
     assert sums["reward_margin"] == pytest.approx(margins.sum().item(), abs=1e-5)

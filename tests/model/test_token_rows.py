@@ -19,6 +19,7 @@ from tests.helpers import (
     language_model,
     on_mesh,
     random_weights,
+    sampled,
     small_config,
     snapshot_of,
     train_steps,
@@ -114,7 +115,7 @@ def test_logits_scores_samples_and_merged_weights_have_them(keys, monkeypatch):
         np.testing.assert_allclose(model.logits(features["tokens"]), expected, atol=1e-4)
         scored = model.estimator.evaluate(lambda: [(features, labels)])
         assert scored["loss"] == pytest.approx(loss, abs=1e-5)
-        [sample] = model.generate_tokens([[18, 36]], SamplingOptions(max_tokens=6, temperature=0))
+        [sample] = sampled(model, [[18, 36]], SamplingOptions(max_tokens=6, temperature=0))
         assert list(sample) == greedy[2:]
     merged, part = merge_adapters(config, snapshot_of(arrays).weights)[1], np.s_[19:37, 8:16]
     np.testing.assert_allclose(merged.read("wte", part), weights["wte"][part], atol=1e-6)

@@ -18,6 +18,7 @@ from tests.helpers import (
     language_model,
     on_mesh,
     random_weights,
+    sampled,
     small_config,
     snapshot_of,
     stored_arrays,
@@ -61,12 +62,12 @@ def loaded(config, arrays):
 def results(model):
     nll = model.scorer.score_batch(TOKENS.astype(np.int32), TOKENS[::-1].astype(np.int32))["nll"]
     options = SamplingOptions(max_tokens=20, temperature=0)
-    return model.logits(TOKENS), nll, model.generate_tokens([[1, 2, 3]], options)
+    return model.logits(TOKENS), nll, sampled(model, [[1, 2, 3]], options)
 
 
 def held_bytes(model, name):
-    [part] = model.estimator._store.variables[name].slices
-    return model.estimator._session.run(part.variable).nbytes
+    [part] = model.runner.store.variables[name].slices
+    return model.runner.session.run(part.variable).nbytes
 
 
 @pytest.mark.parametrize(

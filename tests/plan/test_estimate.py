@@ -6,14 +6,14 @@ import pytest
 
 from gptmesh.mesh.simd import SimdMesh
 from gptmesh.mesh.variables import VariableStore
-from gptmesh.model.decoder import flops_per_token
-from gptmesh.model.objectives import objective_of
 from gptmesh.model.weights import weight_specs
 from gptmesh.plan.estimate import Planner
 from gptmesh.plan.hardware import cpu_cluster, gpu, this_machine, tpu
+from gptmesh.plan.layer_costs import flops_per_token
 from gptmesh.runtime import tf
 from gptmesh.steps.binding import bind_weights
-from gptmesh.steps.train import Rows, train_step
+from gptmesh.steps.rows import Rows
+from gptmesh.steps.train import train_step
 from tests.helpers import on_mesh, small_config
 
 ONE_LAYER = {"n_layer": 1, "attention_types": None, "n_ctx": 64}
@@ -83,9 +83,7 @@ def test_state_traffic_and_arithmetic_are_those_of_the_graph(mesh, keys, uncompi
     counting, store = CountingMesh(config.mesh_axes, config.layout_rules), VariableStore()
     with tf.Graph().as_default() as graph:
         tokens = tf.zeros([8 // config.shards("batch"), config.n_ctx], tf.int32)
-        train_step(
-            bind_weights(config, store, counting), store, objective_of(config), Rows(tokens, tokens)
-        )
+        train_step(bind_weights(config, store, counting), store, Rows(tokens, tokens))
     sizes = {name: 4 * math.prod(x.slice_shape) for name, x in store.variables.items()}
     weights = weight_specs(config)
     estimate = Planner(config, gpu()).estimate(config)

@@ -7,8 +7,8 @@ import itertools
 import numpy as np
 import pytest
 
-from gptmesh.model.cost import Transfer
 from gptmesh.model.weights import weight_specs
+from gptmesh.plan.cost import Transfer
 from gptmesh.plan.estimate import Planner
 from gptmesh.plan.hardware import described, named
 from gptmesh.plan.links import transfer_seconds

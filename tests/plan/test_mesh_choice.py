@@ -7,7 +7,7 @@ from gptmesh.cluster import machine
 from gptmesh.cluster.members import Cluster
 from gptmesh.config import parse_overrides, read_config_values, write_run_config
 from gptmesh.errors import InputError
-from gptmesh.model.cost import count_microbatches
+from gptmesh.mesh.tiling import count_microbatches
 from gptmesh.plan import mesh_choice
 from gptmesh.plan.mesh_choice import fit_for_training
 from gptmesh.runs.job import join_to_train

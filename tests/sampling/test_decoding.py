@@ -1,18 +1,15 @@
+import dataclasses
 import functools
 
 import numpy as np
 import pytest
-import torch
 
 from gptmesh.errors import InputError
-from gptmesh.runtime import tf
 from gptmesh.sampling.options import SamplingOptions
-from gptmesh.sampling.passes import CachedDecoder
-from gptmesh.steps.binding import BoundModel
-from tests.helpers import language_model, on_mesh, random_weights, small_config
-from tests.reference_model import reference_logits
+from tests.helpers import language_model, on_mesh, random_weights, sampled, small_config
+from tests.sampling.checks import assert_decoding_equals_the_full_pass, full_pass
 
-CONFIG = small_config(eos_id=None)
+CONFIG = small_config(eos_id=None, predict_batch_size=3)
 ARRAYS = random_weights(CONFIG, std=0.5)
 PROMPTS = [np.random.default_rng(n).integers(0, 37, n).tolist() for n in (0, 15, 16, 40, 3)]
 
@@ -20,10 +17,6 @@ PROMPTS = [np.random.default_rng(n).integers(0, 37, n).tolist() for n in (0, 15,
 @functools.cache
 def model_on(mesh):
     return language_model(CONFIG.replace(**on_mesh(mesh)), ARRAYS)
-
-
-def full_pass(config, arrays, tokens):
-    return reference_logits(config, {k: torch.tensor(v) for k, v in arrays.items()}, tokens).numpy()
 
 
 def greedy_by_the_documented_rule(prompt, n_tokens, config=CONFIG, arrays=ARRAYS):
@@ -39,19 +32,8 @@ def test_cached_logits_equal_the_full_pass_for_every_layer_type_past_the_local_w
     kinds = ["global", "local", "linear", "none"]
     config = small_config(n_ctx=20, n_layer=4, attention_types=[[kinds, 1]])
     arrays = random_weights(config)
-    tokens, lengths = np.random.default_rng(0).integers(0, 37, (2, 17), np.int32), np.int32([5, 2])
-
-    @tf.function(autograph=False)
-    def cached():
-        decoder = CachedDecoder(BoundModel.on_one_device(config, arrays))
-        steps = [decoder.read_prompt(tf.constant(tokens[:, :5]), tf.constant(lengths), 20)]
-        for position in lengths + np.arange(12, dtype=np.int32)[:, None]:
-            token = tf.constant(tokens[[0, 1], position])
-            steps.append(decoder.read_token(token, tf.constant(position), steps[-1].caches))
-        return tf.stack([step.logits for step in steps], 1)
-
-    expected = full_pass(config, arrays, tokens)
-    np.testing.assert_allclose(cached(), [expected[0, 4:17], expected[1, 1:14]], atol=1e-5)
+    prompts = [PROMPTS[1][:5], PROMPTS[2][:2], PROMPTS[4][:1]]
+    assert_decoding_equals_the_full_pass(language_model(config, arrays), arrays, prompts, 12)
 
 
 @pytest.mark.parametrize(
@@ -63,18 +45,24 @@ def test_cached_logits_equal_the_full_pass_for_every_layer_type_past_the_local_w
     ],
 )
 def test_prompts_of_any_length_follow_the_documented_rule_on_any_mesh(mesh):
-    found = model_on(mesh).generate_tokens(PROMPTS, SamplingOptions(max_tokens=20, temperature=0))
+    found = sampled(model_on(mesh), PROMPTS, SamplingOptions(max_tokens=20, temperature=0))
     assert found == [greedy_by_the_documented_rule(prompt, 20) for prompt in PROMPTS]
 
 
 def test_a_sample_depends_on_the_seed_and_not_on_the_mesh_or_the_batch():
-    options = SamplingOptions(max_tokens=12, temperature=3.0, top_k=20, top_p=0.95, seed=5)
-    expected = model_on("x:1").generate_tokens(PROMPTS, options)
+    options = SamplingOptions(12, 3.0, top_k=20, top_p=0.95, repetition_penalty=1.5, seed=5)
+    expected = sampled(model_on("x:1"), PROMPTS, options)
     split = model_on("x:2,y:2 batch:x,heads:y,vocab:y,intermediate_expanded:y")
-    assert split.generate_tokens(PROMPTS, options) == expected
-    assert model_on("x:1").generate_tokens(PROMPTS[3:], options, first_number=3) == expected[3:]
-    other = SamplingOptions(max_tokens=12, temperature=3.0, top_k=20, top_p=0.95, seed=6)
-    assert model_on("x:1").generate_tokens(PROMPTS, other) != expected
+    assert sampled(split, PROMPTS, options) == expected
+    assert sampled(model_on("x:1"), PROMPTS[3:], options, first_number=3) == expected[3:]
+    # The loop inside the graph, which a SavedModel and `Estimator.predict` run.
+    tokens, lengths = np.zeros((5, 40), np.int32), np.int32(list(map(len, PROMPTS)))
+    for row, prompt in zip(tokens, PROMPTS, strict=True):
+        row[: len(prompt)] = prompt
+    features = {"tokens": tokens, "lengths": lengths} | vars(options)
+    assert [x["tokens"].tolist() for x in split.estimator.predict(lambda: [features])] == expected
+    other = dataclasses.replace(options, seed=6)
+    assert sampled(model_on("x:1"), PROMPTS, other) != expected
 
 
 def test_a_row_stops_at_end_of_text_and_the_others_go_on():
@@ -82,9 +70,9 @@ def test_a_row_stops_at_end_of_text_and_the_others_go_on():
     free = [greedy_by_the_documented_rule(prompt, 10) for prompt in prompts]
     eos_id = next(t for row in free for t in row if not all(t in other for other in free))
     model = language_model(CONFIG.replace(eos_id=eos_id), ARRAYS)
-    found = model.generate_tokens(prompts, SamplingOptions(max_tokens=10, temperature=0))
+    found = sampled(model, prompts, SamplingOptions(max_tokens=10, temperature=0))
     assert found == [row[: row.index(eos_id)] if eos_id in row else row for row in free]
-    assert model.generate_tokens(prompts, SamplingOptions(max_tokens=0)) == [[]] * 4
+    assert sampled(model, prompts, SamplingOptions(max_tokens=0)) == [[]] * 4
 
 
 @pytest.mark.usefixtures("uncompiled")
@@ -102,15 +90,13 @@ def test_a_row_stops_at_end_of_text_and_the_others_go_on():
         ),
     ],
 )
-def test_a_kept_kv_cache_gives_the_tokens_of_recomputation(kernels, keys, request, monkeypatch):
+def test_a_kept_state_gives_the_tokens_of_recomputation(kernels, keys, request, monkeypatch):
     request.getfixturevalue(kernels)
     config = CONFIG.replace(n_ctx=150, **keys)
     arrays, rng = random_weights(config, std=0.5), np.random.default_rng(0)
     model, reused = language_model(config, arrays), []
-    run = model.estimator.run
-    monkeypatch.setattr(
-        model.estimator, "run", lambda *args: reused.append(args[1].get("n_reused")) or run(*args)
-    )
+    device, prefill = model._engine._device, model._engine._device.prefill
+    monkeypatch.setattr(device, "prefill", lambda *args: reused.append(args[3]) or prefill(*args))
     history = []
     # The history grows, is rewritten in the middle, repeated, outgrows the context, and is cut.
     for n_kept, n_added in (
@@ -125,11 +111,12 @@ def test_a_kept_kv_cache_gives_the_tokens_of_recomputation(kernels, keys, reques
     ):
         history = history[:n_kept] + rng.integers(0, 37, n_added).tolist()
         options = SamplingOptions(max_tokens=8, temperature=0)
-        [new] = model.generate_tokens([history], options, keep_cache=True)
+        [new] = sampled(model, [history], options, keep_state=True)
         assert new == greedy_by_the_documented_rule(history, 8, config, arrays)
         history += new
-    can_keep = "attention_types" not in keys
-    assert reused == ([0, 32, 96, 64, 64, 64, 0, 32] if can_keep else [None] * 8)
+    # Where each prefill began. A recurrent state serves only a prompt that goes on from it.
+    recurrent, cached = [0, 35, 101, 0, 0, 80, 0, 0, 48], [0, 32, 96, 64, 80, 0, 0, 48]
+    assert reused == (recurrent if "attention_types" in keys else cached)
 
 
 @pytest.fixture(scope="module")
@@ -154,6 +141,13 @@ def test_streamed_pieces_make_up_the_text_and_a_stop_string_ends_it(byte_model):
     stop = next(letter for letter in whole.text[5:] if letter.isascii())
     [cut] = byte_model.generate("a", max_tokens=60, stop=stop)
     assert cut.text == whole.text.partition(stop)[0] and len(cut.tokens) < 60
+    assert (whole.finish_reason, cut.finish_reason, cut.logprobs) == ("length", "stop", None)
+
+
+def test_a_model_with_no_state_decodes():
+    config = CONFIG.replace(attention_types=[[["none"], 2]])
+    arrays = random_weights(config)
+    assert_decoding_equals_the_full_pass(language_model(config, arrays), arrays, PROMPTS[4:], 3)
 
 
 def test_an_error_in_a_callback_comes_out_as_itself(byte_model):

@@ -3,9 +3,9 @@ import pytest
 import torch
 import transformers
 
-from gptmesh.mesh.random import make_key
 from gptmesh.runtime import tf
 from gptmesh.sampling import filters
+from gptmesh.sampling.options import SampledIds
 from gptmesh.sampling.text import Continuation
 from gptmesh.tokenizer import load_tokenizer
 
@@ -30,19 +30,18 @@ def test_top_p_matches_transformers(p):
 
 
 def test_the_repetition_penalty_matches_transformers_and_ignores_padding():
-    found = filters.penalize_repeats(tf.constant(LOGITS), tf.constant(SEEN), tf.fill([4], 6), 1.3)
+    found = filters.penalize_repeats(
+        tf.constant(LOGITS), tf.constant(np.where(np.arange(9) < 6, SEEN, -1)), 1.3
+    )
     expected = theirs(transformers.RepetitionPenaltyLogitsProcessor(1.3), SEEN[:, :6])
     np.testing.assert_allclose(found, expected, rtol=1e-6)
 
 
 def test_samples_follow_the_softmax_at_their_temperature():
     n, logits = 20_000, np.float32([0, 1, 2, 3])
-    options = {"temperature": 2.0, "top_k": 3, "top_p": 1.0, "repetition_penalty": 1.0}
-    keys, options = (
-        make_key(tf.range(n, dtype=tf.int64)),
-        tf.nest.map_structure(tf.constant, options),
-    )
-    tokens = filters.choose(tf.tile([logits], [n, 1]), None, None, keys, options)
+    options = {"temperature": 2.0, "top_k": 3, "top_p": 1.0, "repetition_penalty": 1.0, "seed": 0}
+    options, ids = tf.nest.map_structure(tf.constant, options), SampledIds(4, False, 0, ())
+    tokens = filters.choose(tf.tile([logits], [n, 1]), None, 0, tf.range(n), options, ids)
     weights = np.exp(logits / 2) * [0, 1, 1, 1]
     np.testing.assert_allclose(np.bincount(tokens) / n, weights / weights.sum(), atol=0.01)
 

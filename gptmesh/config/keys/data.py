@@ -99,7 +99,7 @@ class DataKeys(KeyGroup):
 
     train_batch_size: Size = key(16, "Sequences per update, over the whole mesh.", "Batches")
     eval_batch_size: Size = key(16, "Sequences scored at once.")
-    predict_batch_size: Size = key(8, "Prompts continued at once.")
+    predict_batch_size: Size = key(8, "Prompts continued at once. The next starts when one ends.")
     remove_partial_sequences: Switch = key(
         False, "`predict` prints each continuation without its prompt."
     )

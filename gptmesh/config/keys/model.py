@@ -11,7 +11,7 @@ from pydantic import AfterValidator, Field
 
 from gptmesh.config.keys.group import KeyGroup, key, model_key
 from gptmesh.config.nested import Experts, ExpertSettings, Scaling
-from gptmesh.config.plugins import Choice
+from gptmesh.config.plugins import Choice, modules_in
 from gptmesh.config.value_types import (
     AttentionTypes,
     Count,
@@ -166,7 +166,7 @@ class ModelKeys(KeyGroup):
     logit_soft_cap: Annotated[Positive | None, off_means(None)] = model_key(
         None, "Bound the logits smoothly: cap × tanh(logits / cap).", tunable=True
     )
-    objective: Annotated[str, Choice("objective", ("lm", "dpo", "distill"))] = key(
+    objective: Annotated[str, Choice("objective", modules_in("objectives"))] = key(
         "lm",
         "What training minimizes: `lm`, the language-model loss; `dpo`, on preferences; `distill`, "
         "from a `teacher`; or a plug-in's.",

@@ -2,7 +2,7 @@
 
 import json
 import sys
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
 from gptmesh.data.readers.documents import Entry, EntryReader
@@ -20,13 +20,13 @@ class GivenPrompt(NamedTuple):
     fields: Mapping[str, Any] = {}  # Its row's, and any `expected` answer.
 
 
-def read_prompts(path: str, reader: EntryReader) -> list[GivenPrompt]:
+def read_prompts(path: str, reader: EntryReader) -> Iterable[GivenPrompt]:
     """A table holds one a row. Any other file, or "-", is one prompt, less its last newline."""
     if path == "-":
         return [GivenPrompt("standard input", _from_standard_input())]
     if not has_rows(path):
         return [GivenPrompt(path, read_text(path).removesuffix("\n"))]
-    return [_prompt(row.origin, entry, row.fields) for row, entry in reader.rows(path)]
+    return (_prompt(row.origin, entry, row.fields) for row, entry in reader.rows(path))
 
 
 def _prompt(origin: str, entry: Entry | None, fields: dict[str, Any]) -> GivenPrompt:

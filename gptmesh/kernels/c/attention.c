@@ -3,14 +3,14 @@
 
 enum { TILE_ROWS = REGISTERS == 32 ? 8 : 6, ROWS_AHEAD = 8 };
 
-// The first of a tensor of consecutive places.
-static int64_t first_place(Call *call, const char *name, int64_t count) {
-    const int32_t *places = input_of_size(call, name, INT32, count).data;
+// The first of a tensor of consecutive indices.
+static int64_t first_index(Call *call, const char *name, int64_t count) {
+    const int32_t *indices = input_of_size(call, name, INT32, count).data;
     for (int64_t index = 0; index < count; index++) {
-        REQUIRE(call, places[index] >= 0 && places[index] == places[0] + index,
+        REQUIRE(call, indices[index] >= 0 && indices[index] == indices[0] + index,
                 "%s are not consecutive", name);
     }
-    return places[0];
+    return indices[0];
 }
 
 Attention read_attention(Call *call) {
@@ -34,8 +34,8 @@ Attention read_attention(Call *call) {
     REQUIRE(call, k.shape.axes[0] == job.batch && k.shape.axes[3] == job.features,
             "q and k differ in batch or features");
     REQUIRE(call, job.heads % job.key_heads == 0, "the heads of k do not divide those of q");
-    job.first_query = first_place(call, "query_places", job.n_queries);
-    job.first_key = first_place(call, "key_places", job.n_keys);
+    job.first_query = first_index(call, "query_indices", job.n_queries);
+    job.first_key = first_index(call, "key_indices", job.n_keys);
     int64_t window = integer_setting(call, "window", 0, INT64_C(1) << 53);
     job.farthest = window > 0 ? window - 1 : INT64_C(1) << 53;
     job.nearest = integer_setting(call, "causal", 0, 1) ? 0 : -job.farthest;

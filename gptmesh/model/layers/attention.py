@@ -4,18 +4,36 @@ from __future__ import annotations
 
 import dataclasses
 import math
-from typing import TYPE_CHECKING
+from typing import NamedTuple
 
 from gptmesh.config import Config
-from gptmesh.model.cost import Cost, Slices, Work
-from gptmesh.model.layers.base import Layer, Tensor, ops
+from gptmesh.model.layers.base import Layer, StatefulLayer
 from gptmesh.model.layers.linear import Linear, embd, output_std
-from gptmesh.model.layers.mixers import Heads, Mixer, mixer_of
 from gptmesh.model.layers.norms import HeadNorm
 from gptmesh.model.layers.positions import Rotary
+from gptmesh.model.lazy import Tensor, ops
+from gptmesh.model.scope import Scope
 
-if TYPE_CHECKING:
-    from gptmesh.model.scope import Scope
+
+class Heads(NamedTuple):
+    """Each is [batch, sequence, heads, features]."""
+
+    q: Tensor
+    k: Tensor
+    v: Tensor
+
+
+@dataclasses.dataclass(frozen=True)
+class Mixer(StatefulLayer):
+    """The middle of attention: `Heads` to [batch, sequence, heads, features]."""
+
+    n_heads: int
+    n_kv_heads: int
+    width: int
+
+    @staticmethod
+    def sizes_of(config: Config) -> tuple[str, int, int, int]:
+        return "", config.n_head, config.kv_heads, config.head_width
 
 
 @dataclasses.dataclass(frozen=True)
@@ -32,7 +50,7 @@ class Attention(Layer):
     mixer: Mixer
 
     @staticmethod
-    def of(config: Config, layer: int, kind: str) -> Attention:
+    def of(config: Config, layer: int, mixer: Mixer) -> Attention:
         features = ("features_per_head", config.head_width)
         heads = (("heads", config.n_head), features)
         kv_heads = (("heads", config.kv_heads), features)
@@ -47,8 +65,8 @@ class Attention(Layer):
             out=Linear.of(config, "o", heads, stream, output_std(config), config.attn_out_bias),
             q_norm=HeadNorm.of(config, "q_norm", config.n_head) if config.qk_norm else None,
             k_norm=HeadNorm.of(config, "k_norm", config.kv_heads) if config.qk_norm else None,
-            rotary=Rotary.of(config, layer, kind),
-            mixer=mixer_of(config, kind),
+            rotary=Rotary.of(config, layer),
+            mixer=mixer,
         )
 
     def forward(self, x: Tensor, scope: Scope) -> Tensor:
@@ -60,8 +78,3 @@ class Attention(Layer):
             q, k = self.rotary(q, scope), self.rotary(k, scope)
         mixed = self.mixer(Heads(q, k, v), scope)
         return ops.add_bias(*self.out(ops.from_heads(mixed), scope))
-
-    def own_cost(self, on: Slices) -> Cost:
-        q, k = (elements * on.itemsize for elements in self.mixer.elements(on))
-        passes = Work(streamed=2 * (q + 2 * k)) + on.all_gather(q, "features_per_head")
-        return Cost(q, 0, passes + on.all_gather(k, "features_per_head") * 2, passes)

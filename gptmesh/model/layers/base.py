@@ -3,30 +3,17 @@
 from __future__ import annotations
 
 import dataclasses
-import importlib
 import math
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
-from gptmesh.model.cost import Cost, NamedShape, Slices
+from gptmesh.model.lazy import Tensor
+from gptmesh.model.scope import Scope, State
 
-if TYPE_CHECKING:
-    from gptmesh import ops
-    from gptmesh.model.scope import Scope
-else:
-
-    class _Operations:
-        """`gptmesh.ops`, imported on first use: the planner and export need no TensorFlow."""
-
-        def __getattr__(self, name):
-            return getattr(importlib.import_module("gptmesh.ops"), name)
-
-    ops = _Operations()
-
-__all__ = ["Layer", "Shape", "Tensor", "Weight", "WeightSpec", "ops"]
-
-Tensor = Any  # A Mesh TensorFlow tensor, over named dimensions.
 Shape = tuple[int, ...]
+NamedShape = tuple[tuple[str, int], ...]
+# A dimension of state with an entry for each position. The decoding engine chooses its size.
+CACHED = ("cached_positions", 1)
 L = TypeVar("L", bound="Layer")
 
 
@@ -45,17 +32,6 @@ class Layer:
 
     def forward(self, x: Any, scope: Scope) -> Any:
         raise NotImplementedError
-
-    def own_cost(self, on: Slices) -> Cost:
-        """What it costs besides its sublayers. This follows its operations in `gptmesh.ops`."""
-        return Cost()
-
-    def own_flops(self, n_ctx: int) -> float:
-        """The useful arithmetic of training on a token, besides that of its sublayers."""
-        return 0
-
-    def cost(self, on: Slices) -> Cost:
-        return sum((child.cost(on) for child in self.children()), self.own_cost(on))
 
     def children(self) -> Iterator[Layer]:
         for field in dataclasses.fields(self):
@@ -81,6 +57,43 @@ class Layer:
 
         values = {f.name: mapped(getattr(self, f.name)) for f in dataclasses.fields(self)}
         return change(type(self)(**values))
+
+
+class StateSpec(NamedTuple):
+    """One tensor of a layer's state. It has a first dimension, `batch`, before these."""
+
+    dims: NamedShape
+    dtype: str | None = None  # The activations' type, if None.
+
+
+@dataclasses.dataclass(frozen=True)
+class StatefulLayer(Layer):
+    """A layer that looks at earlier tokens. In decoding it remembers them in a state of its own.
+
+    `forward` reads whole rows, and must keep `scope.tokens.documents` apart. `prefill` and `step`
+    go on from a state, and give the same output with the new state.
+    """
+
+    def __call__(self, x: Any, scope: Scope) -> Any:
+        scope = scope / self.name
+        if scope.states is None:
+            return self.forward(x, scope)
+        key = scope.layer, scope.prefix.rstrip("/")
+        read = self.step if scope.tokens.lengths is None else self.prefill
+        y, scope.states[key] = read(x, scope.states[key], scope)
+        return y
+
+    def init_state(self) -> list[StateSpec]:
+        """Its state's tensors. Before a row's first token, those without `CACHED` are zeros."""
+        raise NotImplementedError
+
+    def prefill(self, x: Any, state: State, scope: Scope) -> tuple[Any, State]:
+        """Reads `scope.tokens.lengths` more tokens of each row. Padding may follow them."""
+        raise NotImplementedError
+
+    def step(self, x: Any, state: State, scope: Scope) -> tuple[Any, State]:
+        """Reads one more token of each row, at the row's own position."""
+        raise NotImplementedError
 
 
 @dataclasses.dataclass(frozen=True)

@@ -3,18 +3,26 @@
 from __future__ import annotations
 
 import dataclasses
-from typing import TYPE_CHECKING
+import importlib
 
 from gptmesh.config import Config
-from gptmesh.model.cost import Cost, Slices, Work, names, total
+from gptmesh.config.plugins import registered
 from gptmesh.model.layers.attention import Attention
-from gptmesh.model.layers.base import Layer, Tensor, Weight, ops
-from gptmesh.model.layers.linear import Matrix
+from gptmesh.model.layers.base import Layer, Weight
 from gptmesh.model.layers.mlps import Experts, mlp_of
 from gptmesh.model.layers.norms import Cast, norm_of
+from gptmesh.model.layers.softmax import CustomMixer, SoftmaxMixer
+from gptmesh.model.lazy import Tensor, ops
+from gptmesh.model.scope import Scope
 
-if TYPE_CHECKING:
-    from gptmesh.model.scope import Scope
+
+def _attention_of(config: Config, index: int) -> Layer:
+    kind = config.layer_attention[index]
+    if kind in ("global", "local"):
+        return Attention.of(config, index, SoftmaxMixer.of(config, kind == "local"))
+    if kind in registered("attention"):
+        return Attention.of(config, index, CustomMixer.of(config, kind))
+    return importlib.import_module(f"gptmesh.model.mixers.{kind}").build(config, index)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -24,13 +32,13 @@ class Block(Layer):
     branches: tuple[Layer, ...]
 
     @staticmethod
-    def of(config: Config, index: int, attention: str) -> Block:
+    def of(config: Config, index: int) -> Block:
         branches: list[Layer] = []
         mlp_scale = 0.5 if config.macaron else 1.0
         if config.macaron:
             branches.append(Branch.of(config, "norm_0", mlp_of(config, "mlp_macaron"), mlp_scale))
-        if attention != "none":
-            branches.append(Branch.of(config, "norm_1", Attention.of(config, index, attention)))
+        if config.layer_attention[index] != "none":
+            branches.append(Branch.of(config, "norm_1", _attention_of(config, index)))
         mlp = Experts.of(config) if index in config.moe_layers else mlp_of(config, "mlp")
         branches.append(Branch.of(config, "norm_2", mlp, mlp_scale))
         if config.parallel_block:
@@ -74,16 +82,6 @@ class Branch(Layer):
         if self.gain:
             y = ops.amplify(y, self.gain.read(scope, x))
         return ops.drop(y, scope.dropout(f"{self.body.name}/output", self.dropout), self.scale)
-
-    def own_cost(self, on: Slices) -> Cost:
-        # Products of one input add up their gradients before they all-reduce them.
-        shared = {(m.inputs, on.pieces(m.outputs)): m for _, m in self.body.find(Matrix)}
-        sums = total(
-            on.sum_activations(on.tokens * on.elements(m.inputs), *names(m.outputs))
-            for m in shared.values()
-        )
-        passes = Work(streamed=2 * on.stream + on.branch)
-        return Cost(on.stream if self.gain else 0, 0, passes, passes + sums)
 
 
 @dataclasses.dataclass(frozen=True)

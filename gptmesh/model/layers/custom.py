@@ -4,17 +4,14 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Callable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 from gptmesh.config import Config
 from gptmesh.config.plugins import registered
 from gptmesh.errors import InputError
-from gptmesh.model.cost import FLOAT, Cost, Slices, Work
-from gptmesh.model.layers.base import Layer, Tensor, Weight, WeightSpec, ops
-from gptmesh.model.layers.linear import flops_of
-
-if TYPE_CHECKING:
-    from gptmesh.model.scope import Scope
+from gptmesh.model.layers.base import Layer, Weight, WeightSpec
+from gptmesh.model.lazy import Tensor, ops
+from gptmesh.model.scope import Scope
 
 
 class Parameter(NamedTuple):
@@ -51,18 +48,6 @@ class CustomLayer(Layer):
     def forward(self, x: Tensor, scope: Scope) -> Tensor:
         values = {weight.name: weight.read(scope, x) for weight in self.weights}
         return ops.custom_layer(self.function, x, values)
-
-    def own_flops(self, n_ctx: int) -> float:
-        return sum(flops_of(w.spec) * w.spec.size for w in self.weights if w.spec.output_axes)
-
-    def own_cost(self, on: Slices) -> Cost:
-        """As if each token met each matrix once. The backward pass runs the function again."""
-        matrices = [weight.spec for weight in self.weights if weight.spec.output_axes]
-        x = on.tokens * on.n_embd
-        inner = (x + on.tokens * sum(spec.shape[-1] for spec in matrices)) * FLOAT
-        run = Work(flops=2 * on.tokens * sum(spec.size for spec in matrices), streamed=2 * inner)
-        gather = on.all_gather(x * on.itemsize, "embd")
-        return Cost(x * FLOAT, 2 * inner, run + gather, run * 3 + gather)
 
 
 def _weight(name: str, parameter: Parameter, where: str) -> Weight:

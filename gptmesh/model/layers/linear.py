@@ -4,14 +4,11 @@ from __future__ import annotations
 
 import dataclasses
 import math
-from typing import TYPE_CHECKING
 
 from gptmesh.config import Config
-from gptmesh.model.cost import FLOAT, Cost, NamedShape, Slices, Work, names
-from gptmesh.model.layers.base import Layer, Tensor, Weight, WeightSpec, ops
-
-if TYPE_CHECKING:
-    from gptmesh.model.scope import Scope
+from gptmesh.model.layers.base import Layer, NamedShape, Weight, WeightSpec
+from gptmesh.model.lazy import Tensor, ops
+from gptmesh.model.scope import Scope
 
 
 def embd(config: Config) -> NamedShape:
@@ -36,11 +33,6 @@ def kernel_spec(config: Config, inputs: NamedShape, outputs: NamedShape, std: fl
     return WeightSpec(inputs + outputs, std=std, decays=True, output_axes=len(outputs))
 
 
-def flops_of(spec: WeightSpec) -> int:
-    """For each element that a token meets: one product forward, and one or two backward."""
-    return 6 if spec.trainable else 4
-
-
 @dataclasses.dataclass(frozen=True)
 class Matrix(Weight):
     """A weight that every token is multiplied by: [..., inputs] to [..., outputs]."""
@@ -55,16 +47,6 @@ class Matrix(Weight):
 
     def __call__(self, x: Tensor, scope: Scope) -> Tensor:
         return ops.dense(x, self.read(scope, x), trainable=self.spec.trainable)
-
-    def own_flops(self, n_ctx: int) -> float:
-        return flops_of(self.spec) * self.spec.size
-
-    def own_cost(self, on: Slices) -> Cost:
-        """Split inputs cost an all-reduce here. `Branch` counts the one for split outputs."""
-        size = on.elements(self.spec.dims)
-        product = Work(flops=2 * on.tokens * size, streamed=size * FLOAT)
-        sums = on.sum_activations(on.tokens * on.elements(self.outputs), *names(self.inputs))
-        return Cost(0, 0, product + sums, product * (2 if self.spec.trainable else 1))
 
 
 @dataclasses.dataclass(frozen=True)

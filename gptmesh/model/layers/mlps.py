@@ -3,16 +3,13 @@
 from __future__ import annotations
 
 import dataclasses
-from typing import TYPE_CHECKING
 
 from gptmesh.config import Config
-from gptmesh.model.cost import FLOAT, Cost, NamedShape, Slices, Work
-from gptmesh.model.layers.base import Layer, Tensor, Weight, WeightSpec, ops
+from gptmesh.model.layers.base import Layer, NamedShape, Weight, WeightSpec
 from gptmesh.model.layers.custom import CustomLayer
-from gptmesh.model.layers.linear import Linear, Matrix, embd, flops_of, kernel_spec, output_std
-
-if TYPE_CHECKING:
-    from gptmesh.model.scope import Scope
+from gptmesh.model.layers.linear import Linear, Matrix, embd, kernel_spec, output_std
+from gptmesh.model.lazy import Tensor, ops
+from gptmesh.model.scope import Scope
 
 
 def mlp_of(config: Config, name: str) -> Layer:
@@ -46,13 +43,6 @@ class Mlp(Layer):
         else:
             hidden = ops.activate(y, bias, activation)
         return ops.add_bias(*self.down(hidden, scope))
-
-    def own_cost(self, on: Slices) -> Cost:
-        """Keeps what goes into the activation, and makes what comes out again."""
-        hidden = on.tokens * on.elements(self.up.kernel.outputs) * on.itemsize
-        kept = hidden * (2 if self.gate else 1)
-        once = Work(streamed=2 * (kept + hidden))
-        return Cost(kept, kept + hidden + 2 * on.stream, once, once * 2.5)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -93,24 +83,3 @@ class Experts(Layer):
         matrices = [matrix.read(scope, x) for matrix in self.matrices]
         activation, trainable = ops.activation(self.activation), self.matrices[0].spec.trainable
         return ops.cast(ops.experts(x, gates, matrices, activation, trainable))
-
-    def own_flops(self, n_ctx: int) -> float:
-        specs = [matrix.spec for matrix in self.matrices]
-        return sum(flops_of(spec) * self.top_k * spec.size // spec.shape[0] for spec in specs)
-
-    def own_cost(self, on: Slices) -> Cost:
-        """If tokens are routed evenly. The backward pass runs the experts again."""
-        (count, width, hidden), n_matrices = self.matrices[0].spec.shape, len(self.matrices)
-        experts, embd_shards, sequence = map(on.shards, ("experts", "embd", "sequence"))
-        rows, x, gates = on.tokens * self.top_k / experts, on.tokens * width, on.tokens * count
-        matrix = count // experts * width * hidden
-        weights, inner = n_matrices * matrix, rows * ((n_matrices - 1) * hidden + width) * FLOAT
-        run = Work(flops=2 * n_matrices * rows * width * hidden, streamed=4 * inner)
-        run += Work(streamed=weights * FLOAT)
-        sums = on.sum_activations(x / embd_shards, "experts")
-        sums += on.all_gather(x * on.itemsize, "embd")
-        routing = on.all_gather(gates * sequence * FLOAT, "sequence")
-        forward = run + sums + routing + on.all_gather(matrix * FLOAT, "embd") * n_matrices
-        backward = run * 3 + sums + routing + on.all_gather(gates * FLOAT, "experts")
-        kept = x * on.itemsize + (2 * gates + weights * (embd_shards > 1)) * FLOAT
-        return Cost(kept, 3 * inner + weights * FLOAT, forward, backward)

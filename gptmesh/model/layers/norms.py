@@ -3,16 +3,13 @@
 from __future__ import annotations
 
 import dataclasses
-from typing import TYPE_CHECKING
 
 from gptmesh.config import Config
-from gptmesh.model.cost import FLOAT, Cost, Slices, Work
-from gptmesh.model.layers.base import Layer, Tensor, Weight, ops
+from gptmesh.model.layers.base import Layer, Weight
 from gptmesh.model.layers.custom import CustomLayer
 from gptmesh.model.layers.linear import embd
-
-if TYPE_CHECKING:
-    from gptmesh.model.scope import Scope
+from gptmesh.model.lazy import Tensor, ops, tf
+from gptmesh.model.scope import Scope
 
 
 def norm_of(config: Config, name: str, dtype: str | None = None) -> Layer:
@@ -27,13 +24,6 @@ def norm_of(config: Config, name: str, dtype: str | None = None) -> Layer:
     return Norm(name, gain, bias, not config.rms_norm, config.norm_epsilon, dtype)
 
 
-def _norm_cost(on: Slices, n_statistics: int) -> Cost:
-    """The result is not kept, but made again for the backward pass."""
-    once = Work(streamed=on.stream + on.branch)
-    once += on.all_reduce(on.tokens * FLOAT, "embd") * n_statistics
-    return Cost(on.stream, 3 * on.stream, once, once * 2)
-
-
 @dataclasses.dataclass(frozen=True)
 class Norm(Layer):
     """LayerNorm over the last dimension if it is `centred`, and else RMSNorm."""
@@ -46,11 +36,8 @@ class Norm(Layer):
 
     def forward(self, x: Tensor, scope: Scope) -> Tensor:
         gain, bias = self.gain.read(scope, x), [self.bias.read(scope, x)] if self.bias else []
-        dtype = scope.type_or_own(self.dtype)
+        dtype = tf.as_dtype(self.dtype or scope.precision)
         return ops.norm(x, gain, bias, centred=self.centred, epsilon=self.epsilon, dtype=dtype)
-
-    def own_cost(self, on: Slices) -> Cost:
-        return _norm_cost(on, 1 + self.centred)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -61,10 +48,9 @@ class Cast(Layer):
     dtype: str | None = None
 
     def forward(self, x: Tensor, scope: Scope) -> Tensor:
-        return ops.cast(self.norm(x, scope) if self.norm else x, scope.type_or_own(self.dtype))
-
-    def own_cost(self, on: Slices) -> Cost:
-        return Cost() if self.norm else _norm_cost(on, 0)
+        return ops.cast(
+            self.norm(x, scope) if self.norm else x, tf.as_dtype(self.dtype or scope.precision)
+        )
 
 
 @dataclasses.dataclass(frozen=True)
@@ -87,8 +73,3 @@ class HeadNorm(Layer):
         if not self.across_heads:
             return self.norm(x, scope)
         return ops.split_heads(self.norm(ops.join_heads(x), scope), x.shape[-1])
-
-    def cost(self, on: Slices) -> Cost:
-        sums = on.all_reduce(on.tokens * FLOAT, "heads") * self.across_heads
-        kept = on.tokens * on.size("heads", self.n_heads) * self.width * on.itemsize
-        return Cost(kept, 0, sums, sums * 2)

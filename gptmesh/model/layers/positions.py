@@ -4,24 +4,21 @@ from __future__ import annotations
 
 import dataclasses
 import math
-from typing import TYPE_CHECKING
 
 import numpy as np
 
 from gptmesh.config import Config
 from gptmesh.config.nested import RotaryScaling
-from gptmesh.model.cost import Cost, Slices, Work
-from gptmesh.model.layers.base import Layer, Tensor, Weight, ops
+from gptmesh.model.layers.base import Layer, Weight
 from gptmesh.model.layers.linear import embd
 from gptmesh.model.layers.tables import TokenTable
-
-if TYPE_CHECKING:
-    from gptmesh.model.scope import Scope
+from gptmesh.model.lazy import Tensor, ops
+from gptmesh.model.scope import Scope, Tokens
 
 
 @dataclasses.dataclass(frozen=True)
 class Embedding(Layer):
-    """Ids and positions [batch, sequence] to float32 [batch, sequence, embd]."""
+    """Tokens to float32 [batch, sequence, embd]."""
 
     table: TokenTable
     positions: Layer | None
@@ -35,16 +32,11 @@ class Embedding(Layer):
         scale = math.sqrt(config.n_embd) if config.scale_embedding else 1.0
         return Embedding("", TokenTable.of(config, "wte"), positions, scale, config.embed_dropout)
 
-    def forward(self, x: tuple[Tensor, Tensor], scope: Scope) -> Tensor:
-        ids, positions = x
-        y = ops.scale(self.table(ids, scope), self.scale)
+    def forward(self, x: Tokens, scope: Scope) -> Tensor:
+        y = ops.scale(self.table(x.ids, scope), self.scale)
         if self.positions:
-            y += self.positions(positions, scope)
+            y += self.positions(x.positions, scope)
         return ops.drop(y, scope.dropout("embedding", self.dropout))
-
-    def own_cost(self, on: Slices) -> Cost:
-        lookup = Work(streamed=3 * on.stream)
-        return Cost(0, 0, lookup + on.all_reduce(on.stream, "vocab"), lookup)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -58,9 +50,6 @@ class LearnedPositions(Layer):
 
     def forward(self, x: Tensor, scope: Scope) -> Tensor:
         return ops.lookup(self.table.read(scope, x), x)
-
-    def own_cost(self, on: Slices) -> Cost:
-        return Cost(forward=on.all_reduce(on.stream, "embed_sequence"))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -95,10 +84,10 @@ class Rotary(Layer):
     scaling: RotaryScaling | None
 
     @staticmethod
-    def of(config: Config, layer: int, kind: str) -> Rotary | None:
+    def of(config: Config, layer: int) -> Rotary | None:
         if not config.rotary_emb or layer in config.no_rotary_layers:
             return None
-        if kind == "local" and config.rotary_base_local:
+        if config.layer_attention[layer] == "local" and config.rotary_base_local:
             return Rotary("", config.rotary_width, config.rotary_base_local, None)
         return Rotary("", config.rotary_width, config.rotary_base, config.rotary_scaling)
 

@@ -3,14 +3,12 @@
 from __future__ import annotations
 
 import dataclasses
-from typing import TYPE_CHECKING
 
 from gptmesh.config import Config
-from gptmesh.model.layers.base import Layer, Tensor, Weight, WeightSpec, ops
+from gptmesh.model.layers.base import Layer, Weight, WeightSpec
 from gptmesh.model.layers.linear import embd
-
-if TYPE_CHECKING:
-    from gptmesh.model.scope import Scope
+from gptmesh.model.lazy import Tensor, ops
+from gptmesh.model.scope import Scope
 
 
 @dataclasses.dataclass(frozen=True)

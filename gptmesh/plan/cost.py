@@ -1,4 +1,4 @@
-"""The units in which layers state their cost: what one device keeps, computes and sends."""
+"""The units of cost: what one device keeps, computes and sends."""
 
 import dataclasses
 import math
@@ -6,11 +6,10 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from gptmesh.config import DIMENSIONS, Config
-from gptmesh.mesh.tiling import Tiling
+from gptmesh.mesh.tiling import Tiling, count_microbatches
+from gptmesh.model.layers.base import NamedShape
 
 FLOAT = 4
-
-NamedShape = tuple[tuple[str, int], ...]
 
 
 class Transfer(NamedTuple):
@@ -134,15 +133,3 @@ class Slices:
             return Work()
         axes = frozenset(self._rules[name] for name in split if name in self._rules)
         return Work(transfers=(Transfer(n_bytes * (n - 1) / n, n - 1, axes, all_to_all),))
-
-
-def count_microbatches(config: Config) -> int:
-    """The fewest equal parts of a replica's rows that keep to `tokens_per_mb_per_replica`."""
-    rows = config.train_batch_size // config.shards("batch")
-    most_rows = max(1, (config.tokens_per_mb_per_replica or rows * config.n_ctx) // config.n_ctx)
-    return rows // max(n for n in divisors(rows) if n <= most_rows)
-
-
-def divisors(number: int) -> list[int]:
-    small = [n for n in range(1, math.isqrt(number) + 1) if number % n == 0]
-    return sorted({*small, *(number // n for n in small)})

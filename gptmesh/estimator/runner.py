@@ -1,0 +1,108 @@
+"""One graph and one session, in which every step shares one copy of the weights."""
+
+import contextlib
+import gc
+import sys
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from gptmesh.cluster.job import Job
+from gptmesh.estimator.restore import bind_model
+from gptmesh.mesh.session import open_session
+from gptmesh.mesh.variables import VariableStore
+from gptmesh.runs.checkpoint import Piece, Snapshot
+from gptmesh.runtime import tf
+from gptmesh.tf_private import abandon_session
+from gptmesh.waiting import waiting
+
+
+class Inputs:
+    """Placeholders for a nest of arrays, whose sizes may vary. A None in it stays None."""
+
+    def __init__(self, example: Any) -> None:
+        def placeholder(value: Any) -> tf.Tensor | None:
+            if value is None:
+                return None
+            return tf.compat.v1.placeholder(np.asarray(value).dtype, [None] * np.ndim(value))
+
+        self.tensors = tf.nest.map_structure(placeholder, example)
+        self._leaves, self._has_run = _leaves(self.tensors), False
+
+    def feed(self, arrays: Any) -> dict[tf.Tensor, Any]:
+        return dict(zip(self._leaves, _leaves(arrays), strict=True))
+
+    def announcing(self, what: str) -> contextlib.AbstractContextManager[Any]:
+        """For a run on these inputs. Only the first is announced, as it is the one to compile."""
+        has_run, self._has_run = self._has_run, True
+        return contextlib.nullcontext() if has_run else waiting(f"Compiling and running {what}")
+
+
+class Runner:
+    def __init__(self, params: Mapping[str, Any]) -> None:
+        self.params, self.job = dict(params), Job.of(params)
+        self.graph = tf.Graph()
+        with self.graph.as_default():
+            self.store = VariableStore.of_default_graph()
+        with waiting("Starting the devices"):
+            self.session = open_session(self.graph, self.params["config"], self.job)
+
+    def build(
+        self, purpose: str, step: Callable[..., Any], *examples: Any, reference: bool = False
+    ) -> Callable[..., Any]:
+        """`step(model, *tensors)` as a function of arrays like `examples`.
+
+        With `reference`, the model has the second model that its objective compares with.
+        """
+        with self.building(purpose):
+            inputs = Inputs(examples)
+            model, hooks = bind_model(self.params, reference=reference)
+            outputs = step(model, *inputs.tensors)
+        return lambda *arrays: self.run(outputs, inputs, arrays, hooks)
+
+    @contextlib.contextmanager
+    def building(self, purpose: str) -> Iterator[None]:
+        # Building a graph makes no garbage, and each collection would walk all of TensorFlow.
+        was_collecting = gc.isenabled()
+        gc.disable()
+        try:
+            with waiting(f"Building the {purpose} graph"), self.graph.as_default():
+                yield
+        finally:
+            if was_collecting:
+                gc.enable()
+
+    def start(self, hooks: Sequence[Any]) -> None:
+        with self.graph.as_default():
+            for hook in hooks:
+                hook.begin()
+            for hook in hooks:
+                hook.after_create_session(self.session, None)
+
+    def run(self, outputs: Any, inputs: Inputs, arrays: Any, hooks: Sequence[Any] = ()) -> Any:
+        """For a batch that every process has whole. `hooks` first load any missing weights."""
+        feeds = inputs.feed(arrays)
+        with self.job.depending_on_others():
+            self.job.require_same_input(feeds.values())
+            self.start(hooks)
+            with inputs.announcing("the first batch"):
+                return self.session.run(outputs, feeds)
+
+    def restore(self, snapshot: Snapshot) -> None:
+        """Makes later calls use these weights."""
+        self.params["start"] = snapshot
+        self.store.loaded.clear()
+
+    def fetch_variables(self) -> Iterator[Piece]:
+        return self.store.fetch(self.session, self.store.variables)
+
+    def close(self) -> None:
+        if isinstance(sys.exc_info()[1], MemoryError):
+            # TensorFlow then counts the failed call as running, and would wait for it without end.
+            abandon_session(self.session)
+        self.session.close()
+
+
+def _leaves(nest: Any) -> list[Any]:
+    return [leaf for leaf in tf.nest.flatten(nest) if leaf is not None]
