@@ -110,7 +110,7 @@ setup(
         "mlflow": MLFLOW,
         "benchmarks": [*PEERS, *FINE_TUNING_PEERS, "jax", "matplotlib"],
         "test": [
-            *(*TEST_TOOLS, "tensorboard", "accelerate", *DATASETS, "jax"),
+            *(*TEST_TOOLS, "tensorboard", "accelerate", *DATASETS, "jax", "openai"),
             *(*PEERS, *FINE_TUNING_PEERS, *HARNESS, *WANDB, *MLFLOW, *S3, "moto[server]>=5"),
         ],
         "lint": ["ruff", "mypy", "import-linter", "clang-format~=23.1.0", "clang-tidy~=23.1.0"],

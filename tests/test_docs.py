@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import shlex
 import shutil
 import subprocess
 import sys
@@ -11,9 +12,10 @@ from pathlib import Path
 import pytest
 import zstandard
 
-from tests.chat_data import CHATML, conversations, preferences, save_chat_model, write_rows
+from tests.chat_data import CHATML, conversations, preferences, save_chat_model, turn, write_rows
 from tests.forked import start, status_of
 from tests.helpers import TEXT, TEXT_RUN
+from tests.interop import llama_cpp
 from tests.interop.tiny_models import save_their_model, their_model
 from tests.processes import in_private_network
 
@@ -28,7 +30,7 @@ NOT_RUN = (
     "gptmesh.harness",  # It fetches a task's data; test_real_models.py gives it local tasks.
     "--tpu ",
 )
-# Stands in for the command, and makes each job short. It only notes the words and the input of one
+# Replaces the command, and makes each job short. It only notes the words and the input of one
 # that starts no job, which then runs without a new import of TensorFlow.
 SHORTENED = """\
 set -euo pipefail
@@ -127,7 +129,8 @@ def write_gpt_neo_checkpoint(folder):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    "page", [name for name in PAGES if commands(name) + blocks(name, "python")]
+    "page",
+    [name for name in PAGES if name != "serving" and commands(name) + blocks(name, "python")],
 )
 def test_a_pages_commands_and_programs_run(page, readers_files, request, tmp_path, monkeypatch):
     folder = shutil.copytree(readers_files, tmp_path / "project")
@@ -158,3 +161,31 @@ def test_a_pages_commands_and_programs_run(page, readers_files, request, tmp_pat
             assert status_of(started) == 0, log.read_text()
             words.unlink()
     run(sys.executable, "-c", program)
+
+
+@pytest.mark.slow
+def test_an_openai_client_gets_the_trained_answer_from_llama_server(tmp_path, monkeypatch, capsys):
+    llama_cpp.require("llama-server")
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    base = save_chat_model(tmp_path / "base", intermediate_size=64)
+    answers = {"Name a river.": "The Nile.", "Name a sea.": "Baltic!"}
+    rows = [{"messages": [turn("user", q), turn("assistant", a)]} for q, a in answers.items()]
+    data = write_rows(tmp_path / "chats.jsonl", rows)
+    keys = {"init_from": base, "lora_rank": 0, "lora_alpha": "null", "lr": 0.01, "n_ctx": 128}
+    keys |= {"train_steps": 100, "eval_fraction": 0, "eval_steps": 0}
+    settings = (f"--set={key}={value}" for key, value in keys.items())
+    log = tmp_path / "log"
+    assert status_of(start("train", "chat", "--data", data, *settings, log=log)) == 0, (
+        log.read_text()
+    )
+
+    port = llama_cpp.free_port()
+    export, serve, program = (
+        text.replace("8080", str(port))
+        for text in commands("serving") + blocks("serving", "python")
+    )
+    assert status_of(start(*shlex.split(export)[1:], log=log)) == 0, log.read_text()
+    with llama_cpp.serving(shlex.split(serve), port):
+        exec(program, {})
+    assert capsys.readouterr().out == "The Nile.\n"

@@ -1,9 +1,13 @@
 """llama.cpp's programs, as the judge of a GGUF file."""
 
+import contextlib
+import http.client
 import json
 import re
 import shutil
+import socket
 import subprocess
+import time
 
 import numpy as np
 import pytest
@@ -12,9 +16,13 @@ import pytest
 EXACT = ("-ctk", "f32", "-ctv", "f32", "-fa", "off", "-t", 1, "--no-warmup", "-fit", "off")
 
 
-def run(program, model, *options):
+def require(program):
     if not shutil.which(program):
         pytest.skip(f"{program} is not on the PATH")
+
+
+def run(program, model, *options):
+    require(program)
     command = [program, "-m", *map(str, (model, *options))]
     done = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, timeout=300)
     output, log = (x.decode(errors="replace") for x in (done.stdout, done.stderr))
@@ -63,3 +71,31 @@ def chat_ids(model, question):
     command = "llama-completion", model, "-p", question, *chat, *EXACT
     _, log = run_until_it_prints("sampling time", *command)
     return [int(x) for x in re.findall(r"(\d+) -> '", log)]
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        return listener.getsockname()[1]
+
+
+def _is_ready(port):
+    with contextlib.closing(http.client.HTTPConnection("127.0.0.1", port, timeout=60)) as client:
+        try:
+            client.request("GET", "/health")
+            return client.getresponse().status == 200
+        except OSError:
+            return False
+
+
+@contextlib.contextmanager
+def serving(command, port):
+    """Runs a `llama-server` command, and waits until it has loaded the model."""
+    with subprocess.Popen(command, stdin=subprocess.DEVNULL) as server:
+        try:
+            deadline = time.monotonic() + 300
+            while not _is_ready(port):
+                assert server.poll() is None and time.monotonic() < deadline
+                time.sleep(0.1)
+            yield
+        finally:
+            server.kill()
