@@ -64,7 +64,7 @@ class WithPlugins(reference_model.Reference):
 
     def softmax_attention(self, q, k, v, name, kind):
         slopes = torch.tensor([1 / 4, 1 / 16, 1 / 64, 1 / 256], dtype=q.dtype)[:, None, None]
-        bias = (slopes * (self.places - self.places[:, None])).expand(len(q), -1, -1, -1)
+        bias = (slopes * (self.positions - self.positions[:, None])).expand(len(q), -1, -1, -1)
         mask = bias.masked_fill(self.hidden_keys(kind), -torch.inf)
         heads = (x.transpose(1, 2) for x in (q, k, v))
         return F.scaled_dot_product_attention(*heads, mask).transpose(1, 2)
