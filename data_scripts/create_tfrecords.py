@@ -2,7 +2,8 @@
 
 import sys
 
-from gptmesh.cli.neo_scripts import create_tfrecords
+from gptmesh.cli.main import main
+from gptmesh.neo.scripts import create_tfrecords
 
 if __name__ == "__main__":
-    sys.exit(create_tfrecords(sys.argv[1:]))
+    sys.exit(main(translate=create_tfrecords))

@@ -2,7 +2,8 @@
 
 import sys
 
-from gptmesh.cli.neo_scripts import train_tokenizer
+from gptmesh.cli.main import main
+from gptmesh.neo.scripts import train_tokenizer
 
 if __name__ == "__main__":
-    sys.exit(train_tokenizer(sys.argv[1:]))
+    sys.exit(main(translate=train_tokenizer))

@@ -108,13 +108,14 @@ def import_model(
     source: Path, output: Path, *, config: Path | None = None, resume: bool = False, **keys: Any
 ) -> None:
     """Makes a run folder from a Hugging Face model, or a GPT-Neo checkpoint and its `config`."""
-    importing.import_model(
-        _path("source", source),
-        _path("output", output),
-        None if config is None else _path("config", config),
-        None if resume is None else _switch("resume", resume),
-        _as_overrides(keys),
-    )
+    paths, overrides = (_path("source", source), _path("output", output)), _as_overrides(keys)
+    keep = None if resume is None else _switch("resume", resume)
+    if config is None:
+        importing.import_model(*paths, bool(keep), overrides)
+    else:
+        from gptmesh.neo.checkpoint import import_checkpoint
+
+        import_checkpoint(*paths, _path("config", config), keep, overrides)
 
 
 @python_api()

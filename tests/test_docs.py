@@ -116,7 +116,7 @@ def quickstart_run(tmp_path_factory):
 
 
 def write_gpt_neo_checkpoint(folder):
-    from tests.interop.test_neo_import import CONFIG, neo_variables, save
+    from tests.neo.test_checkpoint import CONFIG, neo_variables, save
 
     variables = neo_variables(their_model("gpt_neo"))
     slots = {name + end: abs(x) for name, x in variables.items() for end in ("/adam_m", "/adam_v")}

@@ -21,6 +21,13 @@ def run(args: argparse.Namespace) -> None:
     from gptmesh.model.weights import count_parameters
     from gptmesh.runs.importing import import_model
 
-    model = import_model(args.source, args.output, args.config, args.resume, args.overrides)
+    if args.config:
+        from gptmesh.neo.checkpoint import import_checkpoint
+
+        model = import_checkpoint(
+            args.source, args.output, args.config, args.resume, args.overrides
+        )
+    else:
+        model = import_model(args.source, args.output, args.resume, args.overrides)
     size = count_parameters(model.config)
     terminal.write(f"{args.output}: {size:,} parameters, at step {model.snapshot.step}\n")

@@ -11,9 +11,10 @@ import sys
 from collections.abc import Callable, Sequence
 
 from gptmesh import __version__
-from gptmesh.cli import arguments, early_check, gpt_neo
-from gptmesh.cli.terminal import Parser, flush_or_discard, printable
+from gptmesh.cli import arguments, early_check
+from gptmesh.cli.terminal import Parser, flush_or_discard, printable, write
 from gptmesh.errors import GptMeshError, InputError
+from gptmesh.neo import Translation, command_line
 
 COMMANDS = (
     *("quickstart", "train", "eval", "predict", "chat", "prepare", "tokenizer"),
@@ -63,15 +64,18 @@ def build_parser() -> argparse.ArgumentParser:
     return parser
 
 
-def main(argv: Sequence[str] | None = None) -> int:
+def main(
+    argv: Sequence[str] | None = None,
+    translate: Callable[[Sequence[str], Parser], Translation] = command_line.translate,
+) -> int:
+    """`translate` is one of GPT-Neo's programs."""
     words = sys.argv[1:] if argv is None else argv
-    return run_command(lambda: _dispatch(words))
+    return run_command(lambda: _dispatch(translate(words, Parser())))
 
 
-def _dispatch(words: Sequence[str] | None) -> int | None:
-    if words and gpt_neo.is_meant(words):
-        words = gpt_neo.translate(gpt_neo.build_parser().parse_args(words))
-    if words is None:
+def _dispatch(words: Translation) -> int | None:
+    if isinstance(words, str):
+        write(words)
         return 0
     args = build_parser().parse_args(words, argparse.Namespace(words=words))
     for name in getattr(args, "plugins", ()):

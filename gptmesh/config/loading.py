@@ -19,14 +19,6 @@ _PACKAGE = Path(__file__).resolve().parents[1]
 _SHIPPED_FOLDERS = (_PACKAGE / "configs", _PACKAGE.parent / "configs")
 _DICT_NAME, _DICT_MODEL_PATH = "config dict", "runs/untitled"
 
-# GPT-Neo's defaults, where they differ from gptmesh's. They fill in a config written for it.
-NEO_DEFAULTS = {
-    "bias_correction": False,
-    "scale_attention": False,
-    "qkv_bias": False,
-    "lr_decay": "none",
-}
-
 
 @dataclasses.dataclass(frozen=True)
 class ConfigValues:

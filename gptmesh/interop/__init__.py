@@ -1,1 +1,1 @@
-"""Other formats, in and out: Hugging Face, GPT-Neo, SavedModel and Keras."""
+"""Other formats, in and out: Hugging Face, PEFT, GGUF, SavedModel and Keras."""

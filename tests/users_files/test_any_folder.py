@@ -8,7 +8,8 @@ from pathlib import Path
 import pytest
 
 import gptmesh
-from gptmesh.cli import neo_scripts
+from gptmesh.cli.main import main
+from gptmesh.neo import scripts
 from tests.chat_data import conversations, preferences, save_chat_model, write_rows
 from tests.helpers import TEXT, contents
 from tests.sizes import sized
@@ -120,8 +121,8 @@ def run(cli, capsys, command, inputs, user):
     """Gives the exit status, once it is clear that the user has lost nothing."""
     out = user.random.choice(["", "file://"]) + str(user.root / "out")
     name, *words = command.format(**inputs, out=out).split()
-    if hasattr(neo_scripts, name):
-        status, errors = getattr(neo_scripts, name)(words), capsys.readouterr().err
+    if hasattr(scripts, name):
+        status, errors = main(words, getattr(scripts, name)), capsys.readouterr().err
     else:
         status, _, errors = cli(name, *words)
     assert user.lost() == [], (command, out, errors)

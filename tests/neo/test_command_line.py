@@ -9,11 +9,11 @@ from pathlib import Path
 
 import pytest
 
-from gptmesh.cli import gpt_neo
-from gptmesh.cli.main import build_parser
-from gptmesh.cli.neo_scripts import create_tfrecords
+from gptmesh.cli.main import build_parser, main
+from gptmesh.cli.terminal import Parser
 from gptmesh.config import load_config
-from gptmesh.config.loading import NEO_DEFAULTS
+from gptmesh.neo import DEFAULTS, command_line
+from gptmesh.neo.scripts import create_tfrecords
 from gptmesh.tokenizer import load_tokenizer
 from tests.helpers import TEXT, TEXT_RUN, command, logged
 from tests.sizes import sized
@@ -35,7 +35,7 @@ def project(tmp_path, monkeypatch):
         Path(f"text/{number}.txt").write_text(TEXT[:130], "utf-8")
     load_tokenizer("bytes").save("bytes.json")
     flags = "--input_dir text --name mine --encoder_path bytes.json --write_dataset_config"
-    assert create_tfrecords([*flags.split(), "--chunk_size", "16"]) == 0
+    assert main([*flags.split(), "--chunk_size", "16"], create_tfrecords) == 0
     edit("configs/dataset_configs/mine.json", eval_path="tfrecords/mine_*.tfrecords")
     keys = {"datasets": [["mine", None, None, None]], "model_path": "run", "train_steps": 2}
     Path("configs/tiny.json").write_text(json.dumps(TEXT_RUN | keys | {"eval_steps": 1}))
@@ -47,7 +47,7 @@ def edit(path, **changes):
 
 def translated(*words):
     """The parsed command that GPT-Neo's words become."""
-    ours = gpt_neo.translate(gpt_neo.build_parser().parse_args(words))
+    ours = command_line.translate(words, Parser())
     return build_parser().parse_args(ours)
 
 
@@ -55,7 +55,7 @@ def translated(*words):
 def test_its_flags_train_sample_evaluate_and_export(cli):
     status, _, errors = cli("--model", "tiny", "--steps_per_checkpoint", 1, "--sacred_id", 7)
     assert status == 0 and "--sacred_id has no effect" in errors
-    assert NEO_DEFAULTS.items() <= load_config("run").to_dict().items()
+    assert DEFAULTS.items() <= load_config("run").to_dict().items()
     assert sorted(os.listdir("run/checkpoints")) == ["step-1", "step-2"]
 
     Path("prompt.txt").write_text("Once upon")
@@ -130,7 +130,9 @@ def test_a_config_elsewhere_finds_its_dataset_in_the_configs_folder(cli):
 def test_control_characters_in_a_sample_reach_a_real_terminal_escaped():
     Path("text/0.txt").write_text("\x1b]0;title\x07\x9b" * 99, "utf-8")
     flags = "--input_dir text --name raw --encoder_path bytes.json --minimum_size 200"
-    assert create_tfrecords([*flags.split(), "--chunk_size=16", "--write_dataset_config"]) == 0
+    assert (
+        main([*flags.split(), "--chunk_size=16", "--write_dataset_config"], create_tfrecords) == 0
+    )
     ours, theirs = pty.openpty()
     arguments = command("--model", "tiny", "--check_dataset", "--set", "datasets=raw")
     environment = os.environ | {"PYTHONPATH": str(Path(__file__).parents[2])}

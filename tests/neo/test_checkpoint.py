@@ -2,9 +2,9 @@ import numpy as np
 import pytest
 
 import gptmesh
-from gptmesh.config.loading import NEO_DEFAULTS
-from gptmesh.interop.neo_import import open_neo_checkpoint
 from gptmesh.model.weights import weight_shapes
+from gptmesh.neo import DEFAULTS
+from gptmesh.neo.checkpoint import open_neo_checkpoint
 from gptmesh.runtime import tf
 from tests.helpers import stored_arrays, write_run_inputs
 from tests.interop.tiny_models import (
@@ -17,7 +17,7 @@ from tests.interop.tiny_models import (
     tiny_config,
 )
 
-CONFIG = tiny_config(**LOCAL, **NEO_DEFAULTS)
+CONFIG = tiny_config(**LOCAL, **DEFAULTS)
 
 
 def neo_variables(model):

@@ -10,9 +10,10 @@ from pathlib import Path
 import pytest
 import zstandard
 
-from gptmesh.cli.neo_scripts import create_tfrecords, train_tokenizer
+from gptmesh.cli.main import main
 from gptmesh.data.datasets import find_dataset
 from gptmesh.errors import InputError
+from gptmesh.neo.scripts import create_tfrecords, train_tokenizer
 from gptmesh.runtime import tf
 from gptmesh.tokenizer import load_tokenizer
 from tests.data.reading import read_documents
@@ -46,7 +47,7 @@ def project(tmp_path, monkeypatch):
 
 def create(flags):
     common = "--input_dir text --encoder_path bytes.json --name x --minimum_size 3"
-    return create_tfrecords(f"{common} {flags}".split())
+    return main(f"{common} {flags}".split(), create_tfrecords)
 
 
 def records():
@@ -122,10 +123,10 @@ def test_nothing_is_overwritten_and_a_failure_leaves_no_record(capsys):
 
 def test_the_tokenizer_script_leaves_its_output_folder_as_it_is():
     flags = ["--base_dir", "text", "--output_dir", "text", "--vocab_size", "300"]
-    assert train_tokenizer(flags) == 0
+    assert main(flags, train_tokenizer) == 0
     tokenizer = load_tokenizer("text/byte-level-bpe.tokenizer.json")
     assert len(tokenizer.encode("thirteen")) == 1 < len(tokenizer.encode("eleven"))
-    assert train_tokenizer([*flags, "--file_type", "txt"]) == 2
+    assert main([*flags, "--file_type", "txt"], train_tokenizer) == 2
     assert Path("text/a.txt").read_text() == TEXTS[0]
 
 

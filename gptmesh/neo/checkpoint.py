@@ -1,22 +1,32 @@
 """Reads the TensorFlow checkpoints that GPT-Neo's own trainer writes."""
 
 import contextlib
-import dataclasses
+import logging
 import math
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 
 from gptmesh import storage
-from gptmesh.config import KEYS, SHAPE_KEYS, Config
-from gptmesh.config.loading import NEO_DEFAULTS
+from gptmesh.config import KEYS, SHAPE_KEYS, Config, read_config_values
 from gptmesh.config.messages import show
+from gptmesh.data.datasets import find_dataset, find_description
 from gptmesh.errors import InputError
 from gptmesh.interop.lazy_weights import LazyWeights
-from gptmesh.model.weights import Shape, Weights, weight_shapes
+from gptmesh.model.weights import Shape, weight_shapes
+from gptmesh.neo import DEFAULTS
+from gptmesh.publishing import require_empty
+from gptmesh.runs.checkpoint import Snapshot
+from gptmesh.runs.importing import write_run
+from gptmesh.runs.sources import StoredModel
 from gptmesh.runtime import tf
+from gptmesh.tokenizer import Tokenizer, load_tokenizer
+from gptmesh.waiting import waiting
 
+logger = logging.getLogger(__name__)
+
+_GPT2_VOCABULARIES = range(50257, 50305)  # As it is, or padded to a multiple of 128.
 # The options under which GPT-Neo's trainer and gptmesh compute the same from the same weights.
 _SHARED_KEYS = (
     *("n_layer", "n_head", "n_embd", "n_inner", "n_ctx", "n_vocab", "attention_types"),
@@ -29,16 +39,61 @@ _SLOTS = ("/adam_m", "/adam_v")
 _ADAFACTOR_SLOT = re.compile(r".*_slot_(v|vr|vc|m)")
 
 
-@dataclasses.dataclass(frozen=True)
-class NeoCheckpoint:
-    """`weights` has `<weight>/adam_m` and `<weight>/adam_v` too, if the checkpoint has."""
+def import_checkpoint(
+    source: str, output: str, config_file: str, resume: bool | None, overrides: Sequence[str]
+) -> StoredModel:
+    """`resume` keeps its optimizer state and step. None keeps them if it has such state."""
+    require_empty(output)
+    model = _open(source, config_file, overrides)
+    has_slots = "wte/adam_m" in model.snapshot.weights.shapes
+    if resume and not has_slots:
+        raise InputError(f"{source}: has no optimizer slots to resume with. Drop --resume.")
+    return write_run(model, output, has_slots if resume is None else resume, overrides)
 
-    weights: Weights
-    step: int
+
+def _open(source: str, config_file: str, overrides: Sequence[str]) -> StoredModel:
+    given = read_config_values(config_file, overrides)
+    config = given.build(**DEFAULTS)
+    with waiting(f"Opening {source}"):
+        checkpoint = open_neo_checkpoint(source, config)
+    shapes = checkpoint.weights.shapes
+    tokenizer = _tokenizer(config, "tokenizer" in given.values, shapes["wte"][0])
+    if tokenizer.n_vocab > shapes["wte"][0]:
+        raise InputError(
+            f"{config_file}: its tokenizer has {tokenizer.n_vocab} ids, but the model only "
+            f"{shapes['wte'][0]}. Name the model's own with --set tokenizer=FILE."
+        )
+    config = config.replace(n_vocab=shapes["wte"][0], eos_id=tokenizer.eos_id)
+    return StoredModel(config, tokenizer, checkpoint)
 
 
-def open_neo_checkpoint(path: str, config: Config) -> NeoCheckpoint:
-    """Opens a checkpoint by its prefix, or a folder's newest, and checks it against `config`."""
+def _tokenizer(config: Config, named: bool, n_vocab: int) -> Tokenizer:
+    """The one named by `tokenizer` or by the first dataset config, else GPT-2's if that fits."""
+    if named:
+        return load_tokenizer(config.tokenizer, config.eos_id)
+    reason = f"{config.source}: names no tokenizer."
+    for ref in config.datasets[:1]:
+        try:
+            find_description(ref.name, config.config_dir)
+        except InputError as error:  # EleutherAI's checkpoints come without theirs.
+            reason = str(error)
+            break
+        if (dataset := find_dataset(ref.name, config.config_dir, need_train=False)).tokenizer:
+            return load_tokenizer(dataset.tokenizer, dataset.eos_id)
+    if n_vocab not in _GPT2_VOCABULARIES:
+        raise InputError(
+            f"{reason} The model's {n_vocab:,} ids are not GPT-2's, so name its tokenizer with "
+            "--set tokenizer=FILE."
+        )
+    logger.warning("%s Using GPT-2's tokenizer; --set tokenizer=FILE names another.", reason)
+    return load_tokenizer("openai-community/gpt2")
+
+
+def open_neo_checkpoint(path: str, config: Config) -> Snapshot:
+    """Opens a checkpoint by its prefix, or a folder's newest, and checks it against `config`.
+
+    The weights include `<weight>/adam_m` and `<weight>/adam_v`, if the checkpoint has them.
+    """
     _refuse_other_options(config)
     prefix = _find_prefix(path)
     with _reading(prefix):
@@ -64,13 +119,13 @@ def open_neo_checkpoint(path: str, config: Config) -> NeoCheckpoint:
     with _reading(prefix):
         step = int(reader.get_tensor("global_step")) if "global_step" in stored else _step(prefix)
     all_shapes = {name + end: shape for name, shape in shapes.items() for end in suffixes}
-    return NeoCheckpoint(LazyWeights(all_shapes, load), step)
+    return Snapshot(LazyWeights(all_shapes, load), step)
 
 
 def _refuse_other_options(config: Config) -> None:
     values = config.to_dict()
     for key in SHAPE_KEYS:
-        plain = NEO_DEFAULTS.get(key, KEYS[key].default)
+        plain = DEFAULTS.get(key, KEYS[key].default)
         if key not in _SHARED_KEYS and getattr(config, key) != plain:
             raise InputError(
                 f'{config.source}: "{key}" is {show(values[key])}, which GPT-Neo\'s trainer lacks '

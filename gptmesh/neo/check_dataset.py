@@ -2,7 +2,6 @@
 
 import logging
 
-from gptmesh.cli import terminal
 from gptmesh.config import Config
 from gptmesh.data import Corpus, open_corpus
 from gptmesh.errors import InputError
@@ -14,11 +13,11 @@ logger = logging.getLogger(__name__)
 _ROWS = 4
 
 
-def print_samples(config: Config) -> None:
+def first_rows(config: Config) -> str:
     corpus = open_corpus(config, caches=None)
     tokenizer = _tokenizer(corpus)
     corpus.log_notes(tokenizer)
-    terminal.write(
+    shown = (
         f"{corpus.n_train_tokens:,} training tokens, a vocabulary of {corpus.n_vocab:,}, "
         f"end-of-text id {corpus.eos_id}\n"
     )
@@ -27,9 +26,8 @@ def print_samples(config: Config) -> None:
         ids = tokens.tolist()
         text = _decode(tokenizer, ids) if tokenizer else " ".join(map(str, ids))
         scored = (labels >= 0).sum()
-        terminal.write_sample(
-            f"\n--- row {number}: {len(ids):,} tokens, {scored:,} scored ---\n{text}\n"
-        )
+        shown += f"\n--- row {number}: {len(ids):,} tokens, {scored:,} scored ---\n{text}\n"
+    return shown
 
 
 def _tokenizer(corpus: Corpus) -> Tokenizer | None:

@@ -9,28 +9,29 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 from gptmesh import storage
-from gptmesh.cli import arguments, terminal
 from gptmesh.errors import InputError
+from gptmesh.neo import CONFIG_FOLDER, DEFAULTS, Translation, positive
 
 if TYPE_CHECKING:
     from gptmesh.config import ConfigValues
 
 logger = logging.getLogger(__name__)
 
-CONFIG_FOLDER = "configs"
 _TEMPERATURE = 0.9  # GPT-Neo's fixed temperature.
 _TRAINING_FLAGS = ("tpu", "auto_layout", "auto_layout_and_mesh_shape", "new")
 
 
-def is_meant(argv: Sequence[str]) -> bool:
-    """GPT-Neo's command line has no subcommand, and so starts with a flag."""
-    return argv[0].startswith("--") and argv[0] not in ("--help", "--version")
+def translate(words: Sequence[str], parser: argparse.ArgumentParser) -> Translation:
+    """GPT-Neo's command line has no subcommand, so it starts with a flag. Ours pass through."""
+    if not words or not words[0].startswith("--") or words[0] in ("--help", "--version"):
+        return words
+    _add_arguments(parser)
+    return _our_command(parser.parse_args(words))
 
 
-def build_parser() -> argparse.ArgumentParser:
-    parser = terminal.Parser(
-        prog="gptmesh", description="GPT-Neo's command line. It trains, unless a flag says else."
-    )
+def _add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.prog = "gptmesh"
+    parser.description = "GPT-Neo's command line. It trains, unless a flag says else."
     add = parser.add_argument
     add("--model", required=True, metavar="NAME", help="a config file, or a name in ./configs/")
     mode = parser.add_mutually_exclusive_group().add_argument
@@ -41,18 +42,16 @@ def build_parser() -> argparse.ArgumentParser:
     mode("--new", action="store_true", help="move an existing run aside, and train afresh")
     add("--prompt", metavar="FILE", help="with --predict: a file that holds the prompt")
     add("--entmax_sampling", action="store_true", help="sample from entmax, not softmax")
-    add("--steps_per_checkpoint", type=arguments.positive, metavar="N", help="overrides that key")
+    add("--steps_per_checkpoint", type=positive, metavar="N", help="overrides that key")
     add("--gpu_ids", nargs="+", metavar="ID", help="the GPUs to use, such as device:GPU:0")
     add("--tpu", metavar="NAME", help="the TPU to train on")
     add("--auto_layout", action="store_true", help="choose the layout")
     add("--auto_layout_and_mesh_shape", action="store_true", help="choose the mesh too")
     add("--sacred_id", metavar="ID", help="accepted, with no effect")
-    arguments.add_overrides(parser)
-    return parser
+    add("--set", action="append", default=[], metavar="KEY=VALUE", help="override a config key")
 
 
-def translate(args: argparse.Namespace) -> list[str] | None:
-    """Our own command line that does the same; None if all is done."""
+def _our_command(args: argparse.Namespace) -> Translation:
     from gptmesh.config import read_config_values
 
     path, overrides = _find_config(args.model), _overrides(args)
@@ -66,10 +65,9 @@ def translate(args: argparse.Namespace) -> list[str] | None:
     if trains or args.check_dataset:
         _require_dataset_configs(given)
     if args.check_dataset:
-        from gptmesh.cli.check_dataset import print_samples
+        from gptmesh.neo.check_dataset import first_rows
 
-        print_samples(given.build())
-        return None
+        return first_rows(given.build())
     folder = _run_folder(given, overrides, args.new)
     overrides += _as_overrides({"model_path": folder})
     if trains:
@@ -99,7 +97,7 @@ def _find_config(name: str) -> str:
 
 def _overrides(args: argparse.Namespace) -> list[str]:
     keys = {key: getattr(args, key) for key in ("steps_per_checkpoint", "entmax_sampling")}
-    return [*args.overrides, *_as_overrides({key: keys[key] for key in keys if keys[key]})]
+    return [*args.set, *_as_overrides({key: keys[key] for key in keys if keys[key]})]
 
 
 def _as_overrides(keys: dict[str, Any]) -> list[str]:
@@ -151,7 +149,7 @@ def _run_folder(given: "ConfigValues", overrides: Sequence[str], new: bool) -> s
     folder = storage.join(home, "gptmesh")
     if not new and not storage.exists(storage.join(folder, "config.json")):
         from gptmesh.cluster.members import find_cluster
-        from gptmesh.runs.importing import import_model
+        from gptmesh.neo.checkpoint import import_checkpoint
 
         if find_cluster().size > 1:
             raise InputError(
@@ -159,18 +157,17 @@ def _run_folder(given: "ConfigValues", overrides: Sequence[str], new: bool) -> s
                 f"`gptmesh import {home} --config {given.source} --output {folder} --resume`."
             )
         logger.info("Importing GPT-Neo's checkpoint, once, into %s.", folder)
-        import_model(home, folder, given.source, resume=None, overrides=overrides)
+        import_checkpoint(home, folder, given.source, resume=None, overrides=overrides)
     return folder
 
 
 def _defaults(given: "ConfigValues", folder: str, new: bool) -> dict[str, Any]:
     """GPT-Neo's, except where an existing run or pretrained weights have their own."""
     from gptmesh.config import SHAPE_KEYS, is_run_folder, read_config_values
-    from gptmesh.config.loading import NEO_DEFAULTS
 
     stored = read_config_values(folder).values if not new and is_run_folder(folder) else {}
     settled = {*given.values, *(SHAPE_KEYS if given.values.get("init_from") else ())}
-    return {key: stored.get(key, x) for key, x in NEO_DEFAULTS.items() if key not in settled}
+    return {key: stored.get(key, x) for key, x in DEFAULTS.items() if key not in settled}
 
 
 def _sampling_flags(args: argparse.Namespace, path: str, overrides: Sequence[str]) -> list[str]:

@@ -7,11 +7,8 @@ import re
 from collections.abc import Sequence
 
 from gptmesh import ownership, storage
-from gptmesh.cli import arguments, terminal
-from gptmesh.cli.gpt_neo import CONFIG_FOLDER
-from gptmesh.cli.main import main, run_command
-from gptmesh.cli.prepare import limit_workers
 from gptmesh.errors import InputError
+from gptmesh.neo import CONFIG_FOLDER, Translation, count, positive
 
 TOKENIZER_FILE = "byte-level-bpe.tokenizer.json"
 _CHUNK_SIZE = 2048
@@ -19,30 +16,39 @@ _CHUNK_SIZE = 2048
 logger = logging.getLogger(__name__)
 
 
-def create_tfrecords(argv: Sequence[str]) -> int:
-    if not _has_their_flags(argv):
-        return main(["prepare", *argv])
-    args = _records_parser().parse_args(argv)
-    return run_command(lambda: _write_records(args))
+def create_tfrecords(words: Sequence[str], parser: argparse.ArgumentParser) -> Translation:
+    if not _has_their_flags(words):
+        return ["prepare", *words]
+    _add_record_arguments(parser)
+    return _write_records(parser.parse_args(words))
 
 
-def train_tokenizer(argv: Sequence[str]) -> int:
-    if not _has_their_flags(argv):
-        return main(["tokenizer", *argv])
-    args = _tokenizer_parser().parse_args(argv)
-    return run_command(lambda: _write_tokenizer(args))
+def train_tokenizer(words: Sequence[str], parser: argparse.ArgumentParser) -> Translation:
+    if not _has_their_flags(words):
+        return ["tokenizer", *words]
+    parser.description = f"Train a tokenizer and write {TOKENIZER_FILE}, as GPT-Neo's script does."
+    parser.epilog = "Without these flags, it is `gptmesh tokenizer`."
+    add = parser.add_argument
+    add("--base_dir", required=True, metavar="DIR", help="text files or archives")
+    add("--output_dir", default="tokenizers", metavar="DIR", help="default: %(default)s")
+    add("--file_type", default="xz", metavar="SUFFIX", help="xz (the default), txt or another")
+    add("--vocab_size", type=int, required=True, metavar="N", help="ids, end-of-text included")
+    args = parser.parse_args(words)
+    from gptmesh.neo.records import files_in
+
+    files = files_in(args.base_dir, ("." + args.file_type.lstrip(".").lower(),))
+    output = storage.join(args.output_dir, TOKENIZER_FILE)
+    return ["tokenizer", f"--vocab-size={args.vocab_size}", f"--output={output}", "--", *files]
 
 
-def _has_their_flags(argv: Sequence[str]) -> bool:
+def _has_their_flags(words: Sequence[str]) -> bool:
     theirs = ("--input_dir", "--base_dir", "--output_dir", "--help", "-h")
-    return any(word.partition("=")[0] in theirs for word in argv)
+    return any(word.partition("=")[0] in theirs for word in words)
 
 
-def _records_parser() -> argparse.ArgumentParser:
-    parser = terminal.Parser(
-        description="Turn text into TFRecords, as GPT-Neo's script does.",
-        epilog="Without these flags, it is `gptmesh prepare`.",
-    )
+def _add_record_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.description = "Turn text into TFRecords, as GPT-Neo's script does."
+    parser.epilog = "Without these flags, it is `gptmesh prepare`."
     add = parser.add_argument
     add("--input_dir", "--base_dir", required=True, metavar="DIR", help="text files and archives")
     add("--output_dir", default="tfrecords", metavar="DIR", help="default: %(default)s")
@@ -50,15 +56,10 @@ def _records_parser() -> argparse.ArgumentParser:
     add("--mode", choices=("chunks", "documents"), default="chunks", help="what a record is")
     add("--encoder_path", metavar="FILE", help="a tokenizer.json (default: GPT-2's tokenizer)")
     for flag, kind, default, text in (
-        (
-            "--chunk_size",
-            arguments.positive,
-            _CHUNK_SIZE,
-            "the model's n_ctx; a record holds one more",
-        ),
-        ("--files_per", arguments.positive, 100_000, "records per file"),
-        ("--minimum_size", arguments.count, 100, "leave out documents of fewer tokens"),
-        ("--processes", arguments.count, 0, "threads; 0 is all cores"),
+        ("--chunk_size", positive, _CHUNK_SIZE, "the model's n_ctx; a record holds one more"),
+        ("--files_per", positive, 100_000, "records per file"),
+        ("--minimum_size", count, 100, "leave out documents of fewer tokens"),
+        ("--processes", count, 0, "threads; 0 is all cores"),
     ):
         add(flag, type=kind, default=default, metavar="N", help=f"{text} (default: {default})")
     add("--separator", nargs="+", type=_ids, metavar="ID", help="default: end-of-text")
@@ -67,7 +68,6 @@ def _records_parser() -> argparse.ArgumentParser:
     # Its earlier versions had flags for what is the default here.
     add("--no_ftfy", action="store_false", dest="ftfy", help=argparse.SUPPRESS)
     add("--use_gpt2_tokenizer", action="store_true", help=argparse.SUPPRESS)
-    return parser
 
 
 def _plain_name(text: str) -> str:
@@ -78,12 +78,15 @@ def _plain_name(text: str) -> str:
 
 def _ids(text: str) -> list[int]:
     """One id, or "[0, 1]" as its earlier versions took them."""
-    return [arguments.count(part.strip()) for part in text.strip("[]").split(",") if part.strip()]
+    return [count(part.strip()) for part in text.strip("[]").split(",") if part.strip()]
 
 
-def _write_records(args: argparse.Namespace) -> None:
-    limit_workers(args.processes or None)
-    from gptmesh.data import neo_records as records
+def _write_records(args: argparse.Namespace) -> str:
+    if args.processes > 1024:
+        raise InputError(f"--processes is {args.processes}. Choose from 1 to 1024, or 0 for all.")
+    if args.processes:
+        os.environ["RAYON_NUM_THREADS"] = str(args.processes)  # For the tokenizers library.
+    from gptmesh.neo import records
     from gptmesh.tokenizer import load_tokenizer
 
     description = os.path.join(CONFIG_FOLDER, "dataset_configs", f"{args.name}.json")
@@ -105,7 +108,7 @@ def _write_records(args: argparse.Namespace) -> None:
         logger.warning("--chunk_size and --separator have no effect with --mode documents.")
     if args.use_gpt2_tokenizer and args.encoder_path:
         logger.warning("--encoder_path has no effect with --use_gpt2_tokenizer.")
-    terminal.write(
+    summary = (
         f"{args.output_dir}: {counts.tokens:,} tokens of {counts.documents:,} document(s), as "
         f"{counts.records:,} record(s) in {counts.files:,} file(s)\n"
         f"  left out: {counts.short_documents:,} document(s) under {args.minimum_size:,} tokens, "
@@ -123,30 +126,5 @@ def _write_records(args: argparse.Namespace) -> None:
         storage.make_dirs(os.path.dirname(description))
         ownership.require_new(description)
         storage.write_json(description, fields)
-        terminal.write(f"  dataset config: {description}\n")
-
-
-def _tokenizer_parser() -> argparse.ArgumentParser:
-    parser = terminal.Parser(
-        description=f"Train a tokenizer and write {TOKENIZER_FILE}, as GPT-Neo's script does.",
-        epilog="Without these flags, it is `gptmesh tokenizer`.",
-    )
-    add = parser.add_argument
-    add("--base_dir", required=True, metavar="DIR", help="text files or archives")
-    add("--output_dir", default="tokenizers", metavar="DIR", help="default: %(default)s")
-    add("--file_type", default="xz", metavar="SUFFIX", help="xz (the default), txt or another")
-    add("--vocab_size", type=int, required=True, metavar="N", help="ids, end-of-text included")
-    return parser
-
-
-def _write_tokenizer(args: argparse.Namespace) -> int:
-    from gptmesh.cli import tokenizer
-    from gptmesh.data.neo_records import files_in
-
-    files = files_in(args.base_dir, ("." + args.file_type.lstrip(".").lower(),))
-    output = storage.join(args.output_dir, TOKENIZER_FILE)
-    parser = terminal.Parser()
-    tokenizer.add_arguments(parser)
-    flags = [f"--vocab-size={args.vocab_size}", f"--output={output}"]
-    tokenizer.run(parser.parse_args([*flags, "--", *files]))
-    return 0
+        summary += f"  dataset config: {description}\n"
+    return summary
