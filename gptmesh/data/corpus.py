@@ -6,7 +6,7 @@ import itertools
 import json
 import logging
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, cast
 
 import numpy as np
@@ -21,7 +21,7 @@ from gptmesh.data.mixing import FileAfterFile, Rotation, Weighted
 from gptmesh.data.packing import ExampleRow, ExampleRows, Examples, Stored
 from gptmesh.data.record_index import Caches
 from gptmesh.data.record_set import RecordSet
-from gptmesh.data.rows import DATA_ORDER, Rows, StoredRows, rows_for_mode
+from gptmesh.data.rows import Rows, StoredRows, rows_for_mode
 from gptmesh.data.shuffle import mix
 from gptmesh.data.token_stream import TokenStream
 from gptmesh.data.vocabulary import Vocabulary
@@ -32,6 +32,7 @@ from gptmesh.waiting import waiting
 
 _log = logging.getLogger(__name__)
 
+_DATA_ORDER = 2  # The version of the rules that cut data into rows. Checkpoints record it.
 _SHOWN_CHARACTERS = 600  # Of each trained or untrained stretch of the example that is shown.
 
 
@@ -70,11 +71,7 @@ class _OpenPart(NamedTuple):
 
 @waiting("Opening and indexing the records")
 def open_corpus(
-    config: Config,
-    caches: Caches,
-    eval_only: bool = False,
-    order: int = DATA_ORDER,
-    validation_folder: str | None = None,
+    config: Config, caches: Caches, eval_only: bool = False, validation_folder: str | None = None
 ) -> "Corpus":
     """Opens and checks `config.datasets`. Seek indexes are kept in the folders of `caches`.
 
@@ -100,7 +97,7 @@ def open_corpus(
             raise InputError(f'{dataset.origin}: has no training records. Give it a "path".')
         _require_fitting_shape(dataset, ref, config)
         records = RecordSet(files, vocabulary.n_vocab, vocabulary.eos_id, caches)
-        if stored := _stored_examples(dataset, records, config, order):
+        if stored := _stored_examples(dataset, records, config):
             examples = Examples(stored, 2 if _shape(dataset) == "preferences" else 1, config.n_ctx)
             if not len(examples.sizes):
                 raise InputError(f"{dataset.origin}: {examples.note_on_cuts()}")
@@ -124,7 +121,7 @@ def open_corpus(
                 f"{dataset.origin}: its texts hold end-of-text, so they cannot be kept apart. Drop "
                 'the mode, "mask_documents" and "pack_examples", or give conversations.'
             )
-        rows = rows_for_mode(records, dataset, ref, config.n_ctx, seed, order)
+        rows = rows_for_mode(records, dataset, ref, config.n_ctx, seed)
         return _OpenPart(dataset, ref, records, rows, None)
 
     train = []
@@ -141,7 +138,24 @@ def open_corpus(
                 )
             names = (f"{dataset.name}_{i}" if i > 1 else dataset.name for i in itertools.count(1))
             validation[next(name for name in names if name not in validation)] = part
-    return Corpus(config, vocabulary, train, validation, order)
+    return Corpus(config, vocabulary, train, validation)
+
+
+def check_data_order(memory: Mapping[str, Any]) -> None:
+    """For a run that resumes from a checkpoint with this memory."""
+    # 0.1.0 recorded only the data's fingerprint. An imported model has recorded neither.
+    order = memory.get("data_order", 1 if "data" in memory else _DATA_ORDER)
+    if order == 1:
+        _log.warning(
+            "This run began under data order 1, and goes on under order %d. That changes the rows "
+            "of `slices` and of prompts with completions, some of which may repeat or be skipped.",
+            _DATA_ORDER,
+        )
+    elif order != _DATA_ORDER:
+        raise InputError(
+            f"the run has data order {order}, and this gptmesh knows up to {_DATA_ORDER}. "
+            "Upgrade gptmesh."
+        )
 
 
 class Corpus:
@@ -153,7 +167,6 @@ class Corpus:
         vocabulary: Vocabulary,
         train: Sequence[_OpenPart],
         validation: dict[str, _OpenPart],
-        order: int,
     ) -> None:
         self._vocabulary, self._validation, self._n_ctx = vocabulary, validation, config.n_ctx
         self._batch_size, self._train_parts = config.train_batch_size, train
@@ -172,7 +185,7 @@ class Corpus:
         self.n_train_tokens = sum(part.records.n_tokens for part in train)
         content = json.dumps([self.eos_id, [part.records.checksums for part in train]])
         self.fingerprint = hashlib.sha256(content.encode()).hexdigest()[:32]
-        self.memory = {"data": self.fingerprint, "data_order": order}  # For each checkpoint.
+        self.memory = {"data": self.fingerprint, "data_order": _DATA_ORDER}  # For each checkpoint.
         # GPT-Neo's padding id may lie outside the vocabulary, where it has no embedding.
         padding = self.n_vocab if config.padding_id is None else config.padding_id
         self._padding = padding if padding < self.n_vocab else self.eos_id
@@ -236,21 +249,16 @@ class Corpus:
             for part in parts:
                 if part.note:
                     _log.warning("%s, %s: %s", part.dataset.name, kind, part.note)
-        if self.memory["data_order"] == 1 and any(
-            part.ref.mode == "slices" or part.records.has_unscored for part in self._train_parts
+        for origin in dict.fromkeys(
+            part.dataset.origin
+            for part in (*self._train_parts, *self._validation.values())
+            if isinstance(part.rows, ExampleRows) and _shape(part.dataset) == "text"
         ):
             _log.warning(
-                "This run keeps the data order that it began with, in which long prompts are not "
-                "cut and `slices` favours long documents. A new run has neither fault."
+                "%s: was prepared by an earlier version, whose runs let its examples see one "
+                "another. They are now kept apart, in another order, and take no mode but slices.",
+                origin,
             )
-        for part in self._train_parts:
-            if isinstance(part.rows, ExampleRows) and _shape(part.dataset) == "text":
-                _log.warning(
-                    "%s: was prepared by an earlier version, whose runs let its examples see one "
-                    "another. They are now kept apart, in another order, and take no mode but "
-                    "slices.",
-                    part.dataset.origin,
-                )
         if tokenizer is None:
             return
         for dataset in (p.dataset for p in self._train_parts if _shape(p.dataset) == "text"):
@@ -328,12 +336,10 @@ def _can_pack(config: Config) -> bool:
     return keeps_apart or config.objective == "dpo"
 
 
-def _stored_examples(
-    dataset: Dataset, records: RecordSet, config: Config, order: int
-) -> Stored | None:
+def _stored_examples(dataset: Dataset, records: RecordSet, config: Config) -> Stored | None:
     if _shape(dataset) != "text":
         return Stored.one_a_record(records)
-    if order == 1 or config.mlm_training or not records.has_unscored:
+    if config.mlm_training or not records.has_unscored:
         return None
     stored = Stored.in_stream(TokenStream(records, False, dataset.bos_id))
     is_text = stored.n_prompt == 1  # Long texts among the prompts must not be cut like examples.

@@ -1,7 +1,7 @@
 """The ways to cut a data set into rows of at most `n_ctx + 1` tokens: one class for each mode."""
 
-from collections.abc import Iterator, Mapping
-from typing import Any, Protocol
+from collections.abc import Iterator
+from typing import Protocol
 
 import numpy as np
 
@@ -11,11 +11,7 @@ from gptmesh.data.example import Tokens
 from gptmesh.data.record_set import RecordSet
 from gptmesh.data.shuffle import EpochOrder, mix
 from gptmesh.data.token_stream import TokenStream
-from gptmesh.errors import InputError
 
-# The version of the rules in this file. A run keeps the one that it began with. In order 1,
-# prompts are never cut, and `slices` draws every document in proportion to its length.
-DATA_ORDER = 2
 _PLACEMENT = -1  # Keeps the draws that place a window apart from those of the epochs' orders.
 
 
@@ -37,20 +33,8 @@ class StoredRows(Rows, Protocol):
     def stored_row(self, row: int) -> Tokens: ...
 
 
-def order_of(memory: Mapping[str, Any]) -> int:
-    """The data order of the run whose checkpoint has this memory."""
-    # An import has no fingerprint of any data, since it has not been trained here yet.
-    order = memory.get("data_order", 1 if "data" in memory else DATA_ORDER)
-    if order not in range(1, DATA_ORDER + 1):
-        raise InputError(
-            f"the run has data order {order}, and this gptmesh knows up to {DATA_ORDER}. "
-            "Upgrade gptmesh."
-        )
-    return int(order)
-
-
 def rows_for_mode(
-    records: RecordSet, dataset: Dataset, ref: DatasetRef, n_ctx: int, seed: int, order: int
+    records: RecordSet, dataset: Dataset, ref: DatasetRef, n_ctx: int, seed: int
 ) -> Rows:
     mode, packed = ref.mode, dataset.packed
     # Nothing in GPT-Neo's files says whether they hold chunks or documents, but their lengths do.
@@ -64,7 +48,7 @@ def rows_for_mode(
     if stitched:
         return Stitched(stream, n_ctx, seed, ref.stitch, mode == "documents_random")
     if mode == "slices":
-        return (Slices if order > 1 else SlicesByLength)(stream, n_ctx, seed)
+        return Slices(stream, n_ctx, seed)
     return Packed(stream, n_ctx, seed)
 
 
@@ -160,43 +144,24 @@ class Slices:
         row = self._order[position]
         document = int(self._first_rows.searchsorted(row, "right")) - 1
         first_row, end_row = self._first_rows[document : document + 2].tolist()
-        # Each of a document's rows draws a token from its own share of the document.
-        length = int(self._lengths[document])
-        place = (row - first_row) * length + mix(self._seed, position) % length
-        return self._around(int(self._starts[document]) + place // (end_row - first_row), document)
-
-    def _around(self, token: int, document: int) -> Tokens:
-        """Centred as far as the document allows, so that its ends are seen as its middle is."""
         start, length = int(self._starts[document]), int(self._lengths[document])
+        # Each of a document's rows draws a token from its own share of the document.
+        drawn = (row - first_row) * length + mix(self._seed, position) % length
+        token = start + drawn // (end_row - first_row)
+        # Centre the slice on that token as far as the document allows, so that the document's
+        # first and last tokens are trained on as often as the others.
         count = min(length, self._n_ctx)
         first_target = min(max(token - count // 2, start), start + length - count)
         return self._stream.read(first_target - 1, count + 1)
 
     def eval_rows(self) -> Iterator[Tokens]:
-        return _rows_by_document(self._stream, self._n_ctx)
-
-
-class SlicesByLength(Slices):
-    """Data order 1: draws a token, and so its document in proportion to its length."""
-
-    def __init__(self, stream: TokenStream, n_ctx: int, seed: int) -> None:
-        super().__init__(stream, n_ctx, seed)
-        self._order, self._ends = EpochOrder(stream.length, seed), self._starts + self._lengths
-
-    def train_row(self, position: int) -> Tokens:
-        token = self._order[position]
-        document = int(self._ends.searchsorted(token, "right"))
-        return self._around(token, document)
+        for start, length in zip(self._starts.tolist(), self._lengths.tolist(), strict=True):
+            end = min(start + length, self._stream.n_tokens)
+            yield from _covering_rows(self._stream, start, end, self._n_ctx)
 
 
 def _consecutive_rows(stream: TokenStream, n_ctx: int) -> Iterator[Tokens]:
     return _covering_rows(stream, int(stream.stores_bos), stream.n_tokens, n_ctx)
-
-
-def _rows_by_document(stream: TokenStream, n_ctx: int) -> Iterator[Tokens]:
-    starts, lengths = stream.documents().after_bos()
-    for start, length in zip(starts.tolist(), lengths.tolist(), strict=True):
-        yield from _covering_rows(stream, start, min(start + length, stream.n_tokens), n_ctx)
 
 
 def _covering_rows(stream: TokenStream, start: int, end: int, n_ctx: int) -> Iterator[Tokens]:

@@ -13,7 +13,7 @@ from gptmesh import ownership, storage
 from gptmesh.cluster.job import Job
 from gptmesh.config import Config, ConfigValues, is_run_folder
 from gptmesh.config.run_folder import has_begun, is_claimed, is_starting
-from gptmesh.data import DATA_ORDER, Corpus, open_corpus
+from gptmesh.data import Corpus, open_corpus
 from gptmesh.data.manifest import INDEXES, MANIFEST, UNFINISHED
 from gptmesh.data.record_index import user_caches
 from gptmesh.errors import InputError
@@ -50,14 +50,14 @@ def has_datasets(config: Config) -> bool:
     return bool(config.datasets or storage.list_dir(text_folder(config.model_path)))
 
 
-def open_run_corpus(config: Config, eval_only: bool = False, order: int = DATA_ORDER) -> Corpus:
+def open_run_corpus(config: Config, eval_only: bool = False) -> Corpus:
     """The config's data sets or, without any, the text that was prepared inside the run folder."""
     if not config.datasets and has_datasets(config):
         config = config.replace(datasets=[text_folder(config.model_path)])
     own = [] if eval_only else [storage.join(config.model_path, INDEXES)]
     validation = validation_folder(config.model_path)
     given = validation if has_own_validation(config.model_path) else None
-    return open_corpus(config, [*own, *user_caches()], eval_only, order, given)
+    return open_corpus(config, [*own, *user_caches()], eval_only, given)
 
 
 @contextlib.contextmanager

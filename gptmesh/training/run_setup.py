@@ -19,7 +19,7 @@ from gptmesh.config import (
 from gptmesh.config.keys.data import READING_KEYS
 from gptmesh.config.schema import Sources
 from gptmesh.config.unused import keys_without_effect
-from gptmesh.data import Corpus, order_of
+from gptmesh.data import Corpus, check_data_order
 from gptmesh.data.datasets import absolute_entry, reads_bare_token_files
 from gptmesh.data.readers.containers import Source
 from gptmesh.errors import InputError
@@ -205,8 +205,9 @@ def _open_data(
     if data or eval_data:
         with waiting("Checking the text" if resumed else "Preparing the text"):
             prepare_run_data(job, data, eval_data, config, source, template, bool(resumed))
+    check_data_order(resumed.memory if resumed else {})
     with job.chief_first():
-        corpus = open_run_corpus(config, order=order_of(resumed.memory if resumed else {}))
+        corpus = open_run_corpus(config)
     tokenizer = _settle_tokenizer(corpus, source)
     require_new_tokens(config, tokenizer, bool(resumed))
     if tokenizer is None:

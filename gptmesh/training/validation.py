@@ -10,7 +10,7 @@ from typing import Any
 
 from gptmesh.cluster.job import Job
 from gptmesh.config import Config
-from gptmesh.data import DATA_ORDER, Corpus, Reading, Recipe, open_corpus, order_of, prepare
+from gptmesh.data import Corpus, Reading, Recipe, open_corpus, prepare
 from gptmesh.data.encoding import ExampleEncoder
 from gptmesh.data.readers.data_files import DataFiles
 from gptmesh.errors import InputError
@@ -21,8 +21,6 @@ from gptmesh.eval.metrics import PreferenceTotals, Totals
 from gptmesh.eval.scoring import BATCH_TOKENS
 from gptmesh.language_model import LanguageModel
 from gptmesh.runs.best import chosen_metric
-from gptmesh.runs.checkpoint import Checkpoint, DamagedCheckpoint
-from gptmesh.runs.checkpoints import Checkpoints
 from gptmesh.runs.folder import has_datasets, open_run_corpus
 from gptmesh.runs.sources import StoredModel
 from gptmesh.tokenizer.new_tokens import missing_markers
@@ -70,15 +68,6 @@ def _batches(corpus: Corpus, name: str, config: Config, most: int | None) -> Ite
             yield {key: x[part] for key, x in batch.features.items()}, batch.labels[part]
 
 
-def _data_order(model_path: str) -> int:
-    """The run's own, so that these figures compare with those that it logged."""
-    checkpoints = Checkpoints(model_path)
-    for step in reversed(checkpoints.steps()):
-        with contextlib.suppress(DamagedCheckpoint):
-            return order_of(Checkpoint(checkpoints.path(step)).memory)
-    return DATA_ORDER
-
-
 class Validation:
     """Reads its tasks at once, so that a bad file is found before any training."""
 
@@ -97,7 +86,7 @@ class Validation:
     def of_run(cls, model: LanguageModel, limit: int | None = None) -> "Validation":
         config, corpus = model.config, None
         if has_datasets(config):
-            corpus = open_run_corpus(config, eval_only=True, order=_data_order(config.model_path))
+            corpus = open_run_corpus(config, eval_only=True)
         validation = cls(model, corpus, limit)
         if not validation.has_data:
             raise InputError(

@@ -1,4 +1,4 @@
-"""A run goes on with the data order and the tokens that it began with.
+"""A run goes on with the tokens that it began with and, from data order 2 on, the same rows.
 
 `stored/order-N` was written by the code whose data order was N (1 is that of 0.1.0), and never
 changes. It holds a run made from `stored/text`, and the batches and losses that came next.
@@ -15,7 +15,7 @@ import numpy as np
 import pytest
 
 import gptmesh
-from gptmesh.data import Reading, Recipe, open_corpus, order_of, prepare_once
+from gptmesh.data import Reading, Recipe, check_data_order, open_corpus, prepare_once
 from gptmesh.data.manifest import Manifest, Part, RecordFile
 from gptmesh.data.part_writer import PartWriter
 from gptmesh.data.record_set import RecordSet
@@ -53,8 +53,9 @@ def checksums(corpus):
 
 def test_every_mode_gives_the_batches_that_it_gave(order):
     for keys, recorded in expected("batches"):
-        corpus = open_corpus(gptmesh.Config.from_dict(keys), None, order=order)
-        assert checksums(corpus) == recorded, keys
+        found = checksums(open_corpus(gptmesh.Config.from_dict(keys), None))
+        has_new_rules = any(word in str(keys) for word in ("slices", "examples", "prepared-text"))
+        assert found == recorded or (order == 1 and has_new_rules), keys
 
 
 @pytest.mark.parametrize("order", [2], indirect=True)
@@ -74,6 +75,18 @@ def test_prompts_that_were_stored_as_a_stream_are_kept_apart(order, mode, caplog
     assert "now kept apart" in caplog.text
 
 
+@pytest.mark.parametrize("order", [1], indirect=True)
+def test_a_run_of_order_1_goes_on_under_todays_rules_and_says_so_once(order, uncompiled, cli):
+    status, _, errors = cli("eval", "run")
+    assert status == 0 and "now kept apart" in errors
+    for steps, is_told in ((4, True), (6, False)):
+        command = "train", "run", "--data", STORED / "text", f"--set=train_steps={steps}"
+        status, _, errors = cli(*command)
+        assert status == 0 and ("began under data order 1" in errors) == is_told
+    assert [line["step"] for line in logged(Path("run"), "train")] == [1, 2, 3, 4, 5, 6]
+
+
+@pytest.mark.parametrize("order", [2], indirect=True)
 def test_a_run_resumes_on_its_own_rows_with_the_same_command(order, uncompiled, cli):
     status, output, errors = cli("eval", "run", "--json", "--text-key", "body")
     assert "--text-key has no effect" in errors
@@ -98,7 +111,7 @@ def test_data_without_the_tokenizers_bos_is_pointed_out(order, caplog):
 
 def test_an_order_from_a_later_release_is_refused():
     with pytest.raises(InputError, match="Upgrade gptmesh"):
-        order_of({"data": "", "data_order": 3})
+        check_data_order({"data": "", "data_order": 3})
 
 
 @pytest.mark.parametrize("order", [1], indirect=True)
