@@ -11,7 +11,7 @@ from typing import Any
 from gptmesh.config import KEYS, SHAPE_KEYS, Config, plugins
 from gptmesh.config.messages import show, suggest
 from gptmesh.errors import GptMeshError, InputError, require_type
-from gptmesh.interop.families import built_in_families, families
+from gptmesh.families import built_in_families, families
 from gptmesh.model.decoder import decoder_of
 from gptmesh.model.layers.custom import Parameter, TokenFunction
 from gptmesh.optim.slots import CustomRule

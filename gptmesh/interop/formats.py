@@ -9,7 +9,7 @@ from gptmesh import storage
 from gptmesh.config import Config
 from gptmesh.config.run_folder import best_steps
 from gptmesh.errors import InputError
-from gptmesh.interop.families.family import Family
+from gptmesh.families.family import Family
 from gptmesh.interop.hf_export import check_hf_export, export_hf
 from gptmesh.model.adapters import merge_adapters
 from gptmesh.model.weights import Weights, count_parameters, without_adapters

@@ -8,9 +8,9 @@ from gptmesh.config import SHAPE_KEYS, Config
 from gptmesh.config.messages import show, suggest
 from gptmesh.config.schema import check_keys
 from gptmesh.errors import InputError
-from gptmesh.interop.families import families
-from gptmesh.interop.families.conversions import layer_types
-from gptmesh.interop.families.family import Family, HfConfig
+from gptmesh.families import families
+from gptmesh.families.conversions import layer_types
+from gptmesh.families.family import Family, HfConfig
 from gptmesh.model.decoder import decoder_of
 from gptmesh.tokenizer.hf_files import SAMPLING_KEYS
 

@@ -8,7 +8,7 @@ import numpy as np
 from gptmesh import storage
 from gptmesh.config import Config
 from gptmesh.errors import InputError
-from gptmesh.interop.families.family import Family
+from gptmesh.families.family import Family
 from gptmesh.interop.hf_config import (
     choose_family,
     loses_qkv_bias,

@@ -11,7 +11,7 @@ import numpy as np
 
 from gptmesh.config import Config
 from gptmesh.errors import InputError
-from gptmesh.interop.families.family import Family
+from gptmesh.families.family import Family
 from gptmesh.model.decoder import decoder_of
 from gptmesh.model.layers.base import Shape, Weight
 from gptmesh.model.layers.linear import Matrix

@@ -16,7 +16,7 @@ from gptmesh import storage
 from gptmesh.config import SHAPE_KEYS, Config, read_json_object
 from gptmesh.config.messages import show
 from gptmesh.errors import InputError
-from gptmesh.interop.families.family import Family, HfConfig
+from gptmesh.families.family import Family, HfConfig
 from gptmesh.interop.hf_config import choose_family, from_hf_config
 from gptmesh.interop.hf_export import exported_context
 from gptmesh.interop.hf_import import Pretrained, open_hf_model

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from gptmesh.config import Config
-from gptmesh.interop.families.family import Family, HfConfig
+from gptmesh.families.family import Family, HfConfig
 from gptmesh.interop.hf_tensors import hf_tensors
 from gptmesh.interop.safetensors_files import FLOAT_TYPES, TensorFiles
 from gptmesh.model.adapters import merge_adapters

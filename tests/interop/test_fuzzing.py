@@ -14,7 +14,7 @@ import transformers
 
 from gptmesh.config import read_json_object
 from gptmesh.errors import InputError
-from gptmesh.interop.families.conversions import ACTIVATIONS
+from gptmesh.families.conversions import ACTIVATIONS
 from gptmesh.interop.hf_config import from_hf_config
 from gptmesh.interop.hf_import import _match_tensors
 from gptmesh.interop.hf_tensors import HfTensor, Part

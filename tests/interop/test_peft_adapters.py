@@ -11,7 +11,7 @@ import transformers
 
 import gptmesh
 from gptmesh.cluster.job import ONE_PROCESS
-from gptmesh.interop.families import built_in_families
+from gptmesh.families import built_in_families
 from gptmesh.model.weights import weight_specs
 from gptmesh.runs.sources import StoredModel, open_model
 from gptmesh.tokenizer.new_tokens import with_new_tokens

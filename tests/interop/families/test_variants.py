@@ -10,7 +10,7 @@ import transformers
 
 import gptmesh
 from gptmesh.config import SHAPE_KEYS, Config
-from gptmesh.interop.families.conversions import ACTIVATIONS
+from gptmesh.families.conversions import ACTIVATIONS
 from gptmesh.interop.hf_export import export_hf
 from gptmesh.interop.hf_import import open_hf_model
 from gptmesh.mesh.kernel import inline_kernels

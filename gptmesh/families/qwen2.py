@@ -1,7 +1,7 @@
 """Qwen2 and Qwen2.5: Llama with a bias on q, k and v."""
 
-from gptmesh.interop.families import conversions, llama
-from gptmesh.interop.families.family import HfConfig, Values
+from gptmesh.families import conversions, llama
+from gptmesh.families.family import HfConfig, Values
 
 
 def _is_local(theirs: HfConfig, _: Values, layer: int) -> bool:

@@ -4,7 +4,7 @@ import importlib
 import pkgutil
 
 from gptmesh.config.plugins import registered
-from gptmesh.interop.families.family import Family
+from gptmesh.families.family import Family
 
 
 def built_in_families() -> dict[str, Family]:

@@ -1,7 +1,7 @@
 """GPT-2 and DistilGPT2."""
 
-from gptmesh.interop.families import conversions
-from gptmesh.interop.families.family import Family
+from gptmesh.families import conversions
+from gptmesh.families.family import Family
 
 FAMILY = Family(
     "gpt2",

@@ -1,6 +1,6 @@
 """Qwen3: Llama with a norm on each head's queries and keys."""
 
-from gptmesh.interop.families import conversions, llama, qwen2
+from gptmesh.families import conversions, llama, qwen2
 
 FAMILY = llama.FAMILY.derive(
     "qwen3",

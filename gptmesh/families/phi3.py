@@ -1,7 +1,7 @@
 """Phi-3 and Phi-4: Mistral with joined matrices. The long-context ones (LongRoPE) are refused."""
 
-from gptmesh.interop.families import conversions, llama
-from gptmesh.interop.families.family import Conversion, HfConfig, Values
+from gptmesh.families import conversions, llama
+from gptmesh.families.family import Conversion, HfConfig, Values
 
 
 def _skip_own_code(theirs: HfConfig, _: Values) -> Values:

@@ -1,6 +1,6 @@
 """Mixtral: Mistral whose every MLP is a mixture of experts."""
 
-from gptmesh.interop.families import conversions, mistral
+from gptmesh.families import conversions, mistral
 
 FAMILY = mistral.FAMILY.derive(
     "mixtral",

@@ -1,8 +1,8 @@
 """SmolLM3: Llama in which every fourth layer has no RoPE."""
 
 from gptmesh.config import Config
-from gptmesh.interop.families import conversions, llama
-from gptmesh.interop.families.family import Conversion, HfConfig, Values
+from gptmesh.families import conversions, llama
+from gptmesh.families.family import Conversion, HfConfig, Values
 
 
 def _read_nope(theirs: HfConfig, ours: Values) -> Values:

@@ -1,8 +1,8 @@
 """GPT-NeoX and Pythia: layer norms, RoPE on part of each head, and attention beside the MLP."""
 
 from gptmesh.config import Config
-from gptmesh.interop.families import conversions
-from gptmesh.interop.families.family import Conversion, Family, HfConfig, Values
+from gptmesh.families import conversions
+from gptmesh.families.family import Conversion, Family, HfConfig, Values
 
 
 def _read_attention(theirs: HfConfig, ours: Values) -> Values:

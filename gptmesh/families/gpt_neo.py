@@ -3,8 +3,8 @@
 from gptmesh.config import Config
 from gptmesh.config.messages import show
 from gptmesh.config.schema import check_keys
-from gptmesh.interop.families import conversions, gpt2
-from gptmesh.interop.families.family import Conversion, HfConfig, Values
+from gptmesh.families import conversions, gpt2
+from gptmesh.families.family import Conversion, HfConfig, Values
 
 _KINDS = {"global", "local"}
 

@@ -1,6 +1,6 @@
 """Mistral: Llama with a sliding window on every layer."""
 
-from gptmesh.interop.families import conversions, llama
+from gptmesh.families import conversions, llama
 
 FAMILY = llama.FAMILY.derive(
     "mistral",

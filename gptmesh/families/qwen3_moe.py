@@ -1,8 +1,8 @@
 """Qwen3's mixtures of experts, in which some layers may keep a plain MLP."""
 
 from gptmesh.config import Config
-from gptmesh.interop.families import conversions, llama, qwen3
-from gptmesh.interop.families.family import Conversion, HfConfig, Values
+from gptmesh.families import conversions, llama, qwen3
+from gptmesh.families.family import Conversion, HfConfig, Values
 
 
 def _read_sparse_layers(theirs: HfConfig, ours: Values) -> Values:

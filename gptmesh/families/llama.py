@@ -1,7 +1,7 @@
 """Llama 1 to 3 and SmolLM2: RoPE, RMSNorm, SwiGLU and GQA. Most families derive from it."""
 
-from gptmesh.interop.families import conversions
-from gptmesh.interop.families.family import Family
+from gptmesh.families import conversions
+from gptmesh.families.family import Family
 
 # The conversions that its relatives keep.
 USUAL = (

@@ -1,6 +1,6 @@
 """OLMo 2: Llama with its norms on the outputs, and on all heads of queries and of keys."""
 
-from gptmesh.interop.families import conversions, llama
+from gptmesh.families import conversions, llama
 
 FAMILY = llama.FAMILY.derive(
     "olmo2",

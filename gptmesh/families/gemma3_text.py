@@ -1,8 +1,8 @@
 """Gemma 3's text models: norms on both sides of each branch, and mostly local layers."""
 
 from gptmesh.config import Config
-from gptmesh.interop.families import conversions, llama
-from gptmesh.interop.families.family import Conversion, HfConfig, Values
+from gptmesh.families import conversions, llama
+from gptmesh.families.family import Conversion, HfConfig, Values
 
 _SCALINGS = ("linear",)
 

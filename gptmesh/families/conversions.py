@@ -6,7 +6,7 @@ from typing import Any
 from gptmesh.config import Config
 from gptmesh.config.schema import check_keys
 from gptmesh.errors import InputError
-from gptmesh.interop.families.family import Conversion, HfConfig, Values
+from gptmesh.families.family import Conversion, HfConfig, Values
 
 # Each of ours, with their names for it. The first is the one that we write.
 # Their `leaky_relu` is left out, since it has another slope.
