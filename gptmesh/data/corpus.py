@@ -26,6 +26,7 @@ from gptmesh.data.shuffle import mix
 from gptmesh.data.token_stream import TokenStream
 from gptmesh.data.vocabulary import Vocabulary
 from gptmesh.errors import InputError
+from gptmesh.tokenizer.chat import with_chat_template
 from gptmesh.tokenizer.loading import load_tokenizer
 from gptmesh.tokenizer.tokenizer import Tokenizer
 from gptmesh.waiting import waiting
@@ -203,15 +204,15 @@ class Corpus:
     def with_own_template(self, tokenizer: Tokenizer) -> Tokenizer:
         """The model's tokenizer, with the chat template that the data was prepared under."""
         for dataset in self._template_users:
-            if template_digest(tokenizer) is None:
-                stored = load_tokenizer(str(dataset.tokenizer)).settings.tokenizer_config
-                tokenizer = tokenizer.with_chat_template(stored["chat_template"])
+            if not tokenizer.has_chat_template:
+                stored = load_tokenizer(str(dataset.tokenizer)).chat_template
+                tokenizer = with_chat_template(tokenizer, stored)
             if template_digest(tokenizer) != _source(dataset)["chat_template"]:
                 raise InputError(
                     f"{dataset.origin}: was prepared under another chat template than the model's. "
                     'Prepare it again, or set "chat_template" to the file that was used.'
                 )
-        return tokenizer.with_chat_template() if self._template_users else tokenizer
+        return with_chat_template(tokenizer) if self._template_users else tokenizer
 
     def require_variables(self, variables: dict[str, Any]) -> None:
         """The run's are those that it will be asked with."""

@@ -52,7 +52,7 @@ def encode_documents(
 
 
 def template_digest(tokenizer: Tokenizer) -> str | None:
-    template = tokenizer.settings.tokenizer_config.get("chat_template")
+    template = tokenizer.chat_template
     return hashlib.sha256(json.dumps(template).encode()).hexdigest() if template else None
 
 

@@ -53,6 +53,29 @@ class Conversion(NamedTuple):
     write: Callable[[Config], Values]
 
 
+class Gguf(NamedTuple):
+    """How llama.cpp computes a family. A model that it would compute differently is refused."""
+
+    architecture: str  # A member of `gguf.MODEL_ARCH`.
+    activation: str = "silu"
+    has_biases: bool = True
+    has_local_layers: bool = False
+    scalings: tuple[str, ...] = ("linear", "yarn")  # Of RoPE.
+    interleaves_rope: bool = False  # It rotates neighbouring features; we pair a head's halves.
+    score_scale: Callable[[Config], float] = lambda config: config.head_width**-0.5
+
+
+class TokenizerClass(NamedTuple):
+    """The class with which transformers loads a family's tokenizer."""
+
+    name: str = "PreTrainedTokenizer"  # This one takes tokenizer.json as it is.
+    is_forced: bool = False  # Even if the folder names another.
+    byte_level_name: str | None = None  # An export of a byte-level tokenizer names this class.
+
+
+GENERIC_TOKENIZER = TokenizerClass()
+
+
 @dataclasses.dataclass(frozen=True)
 class Family:
     """A model can be exported to a family if writing its config and reading it back loses nothing.
@@ -76,11 +99,14 @@ class Family:
     joins_by_head: bool = False  # q, k and v lie side by side within each head.
     gain_offset: float = 0.0  # A norm's gain is this plus what is stored.
     folds_qkv_bias: bool = False  # It has none, but can hold ours if that of the queries is zero.
-    imposes_tokenizer: bool = False  # transformers splits text its way, whatever the files say.
     context_names: tuple[str, ...] = ()  # Further settings for `n_ctx`, which other readers need.
+    # Other programs choose these two by `model_type`, so a derived family does not inherit them.
+    tokenizer: TokenizerClass = GENERIC_TOKENIZER
+    gguf: Gguf | None = None
 
     def derive(self, model_type: str, class_name: str, **changes: Any) -> "Family":
         """A relative. A table in `changes` is laid over this one's, and None removes an entry."""
+        changes = {"tokenizer": GENERIC_TOKENIZER, "gguf": None, **changes}
         for name in ("keys", "fixed", "names"):
             merged = {**getattr(self, name), **changes.get(name, {})}
             changes[name] = {key: value for key, value in merged.items() if value is not None}

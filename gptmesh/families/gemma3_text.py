@@ -2,7 +2,7 @@
 
 from gptmesh.config import Config
 from gptmesh.families import conversions, llama
-from gptmesh.families.family import Conversion, HfConfig, Values
+from gptmesh.families.family import Conversion, Gguf, HfConfig, TokenizerClass, Values
 
 _SCALINGS = ("linear",)
 
@@ -46,6 +46,12 @@ def _is_local(theirs: HfConfig, _: Values, layer: int) -> bool:
     return bool((layer + 1) % theirs.get("sliding_window_pattern"))
 
 
+def _gguf_scale(config: Config) -> float:
+    """llama.cpp takes a model of 62 layers for the 27B one, which scales scores differently."""
+    width = config.n_embd // config.n_head if config.n_layer == 62 else config.head_width
+    return float(width**-0.5)
+
+
 FAMILY = llama.FAMILY.derive(
     "gemma3_text",
     "Gemma3ForCausalLM",
@@ -81,4 +87,6 @@ FAMILY = llama.FAMILY.derive(
         "norm_2_out": "post_feedforward_layernorm",
     },
     gain_offset=1.0,
+    tokenizer=TokenizerClass("GemmaTokenizer"),
+    gguf=Gguf("GEMMA3", "gelu", has_biases=False, has_local_layers=True, score_scale=_gguf_scale),
 )

@@ -1,7 +1,7 @@
 """GPT-2 and DistilGPT2."""
 
 from gptmesh.families import conversions
-from gptmesh.families.family import Family
+from gptmesh.families.family import Family, TokenizerClass
 
 FAMILY = Family(
     "gpt2",
@@ -51,4 +51,5 @@ FAMILY = Family(
     block="h",
     inputs_first=True,
     context_names=("n_ctx",),
+    tokenizer=TokenizerClass("GPT2Tokenizer"),
 )

@@ -64,4 +64,5 @@ FAMILY = gpt2.FAMILY.derive(
     },
     inputs_first=False,
     folds_qkv_bias=True,
+    tokenizer=gpt2.FAMILY.tokenizer,
 )

@@ -2,7 +2,7 @@
 
 from gptmesh.config import Config
 from gptmesh.families import conversions
-from gptmesh.families.family import Conversion, Family, HfConfig, Values
+from gptmesh.families.family import Conversion, Family, HfConfig, TokenizerClass, Values
 
 
 def _read_attention(theirs: HfConfig, ours: Values) -> Values:
@@ -65,4 +65,5 @@ FAMILY = Family(
     prefix="gpt_neox.",
     head="embed_out",
     joins_by_head=True,
+    tokenizer=TokenizerClass("GPTNeoXTokenizer"),
 )

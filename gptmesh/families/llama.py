@@ -1,7 +1,7 @@
 """Llama 1 to 3 and SmolLM2: RoPE, RMSNorm, SwiGLU and GQA. Most families derive from it."""
 
 from gptmesh.families import conversions
-from gptmesh.families.family import Family
+from gptmesh.families.family import Family, Gguf
 
 # The conversions that its relatives keep.
 USUAL = (
@@ -65,4 +65,5 @@ FAMILY = Family(
         "mlp/c_proj": "mlp.down_proj",
         "ln_f": "norm",
     },
+    gguf=Gguf("LLAMA", scalings=conversions.SCALINGS, interleaves_rope=True),
 )

@@ -1,6 +1,7 @@
 """Mistral: Llama with a sliding window on every layer."""
 
 from gptmesh.families import conversions, llama
+from gptmesh.families.family import TokenizerClass
 
 FAMILY = llama.FAMILY.derive(
     "mistral",
@@ -12,4 +13,6 @@ FAMILY = llama.FAMILY.derive(
         "sliding_window": 4096,
     },
     conversions=(*llama.USUAL, conversions.sliding_window()),
+    tokenizer=TokenizerClass(is_forced=True),
+    gguf=llama.FAMILY.gguf,
 )

@@ -25,4 +25,5 @@ FAMILY = mistral.FAMILY.derive(
         "moe/w_out": "block_sparse_moe.experts.{expert}.w2",
         "moe/w_in": "block_sparse_moe.experts.{expert}.w3",
     },
+    tokenizer=mistral.FAMILY.tokenizer,
 )

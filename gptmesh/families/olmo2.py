@@ -1,6 +1,7 @@
 """OLMo 2: Llama with its norms on the outputs, and on all heads of queries and of keys."""
 
 from gptmesh.families import conversions, llama
+from gptmesh.families.family import TokenizerClass
 
 FAMILY = llama.FAMILY.derive(
     "olmo2",
@@ -9,4 +10,5 @@ FAMILY = llama.FAMILY.derive(
     fixed={"qk_norm": True, "qk_norm_across_heads": True, "norm_placement": "output"},
     conversions=(*llama.USUAL, conversions.biases("attention_bias")),
     names={"norm_1_out": "post_attention_layernorm", "norm_2_out": "post_feedforward_layernorm"},
+    tokenizer=TokenizerClass(is_forced=True),
 )

@@ -1,7 +1,7 @@
 """Phi-3 and Phi-4: Mistral with joined matrices. The long-context ones (LongRoPE) are refused."""
 
 from gptmesh.families import conversions, llama
-from gptmesh.families.family import Conversion, HfConfig, Values
+from gptmesh.families.family import Conversion, HfConfig, TokenizerClass, Values
 
 
 def _skip_own_code(theirs: HfConfig, _: Values) -> Values:
@@ -36,4 +36,6 @@ FAMILY = llama.FAMILY.derive(
         "mlp/c_fc": "mlp.gate_up_proj",
     },
     context_names=("original_max_position_embeddings",),
+    # llama.cpp's converter recognises Phi-4 by the name of that class.
+    tokenizer=TokenizerClass(is_forced=True, byte_level_name="GPT2Tokenizer"),
 )

@@ -1,7 +1,7 @@
 """Qwen2 and Qwen2.5: Llama with a bias on q, k and v."""
 
 from gptmesh.families import conversions, llama
-from gptmesh.families.family import HfConfig, Values
+from gptmesh.families.family import Gguf, HfConfig, TokenizerClass, Values
 
 
 def _is_local(theirs: HfConfig, _: Values, layer: int) -> bool:
@@ -25,5 +25,6 @@ FAMILY = llama.FAMILY.derive(
     defaults=DEFAULTS,
     fixed={"no_bias": False, "qkv_bias": True, "attn_out_bias": False, "mlp_bias": False},
     conversions=(*llama.USUAL, WINDOW),
-    imposes_tokenizer=True,
+    tokenizer=TokenizerClass("Qwen2Tokenizer", is_forced=True),
+    gguf=Gguf("QWEN2"),
 )

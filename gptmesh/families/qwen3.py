@@ -1,6 +1,7 @@
 """Qwen3: Llama with a norm on each head's queries and keys."""
 
 from gptmesh.families import conversions, llama, qwen2
+from gptmesh.families.family import Gguf, TokenizerClass
 
 FAMILY = llama.FAMILY.derive(
     "qwen3",
@@ -8,4 +9,6 @@ FAMILY = llama.FAMILY.derive(
     defaults=qwen2.DEFAULTS | {"head_dim": 128},
     fixed={"qk_norm": True},
     conversions=(*llama.USUAL, conversions.biases("attention_bias"), qwen2.WINDOW),
+    tokenizer=TokenizerClass("Qwen2Tokenizer"),
+    gguf=Gguf("QWEN3", has_biases=False),
 )

@@ -46,4 +46,5 @@ FAMILY = qwen3.FAMILY.derive(
         "moe/w_in": "mlp.experts.{expert}.up_proj",
         "moe/w_out": "mlp.experts.{expert}.down_proj",
     },
+    tokenizer=qwen3.FAMILY.tokenizer,
 )

@@ -134,7 +134,6 @@ def _model_card(
         **({"base_model": base} if on_hub else {}),
     }
     adapters = f"rank {config.lora_rank}" + (", merged" if kind == "hf" else "")
-    has_template = tokenizer.settings.tokenizer_config.get("chat_template")
     variables = config.chat_template_kwargs.to_json()
     facts = {
         "Base model": on_hub and f"`{base}`",
@@ -143,7 +142,7 @@ def _model_card(
         "Parameters, adapters aside": f"{count_parameters(without_adapters(config)):,}",
         "LoRA adapters": config.lora_rank and f"trained at {adapters}",
         "Stored as": dtype,
-        "Chat template": "yes" if has_template else "none",
+        "Chat template": "yes" if tokenizer.has_chat_template else "none",
         "`chat_template_kwargs`": variables and _as_code(variables),
     }
     lines = [

@@ -14,6 +14,8 @@ from gptmesh.config import Config
 from gptmesh.config.messages import show
 from gptmesh.config.nested import RotaryScaling
 from gptmesh.errors import InputError
+from gptmesh.families import families
+from gptmesh.families.family import Gguf
 from gptmesh.interop.gguf_sampling import add_sampling
 from gptmesh.interop.gguf_tokenizer import add_tokenizer
 from gptmesh.interop.hf_export import check_hf_export, exported_context, tensor_maker
@@ -25,20 +27,12 @@ from gptmesh.tokenizer import Tokenizer
 
 logger = logging.getLogger(__name__)
 
-_ARCHITECTURES = {
-    "llama": gguf.MODEL_ARCH.LLAMA,
-    "mistral": gguf.MODEL_ARCH.LLAMA,
-    "qwen2": gguf.MODEL_ARCH.QWEN2,
-    "qwen3": gguf.MODEL_ARCH.QWEN3,
-    "gemma3_text": gguf.MODEL_ARCH.GEMMA3,
-}
 _TYPES = {
     "float32": (Type.F32, gguf.LlamaFileType.ALL_F32),
     "bfloat16": (Type.BF16, gguf.LlamaFileType.MOSTLY_BF16),
     "float16": (Type.F16, gguf.LlamaFileType.MOSTLY_F16),
     "q8_0": (Type.Q8_0, gguf.LlamaFileType.MOSTLY_Q8_0),
 }
-_GEMMA_27B_LAYERS = 62
 
 
 def export_gguf(
@@ -46,18 +40,22 @@ def export_gguf(
     weights: Weights,
     tokenizer: Tokenizer,
     path: str,
-    dtype: str = "float32",
-    steps: Mapping[str, int | None] = {},
+    dtype: str,
+    steps: Mapping[str, int | None],
 ) -> None:
     """Adapters must be merged into `weights`."""
     family, theirs = check_hf_export(config, tokenizer, weights)
-    if family.model_type not in _ARCHITECTURES:
+    if (support := family.gguf) is None:
+        written = [name for name, other in families().items() if other.gguf]
         raise InputError(
             f"{config.source}: is a {family.model_type} model, and GGUF files are written only "
-            f"for {', '.join(_ARCHITECTURES)}. Export it as hf."
+            f"for {', '.join(written)}. Export it as hf."
         )
-    architecture = _ARCHITECTURES[family.model_type]
-    _require_same_layers(architecture, theirs)
+    if theirs.meaning("activation_function") != support.activation:
+        _refuse(theirs, "activation_function")
+    if not (support.has_biases or theirs.no_bias):
+        _refuse(theirs, "no_bias")
+    architecture = gguf.MODEL_ARCH[support.architecture]
     writer = gguf.GGUFWriter(path, gguf.MODEL_ARCH_NAMES[architecture])
     writer.add_file_type(_TYPES[dtype][1])
     writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
@@ -66,22 +64,22 @@ def export_gguf(
             writer.add_uint32(f"gptmesh.{name}", step)
     _add_sizes(writer, theirs)
     context = exported_context(config, tokenizer)
-    notes = _add_context(writer, architecture, theirs, context)
+    notes = _add_context(writer, support, theirs, context)
     notes += add_sampling(writer, tokenizer.settings.generation_config or {}, context)
-    extra = _add_rope(writer, architecture, theirs)
+    extra = _add_rope(writer, support, theirs)
     assert theirs.n_vocab is not None
     notes += add_tokenizer(writer, tokenizer, theirs.n_vocab)
 
-    # llama.cpp takes gains as they are, and its own scale of the scores goes into the queries.
+    # llama.cpp adds no offset to a norm's gain. The queries make up for its scale of the scores.
     family = dataclasses.replace(family, gain_offset=0.0)
-    theirs = theirs.replace(attention_scale=_score_scale(architecture, theirs))
+    theirs = theirs.replace(attention_scale=support.score_scale(theirs))
     tensors, make = hf_tensors(family, theirs), tensor_maker(config, weights, family, theirs)
     names = gguf.get_tensor_name_map(architecture, theirs.n_layer)
 
     def read(name: str) -> np.ndarray:
         if name in extra:
             return extra[name]
-        if architecture == gguf.MODEL_ARCH.LLAMA and name.split(".")[-2] in ("q_proj", "k_proj"):
+        if support.interleaves_rope and name.split(".")[-2] in ("q_proj", "k_proj"):
             return _interleave_halves(make(name), theirs.head_width)
         return make(name)
 
@@ -123,7 +121,6 @@ def _dtype_of(shape: tuple[int, ...], dtype: str) -> str:
 
 
 def _interleave_halves(values: np.ndarray, head_width: int) -> np.ndarray:
-    """llama.cpp's Llama rotates neighbouring features, where we pair the halves of a head."""
     halves = values.reshape(-1, 2, head_width // 2, *values.shape[1:])
     return halves.swapaxes(1, 2).reshape(values.shape)
 
@@ -133,21 +130,6 @@ def _refuse(config: Config, key: str) -> NoReturn:
         f'{config.source}: "{key}" is {show(config.to_dict()[key])}, which llama.cpp would '
         f"compute differently in a {config.family} model. Export it as hf."
     )
-
-
-def _require_same_layers(architecture: gguf.MODEL_ARCH, config: Config) -> None:
-    activation = "gelu" if architecture == gguf.MODEL_ARCH.GEMMA3 else "silu"
-    if config.meaning("activation_function") != activation:
-        _refuse(config, "activation_function")
-    if architecture in (gguf.MODEL_ARCH.QWEN3, gguf.MODEL_ARCH.GEMMA3) and not config.no_bias:
-        _refuse(config, "no_bias")
-
-
-def _score_scale(architecture: gguf.MODEL_ARCH, config: Config) -> float:
-    """llama.cpp knows the largest Gemma by its depth, and gives it another scale."""
-    if architecture == gguf.MODEL_ARCH.GEMMA3 and config.n_layer == _GEMMA_27B_LAYERS:
-        return float((config.n_embd // config.n_head) ** -0.5)
-    return float(config.head_width**-0.5)
 
 
 def _add_sizes(writer: gguf.GGUFWriter, config: Config) -> None:
@@ -163,13 +145,11 @@ def _add_sizes(writer: gguf.GGUFWriter, config: Config) -> None:
         writer.add_final_logit_softcapping(config.logit_soft_cap)
 
 
-def _add_context(
-    writer: gguf.GGUFWriter, architecture: gguf.MODEL_ARCH, config: Config, context: int
-) -> list[str]:
-    """Only Gemma has a sliding window there. The others are right up to the window's length."""
+def _add_context(writer: gguf.GGUFWriter, support: Gguf, config: Config, context: int) -> list[str]:
+    """Where llama.cpp has no local layers, it is right only up to the window's length."""
     is_local, window = [x == "local" for x in config.layer_attention], config.local_attention_radius
     notes = []
-    if any(is_local) and architecture == gguf.MODEL_ARCH.GEMMA3:
+    if any(is_local) and support.has_local_layers:
         layers = range(1, config.n_layer + 1)
         period = (*is_local, False).index(False) + 1
         if is_local != [layer % period > 0 for layer in layers]:
@@ -187,18 +167,16 @@ def _add_context(
     return notes
 
 
-def _add_rope(
-    writer: gguf.GGUFWriter, architecture: gguf.MODEL_ARCH, config: Config
-) -> dict[str, np.ndarray]:
+def _add_rope(writer: gguf.GGUFWriter, support: Gguf, config: Config) -> dict[str, np.ndarray]:
     """Gives the tensors that the scaling needs."""
     writer.add_rope_dimension_count(config.head_width)
     writer.add_rope_freq_base(config.rotary_base)
     scaling = config.rotary_scaling
     if scaling is None:
         return {}
+    if scaling.rope_type not in support.scalings:
+        _refuse(config, "rotary_scaling")
     if scaling.rope_type == "llama3":
-        if architecture != gguf.MODEL_ARCH.LLAMA:
-            _refuse(config, "rotary_scaling")
         plain, scaled = (
             Rotary("", config.head_width, config.rotary_base, x).frequencies()
             for x in (None, scaling)

@@ -10,7 +10,7 @@ from gptmesh.config.schema import check_keys
 from gptmesh.errors import InputError
 from gptmesh.families import families
 from gptmesh.families.conversions import layer_types
-from gptmesh.families.family import Family, HfConfig
+from gptmesh.families.family import GENERIC_TOKENIZER, Family, HfConfig
 from gptmesh.model.decoder import decoder_of
 from gptmesh.tokenizer.hf_files import SAMPLING_KEYS
 
@@ -211,9 +211,10 @@ def _folded(model: Config, family: Family, theirs: Config) -> Config:
 
 def _folding(model: Config, fit: Fit) -> tuple[int, ...]:
     """What an export would change, gravest first."""
+    tokenizer = fit.family.tokenizer
     return (
         loses_qkv_bias(model, fit.theirs),
-        fit.family.imposes_tokenizer,
+        tokenizer.is_forced and tokenizer.name != GENERIC_TOKENIZER.name,  # Ids may change.
         fit.ours.layer_attention != model.layer_attention,
         fit.theirs.score_scale != model.score_scale,
         sum(spec.size for spec in decoder_of(fit.theirs).weight_specs.values()),

@@ -25,12 +25,7 @@ SHARD_BYTES = 512 * 2**20
 
 
 def export_hf(
-    config: Config,
-    weights: Weights,
-    tokenizer: Tokenizer,
-    output: str,
-    shard_bytes: int = SHARD_BYTES,
-    dtype: str = "float32",
+    config: Config, weights: Weights, tokenizer: Tokenizer, output: str, dtype: str = "float32"
 ) -> Family:
     """Adapters must be merged into `weights`. Gives the family that it chose."""
     family, theirs = check_hf_export(config, tokenizer, weights)
@@ -39,10 +34,8 @@ def export_hf(
     settings = with_other_settings(family, settings, tokenizer.settings.model_config or {})
     storage.make_dirs(output)
     shapes = {name: tensor.shape for name, tensor in hf_tensors(family, theirs).items()}
-    write_tensors(output, shapes, tensor_maker(config, weights, family, theirs), shard_bytes, dtype)
-    token_ids = write_hf_tokenizer(
-        output, tokenizer, family.model_type, theirs.n_ctx, has_config=True
-    )
+    write_tensors(output, shapes, tensor_maker(config, weights, family, theirs), SHARD_BYTES, dtype)
+    token_ids = write_hf_tokenizer(output, tokenizer, family, theirs.n_ctx, has_config=True)
     storage.write_json(storage.join(output, "config.json"), settings | token_ids)
     return family
 
@@ -102,7 +95,7 @@ def check_hf_export(
     ):
         raise InputError(
             f'{config.source}: "qkv_bias" with local attention cannot be exported to Hugging '
-            "Face, whose GPT-Neo has no query bias. Train with qkv_bias=false, or export a "
-            "SavedModel."
+            f"Face, whose {family.model_type} has no query bias. Train with qkv_bias=false, or "
+            "export a SavedModel."
         )
     return family, theirs

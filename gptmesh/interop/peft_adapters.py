@@ -23,7 +23,7 @@ from gptmesh.interop.hf_import import Pretrained, open_hf_model
 from gptmesh.interop.hf_source import ADAPTER_CONFIG, ModelSource
 from gptmesh.interop.hf_tensors import HfTensor, Part, hf_tensors, value_change
 from gptmesh.interop.lazy_weights import LazyWeights
-from gptmesh.interop.peft_tables import ROWS, WHOLE, StoredTables, exported_tables
+from gptmesh.interop.peft_tables import ROWS, WHOLE, StoredTables, exported_tables, is_named_by
 from gptmesh.interop.safetensors_files import FLOAT_TYPES, TensorFiles, write_tensor_file
 from gptmesh.model.adapters import other_base_weight
 from gptmesh.model.decoder import decoder_of
@@ -158,9 +158,7 @@ def _match_modules(
     expected: dict[str, tuple[int, ...]] = {}
     for module, tensor in modules.items():
         shapes = _their_shapes(module, tensor, settings.get("r"))
-        listed = not isinstance(targets, list) or any(
-            f".{module}".endswith(f".{target}") for target in targets
-        )
+        listed = not isinstance(targets, list) or any(is_named_by(module, x) for x in targets)
         if listed and not files.shapes.keys().isdisjoint(shapes):
             found.append(module)
             expected |= shapes
@@ -218,7 +216,7 @@ def export_peft(
     all_shapes = {name: shape for pair in shapes.values() for name, shape in pair.items()}
     all_shapes |= {name: values.shape for name, values in tables.items()}
     write_tensor_file(storage.join(output, ADAPTER_FILE), all_shapes, make, dtype)
-    write_hf_tokenizer(output, tokenizer, family.model_type, exported_context(config, tokenizer))
+    write_hf_tokenizer(output, tokenizer, family, exported_context(config, tokenizer))
     settings: dict[str, Any] = {
         "peft_type": "LORA",
         "task_type": "CAUSAL_LM",
@@ -243,7 +241,7 @@ def _targets(modules: list[str], tensors: list[str]) -> list[str]:
     def ending(module: str) -> str:
         words = module.split(".")
         endings = (".".join(words[-count:]) for count in range(1, len(words) + 1))
-        return next(x for x in endings if not any(name.endswith(f".{x}") for name in others))
+        return next(x for x in endings if not any(is_named_by(name, x) for name in others))
 
     return sorted(set(map(ending, modules)))
 

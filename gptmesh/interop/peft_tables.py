@@ -25,6 +25,11 @@ _TENSORS = {
 }
 
 
+def is_named_by(module: str, ending: Any) -> bool:
+    """PEFT's settings name a module by the last parts of its dotted path."""
+    return f".{module}".endswith(f".{ending}")
+
+
 def _modules(family: Family, theirs: Config, key: str) -> dict[str, str]:
     """Our table for each of their modules. PEFT ties rows by itself, but not whole tables."""
     modules = {next(iter(hf_tensors(family, theirs))).removesuffix(".weight"): "wte"}
@@ -120,4 +125,4 @@ class StoredTables:
 
 
 def _module(ending: Any, modules: Mapping[str, str]) -> str:
-    return next((x for x in modules if f".{x}".endswith(f".{ending}")), "")
+    return next((x for x in modules if is_named_by(x, ending)), "")

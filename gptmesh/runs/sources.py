@@ -32,6 +32,7 @@ from gptmesh.runs.checkpoint import Checkpoint, DamagedCheckpoint, Snapshot
 from gptmesh.runs.checkpoints import Checkpoints
 from gptmesh.text_files import read_text
 from gptmesh.tokenizer import Tokenizer
+from gptmesh.tokenizer.chat import with_chat_template
 from gptmesh.waiting import waiting
 
 logger = logging.getLogger(__name__)
@@ -155,7 +156,7 @@ def open_model(
     tokenizer, template = opened.tokenizer, opened.config.chat_template
     # The template that a run was trained with is in its tokenizer already.
     if tokenizer and template and "chat_template" in overridden:
-        tokenizer = tokenizer.with_chat_template(read_text(template))
+        tokenizer = with_chat_template(tokenizer, read_text(template))
     return dataclasses.replace(opened, tokenizer=tokenizer, overridden=overridden)
 
 

@@ -67,14 +67,13 @@ class ChatTemplate:
     @classmethod
     def of(cls, tokenizer: Tokenizer, variables: Variables = None) -> "ChatTemplate":
         """`variables` are given to the template too, such as Qwen3's `enable_thinking`."""
-        stored = tokenizer.settings.tokenizer_config.get("chat_template")
-        if not stored:
+        if not tokenizer.has_chat_template:
             raise InputError(
                 "the model's tokenizer has no chat template. Use a chat model, or name a Jinja "
                 "file with --set chat_template=FILE. Rows can also be joined as plain text, with "
                 "--columns prompt=FIELD,completion=FIELD."
             )
-        return cls(tokenizer, _by_name(stored), variables or {})
+        return cls(tokenizer, _by_name(tokenizer.chat_template), variables or {})
 
     @property
     def closing_ids(self) -> tuple[int, ...]:
@@ -268,6 +267,12 @@ class ChatTemplate:
                 [self._markers.pattern.sub("", "".join(texts))]
             )
             raise
+
+
+def with_chat_template(tokenizer: Tokenizer, template: str | None = None) -> Tokenizer:
+    """A tokenizer that keeps `template`, or its own, and ends samples at its closing token."""
+    changed = tokenizer.with_template_text(template)
+    return changed.with_end_tokens(ChatTemplate.of(changed).closing_ids)
 
 
 def _by_name(stored: Any) -> dict[str, str]:

@@ -26,12 +26,8 @@ class EndTokens(NamedTuple):
 
 
 def _closing_ids(tokenizer: Tokenizer) -> tuple[int, ...]:
-    settings = tokenizer.settings
-    # An end-of-text token of the user's own choice stands in for all others.
-    if (
-        not settings.tokenizer_config.get("chat_template")
-        or tokenizer.eos_id not in settings.eos_ids
-    ):
+    # If the user chose an end-of-text token, it replaces all the others.
+    if not tokenizer.has_chat_template or tokenizer.eos_id not in tokenizer.settings.eos_ids:
         return ()
     try:
         if closing_ids := ChatTemplate.of(tokenizer).closing_ids:
@@ -64,4 +60,4 @@ def exported_template(tokenizer: Tokenizer, theirs: Mapping[str, Any]) -> Any:
         ]
         return "".join(lines) + template
 
-    return restored(tokenizer.settings.tokenizer_config.get("chat_template"))
+    return restored(tokenizer.chat_template)

@@ -60,6 +60,8 @@ class Framing(NamedTuple):
     markers: frozenset[str]  # All that frame turns.
     before_answer: str  # All that follows a question, less the spaces around it.
     stop_text: str  # What follows an answer, if no marker does.
+    # Earlier turns and the end of a last answer, without its opening, which may hold <think>.
+    sample: str
 
 
 def find_framing(
@@ -103,6 +105,7 @@ def find_framing(
         frozenset(framing.difference(marker.findall("".join(tags))).union(closing)),
         _shared(*(text.partition(QUESTION)[2] for text in (prompted, answered))).strip(),
         "" if answer_end else _shared(at_end, in_between).strip() or in_between.strip(),
+        (with_system or continued) + at_end,
     )
 
 

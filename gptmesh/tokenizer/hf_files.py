@@ -12,6 +12,8 @@ from tokenizers import AddedToken, decoders, models, normalizers, pre_tokenizers
 
 from gptmesh import storage
 from gptmesh.errors import InputError
+from gptmesh.families import families
+from gptmesh.families.family import GENERIC_TOKENIZER, Family
 from gptmesh.text_files import read_text
 from gptmesh.tokenizer.builders import byte_level
 from gptmesh.tokenizer.end_tokens import EndTokens, exported_template
@@ -30,20 +32,9 @@ logger = logging.getLogger(__name__)
 
 Locate = Callable[[str], str | None]  # A file's name to its path, if the source has it.
 
-# transformers' tokenizer classes. The generic one takes tokenizer.json as it is.
-_GENERIC, _GPT2, _NEOX = "PreTrainedTokenizer", "GPT2Tokenizer", "GPTNeoXTokenizer"
-_LLAMA, _QWEN2, _GEMMA = "LlamaTokenizer", "Qwen2Tokenizer", "GemmaTokenizer"
-# For these model types, it disregards the class that the folder names.
-_FORCED_CLASSES = {"qwen2": _QWEN2} | dict.fromkeys(
-    ("mistral", "mixtral", "olmo2", "phi3"), _GENERIC
-)
-_DEFAULT_CLASSES = {
-    "gpt2": _GPT2,
-    "gpt_neo": _GPT2,
-    "gpt_neox": _NEOX,
-    "qwen3": _QWEN2,
-    "gemma3_text": _GEMMA,
-}
+# transformers' classes that change a tokenizer as they load it. Any model's folder may name any.
+_GPT2, _NEOX, _GEMMA = "GPT2Tokenizer", "GPTNeoXTokenizer", "GemmaTokenizer"
+_LLAMA, _QWEN2 = "LlamaTokenizer", "Qwen2Tokenizer"
 # The special tokens that each class has, unless the folder names others.
 _DEFAULT_TOKENS = {
     _GPT2: {"bos": END_OF_TEXT, "eos": END_OF_TEXT, "unk": END_OF_TEXT},
@@ -118,7 +109,7 @@ def read_hf_tokenizer(
 
 
 def write_hf_tokenizer(
-    folder: str, tokenizer: Tokenizer, model_type: str, n_ctx: int, has_config: bool = False
+    folder: str, tokenizer: Tokenizer, family: Family, n_ctx: int, has_config: bool = False
 ) -> dict[str, Any]:
     """Writes every file but config.json, and gives the special tokens' entries of that.
 
@@ -139,9 +130,9 @@ def write_hf_tokenizer(
     options |= {
         "eos_token": tokenizer.named_tokens()["eos_token"],
         # Any other class would rebuild the tokenizer with its own way of splitting text.
-        "tokenizer_class": f"{_GENERIC}Fast",
+        "tokenizer_class": f"{GENERIC_TOKENIZER.name}Fast",
         "add_bos_token": bos is not None,
-        # Not `token_type_ids`: GPT-2 and GPT-Neo would add their embeddings to the input.
+        # Not `token_type_ids`: some families would add their embeddings to the input.
         "model_input_names": ["input_ids", "attention_mask"],
     }
     ends = EndTokens.of(tokenizer)
@@ -154,15 +145,15 @@ def write_hf_tokenizer(
     if settings.token_ids is None or len(ids_before_text(inner)) > 1:
         # The model has seen no token that the post-processor adds, apart from BOS.
         layout["post_processor"] = bos and _state(_adding_bos(bos, tokenizer.start_id))
-    if _apply_class(inner, _FORCED_CLASSES.get(model_type, _GENERIC), options):
+    theirs = family.tokenizer
+    if theirs.is_forced and _apply_class(inner, theirs.name, options):
         logger.warning(
-            "transformers splits the text of every %s model in Qwen's way, and this model's "
+            "transformers splits the text of every %s model as %s does, and this model's "
             "tokenizer does not. Load it with PreTrainedTokenizerFast, not AutoTokenizer.",
-            model_type,
+            *(family.model_type, theirs.name),
         )
-    if has_config and model_type == "phi3" and _is_byte_level(inner):
-        # llama.cpp's converter knows Phi-4 by this name, which transformers then disregards.
-        options["tokenizer_class"] = _GPT2
+    if has_config and theirs.byte_level_name and _is_byte_level(inner):
+        options["tokenizer_class"] = theirs.byte_level_name
     if settings.sentencepiece:
         storage.write_bytes(storage.join(folder, SENTENCEPIECE_FILE), settings.sentencepiece)
         # Its readers look here for the tokens that were added since it was made.
@@ -286,8 +277,9 @@ def _with_plain_tokens(options: dict[str, Any]) -> dict[str, Any]:
 
 
 def _tokenizer_class(named: str, model_type: str) -> str:
-    default = _DEFAULT_CLASSES.get(model_type, _GENERIC)
-    return _FORCED_CLASSES.get(model_type) or named.removesuffix("Fast") or default
+    family = families().get(model_type)
+    own = family.tokenizer if family else GENERIC_TOKENIZER
+    return named.removesuffix("Fast") if named and not own.is_forced else own.name
 
 
 def _apply_class(inner: tokenizers.Tokenizer, kind: str, options: Mapping[str, Any]) -> bool:

@@ -7,16 +7,11 @@ from collections.abc import Sequence
 from tokenizers import AddedToken
 
 from gptmesh.errors import InputError
-from gptmesh.tokenizer.chat import ChatTemplate
+from gptmesh.tokenizer.chat import ChatTemplate, with_chat_template
 from gptmesh.tokenizer.tokenizer import Tokenizer
 
 # As in <<SYS>>, <|im_start|>, <start_of_turn>, [|user|], [/INST] and [gMASK].
 _MARKER = re.compile(r"<</?\w+>>|<[^\s<>]+>|\[\|\w+\|\]|\[/?[a-z]?[A-Z_]{2,}\]")
-_ANSWER = "8412057639"
-_TURNS = [
-    {"role": role, "content": content}
-    for role, content in (("system", "1"), ("user", "2"), ("assistant", _ANSWER), ("user", "3"))
-]
 
 
 def with_new_tokens(tokenizer: Tokenizer, template: str | None, names: Sequence[str]) -> Tokenizer:
@@ -31,7 +26,7 @@ def with_new_tokens(tokenizer: Tokenizer, template: str | None, names: Sequence[
             )
     new = [name for name in dict.fromkeys([*markers, *names]) if tokenizer.id_of(name) is None]
     tokenizer = tokenizer.with_tokens([AddedToken(x, special=True, normalized=False) for x in new])
-    return tokenizer if template is None else tokenizer.with_chat_template(template)
+    return tokenizer if template is None else with_chat_template(tokenizer, template)
 
 
 def missing_markers(tokenizer: Tokenizer, template: str | None = None) -> list[str]:
@@ -40,18 +35,19 @@ def missing_markers(tokenizer: Tokenizer, template: str | None = None) -> list[s
     A model knows as text what its own template writes as text, such as Llama 2's [INST]. But if no
     token closes a turn there, it is no chat model yet.
     """
-    found = _MARKER.findall(_frame(tokenizer.with_template_text(template)))
+    found = _MARKER.findall(ChatTemplate.of(tokenizer.with_template_text(template)).framing.sample)
     known = []
     with contextlib.suppress(InputError):  # It may have no template, or one that does not work.
-        if found and ChatTemplate.of(tokenizer).closing_ids:
-            known = _MARKER.findall(_frame(tokenizer))
+        if found and (own := ChatTemplate.of(tokenizer)).closing_ids:
+            known = _MARKER.findall(own.framing.sample)
     return [x for x in dict.fromkeys(found) if x not in known and tokenizer.id_of(x) is None]
 
 
 def marker_ids(tokenizer: Tokenizer, everywhere: bool = False) -> set[int]:
     """The tokens that its template writes around turns or, with `everywhere`, names at all."""
     try:
-        text = _frame(tokenizer) + (ChatTemplate.of(tokenizer).source() if everywhere else "")
+        template = ChatTemplate.of(tokenizer)
+        text = template.framing.sample + (template.source() if everywhere else "")
     except InputError:
         return set()
     return {
@@ -59,13 +55,3 @@ def marker_ids(tokenizer: Tokenizer, everywhere: bool = False) -> set[int]:
         for token_id, token in tokenizer.added_tokens().items()
         if token.content in text and (token.special or _MARKER.fullmatch(token.content))
     }
-
-
-def _frame(tokenizer: Tokenizer) -> str:
-    """Earlier turns, and the end of a last answer. What opens that, as <think> may, is content."""
-    template, turns = ChatTemplate.of(tokenizer), _TURNS
-    try:
-        earlier = template.render(turns)
-    except InputError:  # Some take no system message.
-        earlier = template.render(turns := turns[1:])
-    return earlier + template.render(turns[:-1]).partition(_ANSWER)[2]

@@ -104,18 +104,15 @@ class Tokenizer:
             )
         return changed
 
-    def with_chat_template(self, template: str | None = None) -> "Tokenizer":
-        """A tokenizer that keeps `template`, or its own, and ends samples at its closing token."""
-        from gptmesh.tokenizer.chat import ChatTemplate
-
-        changed = self.with_template_text(template)
-        closing_ids = ChatTemplate.of(changed).closing_ids
-        changed.eos_ids = tuple(dict.fromkeys((self.eos_id, *self.eos_ids, *closing_ids)))
-        changed.settings = dataclasses.replace(changed.settings, eos_ids=changed.eos_ids)
+    def with_end_tokens(self, ids: Iterable[int]) -> "Tokenizer":
+        """One whose samples end at these too."""
+        changed = copy.copy(self)
+        changed.eos_ids = tuple(dict.fromkeys((self.eos_id, *self.eos_ids, *ids)))
+        changed.settings = dataclasses.replace(self.settings, eos_ids=changed.eos_ids)
         return changed
 
     def with_template_text(self, template: str | None) -> "Tokenizer":
-        """`with_chat_template`, before the closing token is known."""
+        """Only stores the template. `chat.with_chat_template` also adds its end tokens."""
         # An export must give the template the same `bos_token` and `eos_token` as training does.
         config = self.settings.tokenizer_config | {"bos_token": None} | self.named_tokens()
         if template is not None:
@@ -135,8 +132,13 @@ class Tokenizer:
         return changed
 
     @property
+    def chat_template(self) -> Any:
+        """As tokenizer_config.json holds it: Jinja text, several with names, or None."""
+        return self.settings.tokenizer_config.get("chat_template")
+
+    @property
     def has_chat_template(self) -> bool:
-        return bool(self.settings.tokenizer_config.get("chat_template"))
+        return bool(self.chat_template)
 
     def named_tokens(self) -> dict[str, Any]:
         """The spellings of `bos_token`, `eos_token` and the like, as an export names them."""

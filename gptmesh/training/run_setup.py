@@ -44,6 +44,7 @@ from gptmesh.runs.sources import (
 )
 from gptmesh.text_files import read_text
 from gptmesh.tokenizer import Tokenizer
+from gptmesh.tokenizer.chat import with_chat_template
 from gptmesh.tokenizer.loading import BUILT_IN_TOKENIZERS
 from gptmesh.tokenizer.new_tokens import missing_markers
 from gptmesh.training import resuming
@@ -212,7 +213,7 @@ def _open_data(
     require_new_tokens(config, tokenizer, bool(resumed))
     if tokenizer is None:
         return source, corpus, None, False
-    chosen = tokenizer if template is None else tokenizer.with_chat_template(template)
+    chosen = tokenizer if template is None else with_chat_template(tokenizer, template)
     tokenizer = corpus.with_own_template(chosen)
     corpus.require_variables(config.chat_template_kwargs.to_json())
     in_text = bool(tokenizer.has_chat_template and config.special_tokens_in_text)

@@ -11,7 +11,7 @@ from gptmesh.runs.checkpoint import Snapshot
 from gptmesh.runs.folder import has_datasets, text_folder
 from gptmesh.runs.sources import StoredModel
 from gptmesh.tokenizer import Tokenizer, load_tokenizer
-from gptmesh.tokenizer.chat import ChatTemplate
+from gptmesh.tokenizer.chat import ChatTemplate, with_chat_template
 from gptmesh.tokenizer.new_tokens import marker_ids, with_new_tokens
 
 _MOST_SHOWN = 8
@@ -29,7 +29,7 @@ def with_run_tokenizer(
         tokenizer = _with_tokens_of_data(tokenizer, config)
     require_new_tokens(config, tokenizer, resumes)
     if template is not None:
-        tokenizer = tokenizer.with_chat_template(template)
+        tokenizer = with_chat_template(tokenizer, template)
     return source.with_tokenizer(tokenizer)
 
 
@@ -45,7 +45,7 @@ def _with_tokens_of_data(own: Tokenizer, config: Config) -> Tokenizer:
             own = own.with_tokens([token for i, token in added if i >= own.n_vocab])
             template = theirs.settings.tokenizer_config.get("chat_template")
             if isinstance(template, str) and not own.settings.tokenizer_config.get("chat_template"):
-                own = own.with_chat_template(template)  # For --eval-data.
+                own = with_chat_template(own, template)  # For --eval-data.
     return own
 
 

@@ -1,6 +1,7 @@
 import errno
 import json
 import tracemalloc
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -10,7 +11,7 @@ import transformers
 from gptmesh import storage
 from gptmesh.config import SHAPE_KEYS, Config
 from gptmesh.interop import formats
-from gptmesh.interop.hf_export import export_hf
+from gptmesh.interop.hf_export import SHARD_BYTES, export_hf
 from gptmesh.interop.hf_import import open_hf_model
 from gptmesh.interop.lazy_weights import LazyWeights
 from gptmesh.model.weights import weight_shapes
@@ -41,9 +42,10 @@ MODELS = [
 ]
 
 
-def export(config, output, arrays=None, tokenizer=BYTES, **options):
+def export(config, output, arrays=None, tokenizer=BYTES, shard_bytes=SHARD_BYTES, **options):
     weights = as_weights(arrays or random_arrays(config))
-    export_hf(config, weights, tokenizer, str(output), **options)
+    with mock.patch("gptmesh.interop.hf_export.SHARD_BYTES", shard_bytes):
+        export_hf(config, weights, tokenizer, str(output), **options)
     return weights
 
 

@@ -11,7 +11,7 @@ from tokenizers import AddedToken
 
 from gptmesh.errors import InputError
 from gptmesh.tokenizer import load_tokenizer
-from gptmesh.tokenizer.chat import ChatTemplate
+from gptmesh.tokenizer.chat import ChatTemplate, with_chat_template
 from tests.tokenizer.hf_folders import byte_level, random_texts, save_tokenizer, spaced
 from tests.tokenizer.test_spans import trained_turns
 
@@ -73,7 +73,7 @@ def family(request, tmp_path_factory):
 
 def template_of(source, tmp_path):
     inner, _, _ = small_tokenizer("qwen2_5")
-    tokenizer = load_tokenizer(save_tokenizer(tmp_path, inner)).with_chat_template(source)
+    tokenizer = with_chat_template(load_tokenizer(save_tokenizer(tmp_path, inner)), source)
     return ChatTemplate.of(tokenizer), tokenizer
 
 
