@@ -16,8 +16,8 @@ from gptmesh.cluster.socket_filter import Address, Connection
 from gptmesh.errors import RunError
 
 _TCP_INFO, _SYN_SENT = 11, 2
-_KNOCK_SECONDS = 1.0
-_knocking: set[int] = set()  # Descriptors that only ask whether a port is closed.
+_PROBE_SECONDS = 1.0
+_probing: set[int] = set()  # Descriptors that only ask whether a port is closed.
 
 
 def address_of(text: str) -> Address:
@@ -45,7 +45,7 @@ def unanswered_connections() -> list[Connection]:
     if sys.platform != "linux":
         return []
     # psutil reads the whole machine's connections, which takes too long to do all the time.
-    waiting = set(filter(_is_unanswered, map(int, os.listdir("/proc/self/fd")))) - _knocking
+    waiting = set(filter(_is_unanswered, map(int, os.listdir("/proc/self/fd")))) - _probing
     return [
         Connection(address_of(x.laddr.ip), address_of(x.raddr.ip), x.laddr.port, x.raddr.port)
         for x in (psutil.Process().net_connections("tcp") if waiting else ())
@@ -76,15 +76,15 @@ def is_closed(address: str) -> bool:
 
 def _refuses(family: int, target: Any) -> bool | None:
     """None if there is no way to that address."""
-    with socket.socket(family) as knock:
-        _knocking.add(knock.fileno())
+    with socket.socket(family) as probe:
+        _probing.add(probe.fileno())
         try:
-            knock.settimeout(_KNOCK_SECONDS)
-            knock.connect(target)
+            probe.settimeout(_PROBE_SECONDS)
+            probe.connect(target)
         except (ConnectionRefusedError, TimeoutError) as error:
             return isinstance(error, ConnectionRefusedError)
         except OSError:
             return None
         finally:
-            _knocking.discard(knock.fileno())
+            _probing.discard(probe.fileno())
     return False

@@ -1,6 +1,6 @@
 """The secret by which a job's processes know one another.
 
-Nothing else could: until a process has started, any user of its machine can take its port.
+An address proves nothing: until a process has started, any user of its machine can take its port.
 """
 
 import contextlib

@@ -141,7 +141,7 @@ def _wait_for_first_failure(processes: Sequence["subprocess.Popen[bytes]"]) -> i
     """The rank whose exit status is the job's: one that failed, or else the chief."""
     while True:
         statuses = [process.poll() for process in processes]
-        # A killed rank comes first, since it makes the others fail. An interrupted one has saved.
+        # Blame a killed rank first, since it makes the others fail. An interrupted one has saved.
         failed = [(s > 0, i) for i, s in enumerate(statuses) if s and s not in _INTERRUPTED]
         if failed or statuses[0] is not None:
             return min(failed)[1] if failed else 0

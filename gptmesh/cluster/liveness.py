@@ -50,9 +50,9 @@ class Watchdog:
         self._signal_writer.setblocking(False)
         self._signalled_at: float | None = None
 
-    def start(self, absent: Callable[[], list[int]], patience: float = JOIN_SECONDS) -> None:
-        """Waits until no rank is `absent`, and the watched ones and one on each host admit it."""
-        deadline, tell_at = (time.monotonic() + wait for wait in (patience, _QUIET_SECONDS))
+    def start(self, absent: Callable[[], list[int]]) -> None:
+        """Waits until no rank is `absent`, and the watched ranks and one on each host answer."""
+        deadline, tell_at = (time.monotonic() + wait for wait in (JOIN_SECONDS, _QUIET_SECONDS))
         hosts = self._cluster.hosts
         awaited = {*self._watched, *map(hosts.index, hosts)} - {self._cluster.index}
         probes = self._probes(sorted(awaited))
@@ -65,7 +65,7 @@ class Watchdog:
                 )
             if time.monotonic() > deadline:
                 raise RunError(
-                    f"{self._name(silent[0])} has not answered in {patience:.0f} s. Check that it "
+                    f"{self._name(silent[0])} has not answered in {JOIN_SECONDS} s. Check that it "
                     "was started with the same key, and that its port can be reached by TCP and "
                     f"UDP. Behind NAT, or with no UDP, list the machines in {ALLOW_VARIABLE}."
                 )

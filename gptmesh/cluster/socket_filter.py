@@ -23,11 +23,11 @@ _TO_DECOY, _TO_SERVER = (_RETURN, 0, 0, 0), (_RETURN, 0, 0, 1)
 
 
 class _Header(NamedTuple):
-    """If it has no options, the source address, the destination and both ports lie in a row."""
+    """In an IP header without options, both addresses and both TCP ports are consecutive."""
 
     source_offset: int
     n_words: int
-    plain: tuple[int, int]  # The offset and the value of a byte that says that it has none.
+    plain: tuple[int, int]  # The offset and the value of the byte that shows no options.
 
 
 _HEADERS = {4: _Header(12, 3, (0, 0x45)), 6: _Header(8, 9, (6, socket.IPPROTO_TCP))}
@@ -71,7 +71,7 @@ def _checks(
         program += [(_LOAD_WORD, 0, 0, offset), (_STORE, 0, 0, word)]
     for network in (x for x in networks if x.version == version):
         program += _admit_if_equal(network.network_address.packed, network.netmask.packed)
-    # Options would lie where the ports are looked for, and could pass for any.
+    # Refuse packets with IP options, whose bytes would be read as the ports.
     offset, plain = header.plain
     program += [(_LOAD_BYTE, 0, 0, _IP_HEADER + offset), (_JUMP_IF_EQUAL, 1, 0, plain), _TO_DECOY]
     for source, destination, *ports in (x for x in connections if x.source.version == version):

@@ -215,7 +215,7 @@ class Corpus:
         return with_chat_template(tokenizer) if self._template_users else tokenizer
 
     def require_variables(self, variables: dict[str, Any]) -> None:
-        """The run's are those that it will be asked with."""
+        """The data must have been prepared with the template variables that the run will use."""
         for dataset in self._template_users:
             if (own := _source(dataset).get("chat_template_kwargs", {})) != variables:
                 raise InputError(
@@ -242,7 +242,7 @@ class Corpus:
             )
 
     def log_notes(self, tokenizer: Tokenizer | None) -> None:
-        """Says what the rows leave out, and what they lack for a model with this tokenizer."""
+        """Warns of cut examples, and of documents that lack this tokenizer's BOS token."""
         for kind, parts in (
             ("training", self._train_parts),
             ("validation", self._validation.values()),
@@ -305,7 +305,7 @@ class Corpus:
                 if self._masking and isinstance(row, list) and tokens[0] not in self._marked_bos:
                     tokens = np.insert(tokens, 0, ~self._padding)[: len(padded)]
                 padded[: len(tokens)] = tokens
-        if self._masking:  # A row's first token belongs to the row before it, unless it is BOS.
+        if self._masking:  # A row's first token repeats the previous row's last, unless it is BOS.
             own = np.where(np.isin(marked[:, :1], self._marked_bos), marked[:, :-1], marked[:, 1:])
             return Batch(*self._masking.apply(own, masking_keys))
         return Batch(unmark(marked[:, :-1]), np.maximum(marked[:, 1:], -1))

@@ -39,7 +39,7 @@ _KEY_TYPES = {
 }
 _GPT2_EOS_ID = 50256
 
-_log = logging.getLogger(__name__)
+logger = logging.getLogger(__name__)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -53,7 +53,7 @@ class Dataset:
     n_vocab: int | None
     eos_id: int | None
     tokenizer_fingerprint: str | None = None
-    bos_id: int | None = None  # Is known to stand before each document.
+    bos_id: int | None = None  # Precedes each document, as far as is known.
     manifest: Manifest | None = None  # Of a prepared folder.
     is_bare: bool = False  # Token files that no dataset config describes.
 
@@ -61,7 +61,7 @@ class Dataset:
 def find_datasets(config: Config, need_train: bool) -> list[Dataset]:
     """Those of `config.datasets`. Bare token files take their tokenizer from the config."""
     datasets = [find_dataset(ref.name, config.config_dir, need_train) for ref in config.datasets]
-    if config.tokenizer not in BUILT_IN_TOKENIZERS:  # One is the default, one is made from text.
+    if config.tokenizer not in BUILT_IN_TOKENIZERS:  # "bytes" is only the default.
         return [
             dataclasses.replace(d, tokenizer=config.tokenizer) if d.is_bare else d for d in datasets
         ]
@@ -95,8 +95,8 @@ def find_dataset(entry: str, config_dir: str | None, need_train: bool) -> Datase
             )
     except InputError:
         for base in ("", config_dir or ""):
-            if paths := _token_paths(place := _under(base, os.path.expanduser(entry))):
-                return _bare_token_files(place, paths, need_train)
+            if paths := _token_paths(location := _under(base, os.path.expanduser(entry))):
+                return _bare_token_files(location, paths, need_train)
         raise
     fields = read_json_object(path)
     if "format_version" in fields:
@@ -108,22 +108,22 @@ def find_description(entry: str, config_dir: str | None) -> str:
     """The path of the entry's dataset config or `dataset.json`."""
     entry = os.path.expanduser(entry)
     bases = [base for base in ("", config_dir) if base is not None]
-    places = [_under(base, entry) for base in bases]
+    candidates = [_under(base, entry) for base in bases]
     name = entry.removesuffix(".json") + ".json"
     # GPT-Neo looks under "configs", wherever the model's config lies.
-    shelves = [storage.join(base, _CONFIG_FOLDER) for base in (*reversed(bases), "configs")]
-    named = [_under(shelf, name) for shelf in shelves]
-    for place in places + named:
-        path = storage.join(place, MANIFEST) if storage.is_dir(place) else place
+    folders = [storage.join(base, _CONFIG_FOLDER) for base in (*reversed(bases), "configs")]
+    named = [_under(folder, name) for folder in folders]
+    for location in candidates + named:
+        path = storage.join(location, MANIFEST) if storage.is_dir(location) else location
         if storage.exists(path):
             return path
-    for folder in filter(storage.is_dir, places):
+    for folder in filter(storage.is_dir, candidates):
         require_not_unfinished(folder)
         raise InputError(
             f"{folder}: holds {len(storage.list_dir(folder)):,} files and no {MANIFEST}. Make a "
             "folder with `gptmesh prepare`, or name a dataset config for records that you have."
         )
-    there = [n.removesuffix(".json") for n in storage.list_dir(shelves[0]) if n.endswith(".json")]
+    there = [n.removesuffix(".json") for n in storage.list_dir(folders[0]) if n.endswith(".json")]
     listing = f"The dataset configs there are {', '.join(there[:20])}. " if there else ""
     raise InputError(
         f'"datasets" names "{entry}", but there is no such folder or file, and no {named[0]}. '
@@ -148,12 +148,14 @@ def _prepared(fields: dict[str, Any], path: str) -> Dataset:
     )
 
 
-def _token_paths(place: str) -> list[str]:
+def _token_paths(location: str) -> list[str]:
     """The .bin files that a file, a folder, a pattern or Megatron's prefix stands for."""
-    if storage.is_dir(place):
-        paths = [storage.join(place, name) for name in storage.list_dir(place) if name[0] != "."]
+    if storage.is_dir(location):
+        paths = [
+            storage.join(location, name) for name in storage.list_dir(location) if name[0] != "."
+        ]
     else:
-        paths = storage.glob(place) or storage.glob(place + MEGATRON_INDEX)
+        paths = storage.glob(location) or storage.glob(location + MEGATRON_INDEX)
     return _as_token_paths(paths)
 
 
@@ -162,22 +164,22 @@ def _as_token_paths(paths: Sequence[str]) -> list[str]:
     return sorted((stem + TOKENS for stem in stems), key=_numbers_by_value)
 
 
-def _bare_token_files(place: str, paths: Sequence[str], need_train: bool) -> Dataset:
+def _bare_token_files(location: str, paths: Sequence[str], need_train: bool) -> Dataset:
     def named(among: Sequence[str], *splits: str) -> list[str]:
         return [path for path in among if split_of("", posixpath.basename(path)) in splits]
 
     train, validation = named(paths, "train", ""), named(paths, "validation")
     if not named(paths, "train"):  # Then all are trained on. Held-out ones can also be scored.
         train, validation = list(paths), [] if need_train or train else list(paths)
-    elif not validation and not storage.is_dir(place):
-        folder, name = posixpath.split(place)
+    elif not validation and not storage.is_dir(location):
+        folder, name = posixpath.split(location)
         beside = _token_paths(posixpath.join(folder, name.replace("train", "val*")))
         validation = named(beside, "validation")
     train_files = tuple(map(open_token_file, train)) if need_train else ()
     eval_files = tuple(map(open_token_file, validation))
     return Dataset(
         name=_short_name(posixpath.dirname(paths[0]) or "."),
-        origin=place,
+        origin=location,
         train_files=train_files,
         eval_files=eval_files,
         packed=_is_one_stream(train_files + eval_files),
@@ -207,7 +209,7 @@ def _checked(fields: dict[str, Any], path: str) -> dict[str, Any]:
 def _from_config(fields: dict[str, Any], path: str, need_train: bool) -> Dataset:
     n_vocab, tokenizer = fields.get("n_vocab"), fields.get("tokenizer_path")
     if n_vocab == _GPT2_EOS_ID and (tokenizer == "gpt2" or fields.get("eos_id") == n_vocab):
-        _log.warning('%s: "n_vocab" is 50256, one too few for GPT-2\'s ids; using 50257.', path)
+        logger.warning('%s: "n_vocab" is 50256, one too few for GPT-2\'s ids; using 50257.', path)
         n_vocab += 1
     if tokenizer and not fields.get("tokenizer_is_pretrained"):
         tokenizer = next(iter(_matches(tokenizer, path)), tokenizer)

@@ -14,7 +14,7 @@ from gptmesh.data.readers.documents import Document
 from gptmesh.data.readers.examples import Example
 from gptmesh.data.readers.layout import Reading
 from gptmesh.errors import InputError
-from gptmesh.tokenizer.chat import ChatTemplate, Lesson
+from gptmesh.tokenizer.chat import ChatTemplate, Conversation
 from gptmesh.tokenizer.pieces import Piece, cut_for_tokenizer
 from gptmesh.tokenizer.tokenizer import Tokenizer
 
@@ -57,7 +57,7 @@ def template_digest(tokenizer: Tokenizer) -> str | None:
 
 
 def trained_turns(example: Example, answer: list[dict[str, Any]]) -> list[int]:
-    """Their indices in the whole conversation. Nothing asks for a turn that opens it."""
+    """Their indices in the whole conversation. An opening turn has no prompt, and is left out."""
     turns = enumerate(answer, len(example.prompt))
     return [i for i, turn in turns if i and turn["role"] == "assistant" and "weight" not in turn]
 
@@ -98,15 +98,15 @@ class ExampleEncoder:
                 yield part, example, [side[0] for side in sides] if differ else []
 
     def _under_template(self, examples: list[Example]) -> Iterator[list[Tokens]]:
-        lessons = [
-            Lesson(x.prompt + answer, trained_turns(x, answer), x.tools, x.variables)
+        conversations = [
+            Conversation(x.prompt + answer, trained_turns(x, answer), x.tools, x.variables)
             for x in examples
             for answer in x.answers
         ]
-        yield from self._template.encode_for_training(lessons)
+        yield from self._template.encode_for_training(conversations)
 
     def _joined(self, examples: list[Example]) -> Iterator[list[Tokens]]:
-        """As in TRL, the answers begin where either side's ids leave the prompt's own."""
+        """As in TRL, both answers begin at the first token where either differs from the prompt."""
         tokenizer = self._tokenizer
         pairs = [
             (x.prompt[0]["content"], answer[0]["content"].removesuffix(tokenizer.eos_token))
@@ -141,7 +141,7 @@ def _batches(jobs: Iterable[T], size_of: Callable[[T], int], most: int) -> Itera
 def _in_order(
     encode: Callable[[list[T]], Iterable[Any]], batches: Iterable[list[T]]
 ) -> Iterator[Any]:
-    """A job's second item is its entry."""
+    """Each job is a tuple whose second item is the document or example, which an error names."""
 
     def naming_the_fault(batch: list[T]) -> list[Any]:
         try:

@@ -27,7 +27,7 @@ def hold_out(entries: Iterator[Entry], fraction: float, size: int) -> Iterator[t
         if isinstance(entry, Document):
             length = sum(map(len, entry.whole()))
             if entry.is_alone or length > max(_LONG, size / 4) or not (n_rows or following):
-                # Small files pay in turn, so that most of them keep their endings.
+                # Small files add up their shares until one gives a tail, so that most stay whole.
                 owed, most = owed + share * length, max(share, Fraction(1, 2)) * length
                 is_due = not following or owed >= min(float(most), _LONG, fraction * size / 2)
                 tail = math.ceil(min(owed, most)) if is_due else 0
@@ -36,7 +36,7 @@ def hold_out(entries: Iterator[Entry], fraction: float, size: int) -> Iterator[t
                 if tail:
                     yield "eval", _between(entry, length - tail, length)
                 continue
-        # From the second row on, so that neither part is ever empty.
+        # The first row is trained on and the second held out, so that neither part is empty.
         held_out = n_held_out * share.denominator < n_rows * share.numerator
         n_rows, n_held_out = n_rows + 1, n_held_out + held_out
         yield "eval" if held_out else "train", entry

@@ -11,7 +11,7 @@ from gptmesh.errors import InputError
 
 # Mixed into the seed, like the data sets' numbers, and so distinct from those.
 _TRAINING, _VALIDATION = -2, -3
-_CHOICE, _TREATMENT, _STAND_IN = range(3)
+_CHOICE, _TREATMENT, _REPLACEMENT = range(3)
 
 
 class Masking:
@@ -37,7 +37,7 @@ class Masking:
                 'Change it, or "mlm_mask_id".'
             )
         self._ignored = np.unique([*config.mlm_mask_ignore_ids, *reserved.values()])
-        self._n_stand_ins = n_data_ids - int((self._ignored < n_data_ids).sum())
+        self._n_replacements = n_data_ids - int((self._ignored < n_data_ids).sum())
 
     def training_keys(self, step: int, rows: range) -> list[int]:
         of_step = mix(mix(self._config.seed, _TRAINING), step)
@@ -52,19 +52,19 @@ class Masking:
         config = self._config
         if config.mlm_cls_token_id is not None:
             marked = np.insert(marked[:, :-1], 0, config.mlm_cls_token_id, axis=1)
-        choice, treatment, stand_in = (
+        choice, treatment, replacement = (
             uniform([mix(key, purpose) for key in keys], marked.shape[1])
-            for purpose in (_CHOICE, _TREATMENT, _STAND_IN)
+            for purpose in (_CHOICE, _TREATMENT, _REPLACEMENT)
         )
         chosen = (choice < config.mlm_mask_prob) & (marked >= 0) & ~np.isin(marked, self._ignored)
         changed = chosen & (treatment >= config.mlm_same_token_prob)
         swapped = changed & (treatment < config.mlm_same_token_prob + config.mlm_random_token_prob)
         tokens = unmark(marked)
         tokens[changed] = self._mask_id
-        tokens[swapped] = self._nth_id_not_ignored(stand_in[swapped] * self._n_stand_ins)
+        tokens[swapped] = self._nth_id_not_ignored(replacement[swapped] * self._n_replacements)
         return tokens, np.where(chosen, marked, np.int32(-1))
 
-    def _nth_id_not_ignored(self, places: np.ndarray) -> np.ndarray:
+    def _nth_id_not_ignored(self, indices: np.ndarray) -> np.ndarray:
         others_below = self._ignored - np.arange(len(self._ignored))
-        whole = places.astype(np.int64)
+        whole = indices.astype(np.int64)
         return whole + others_below.searchsorted(whole, "right")

@@ -56,7 +56,7 @@ class FileAfterFile:
         ]
         if shuffle_seed is not None:
             order = EpochOrder(len(files), shuffle_seed)
-            files = [files[order[place]] for place in range(len(files))]
+            files = [files[order[i]] for i in range(len(files))]
         self._files, self._batch_size = files, batch_size
         self._starts = list(itertools.accumulate((len(rows) for _, rows in files), initial=0))
 

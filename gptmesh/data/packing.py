@@ -12,7 +12,7 @@ from gptmesh.data.shuffle import EpochOrder, mix
 from gptmesh.data.token_stream import TokenStream
 
 Integers = NDArray[np.int64]
-ExampleRow = list[Tokens]  # An example of n tokens takes n - 1 places: its last is only a target.
+ExampleRow = list[Tokens]  # An example of n tokens takes n - 1 positions: its last is a target.
 
 
 class Stored(NamedTuple):
@@ -90,7 +90,7 @@ class ExampleRows:
     """An epoch has each example once.
 
     The rows are planned once, from the sizes alone. Each epoch shuffles them, and shuffles the
-    examples of each size among their places. Empty rows round it up to a multiple of `batch_size`.
+    examples of each size among themselves. Empty rows round it up to a multiple of `batch_size`.
     """
 
     def __init__(
@@ -100,7 +100,7 @@ class ExampleRows:
         self._by_size = np.argsort(sizes, kind="stable")
         self._counts = np.bincount(sizes)
         self._first_of_size = np.cumsum(self._counts) - self._counts
-        # An example's rank is its place in `_by_size`. Row r holds ranks[edges[r] : edges[r + 1]].
+        # An example's rank is its index in `_by_size`. Row r holds ranks[edges[r] : edges[r + 1]].
         if pack and not in_order:
             self._ranks, self._edges = _pack_tightly(self._counts, n_ctx)
         else:

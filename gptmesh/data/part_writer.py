@@ -26,7 +26,7 @@ class PartWriter:
     ) -> None:
         self._folder, self._name, self._record_tokens = folder, name, record_tokens
         self._eos = np.array([eos_id], np.int32)
-        # Where the two are one token, the end of a document is the start of the next.
+        # If BOS is the end-of-text token, one token between two documents serves as both.
         self._bos = ~np.array([] if bos_id in (None, eos_id) else [bos_id], np.int32)
         self._n_documents = self._n_tokens = self._n_held = 0
         self._held: list[Tokens] = []

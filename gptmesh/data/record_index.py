@@ -21,7 +21,7 @@ from gptmesh.data.records import read_record
 from gptmesh.data.token_files import TokenFile
 from gptmesh.text_files import open_input
 
-SMALLEST_CACHED_FILE = 1 << 17  # Finding the index of a smaller file would read all of it.
+SMALLEST_CACHED_FILE = 1 << 17  # Naming a smaller file's index would read the whole file.
 _VERSION = 2
 _SAMPLE_BYTES = 1 << 16
 _SCANNED_TOKENS = 1 << 22  # Of a token file, at a time.
@@ -31,7 +31,7 @@ _HEADER = struct.Struct("<32sqqq")
 # The folders where indexes are looked for, in order, and kept. With none, files are read through.
 Caches = str | Sequence[str] | None
 
-_log = logging.getLogger(__name__)
+logger = logging.getLogger(__name__)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -58,8 +58,8 @@ class IndexBuilder:
         self._digest.update(stored)
         self._offsets.append(self.n_bytes)
         self._lengths.append(len(tokens))
-        ends = (tokens == self._eos_id).nonzero()[0] + self.n_tokens
-        self._eos_positions.extend(ends.tolist())
+        eos_at = (tokens == self._eos_id).nonzero()[0] + self.n_tokens
+        self._eos_positions.extend(eos_at.tolist())
         self._unscored_edges.extend((unscored_edges(marked) + self.n_tokens).tolist())
         self._largest_id = max(self._largest_id, int(tokens.max(initial=-1)))
         self.n_records += 1
@@ -85,7 +85,7 @@ def load_indexes(files: Sequence[RecordFile], eos_id: int, caches: Caches) -> li
     missing = [file.path for file, index in zip(files, found, strict=True) if index is None]
     if missing and (size := sum(map(storage.size, missing))) >= SMALLEST_CACHED_FILE:
         others = f" and {len(missing) - 1:,} more" if missing[1:] else ""
-        _log.info("Indexing %s%s: %s MB to read.", missing[0], others, f"{size / 1e6:,.1f}")
+        logger.info("Indexing %s%s: %s MB to read.", missing[0], others, f"{size / 1e6:,.1f}")
     # Each is looked for again, since another run may be indexing the same files.
     return [index or _load(file, eos_id, caches) for file, index in zip(files, found, strict=True)]
 
@@ -157,14 +157,14 @@ def _scan(file: IO[bytes], path: str, size: int, eos_id: int) -> RecordIndex:
 
 def _scan_token_file(stream: IO[bytes], file: TokenFile, eos_id: int) -> RecordIndex:
     edges = file.record_edges()
-    digest, largest_id, ends = hashlib.sha256(edges.tobytes()), -1, []
+    digest, largest_id, eos_at = hashlib.sha256(edges.tobytes()), -1, []
     stream.seek(file.header_bytes)
     for start in range(0, file.n_tokens, _SCANNED_TOKENS):
         ids = file.read(stream, min(_SCANNED_TOKENS, file.n_tokens - start))
         digest.update(ids.data)
         largest_id = max(largest_id, int(ids.max()))
-        ends.append(np.flatnonzero(ids == eos_id) + start)
-    columns = file.offset(edges[:-1]), np.diff(edges), np.concatenate(ends), np.zeros(0, np.int64)
+        eos_at.append(np.flatnonzero(ids == eos_id) + start)
+    columns = file.offset(edges[:-1]), np.diff(edges), np.concatenate(eos_at), np.zeros(0, np.int64)
     return RecordIndex(digest.hexdigest(), largest_id, *columns)
 
 
@@ -204,7 +204,7 @@ def _from_bytes(data: bytes) -> RecordIndex | None:
     body, checksum = data[:-32], data[-32:]
     if len(body) < _HEADER.size or hashlib.sha256(body).digest() != checksum:
         return None
-    sha256, largest_id, n_records, n_ends = _HEADER.unpack_from(body)
-    edges = np.cumsum([n_records, n_records, n_ends])
+    sha256, largest_id, n_records, n_eos = _HEADER.unpack_from(body)
+    edges = np.cumsum([n_records, n_records, n_eos])
     columns = np.split(np.frombuffer(body, "<i8", offset=_HEADER.size), edges)
     return RecordIndex(sha256.hex(), largest_id, *columns)

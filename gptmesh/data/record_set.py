@@ -43,13 +43,13 @@ class RecordSet:
         edges, counts = np.unique(edges, return_counts=True)
         self._unscored_edges = edges[counts == 1]
         self.longest = int(self.lengths.max(initial=0))
-        # A cutter leaves a shorter record at the end of a file, and nowhere else.
+        # If a stream was cut into records, only each file's last record is shorter.
         self.evenly_cut = all((index.lengths[:-1] == self.longest).all() for index in indexes)
         capacity = min(_CACHED_RECORDS, 1 + _CACHED_TOKENS // max(1, self.longest))
         self.read = functools.lru_cache(capacity)(self._read)
 
     def unscored_from(self, positions: NDArray[np.int64]) -> NDArray[np.int64]:
-        """How many marked tokens stand in a row, from each of these positions on."""
+        """The number of consecutive marked tokens from each of these positions on."""
         following = self._unscored_edges.searchsorted(positions, "right")
         return np.where(following % 2, np.append(self._unscored_edges, 0)[following] - positions, 0)
 

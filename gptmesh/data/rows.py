@@ -12,7 +12,7 @@ from gptmesh.data.record_set import RecordSet
 from gptmesh.data.shuffle import EpochOrder, mix
 from gptmesh.data.token_stream import TokenStream
 
-_PLACEMENT = -1  # Keeps the draws that place a window apart from those of the epochs' orders.
+_OFFSETS = -1  # Mixed into the seed, so that windows' offsets are independent of the shuffle.
 
 
 class Rows(Protocol):
@@ -53,10 +53,10 @@ def rows_for_mode(
 
 
 class Packed:
-    """Windows side by side on the stream. Each epoch starts them at another place."""
+    """Windows side by side on the stream. Each epoch starts them at another offset."""
 
     def __init__(self, stream: TokenStream, n_ctx: int, seed: int) -> None:
-        self._stream, self._n_ctx, self._seed = stream, n_ctx, mix(seed, _PLACEMENT)
+        self._stream, self._n_ctx, self._seed = stream, n_ctx, mix(seed, _OFFSETS)
         self.n_rows = max(0, stream.n_tokens - 1) // n_ctx
         self._order = EpochOrder(self.n_rows, seed)
         self.file_edges = np.minimum(-(-stream.file_edges // n_ctx), self.n_rows).tolist()
@@ -102,7 +102,7 @@ class Stitched:
         self, stream: TokenStream, n_ctx: int, seed: int, stitch: int | None, anywhere: bool
     ) -> None:
         self._stream, self._n_ctx, self._anywhere = stream, n_ctx, anywhere
-        self._seed = mix(seed, _PLACEMENT)
+        self._seed = mix(seed, _OFFSETS)
         self._starts, self._lengths, *_ = stream.documents()
         n_documents = len(self._starts)
         # By default, as many documents of average length as fill a row.
@@ -134,7 +134,7 @@ class Slices:
     """One document a row. A longer one gives a slice, as often an epoch as it fills a row."""
 
     def __init__(self, stream: TokenStream, n_ctx: int, seed: int) -> None:
-        self._stream, self._n_ctx, self._seed = stream, n_ctx, mix(seed, _PLACEMENT)
+        self._stream, self._n_ctx, self._seed = stream, n_ctx, mix(seed, _OFFSETS)
         self._starts, self._lengths = stream.documents().after_bos()
         self._first_rows = np.concatenate([[0], np.cumsum(-(-self._lengths // n_ctx))])
         self.n_rows = int(self._first_rows[-1])

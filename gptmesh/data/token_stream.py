@@ -21,7 +21,7 @@ class Documents(NamedTuple):
 
 
 class TokenStream:
-    """End-of-text is supplied where the records lack it: always last, and so also before 0."""
+    """Adds end-of-text where the records lack it. The last token is one, and so is position -1."""
 
     def __init__(self, records: RecordSet, records_are_documents: bool, bos_id: int | None) -> None:
         self._records = records

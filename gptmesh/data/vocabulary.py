@@ -46,7 +46,7 @@ class Vocabulary:
 
     @property
     def n_data_ids(self) -> int:
-        """`n_vocab`, less any room to spare that the config asks for."""
+        """`n_vocab`, without the unused ids that a larger `n_vocab` in the config adds."""
         if self._stated_n_vocab is None and self.tokenizer:
             return min(self.tokenizer.n_vocab, self.n_vocab)
         return self.n_vocab

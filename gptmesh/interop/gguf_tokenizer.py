@@ -40,7 +40,7 @@ _PRE_TOKENIZERS: dict[tuple[tuple[str | None, ...], bool], str] = {
 _MARK_SPACES = {"type": "Replace", "pattern": {"String": " "}, "content": _SPACE}
 _PREPEND_SPACE = {"type": "Prepend", "prepend": _SPACE}
 # llama.cpp stops at these, whatever the file says.
-_KNOWN_ENDS = (
+_ALWAYS_STOP = (
     *("<|endoftext|>", "<|end_of_text|>", "<|im_end|>", "<|eot_id|>", "<|eom_id|>"),
     *("<end_of_turn>", "<eos>", "</s>"),
 )
@@ -205,23 +205,23 @@ def _add_special_tokens(
     theirs = {"bos_token": tokens[bos], "eos_token": tokens[eos]}
     if template := exported_template(tokenizer, theirs):
         writer.add_chat_template(template)
-    return notes + _add_other_ends(writer, EndTokens.of(tokenizer), eos, tokens)
+    return notes + _add_other_end_tokens(writer, EndTokens.of(tokenizer), eos, tokens)
 
 
-def _add_other_ends(
-    writer: gguf.GGUFWriter, ends: EndTokens, eos: int, tokens: list[str]
+def _add_other_end_tokens(
+    writer: gguf.GGUFWriter, end_tokens: EndTokens, eos: int, tokens: list[str]
 ) -> list[str]:
-    """A file has two more places. The end of a turn has its own, and then tool calls come first."""
-    places = [writer.add_eom_token_id, writer.add_eot_token_id]
-    if ends.of_turns:
-        places.pop()(ends.of_turns[0])
+    """GGUF has two more keys for end tokens. A turn's end comes first, then a tool call's."""
+    setters = [writer.add_eom_token_id, writer.add_eot_token_id]
+    if end_tokens.of_turns:
+        setters.pop()(end_tokens.of_turns[0])
     others = [
         token
-        for token in dict.fromkeys((*ends.of_turns, *ends.ids))
-        if token not in (eos, *ends.of_turns[:1]) and tokens[token] not in _KNOWN_ENDS
+        for token in dict.fromkeys((*end_tokens.of_turns, *end_tokens.ids))
+        if token not in (eos, *end_tokens.of_turns[:1]) and tokens[token] not in _ALWAYS_STOP
     ]
-    for add, token in zip(places, others, strict=False):
+    for add, token in zip(setters, others, strict=False):
         add(token)
-    if left_out := ", ".join(json.dumps(tokens[token]) for token in others[len(places) :]):
+    if left_out := ", ".join(json.dumps(tokens[token]) for token in others[len(setters) :]):
         return [f"llama.cpp does not stop at {left_out}: a GGUF file holds no more end tokens."]
     return []

@@ -14,8 +14,8 @@ from gptmesh.families.family import GENERIC_TOKENIZER, Family, HfConfig
 from gptmesh.model.decoder import decoder_of
 from gptmesh.tokenizer.hf_files import SAMPLING_KEYS
 
-# Any family can hold these in its weights: as biases of zero, or as scaled queries. Our own entry
-# in their file says what they were.
+# Any family can hold these keys in its weights: as biases of zero, or as scaled queries. An export
+# records their values under this entry of config.json.
 _NOTE = "gptmesh"
 _BIASES = ("qkv_bias", "attn_out_bias", "mlp_bias")
 _SCALES = ("scale_attention", "attention_scale")

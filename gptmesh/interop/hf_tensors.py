@@ -52,8 +52,8 @@ class HfTensor:
         joined = tensor.T if self.transposed else tensor
         if len(self.parts) == 1:
             return joined
-        ends = list(itertools.accumulate(x.shape[-1] // self.groups for x in self.parts))
-        pieces = np.split(joined.reshape(*part.shape[:-1], self.groups, -1), ends, -1)
+        splits = list(itertools.accumulate(x.shape[-1] // self.groups for x in self.parts))
+        pieces = np.split(joined.reshape(*part.shape[:-1], self.groups, -1), splits, -1)
         return pieces[self.parts.index(part)].reshape(part.shape)
 
 
@@ -63,7 +63,7 @@ def head_name(family: Family) -> str:
 
 def hf_tensors(family: Family, theirs: Config) -> dict[str, HfTensor]:
     """The tensors of a model as transformers sees it, by name, the token embedding first."""
-    order = {layer: place for place, layer in enumerate(family.names)}
+    order = {layer: index for index, layer in enumerate(family.names)}
     found = collections.defaultdict(list)
     for path, weight in decoder_of(theirs).find(Weight):
         layer, name = _their_name(family, path, theirs.source)
@@ -110,9 +110,9 @@ def _flattened(weight: Weight) -> tuple[list[int | None], Shape, bool]:
 
 
 def value_change(family: Family, ours: Config, theirs: Config, weight: str) -> tuple[float, float]:
-    """(factor, offset): they store our weight times the one, less the other.
+    """(factor, offset), such that they store `weight * factor - offset`.
 
-    Queries make up for scores that they scale differently.
+    Where they scale attention scores differently, the factor on the queries makes up for it.
     """
     scaled = ("/q_norm/g",) if ours.qk_norm else ("/q/kernel", "/q/bias")
     factor = ours.score_scale / theirs.score_scale if weight.endswith(scaled) else 1.0

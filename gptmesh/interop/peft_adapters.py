@@ -88,7 +88,7 @@ def open_adapters(source: ModelSource) -> Pretrained:
     settings = _read_settings(source.adapter_config_path)
     rank, alpha = settings.get("r"), settings.get("lora_alpha")
     if settings.get("use_rslora"):
-        alpha *= math.sqrt(rank)  # It divides by the rank's root.
+        alpha *= math.sqrt(rank)  # rsLoRA divides by the rank's square root, not by the rank.
     base = source.base()
     if not (path := source.fetch(ADAPTER_FILE)):
         raise source.missing(ADAPTER_FILE, "Pickled adapters are never loaded: convert them.")
@@ -204,13 +204,13 @@ def export_peft(
         tensor = holders[name]
         a = np.zeros((rank, tensor.parts[0].shape[0]), np.float32)
         b = [np.zeros((rank, part.shape[1]), np.float32) for part in tensor.parts]
-        for place, part in enumerate(tensor.parts):
+        for i, part in enumerate(tensor.parts):
             if _our_name(part, "lora_a") in specs:
-                rows = slice(place * own_rank, (place + 1) * own_rank)
+                rows = slice(i * own_rank, (i + 1) * own_rank)
                 down, up = (weights.read(_our_name(part, x)) for x in ("lora_a", "lora_b"))
                 factor, _ = value_change(family, base, theirs, part.weight)
-                a[rows], b[place][rows] = down.reshape(-1, own_rank).T, up.reshape(own_rank, -1)
-                b[place] *= factor
+                a[rows], b[i][rows] = down.reshape(-1, own_rank).T, up.reshape(own_rank, -1)
+                b[i] *= factor
         return a if ".lora_A." in name else _as_b(tensor, rank).join(b)
 
     all_shapes = {name: shape for pair in shapes.values() for name, shape in pair.items()}
@@ -263,7 +263,7 @@ def _require_base(config: Config, weights: Weights, tokenizer: Tokenizer) -> Con
     pretrained = open_hf_model(source)
     base, plain = Config.from_dict(pretrained.values, name), without_adapters(config)
     base = base.replace(n_vocab=max(base.n_vocab or 0, tokenizer.n_vocab))  # As PEFT grows it.
-    choose_family(plain)  # It refuses what shapes no weight and transformers would not do.
+    choose_family(plain)  # Refuses options without weights that transformers lacks.
     for key in SHAPE_KEYS:
         if key != "n_ctx" and plain.meaning(key) != base.meaning(key):
             raise InputError(

@@ -55,7 +55,7 @@ def _open(source: str, config_file: str, overrides: Sequence[str]) -> StoredMode
     given = read_config_values(config_file, overrides)
     config = given.build(**DEFAULTS)
     with waiting(f"Opening {source}"):
-        checkpoint = open_neo_checkpoint(source, config)
+        checkpoint = open_checkpoint(source, config)
     shapes = checkpoint.weights.shapes
     tokenizer = _tokenizer(config, "tokenizer" in given.values, shapes["wte"][0])
     if tokenizer.n_vocab > shapes["wte"][0]:
@@ -89,7 +89,7 @@ def _tokenizer(config: Config, named: bool, n_vocab: int) -> Tokenizer:
     return load_tokenizer("openai-community/gpt2")
 
 
-def open_neo_checkpoint(path: str, config: Config) -> Snapshot:
+def open_checkpoint(path: str, config: Config) -> Snapshot:
     """Opens a checkpoint by its prefix, or a folder's newest, and checks it against `config`.
 
     The weights include `<weight>/adam_m` and `<weight>/adam_v`, if the checkpoint has them.
@@ -140,7 +140,7 @@ def _refuse_other_options(config: Config) -> None:
 
 
 def _find_prefix(path: str) -> str:
-    # The folder's `checkpoint` file is not asked: in a copied folder it names the old place.
+    # Ignore the folder's `checkpoint` file: in a copied folder it names the old path.
     indexes = [name for name in storage.list_dir(path) if name.endswith(".index")]
     if indexes:
         return storage.join(path, max((name.removesuffix(".index") for name in indexes), key=_step))

@@ -116,7 +116,7 @@ def _flags(args: argparse.Namespace, *names: str) -> list[str]:
 
 def _note_idle_flags(args: argparse.Namespace, trains: bool) -> None:
     if args.sacred_id is not None:
-        logger.info("--sacred_id has no effect: figures and samples are kept in the run folder.")
+        logger.info("--sacred_id has no effect: metrics and samples are kept in the run folder.")
     if args.prompt and not args.predict:
         logger.info('--prompt has no effect without --predict. Training has "sample_prompts".')
     if args.gpu_ids and (args.export or args.check_dataset):

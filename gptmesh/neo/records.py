@@ -69,7 +69,7 @@ def records_pattern(folder: str, name: str) -> str:
     return glob.escape(os.path.join(os.path.abspath(folder), name)) + "_[0-9]*.tfrecords"
 
 
-def write_neo_records(
+def write_records(
     files: Sequence[str], folder: str, tokenizer: Tokenizer, options: RecordOptions
 ) -> Counts:
     """Adds `NAME_<number>_<records>.tfrecords` to the folder. A failure adds nothing."""

@@ -103,7 +103,7 @@ def _write_records(args: argparse.Namespace) -> str:
         separator=[id_ for ids in args.separator or [[tokenizer.eos_id]] for id_ in ids],
         fix_text=args.ftfy,
     )
-    counts = records.write_neo_records(files, args.output_dir, tokenizer, options)
+    counts = records.write_records(files, args.output_dir, tokenizer, options)
     if args.mode == "documents" and (args.separator or args.chunk_size != _CHUNK_SIZE):
         logger.warning("--chunk_size and --separator have no effect with --mode documents.")
     if args.use_gpt2_tokenizer and args.encoder_path:

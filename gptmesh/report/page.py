@@ -54,7 +54,7 @@ def _render(histories: Sequence[History]) -> str:
 <body>
 <h1>Training report</h1>
 <div class="legend">{"".join(run.badge for run in runs)}</div>
-{sections.final_figures(runs)}
+{sections.final_metrics(runs)}
 {sections.curves(runs)}
 {sections.variable_norms(runs)}
 {sections.samples(runs)}

@@ -69,7 +69,7 @@ def curves(runs: Sequence[Run]) -> str:
     return f'<h2>By step</h2><div class="cards">{"".join(figures)}</div>'
 
 
-def final_figures(runs: Sequence[Run]) -> str:
+def final_metrics(runs: Sequence[Run]) -> str:
     histories = [run.history for run in runs]
     rows = {
         "Step": [f"{history.last_step:,}" for history in histories],
@@ -85,7 +85,7 @@ def final_figures(runs: Sequence[Run]) -> str:
         rows[title] = [_last(history.eval.get(metric), history) for history in histories]
     for metric in ("tokens_per_second", "memory_bytes"):
         rows[_TRAIN_TITLES[metric]] = [_last(run.train.get(metric), run) for run in histories]
-    return f"<h2>Final figures</h2>{''.join(map(_verdict, runs))}{_table(runs, rows)}"
+    return f"<h2>Final metrics</h2>{''.join(map(_verdict, runs))}{_table(runs, rows)}"
 
 
 def variable_norms(runs: Sequence[Run]) -> str:

@@ -7,14 +7,12 @@ from gptmesh.report.axis import Axis, short
 from gptmesh.report.history import History, finite, read_history
 from gptmesh.report.verdict import verdict
 
+WIDTH, HEIGHT = 60, 10  # Of the plot, with its labels.
 _HEADLINE = ("loss", "perplexity", "bits_per_byte", "accuracy", "lambada_acc")
 
 
-def loss_plot(history: History, width: int = 60, height: int = 10) -> str:
-    """Training and validation loss by step, in `width` columns and `height` lines in all.
-
-    Empty if no finite loss was logged. A size that is too small is raised to the minimum.
-    """
+def loss_plot(history: History) -> str:
+    """Training and validation loss by step. Empty if no finite loss was logged."""
     curves = {
         "*": finite(history.train.get("loss", [])),
         "o": finite(history.eval.get("loss", [])),
@@ -26,7 +24,7 @@ def loss_plot(history: History, width: int = 60, height: int = 10) -> str:
     losses = Axis.spanning([loss for _, loss in points], allow_log=True)
     top, bottom = short(losses.high), short(losses.low)
     margin = max(len(top), len(bottom))
-    columns, rows = max(width - margin - 2, 12), max(height - 2, 2)
+    columns, rows = WIDTH - margin - 2, HEIGHT - 2
     grid = [[" "] * columns for _ in range(rows)]
     for mark, curve in curves.items():
         for step, loss in curve:
@@ -44,7 +42,7 @@ def loss_plot(history: History, width: int = 60, height: int = 10) -> str:
 
 
 def summarize(folder: str, step: int) -> str:
-    """The loss plot and last figures of a run that was saved at `step`."""
+    """The loss plot and last metrics of a run that was saved at `step`."""
 
     def when(logged_at: int) -> str:
         return "" if logged_at == step else f" at step {logged_at}"
@@ -61,6 +59,6 @@ def summarize(folder: str, step: int) -> str:
     values = {name: dict(finite(history.eval.get(name, []))) for name in _HEADLINE}
     if steps := [at for by_step in values.values() for at in by_step]:
         last = max(steps)
-        figures = [f"{name} {value[last]:.4f}" for name, value in values.items() if last in value]
-        lines.append(f"Validation{when(last)}: {', '.join(figures)}.")
+        metrics = [f"{name} {value[last]:.4f}" for name, value in values.items() if last in value]
+        lines.append(f"Validation{when(last)}: {', '.join(metrics)}.")
     return "".join(f"{line}\n" for line in [*lines, *verdict(history)] if line)

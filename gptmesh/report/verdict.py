@@ -4,7 +4,7 @@ from gptmesh.report.history import History, finite
 
 
 def verdict(history: History) -> list[str]:
-    """Sets the last validation beside step 0 and the best. A second line tells of a worse model."""
+    """Compares the last validation with the first and the best, and warns if it is worse."""
     name = history.best_metric
     values = dict(history.comparable(name))
     if not (last := max(values, default=0)):

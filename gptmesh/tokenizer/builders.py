@@ -19,8 +19,8 @@ def bytes_tokenizer(eos_id: int | None = None) -> Tokenizer:
     """Ids 0 to 255 are the bytes of UTF-8, and 256 ends a text."""
     # Byte-level models spell a printable byte as itself, and the others as U+0100 and up.
     alphabet = set(pre_tokenizers.ByteLevel.alphabet())
-    stand_ins = iter(sorted(letter for letter in alphabet if ord(letter) > 255))
-    spellings = [chr(byte) if chr(byte) in alphabet else next(stand_ins) for byte in range(256)]
+    substitutes = iter(sorted(letter for letter in alphabet if ord(letter) > 255))
+    spellings = [chr(byte) if chr(byte) in alphabet else next(substitutes) for byte in range(256)]
     inner = byte_level(_without_merges(spellings), split_words=False)
     inner.add_special_tokens([END_OF_TEXT])
     return _Bytes(inner, eos_id)

@@ -31,8 +31,8 @@ _ASSISTANTS_TEXTS = ("content", "reasoning_content", "thinking")
 _ANOTHER_TEMPLATE = "another template: --set chat_template=FILE."
 
 
-class Lesson(NamedTuple):
-    """A conversation, after `normalized`, and the indices of the turns to train."""
+class Conversation(NamedTuple):
+    """Messages that `normalized` gave, and the indices of the turns to train."""
 
     messages: list[Message]
     trained: list[int]
@@ -106,34 +106,38 @@ class ChatTemplate:
         add_generation_prompt: bool = False,
         variables: Variables = None,
     ) -> list[int]:
-        given = self._escaped(Lesson(normalized(messages), [], normalized_tools(tools), variables))
+        given = self._escaped(
+            Conversation(normalized(messages), [], normalized_tools(tools), variables)
+        )
         text = self._run(given.messages, given.tools, add_generation_prompt, given.variables)
-        return list(ids_of(self._markers.with_stand_ins(text), self._encode).tolist())
+        return list(ids_of(self._markers.with_placeholders(text), self._encode).tolist())
 
-    def encode_for_training(self, lessons: Sequence[Lesson]) -> list[list[Marked]]:
-        """Each one's examples. Every trained turn follows the ids that `encode` gives to ask for
-        it, and ends in an end token."""
+    def encode_for_training(self, conversations: Sequence[Conversation]) -> list[list[Marked]]:
+        """Each conversation's training examples.
+
+        A trained turn follows the same ids as its prompt has in inference, and has an end token.
+        """
         jobs = [
             jinja_sandbox.Job(self.source(x.tools), self._scope(x), (x.trained, self.framing.turns))
-            for x in map(self._escaped, lessons)
+            for x in map(self._escaped, conversations)
         ]
         cut = self._ask(jobs)
-        texts = [[*map(self._markers.with_stand_ins, example)] for own in cut for example in own]
+        texts = [[*map(self._markers.with_placeholders, example)] for own in cut for example in own]
         encoded = iter(encode_examples(texts, self._markers.pattern, self._encode_all))
         records = [[x for some in itertools.islice(encoded, len(own)) for x in some] for own in cut]
-        ends = {*self.closing_ids, *self._tokenizer.eos_ids}
-        if any(record[-1] not in ends for own in records for record in own):
+        end_tokens = {*self.closing_ids, *self._tokenizer.eos_ids}
+        if any(record[-1] not in end_tokens for own in records for record in own):
             raise InputError(
                 f"the chat template gives a turn no end token. Use {_ANOTHER_TEMPLATE}"
             )
         return records
 
     def render_for_encoding(self, messages: Messages, continue_last: bool = False) -> str:
-        """A prompt that must travel as text. Unlike `render`, it breaks the markers in messages.
+        """A prompt as text, for `encode_rendered`. Markers inside messages are broken up.
 
         With `continue_last` it ends inside the last message, as in transformers.
         """
-        turns = self._escaped(Lesson(normalized(messages), [])).messages
+        turns = self._escaped(Conversation(normalized(messages), [])).messages
         if continue_last:
             turns[-1]["content"] += ANSWER + " "
         text = self._run(turns, None, not continue_last)
@@ -152,38 +156,40 @@ class ChatTemplate:
 
     def encode_rendered(self, text: str) -> list[int]:
         """The ids of a text from `render_for_encoding`."""
-        return list(ids_of(self._with_stand_ins(text), self._encode).tolist())
+        return list(ids_of(self._with_placeholders(text), self._encode).tolist())
 
     def encode_pair(self, rendered: str, completion: str) -> tuple[list[int], int]:
         """Like `Tokenizer.encode_pairs`, for a text from `render_for_encoding` and a plain one."""
-        prompt = self._with_stand_ins(rendered)
-        rest = self._markers.with_stand_ins(self._markers.escaped(completion, self._assistants_own))
+        prompt = self._with_placeholders(rendered)
+        rest = self._markers.with_placeholders(
+            self._markers.escaped(completion, self._assistants_own)
+        )
         return encode_pair(prompt, rest, self._encode)
 
-    def _with_stand_ins(self, rendered: str) -> str:
-        return self._markers.with_stand_ins(rendered).replace(_BREAK, "")
+    def _with_placeholders(self, rendered: str) -> str:
+        return self._markers.with_placeholders(rendered).replace(_BREAK, "")
 
     @functools.cached_property
     def framing(self) -> Framing:
-        ends = [x for x, token_id in self._ids.items() if token_id in self._tokenizer.eos_ids]
+        end_tokens = [x for x, token_id in self._ids.items() if token_id in self._tokenizer.eos_ids]
         source, eos = "".join(self._sources.values()), self._tokenizer.eos_token
-        return find_framing(self._run, source, self._markers.spellings, ends, eos)
+        return find_framing(self._run, source, self._markers.spellings, end_tokens, eos)
 
     @functools.cached_property
     def _assistants_own(self) -> frozenset[str]:
-        """It may write any marker, such as <think>, but those that frame turns."""
+        """The markers that an answer may hold, such as <think>: all but those around turns."""
         framing = (
             *self.framing.markers,
-            *self.framing.turns.ends,
+            *self.framing.turns.end_tokens,
             self._variables.get("bos_token"),
         )
         return frozenset(self._ids).difference(framing)
 
-    def _escaped(self, lesson: Lesson) -> Lesson:
+    def _escaped(self, conversation: Conversation) -> Conversation:
         escape, turns = self._markers.escaped, []
-        tools = lesson.tools and escape(lesson.tools)
-        variables = lesson.variables and escape(dict(lesson.variables))
-        for message in lesson.messages:
+        tools = conversation.tools and escape(conversation.tools)
+        variables = conversation.variables and escape(dict(conversation.variables))
+        for message in conversation.messages:
             if len(message) > 2 or self._markers.spellings.search(message["content"]):
                 own = message.keys() & _ASSISTANTS_TEXTS if message["role"] == "assistant" else ()
                 message = escape(message) | {
@@ -194,11 +200,11 @@ class ChatTemplate:
         if tools and "tools" not in self.source(tools):
             self._warn_once('The chat template has no place for "tools", and leaves them out.')
         if not self.framing.turns.writes_calls and any(
-            "tool_calls" in turn and i not in lesson.trained for i, turn in enumerate(turns)
+            "tool_calls" in turn and i not in conversation.trained for i, turn in enumerate(turns)
         ):
             self._warn_once('The chat template has no place for "tool_calls", and leaves them out.')
         for i, turn in enumerate(turns):
-            for key in turn if lesson.trained and len(turn) > 2 else ():
+            for key in turn if conversation.trained and len(turn) > 2 else ():
                 if type(turn[key]) is bool and key not in self.source(tools):
                     self._warn_once(
                         f'A turn\'s {key[:40]!r} is not used. A "weight" of 0 masks it.'
@@ -208,7 +214,7 @@ class ChatTemplate:
                 if FOLLOW_UP not in self._run(marked, tools, False, variables):
                     self._warn_once(f'The chat template leaves out "{turn["role"]}" messages.')
                 self._tried_roles.add(turn["role"])
-        return Lesson(turns, lesson.trained, tools, variables)
+        return Conversation(turns, conversation.trained, tools, variables)
 
     def _check_names(self, variables: Mapping[str, Any]) -> None:
         for name in variables:
@@ -222,14 +228,14 @@ class ChatTemplate:
             self._warned.add(message)
             logger.warning("%s", message)
 
-    def _scope(self, lesson: Lesson) -> dict[str, Any]:
-        own = {"messages": lesson.messages, "tools": lesson.tools}
-        return {**self._variables, **(lesson.variables or {}), **own}
+    def _scope(self, conversation: Conversation) -> dict[str, Any]:
+        own = {"messages": conversation.messages, "tools": conversation.tools}
+        return {**self._variables, **(conversation.variables or {}), **own}
 
     def _run(
         self, turns: list[Message], tools: Tools, prompted: bool, variables: Variables = None
     ) -> str:
-        scope = self._scope(Lesson(turns, [], tools, variables))
+        scope = self._scope(Conversation(turns, [], tools, variables))
         job = jinja_sandbox.Job(self.source(tools), scope | {"add_generation_prompt": prompted})
         return str(self._ask([job])[0])
 

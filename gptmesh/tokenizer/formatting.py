@@ -1,4 +1,4 @@
-"""The signs that a user's text spells tokens: it has been through the chat template already."""
+"""Detects text that spells special tokens, as when a chat template was already applied to it."""
 
 import contextlib
 import logging
@@ -15,11 +15,11 @@ logger = logging.getLogger(__name__)
 
 
 class Formatting:
-    """Each method gives the sign that it finds. A file or a message may mention a marker."""
+    """Each method gives the text that shows it. A lone marker in a file or message does not."""
 
     def __init__(self, tokenizer: Tokenizer | None, new_tokens: Sequence[str]) -> None:
         markers, header = frozenset[str](), ""
-        with contextlib.suppress(InputError):  # Text needs no template that works.
+        with contextlib.suppress(InputError):  # Plain text needs no working template.
             if tokenizer:
                 framing = ChatTemplate.of(tokenizer).framing
                 markers, header = framing.markers, framing.before_answer
@@ -48,8 +48,8 @@ class Formatting:
                 self._unwarned = None
         if not prompt:
             return None
-        ends = [turn["content"][-200:].rstrip() for answer in answers for turn in answer[-1:]]
-        closed = (marker for end in ends for marker in self._markers if end.endswith(marker))
+        tails = [turn["content"][-200:].rstrip() for answer in answers for turn in answer[-1:]]
+        closed = (marker for x in tails for marker in self._markers if x.endswith(marker))
         return _first(self._header, prompt[-1]["content"]) or next(closed, None)
 
 

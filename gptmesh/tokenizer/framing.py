@@ -27,7 +27,7 @@ _TOOLS = [
 _FUNCTION = {"name": "f", "arguments": {"x": ANSWER}}
 _CALL = {"id": _CALL_ID, "type": "function", "function": _FUNCTION}
 _RESULT = {"role": "tool", "content": FOLLOW_UP, "name": "f", "tool_call_id": _CALL_ID}
-# The first whose closing tag a template mentions is its own. Otherwise it gets the last.
+# A template uses the first pair whose closing tag it mentions, or else the last pair.
 _AROUND_REASONING = (
     ("[THINK]", "[/THINK]"),
     ("<|channel>thought\n", "\n<channel|>"),
@@ -92,7 +92,7 @@ def find_framing(
     style, for_result = _try_calls(render)
     call_end = answer_end if own_end else through_end(for_result) or answer_end
     closing = tuple(dict.fromkeys(end[1] for end in (answer_end, call_end) if end))
-    # A template that closes its turns needs only the token, where it has left that out.
+    # What is appended to a turn that has no end: only the token, if the template usually ends it.
     added = [eos if end is None else end[bool(own_end)] for end in (answer_end, call_end)]
     tags = next((x for x in _AROUND_REASONING if x[1].strip() in source), _AROUND_REASONING[-1])
     # A default system message may mention markers that are the assistant's to write.

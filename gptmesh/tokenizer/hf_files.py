@@ -69,7 +69,9 @@ def read_hf_tokenizer(
     """`n_vocab` and `n_ctx` are the model's, and are given only if its weights are used too."""
     inner, text = _read_vocabulary(locate)
     model, generation = (_read(locate, name) for name in ("config.json", "generation_config.json"))
-    if not generation and not model.keys().isdisjoint(SAMPLING_KEYS):  # Their older place.
+    if not generation and not model.keys().isdisjoint(
+        SAMPLING_KEYS
+    ):  # Older models have them here.
         generation = {key: model[key] for key in (*_ID_KEYS, *SAMPLING_KEYS) if key in model}
     options, added = _read_options(locate)
     if text is not None and n_vocab and (spare := _added_past_the_model(inner, n_vocab)):
@@ -135,11 +137,11 @@ def write_hf_tokenizer(
         # Not `token_type_ids`: some families would add their embeddings to the input.
         "model_input_names": ["input_ids", "attention_mask"],
     }
-    ends = EndTokens.of(tokenizer)
-    token_ids, generation = _model_settings(tokenizer, ends)
-    if not _stopping_ids(settings).issuperset(ends.of_turns[:1]):
+    end_tokens = EndTokens.of(tokenizer)
+    token_ids, generation = _model_settings(tokenizer, end_tokens)
+    if not _stopping_ids(settings).issuperset(end_tokens.of_turns[:1]):
         # Servers and llama.cpp's converter stop at this one.
-        options["eos_token"] = inner.id_to_token(ends.of_turns[0])
+        options["eos_token"] = inner.id_to_token(end_tokens.of_turns[0])
         options["chat_template"] = exported_template(tokenizer, options)
     layout = json.loads(tokenizer.to_json())
     if settings.token_ids is None or len(ids_before_text(inner)) > 1:
@@ -172,18 +174,22 @@ def _stopping_ids(settings: Settings) -> set[int]:
     return set(_declared_eos_ids(settings.generation_config or settings.token_ids or {}, "it"))
 
 
-def _model_settings(tokenizer: Tokenizer, ends: EndTokens) -> tuple[dict[str, Any], dict[str, Any]]:
+def _model_settings(
+    tokenizer: Tokenizer, end_tokens: EndTokens
+) -> tuple[dict[str, Any], dict[str, Any]]:
     """config.json's ids and generation_config.json: the source's, where they still hold."""
     settings = tokenizer.settings
-    all_ends = {"eos_token_id": list(ends.ids) if len(ends.ids) > 1 else tokenizer.eos_id}
-    token_ids = {"bos_token_id": tokenizer.start_id, **all_ends, **(settings.token_ids or {})}
+    all_eos = {
+        "eos_token_id": list(end_tokens.ids) if len(end_tokens.ids) > 1 else tokenizer.eos_id
+    }
+    token_ids = {"bos_token_id": tokenizer.start_id, **all_eos, **(settings.token_ids or {})}
     stopping, of_model = _stopping_ids(settings), _declared_eos_ids(token_ids, "config.json")
-    if tokenizer.eos_id not in of_model or not stopping.issuperset(ends.of_turns):
-        token_ids |= all_ends
+    if tokenizer.eos_id not in of_model or not stopping.issuperset(end_tokens.of_turns):
+        token_ids |= all_eos
     generation = settings.generation_config or token_ids
     # An end-of-text token of the user's own choice replaces the source's.
-    is_complete = stopping.issuperset(ends.ids) and tokenizer.eos_id in settings.eos_ids
-    return token_ids, generation if is_complete else generation | all_ends
+    is_complete = stopping.issuperset(end_tokens.ids) and tokenizer.eos_id in settings.eos_ids
+    return token_ids, generation if is_complete else generation | all_eos
 
 
 def _read(locate: Locate, name: str) -> dict[str, Any]:

@@ -58,7 +58,7 @@ class _Renderer:
                     [sys.executable, "-I", "-c", _CHILD, __file__, *filter(None, sys.path)],
                     stdin=subprocess.PIPE,
                     stdout=subprocess.PIPE,
-                    bufsize=1 << 20,  # Each read waits for the interpreter's lock, so they are few.
+                    bufsize=1 << 20,  # Few large reads, since each one waits for the GIL.
                     start_new_session=True,  # Ctrl-C is for the parent.
                 )
                 assert self._child.stdin and self._child.stdout
@@ -114,7 +114,7 @@ def serve() -> None:
     @functools.lru_cache
     def compiled(source: str) -> Any:
         template = environment.from_string(source)
-        template.globals = dict(template.globals)  # Each rendering copies them, a ChainMap slowly.
+        template.globals = dict(template.globals)  # A ChainMap is slow to copy.
         return template
 
     spans = runpy.run_path(os.path.join(os.path.dirname(__file__), "spans.py"))
@@ -179,13 +179,13 @@ def _environment() -> Any:
     import jinja2.sandbox
 
     class Sandbox(jinja2.sandbox.ImmutableSandboxedEnvironment):
-        verdicts: dict[tuple[type, str], bool] = {}  # noqa: RUF012
+        known_safe: dict[tuple[type, str], bool] = {}  # noqa: RUF012
 
         def is_safe_attribute(self, obj: Any, attr: str, value: Any) -> bool:
-            """Jinja decides by the type and the name alone, which takes a fifth of the time."""
-            if (key := (type(obj), attr)) not in self.verdicts:
-                self.verdicts[key] = super().is_safe_attribute(obj, attr, value)
-            return self.verdicts[key]
+            """Cached: Jinja's check is slow, and depends only on the type and the name."""
+            if (key := (type(obj), attr)) not in self.known_safe:
+                self.known_safe[key] = super().is_safe_attribute(obj, attr, value)
+            return self.known_safe[key]
 
         def unsafe_undefined(self, obj: Any, attribute: str) -> NoReturn:
             # Jinja would print nothing, and fail only if the value were used further.

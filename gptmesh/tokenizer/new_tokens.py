@@ -32,8 +32,8 @@ def with_new_tokens(tokenizer: Tokenizer, template: str | None, names: Sequence[
 def missing_markers(tokenizer: Tokenizer, template: str | None = None) -> list[str]:
     """Those of `template`, or else of the tokenizer's own, that should be tokens and are not.
 
-    A model knows as text what its own template writes as text, such as Llama 2's [INST]. But if no
-    token closes a turn there, it is no chat model yet.
+    A chat model has learned its own template's markers as they are, so Llama 2's [INST] stays text.
+    A model whose template closes a turn with no token does not count as a chat model.
     """
     found = _MARKER.findall(ChatTemplate.of(tokenizer.with_template_text(template)).framing.sample)
     known = []

@@ -1,5 +1,4 @@
-"""Tokens with their places in a text. The library takes hundreds of bytes for each, so a long text
-goes in pieces."""
+"""Tokens with their offsets. The library takes much memory for each, so a long text is split."""
 
 from collections.abc import Callable, Iterator
 from typing import NamedTuple

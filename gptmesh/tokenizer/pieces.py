@@ -1,6 +1,6 @@
 """Cuts a text of any length into short pieces that give the same tokens as the whole.
 
-Cuts fall at the edges of words, and the tokenizer is asked about each. A piece is encoded behind
+Cuts fall at the edges of words, and the tokenizer is asked about each. A piece is encoded after
 the end of the one before it, whose tokens are then dropped, because some tokenizers treat the
 start of a text specially.
 """
@@ -46,7 +46,7 @@ def cut_for_tokenizer(blocks: Iterable[str], encode: _Encode) -> Iterator[Piece]
             alone = encode(before)
             if encode(before + after)[: len(alone)] != alone:
                 return False
-        except InputError:  # The excerpt may part a letter from its accent. Else it recurs later.
+        except InputError:  # The excerpt may split off an accent. A real fault is raised later.
             return False
         accepted[before] = len(alone)
         return True

@@ -1,6 +1,6 @@
 """The ids of examples, such that each trained text follows the very ids of its prompt.
 
-A tokenizer cuts a text at its markers first. So each stretch is encoded alone, behind the marker
+A tokenizer cuts a text at its markers first. So each segment is encoded alone, after the marker
 before it, and a prompt's ids are known without encoding the whole conversation again.
 """
 
@@ -64,7 +64,7 @@ def _turns(example: Example, marker: re.Pattern[str]) -> list[_Turn]:
     for shown, target in zip(example[::2], example[1::2], strict=True):
         context, position = [], 0
         for found in marker.finditer(shown):
-            # A marker that opens the example stands behind itself.
+            # Encoding drops the leading marker, so one that opens the example is written twice.
             context.append((lead or found[0] * (not found.start())) + shown[position : found.end()])
             lead, position = found[0], found.end()
         header = lead + shown[position:]
@@ -74,7 +74,7 @@ def _turns(example: Example, marker: re.Pattern[str]) -> list[_Turn]:
 
 
 def _continuation(text: str, encode: EncodeAll) -> Ids:
-    """Behind a character that does not join it, since a text's start may be given a space."""
+    """Encodes it after another character, since a tokenizer may add a space to a text's start."""
     for before in ("\n", "a", "0"):
         alone, both = encode([before, before + text])
         if both[: len(alone)] == alone:

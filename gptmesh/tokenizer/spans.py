@@ -13,12 +13,12 @@ from typing import Any, NamedTuple
 
 Message = dict[str, Any]
 Render = Callable[[list[Message], bool], str]  # The flag asks for the generation prompt.
-Example = list[str]  # Shown and trained texts take turns, beginning with a shown one.
+Example = list[str]  # Prompt texts and trained texts alternate, beginning with a prompt.
 
 MAX_REPEATED_CHARACTERS = 1 << 26  # Of the prompts that a conversation's examples repeat.
 _FEW_ANSWERS = 8
 # Digits pass through a template's filters unchanged.
-_PLACE, _TRACER = "60417392851", "71528403962"
+_ANCHOR, _TRACER = "60417392851", "71528403962"
 _ATOM = re.compile(r"<[^<>\s]*>|\[[^\[\]\s]*\]|\w+|.", re.DOTALL)
 _INLINE = re.compile(r"\s*<think>(.*?)</think>(.*)", re.DOTALL)
 _WORD = re.compile(r"[A-Za-z0-9]+")  # No way of quoting a string changes these.
@@ -29,7 +29,7 @@ class Unfit(Exception):
 
 
 class TurnFormat(NamedTuple):
-    ends: Sequence[str]  # The spellings of the end tokens.
+    end_tokens: Sequence[str]
     answer_end: str  # Added to a turn that has none.
     call_end: str
     before_reasoning: str
@@ -43,7 +43,7 @@ def cut_into_examples(
     """One example, unless the template rewrites earlier turns. `trained` are turns' indices."""
     turns = _Turns(render, TurnFormat(*settings))
     if len(trained) > _FEW_ANSWERS:
-        with contextlib.suppress(Exception):  # If it is no fault of the excerpts, it recurs below.
+        with contextlib.suppress(Exception):  # A real fault is raised again by the loop below.
             if example := _from_excerpts(turns, messages, trained):
                 return [example]
     examples: list[Example] = []
@@ -65,7 +65,7 @@ def cut_into_examples(
 
 
 def _from_excerpts(turns: "_Turns", messages: list[Message], trained: Sequence[int]) -> Example:
-    """In linear time: each turn is rendered behind the opening and the answer before it alone.
+    """Takes linear time, by rendering each turn after only the opening and the previous answer.
 
     Empty, unless the pieces add up to the true rendering of the whole.
     """
@@ -85,7 +85,7 @@ def _from_excerpts(turns: "_Turns", messages: list[Message], trained: Sequence[i
 class _Turns:
     def __init__(self, render: Render, settings: TurnFormat) -> None:
         self._render, self._format = render, settings
-        self._end = re.compile("|".join(map(re.escape, settings.ends)) or "(?!)")
+        self._end = re.compile("|".join(map(re.escape, settings.end_tokens)) or "(?!)")
         self._opening = settings.before_reasoning.strip()
         self._closing = settings.after_reasoning.strip()
 
@@ -131,9 +131,9 @@ class _Turns:
         if whole.startswith(prompt):
             added = whole[len(prompt) :]
         else:  # The two are compared from the end of the message before the turn.
-            marked = [*before[:-1], _ending_in(_PLACE, before[-1])]
+            marked = [*before[:-1], _ending_in(_ANCHOR, before[-1])]
             header, added = (
-                text.rpartition(_PLACE)[2]
+                text.rpartition(_ANCHOR)[2]
                 for text in (self._render(marked, True), self._render([*marked, turn], False))
             )
             atoms = itertools.takewhile(

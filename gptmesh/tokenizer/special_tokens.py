@@ -26,26 +26,25 @@ def for_plain_text(inner: tokenizers.Tokenizer, layout_json: str) -> tokenizers.
 class Markers:
     """Tells the markers that a chat template writes from the same spellings inside messages.
 
-    Before rendering, `escaped` breaks the spellings in the messages. Afterwards `with_stand_ins`
+    Before rendering, `escaped` breaks the spellings in the messages. Then `with_placeholders`
     gives each marker that is still whole a random spelling, and mends the broken ones. `encoder`
-    knows the markers by their stand-ins alone, so it can encode the whole text at once.
+    knows the markers by those placeholders alone, so it can encode the whole text at once.
     """
 
-    def __init__(self, layout_json: str, ids: Mapping[str, int]) -> None:
+    def __init__(self, layout_json: str, spellings: Collection[str]) -> None:
         self._layout_json = layout_json
         # Each begins with a private-use character of its own, so no two share a prefix.
-        self._stand_ins = {
+        self._placeholders = {
             spelling: chr(0x100000 + i % 0xFFFE) + uuid.uuid4().hex[:16]
-            for i, spelling in enumerate(ids)
+            for i, spelling in enumerate(spellings)
         }
-        self.spellings = any_of(ids)
+        self.spellings = any_of(spellings)
         self._break = str(uuid.uuid4().int)  # Digits pass through a template's filters unchanged.
-        self.ids = {self._stand_ins[spelling]: token_id for spelling, token_id in ids.items()}
-        self.pattern = any_of(self.ids)
+        self.pattern = any_of(self._placeholders.values())
 
     @functools.cached_property
     def encoder(self) -> tokenizers.Tokenizer:
-        return for_encoding(_respelled(self._layout_json, self._stand_ins))
+        return for_encoding(_respelled(self._layout_json, self._placeholders))
 
     def escaped(self, value: Any, keep: Collection[str] = ()) -> Any:
         """A copy of JSON-like data in which no marker is whole, but for those in `keep`."""
@@ -63,12 +62,12 @@ class Markers:
                 cut = position
         return self._break.join([*pieces, value[cut:]])
 
-    def with_stand_ins(self, text: str) -> str:
-        text = self.spellings.sub(lambda match: self._stand_ins[match[0]], text)
+    def with_placeholders(self, text: str) -> str:
+        text = self.spellings.sub(lambda match: self._placeholders[match[0]], text)
         return text.replace(self._break, "")
 
     def with_break(self, text: str, character: str) -> str:
-        """The broken spellings have `character` in them, so another process can read the text."""
+        """Breaks the spellings with `character` instead, which another process can recognise."""
         return text.replace(self._break, character)
 
 

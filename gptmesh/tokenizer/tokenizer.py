@@ -68,7 +68,7 @@ class Tokenizer:
         self.eos_id = _choose_eos_id(
             self._vocab, next(iter(declared), None) if eos_id is None else eos_id
         )
-        # An end-of-text token of the user's own choice stands in for all the declared ones.
+        # An end-of-text token that the user chose replaces all the declared ones.
         self.eos_ids = declared if self.eos_id in declared else (self.eos_id,)
         self.start_id = self.eos_id if self.bos_id is None else self.bos_id
         self.eos_token = str(inner.id_to_token(self.eos_id))

@@ -4,7 +4,7 @@ import pytest
 import gptmesh
 from gptmesh.model.weights import weight_shapes
 from gptmesh.neo import DEFAULTS
-from gptmesh.neo.checkpoint import open_neo_checkpoint
+from gptmesh.neo.checkpoint import open_checkpoint
 from gptmesh.runtime import tf
 from tests.helpers import stored_arrays, write_run_inputs
 from tests.interop.tiny_models import (
@@ -70,7 +70,7 @@ def variables():
 @pytest.mark.parametrize("dtype", [tf.float32, tf.bfloat16], ids=["float32", "bfloat16"])
 def test_a_checkpoint_gives_transformers_logits(dtype, tmp_path):
     model = their_model("gpt_neo").bfloat16()
-    checkpoint = open_neo_checkpoint(save(tmp_path, neo_variables(model), dtype=dtype), CONFIG)
+    checkpoint = open_checkpoint(save(tmp_path, neo_variables(model), dtype=dtype), CONFIG)
     assert (checkpoint.step, checkpoint.weights.shapes) == (7, weight_shapes(CONFIG))
     np.testing.assert_allclose(
         our_logits(CONFIG, checkpoint.weights), their_logits(model), atol=1e-5
@@ -84,7 +84,7 @@ def test_axial_positions_give_the_logits_of_the_table_that_gpt_neo_makes_of_them
     variables = neo_variables(model) | {"gpt2/axial_wpe_1": rows, "gpt2/axial_wpe_2": columns}
     del variables["gpt2/wpe"]
     config = CONFIG.replace(axial_pos_emb=[3, 4])
-    weights = open_neo_checkpoint(save(tmp_path, variables), config).weights
+    weights = open_checkpoint(save(tmp_path, variables), config).weights
     np.testing.assert_allclose(our_logits(config, weights), their_logits(model), atol=1e-5)
 
 
@@ -93,7 +93,7 @@ def test_slots_are_laid_out_like_their_weights(variables, tmp_path):
     stored = {
         name + end: value * k for name, value in variables.items() for end, k in factors.items()
     }
-    weights = open_neo_checkpoint(save(tmp_path, stored), CONFIG).weights
+    weights = open_checkpoint(save(tmp_path, stored), CONFIG).weights
     assert len(weights.shapes) == 3 * len(variables)
     for name in weight_shapes(CONFIG):
         np.testing.assert_array_equal(weights.read(f"{name}/adam_m"), 2 * weights.read(name))
@@ -104,12 +104,12 @@ def test_a_folder_means_its_newest_checkpoint_wherever_it_was_written(variables,
     older = save(tmp_path, variables, step=9)
     save(tmp_path, variables, step=10)
     (tmp_path / "checkpoint").write_text(f'model_checkpoint_path: "{tmp_path}/gone/model.ckpt-10"')
-    assert open_neo_checkpoint(str(tmp_path), CONFIG).step == 10
-    assert open_neo_checkpoint(f"{older}.index", CONFIG).step == 9
+    assert open_checkpoint(str(tmp_path), CONFIG).step == 10
+    assert open_checkpoint(f"{older}.index", CONFIG).step == 9
 
 
 def test_a_config_without_a_vocabulary_takes_the_checkpoints(variables, tmp_path):
-    checkpoint = open_neo_checkpoint(save(tmp_path, variables), CONFIG.replace(n_vocab=None))
+    checkpoint = open_checkpoint(save(tmp_path, variables), CONFIG.replace(n_vocab=None))
     assert checkpoint.weights.shapes["wte"] == (257, 32)
 
 
@@ -130,13 +130,13 @@ def test_a_config_without_a_vocabulary_takes_the_checkpoints(variables, tmp_path
 )
 def test_the_config_of_another_model_is_refused(changes, words, variables, tmp_path):
     prefix = save(tmp_path, variables)
-    assert words in refusal(open_neo_checkpoint, prefix, CONFIG.replace(**changes))
+    assert words in refusal(open_checkpoint, prefix, CONFIG.replace(**changes))
 
 
 def test_what_is_not_a_gpt_neo_checkpoint_is_refused(tmp_path):
-    assert "no TensorFlow checkpoint" in refusal(open_neo_checkpoint, str(tmp_path), CONFIG)
+    assert "no TensorFlow checkpoint" in refusal(open_checkpoint, str(tmp_path), CONFIG)
     save(tmp_path, {"model/wte": np.zeros((2, 2))})
-    assert "written by GPT-Neo" in refusal(open_neo_checkpoint, str(tmp_path), CONFIG)
+    assert "written by GPT-Neo" in refusal(open_checkpoint, str(tmp_path), CONFIG)
 
 
 @pytest.mark.parametrize("pattern", ["*.index", "*.data-*"])
@@ -151,7 +151,7 @@ def test_a_damaged_checkpoint_is_named(pattern, damage, variables, tmp_path):
         path.write_bytes(content[:500] + rest)
 
     def read_everything():
-        our_logits(CONFIG, open_neo_checkpoint(prefix, CONFIG).weights)
+        our_logits(CONFIG, open_checkpoint(prefix, CONFIG).weights)
 
     assert refusal(read_everything).startswith(prefix)
 

@@ -7,9 +7,11 @@ import pytest
 from gptmesh.report import loss_plot, read_history, summarize, write_report
 
 
-def test_the_plot_puts_each_loss_at_its_step(make_run):
+def test_the_plot_puts_each_loss_at_its_step(make_run, monkeypatch):
+    monkeypatch.setattr("gptmesh.report.terminal.WIDTH", 36)
+    monkeypatch.setattr("gptmesh.report.terminal.HEIGHT", 5)
     history = read_history(make_run(train={0: 4.0, 5: None, 16: 3.0}, validation={32: 2.0}))
-    assert loss_plot(history, width=36, height=5).splitlines() == [
+    assert loss_plot(history).splitlines() == [
         "4 |*",
         "  |                *",
         "2 |                                o",
@@ -23,7 +25,7 @@ def test_the_plot_puts_each_loss_at_its_step(make_run):
     [{1: 2.0}, {0: 0.0}, {1: 2.0, 2: 3e38}, {step: 9 / step for step in range(1, 5000)}],
     ids=["one point", "zero", "diverged", "long"],
 )
-def test_the_plot_has_the_size_asked_for(make_run, losses):
+def test_the_plot_keeps_its_size(make_run, losses):
     lines = loss_plot(read_history(make_run(train=losses))).splitlines()
     assert (max(map(len, lines)), len(lines)) == (60, 10)
     assert "*" in "".join(lines[:-1])

@@ -3,7 +3,7 @@ import tokenizers
 from tokenizers import models, normalizers, pre_tokenizers, trainers
 
 from gptmesh.tokenizer import Tokenizer, load_tokenizer, pieces
-from gptmesh.tokenizer.chat import ChatTemplate, Lesson
+from gptmesh.tokenizer.chat import ChatTemplate, Conversation
 from tests.chat_data import turn
 from tests.tokenizer import hf_folders
 
@@ -56,7 +56,7 @@ def test_a_long_conversation_or_pair_is_the_same_in_pieces(make, tmp_path, monke
     pair = "".join(texts[:20]), "".join(texts[20:])
 
     def encoded():
-        [records] = template.encode_for_training([Lesson(messages, [*range(1, 40, 2)])])
+        [records] = template.encode_for_training([Conversation(messages, [*range(1, 40, 2)])])
         whole = template.encode(messages), template.encode_pair(*pair)
         return [x.tolist() for x in records], whole, tokenizer.encode_pairs([pair])
 

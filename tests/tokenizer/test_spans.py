@@ -13,7 +13,7 @@ from tokenizers import AddedToken
 from gptmesh.errors import InputError
 from gptmesh.sampling.prompts import chat_prompt
 from gptmesh.tokenizer import jinja_sandbox, load_tokenizer, spans
-from gptmesh.tokenizer.chat import ChatTemplate, Lesson
+from gptmesh.tokenizer.chat import ChatTemplate, Conversation
 from gptmesh.tokenizer.messages import normalized
 from tests.chat_data import CHATML, turn
 from tests.tokenizer.hf_folders import byte_level, random_texts, save_tokenizer, spaced
@@ -102,7 +102,7 @@ def trained_turns(template, messages, tools=None, variables=None):
     """The ids before each trained run of tokens, and the run's."""
     indices = [i for i, message in enumerate(messages) if message["role"] == "assistant"]
     [records] = template.encode_for_training(
-        [Lesson(normalized(messages), indices, tools, variables)]
+        [Conversation(normalized(messages), indices, tools, variables)]
     )
     for record in records:
         ids, start = [max(token, ~token) for token in record.tolist()], 0
