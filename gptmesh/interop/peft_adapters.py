@@ -16,14 +16,14 @@ from gptmesh import storage
 from gptmesh.config import SHAPE_KEYS, Config, read_json_object
 from gptmesh.config.messages import show
 from gptmesh.errors import InputError
-from gptmesh.interop.families.family import Family, HfConfig
+from gptmesh.families.family import Family, HfConfig
 from gptmesh.interop.hf_config import choose_family, from_hf_config
 from gptmesh.interop.hf_export import exported_context
 from gptmesh.interop.hf_import import Pretrained, open_hf_model
 from gptmesh.interop.hf_source import ADAPTER_CONFIG, ModelSource
 from gptmesh.interop.hf_tensors import HfTensor, Part, hf_tensors, value_change
 from gptmesh.interop.lazy_weights import LazyWeights
-from gptmesh.interop.peft_tables import ROWS, WHOLE, StoredTables, exported_tables
+from gptmesh.interop.peft_tables import ROWS, WHOLE, StoredTables, exported_tables, is_named_by
 from gptmesh.interop.safetensors_files import FLOAT_TYPES, TensorFiles, write_tensor_file
 from gptmesh.model.adapters import other_base_weight
 from gptmesh.model.decoder import decoder_of
@@ -88,7 +88,7 @@ def open_adapters(source: ModelSource) -> Pretrained:
     settings = _read_settings(source.adapter_config_path)
     rank, alpha = settings.get("r"), settings.get("lora_alpha")
     if settings.get("use_rslora"):
-        alpha *= math.sqrt(rank)  # It divides by the rank's root.
+        alpha *= math.sqrt(rank)  # rsLoRA divides by the rank's square root, not by the rank.
     base = source.base()
     if not (path := source.fetch(ADAPTER_FILE)):
         raise source.missing(ADAPTER_FILE, "Pickled adapters are never loaded: convert them.")
@@ -158,9 +158,7 @@ def _match_modules(
     expected: dict[str, tuple[int, ...]] = {}
     for module, tensor in modules.items():
         shapes = _their_shapes(module, tensor, settings.get("r"))
-        listed = not isinstance(targets, list) or any(
-            f".{module}".endswith(f".{target}") for target in targets
-        )
+        listed = not isinstance(targets, list) or any(is_named_by(module, x) for x in targets)
         if listed and not files.shapes.keys().isdisjoint(shapes):
             found.append(module)
             expected |= shapes
@@ -206,19 +204,19 @@ def export_peft(
         tensor = holders[name]
         a = np.zeros((rank, tensor.parts[0].shape[0]), np.float32)
         b = [np.zeros((rank, part.shape[1]), np.float32) for part in tensor.parts]
-        for place, part in enumerate(tensor.parts):
+        for i, part in enumerate(tensor.parts):
             if _our_name(part, "lora_a") in specs:
-                rows = slice(place * own_rank, (place + 1) * own_rank)
+                rows = slice(i * own_rank, (i + 1) * own_rank)
                 down, up = (weights.read(_our_name(part, x)) for x in ("lora_a", "lora_b"))
                 factor, _ = value_change(family, base, theirs, part.weight)
-                a[rows], b[place][rows] = down.reshape(-1, own_rank).T, up.reshape(own_rank, -1)
-                b[place] *= factor
+                a[rows], b[i][rows] = down.reshape(-1, own_rank).T, up.reshape(own_rank, -1)
+                b[i] *= factor
         return a if ".lora_A." in name else _as_b(tensor, rank).join(b)
 
     all_shapes = {name: shape for pair in shapes.values() for name, shape in pair.items()}
     all_shapes |= {name: values.shape for name, values in tables.items()}
     write_tensor_file(storage.join(output, ADAPTER_FILE), all_shapes, make, dtype)
-    write_hf_tokenizer(output, tokenizer, family.model_type, exported_context(config, tokenizer))
+    write_hf_tokenizer(output, tokenizer, family, exported_context(config, tokenizer))
     settings: dict[str, Any] = {
         "peft_type": "LORA",
         "task_type": "CAUSAL_LM",
@@ -243,7 +241,7 @@ def _targets(modules: list[str], tensors: list[str]) -> list[str]:
     def ending(module: str) -> str:
         words = module.split(".")
         endings = (".".join(words[-count:]) for count in range(1, len(words) + 1))
-        return next(x for x in endings if not any(name.endswith(f".{x}") for name in others))
+        return next(x for x in endings if not any(is_named_by(name, x) for name in others))
 
     return sorted(set(map(ending, modules)))
 
@@ -265,7 +263,7 @@ def _require_base(config: Config, weights: Weights, tokenizer: Tokenizer) -> Con
     pretrained = open_hf_model(source)
     base, plain = Config.from_dict(pretrained.values, name), without_adapters(config)
     base = base.replace(n_vocab=max(base.n_vocab or 0, tokenizer.n_vocab))  # As PEFT grows it.
-    choose_family(plain)  # It refuses what shapes no weight and transformers would not do.
+    choose_family(plain)  # Refuses options without weights that transformers lacks.
     for key in SHAPE_KEYS:
         if key != "n_ctx" and plain.meaning(key) != base.meaning(key):
             raise InputError(

@@ -27,7 +27,7 @@ _TOOLS = [
 _FUNCTION = {"name": "f", "arguments": {"x": ANSWER}}
 _CALL = {"id": _CALL_ID, "type": "function", "function": _FUNCTION}
 _RESULT = {"role": "tool", "content": FOLLOW_UP, "name": "f", "tool_call_id": _CALL_ID}
-# The first whose closing tag a template mentions is its own. Otherwise it gets the last.
+# A template uses the first pair whose closing tag it mentions, or else the last pair.
 _AROUND_REASONING = (
     ("[THINK]", "[/THINK]"),
     ("<|channel>thought\n", "\n<channel|>"),
@@ -60,6 +60,8 @@ class Framing(NamedTuple):
     markers: frozenset[str]  # All that frame turns.
     before_answer: str  # All that follows a question, less the spaces around it.
     stop_text: str  # What follows an answer, if no marker does.
+    # Earlier turns and the end of a last answer, without its opening, which may hold <think>.
+    sample: str
 
 
 def find_framing(
@@ -90,7 +92,7 @@ def find_framing(
     style, for_result = _try_calls(render)
     call_end = answer_end if own_end else through_end(for_result) or answer_end
     closing = tuple(dict.fromkeys(end[1] for end in (answer_end, call_end) if end))
-    # A template that closes its turns needs only the token, where it has left that out.
+    # What is appended to a turn that has no end: only the token, if the template usually ends it.
     added = [eos if end is None else end[bool(own_end)] for end in (answer_end, call_end)]
     tags = next((x for x in _AROUND_REASONING if x[1].strip() in source), _AROUND_REASONING[-1])
     # A default system message may mention markers that are the assistant's to write.
@@ -103,6 +105,7 @@ def find_framing(
         frozenset(framing.difference(marker.findall("".join(tags))).union(closing)),
         _shared(*(text.partition(QUESTION)[2] for text in (prompted, answered))).strip(),
         "" if answer_end else _shared(at_end, in_between).strip() or in_between.strip(),
+        (with_system or continued) + at_end,
     )
 
 

@@ -19,7 +19,7 @@ from gptmesh.config import (
 from gptmesh.config.keys.data import READING_KEYS
 from gptmesh.config.schema import Sources
 from gptmesh.config.unused import keys_without_effect
-from gptmesh.data import Corpus, order_of
+from gptmesh.data import Corpus, check_data_order
 from gptmesh.data.datasets import absolute_entry, reads_bare_token_files
 from gptmesh.data.readers.containers import Source
 from gptmesh.errors import InputError
@@ -44,6 +44,7 @@ from gptmesh.runs.sources import (
 )
 from gptmesh.text_files import read_text
 from gptmesh.tokenizer import Tokenizer
+from gptmesh.tokenizer.chat import with_chat_template
 from gptmesh.tokenizer.loading import BUILT_IN_TOKENIZERS
 from gptmesh.tokenizer.new_tokens import missing_markers
 from gptmesh.training import resuming
@@ -205,13 +206,14 @@ def _open_data(
     if data or eval_data:
         with waiting("Checking the text" if resumed else "Preparing the text"):
             prepare_run_data(job, data, eval_data, config, source, template, bool(resumed))
+    check_data_order(resumed.memory if resumed else {})
     with job.chief_first():
-        corpus = open_run_corpus(config, order=order_of(resumed.memory if resumed else {}))
+        corpus = open_run_corpus(config)
     tokenizer = _settle_tokenizer(corpus, source)
     require_new_tokens(config, tokenizer, bool(resumed))
     if tokenizer is None:
         return source, corpus, None, False
-    chosen = tokenizer if template is None else tokenizer.with_chat_template(template)
+    chosen = tokenizer if template is None else with_chat_template(tokenizer, template)
     tokenizer = corpus.with_own_template(chosen)
     corpus.require_variables(config.chat_template_kwargs.to_json())
     in_text = bool(tokenizer.has_chat_template and config.special_tokens_in_text)

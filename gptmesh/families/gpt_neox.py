@@ -1,8 +1,8 @@
 """GPT-NeoX and Pythia: layer norms, RoPE on part of each head, and attention beside the MLP."""
 
 from gptmesh.config import Config
-from gptmesh.interop.families import conversions
-from gptmesh.interop.families.family import Conversion, Family, HfConfig, Values
+from gptmesh.families import conversions
+from gptmesh.families.family import Conversion, Family, HfConfig, TokenizerClass, Values
 
 
 def _read_attention(theirs: HfConfig, ours: Values) -> Values:
@@ -65,4 +65,5 @@ FAMILY = Family(
     prefix="gpt_neox.",
     head="embed_out",
     joins_by_head=True,
+    tokenizer=TokenizerClass("GPTNeoXTokenizer"),
 )

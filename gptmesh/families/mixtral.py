@@ -1,6 +1,6 @@
 """Mixtral: Mistral whose every MLP is a mixture of experts."""
 
-from gptmesh.interop.families import conversions, mistral
+from gptmesh.families import conversions, mistral
 
 FAMILY = mistral.FAMILY.derive(
     "mixtral",
@@ -25,4 +25,5 @@ FAMILY = mistral.FAMILY.derive(
         "moe/w_out": "block_sparse_moe.experts.{expert}.w2",
         "moe/w_in": "block_sparse_moe.experts.{expert}.w3",
     },
+    tokenizer=mistral.FAMILY.tokenizer,
 )
