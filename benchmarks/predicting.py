@@ -19,9 +19,7 @@ from pydoc_data.topics import topics
 from benchmarks.contender import SMOLLM
 
 ROUNDS = 3
-_COUNTRIES = (
-    "France Spain Italy Japan Egypt Peru Chile Kenya Norway Poland Greece Cuba Canada Austria"
-).split()
+_COUNTRIES = ("France", "Spain", "Italy", "Japan", "Egypt", "Peru", "Kenya", "Norway", "Greece")
 
 
 def questions(count: int) -> list[str]:

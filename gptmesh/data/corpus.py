@@ -26,6 +26,7 @@ from gptmesh.data.shuffle import mix
 from gptmesh.data.token_stream import TokenStream
 from gptmesh.data.vocabulary import Vocabulary
 from gptmesh.errors import InputError
+from gptmesh.objectives import objective_of
 from gptmesh.tokenizer.chat import with_chat_template
 from gptmesh.tokenizer.loading import load_tokenizer
 from gptmesh.tokenizer.tokenizer import Tokenizer
@@ -33,7 +34,7 @@ from gptmesh.waiting import waiting
 
 _log = logging.getLogger(__name__)
 
-_DATA_ORDER = 2  # The version of the rules that cut data into rows. Checkpoints record it.
+_DATA_ORDER = 3  # The version of the rules that cut data into rows. Checkpoints record it.
 _SHOWN_CHARACTERS = 600  # Of each trained or untrained stretch of the example that is shown.
 
 
@@ -104,7 +105,7 @@ def open_corpus(
                 raise InputError(f"{dataset.origin}: {examples.note_on_cuts()}")
             # In a mixture, an epoch does not end with a batch.
             batch_size = config.train_batch_size if n_trained == 1 else 1
-            pack, in_order = ref.mode != "slices" and _can_pack(config), config.reads_in_order
+            pack, in_order = ref.mode != "slices" and not config.mlm_training, config.reads_in_order
             planned = ExampleRows(examples, config.n_ctx, seed, batch_size, pack, in_order)
             return _OpenPart(dataset, ref, records, planned, examples.note_on_cuts())
         if config.reads_in_order and ref.mode == "slices":
@@ -142,17 +143,19 @@ def open_corpus(
     return Corpus(config, vocabulary, train, validation)
 
 
-def check_data_order(memory: Mapping[str, Any]) -> None:
+def check_data_order(memory: Mapping[str, Any], config: Config) -> None:
     """For a run that resumes from a checkpoint with this memory."""
-    # 0.1.0 recorded only the data's fingerprint. An imported model has recorded neither.
+    # Order 1 recorded only the data's fingerprint. An imported model has recorded neither.
     order = memory.get("data_order", 1 if "data" in memory else _DATA_ORDER)
-    if order == 1:
+    changed = ["`slices` and of prompts with completions"] * (order == 1)
+    changed += ["examples, which linear attention now packs"] * ("linear" in config.layer_attention)
+    if order in range(1, _DATA_ORDER) and changed:
         _log.warning(
-            "This run began under data order 1, and goes on under order %d. That changes the rows "
-            "of `slices` and of prompts with completions, some of which may repeat or be skipped.",
-            _DATA_ORDER,
+            "This run began under data order %d, and goes on under order %d. That changes the "
+            "rows of %s. Some may repeat or be skipped.",
+            *(order, _DATA_ORDER, ", and of ".join(changed)),
         )
-    elif order != _DATA_ORDER:
+    if order not in range(1, _DATA_ORDER + 1):
         raise InputError(
             f"the run has data order {order}, and this gptmesh knows up to {_DATA_ORDER}. "
             "Upgrade gptmesh."
@@ -172,7 +175,8 @@ class Corpus:
         self._vocabulary, self._validation, self._n_ctx = vocabulary, validation, config.n_ctx
         self._batch_size, self._train_parts = config.train_batch_size, train
         parts = [*train, *validation.values()]
-        self._is_packed = _can_pack(config) and any(isinstance(x.rows, ExampleRows) for x in parts)
+        self._is_packed = any(isinstance(x.rows, ExampleRows) for x in parts)
+        self._is_packed &= not config.mlm_training
         self.has_text = not all(isinstance(part.rows, ExampleRows) for part in parts)
         self._masks_documents = config.mask_documents
         self._template_users = [p.dataset for p in parts if "chat_template" in _source(p.dataset)]
@@ -331,12 +335,6 @@ def _shape(dataset: Dataset) -> str:
     return dataset.manifest.shape if dataset.manifest else "text"
 
 
-def _can_pack(config: Config) -> bool:
-    """If not, each example gets a row. DPO has two in one, so it refuses such a model."""
-    keeps_apart = "linear" not in config.layer_attention and not config.mlm_training
-    return keeps_apart or config.objective == "dpo"
-
-
 def _stored_examples(dataset: Dataset, records: RecordSet, config: Config) -> Stored | None:
     if _shape(dataset) != "text":
         return Stored.one_a_record(records)
@@ -357,9 +355,10 @@ def _source(dataset: Dataset) -> dict[str, Any]:
 
 
 def _require_fitting_shape(dataset: Dataset, ref: DatasetRef, config: Config) -> None:
-    shape, wants_preferences = _shape(dataset), config.objective == "dpo"
+    shape, wants_preferences = _shape(dataset), objective_of(config).data_shape == "preferences"
     if wants_preferences and shape != "preferences":
-        fault = '"objective": "dpo" needs rows with "chosen" and "rejected". Give those, or use lm'
+        fault = f'"objective": "{config.objective}" needs rows with "chosen" and "rejected". '
+        fault += "Give those, or use lm"
     elif shape == "preferences" and not wants_preferences:
         fault = 'those need "objective": "dpo". Set that, or train the dpo config'
     elif shape == "preferences" and config.n_ctx < 2:

@@ -66,3 +66,8 @@ def gathered(x: mtf.Tensor, name: str) -> mtf.Tensor:
 def scattered(x: mtf.Tensor, name: str) -> mtf.Tensor:
     """Undoes `gathered`."""
     return rename(x, f"whole_{name}", name)
+
+
+def alias(x: mtf.Tensor) -> mtf.Tensor:
+    """`x` as a tensor of its own, whose readers' gradients are added up before one all-reduce."""
+    return rename(x, x.shape[0].name, x.shape[0].name)

@@ -1,6 +1,7 @@
 """The fused operations that a transformer is made of. Each stays right under any legal layout."""
 
 # ruff: noqa: F401
+from gptmesh.mesh.dimensions import alias
 from gptmesh.mesh.random import Dropout
 from gptmesh.mesh.recompute import Branch, recompute, reversible
 from gptmesh.ops.activations import activation

@@ -99,6 +99,8 @@ def loss_cost(objective: Objective, decoder: Decoder, on: Slices) -> Cost:
     work = Work(matmuls * 2 * logits * on.embd, 6 * logits * on.itemsize + matmuls * table * chunks)
     by_chunk = on.sum_activations(logits / chunks / tiles, "embd") * tiles
     by_chunk += on.all_reduce(1.5 * on.tokens / chunks * FLOAT, "vocab") * 2
+    if objective.config.entmax_loss:  # Three sums for each of Newton's ten steps.
+        by_chunk += on.all_reduce(3 * on.tokens / chunks * FLOAT, "vocab") * 10
     work += by_chunk * chunks + on.sum_activations(on.tokens * on.embd, "vocab") + scoring
     # The table's gradient is made in tiles, which are joined once the logits are gone.
     largest = max(logits / chunks * on.itemsize, table * trainable)
@@ -248,7 +250,7 @@ def _other_mixer(layer: Mixer, on: Slices) -> Cost:
     if isinstance(layer, CustomMixer):  # As if it held the scores of every query for every key.
         flops, floats = 4 * on.n_ctx, 4 + 2 * on.n_ctx / layer.width
     else:
-        flops = 6 * _CHUNK + 4 * layer.width
+        flops = (6 * _CHUNK + 4 * layer.width) * -(-on.n_ctx // _CHUNK) * _CHUNK // on.n_ctx
         floats = 6 + (_CHUNK + layer.width**2 / _CHUNK) / layer.width
     q, k = (own * on.shards("sequence") for own in _elements(layer, on))
     inner = q * floats * FLOAT

@@ -206,7 +206,7 @@ def _open_data(
     if data or eval_data:
         with waiting("Checking the text" if resumed else "Preparing the text"):
             prepare_run_data(job, data, eval_data, config, source, template, bool(resumed))
-    check_data_order(resumed.memory if resumed else {})
+    check_data_order(resumed.memory if resumed else {}, config)
     with job.chief_first():
         corpus = open_run_corpus(config)
     tokenizer = _settle_tokenizer(corpus, source)

@@ -102,3 +102,35 @@ def test_prepared_data_needs_the_variables_that_it_was_prepared_with(cli, model,
     keys = {"init_from": model, "datasets": [tmp_path / "data"], "model_path": tmp_path / "run"}
     with pytest.raises(gptmesh.InputError, match=f"prepared with .* {variables}"):
         gptmesh.train("chat", **keys)
+
+
+def test_a_file_of_any_length_streams_through(cli, model, tmp_path, monkeypatch):
+    """The rows before a bad one are answered, so the file was not read whole first."""
+    path = write_rows(tmp_path / "a.jsonl", [{"prompt": "x" * (n % 5), "id": n} for n in range(40)])
+    command = "predict", model, "--prompt-file", path, "--json", "--max-tokens=4", "--logprobs"
+    whole = [json.loads(line) for line in cli(*command)[1].splitlines()]
+    assert [line["id"] for line in whole] == list(range(40))
+    for line in whole:
+        assert line["finish_reason"] == ("length" if len(line["tokens"]) == 4 else "stop")
+        assert len(line["logprobs"]) == len(line["tokens"])
+    monkeypatch.setattr("gptmesh.cli.predict._CHUNK", 8)
+    with open(path, "a") as file:
+        file.write("{\n")
+    status, output, errors = cli(*command, "--set=predict_batch_size=3")
+    tokens = [json.loads(line)["tokens"] for line in output.splitlines()]
+    assert status and "line 41" in errors
+    assert len(tokens) > 30 and tokens == [line["tokens"] for line in whole[: len(tokens)]]
+
+
+def test_samples_are_printed_in_order_whichever_ends_first(cli, model):
+    prompts = [f"--prompt={n}" for n in range(9)]
+    flags = (
+        *prompts,
+        "--max-tokens=30",
+        "--set=predict_batch_size=3",
+        *(f"--stop={x}" for x in "aeiou"),
+    )
+    lines = [json.loads(x) for x in cli("predict", model, *flags, "--json")[1].splitlines()]
+    assert len({len(line["tokens"]) for line in lines}) > 3
+    expected = "\n\n".join(line["prompt"] + line["text"] for line in lines) + "\n"
+    assert cli("predict", model, *flags)[1] == expected

@@ -83,13 +83,6 @@ def test_prompts_of_any_length_cost_no_target(opened, mode, tokenizer):
     assert (labels == four).sum() == sum(len(row["completion"]) for row in rows[1::2])
 
 
-def test_under_linear_attention_each_example_has_a_row(opened):
-    keys = {"n_layer": 1, "attention_types": [[["linear"], 1]]}
-    batch = opened(None, [{"prompt": "a", "completion": "b"}] * 4, **keys).train_batch(0)
-    assert batch.features.keys() == {"tokens"}
-    assert batch.labels.tolist() == [[ord("b"), 256, *[-1] * 6]] * 2
-
-
 def test_slices_draws_examples_that_fit_a_row_equally_often(opened):
     corpus = opened("slices", [{"text": "a" * 5}, {"text": "b" * 25}] * 10, n_ctx=32)
     labels = training_rows(corpus, 50)[1]

@@ -109,9 +109,14 @@ def test_data_without_the_tokenizers_bos_is_pointed_out(order, caplog):
     assert ("prepare the text again" in caplog.text) == (order == 1)
 
 
-def test_an_order_from_a_later_release_is_refused():
+def test_a_run_is_told_if_its_rows_change_and_a_later_order_is_refused(caplog):
+    plain, linear = gptmesh.Config(), gptmesh.Config(n_layer=1, attention_types=[[["linear"], 1]])
+    for order, config in (2, plain), (3, linear), (2, linear):
+        assert not caplog.text
+        check_data_order({"data": "", "data_order": order}, config)
+    assert "linear attention now packs" in caplog.text
     with pytest.raises(InputError, match="Upgrade gptmesh"):
-        check_data_order({"data": "", "data_order": 3})
+        check_data_order({"data": "", "data_order": 4}, plain)
 
 
 @pytest.mark.parametrize("order", [1], indirect=True)

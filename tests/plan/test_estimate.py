@@ -15,9 +15,11 @@ from gptmesh.steps.binding import bind_weights
 from gptmesh.steps.rows import Rows
 from gptmesh.steps.train import train_step
 from tests.helpers import on_mesh, small_config
+from tests.model.test_options import OPTIONS
 
 ONE_LAYER = {"n_layer": 1, "attention_types": None, "n_ctx": 64}
 MODEL_SPLIT = "x:2 heads:x,intermediate_expanded:x,vocab:x"
+OTHER_SPLIT = "x:2,y:2 sequence:x,embd:y"
 
 
 class CountingMesh(SimdMesh):
@@ -34,6 +36,7 @@ class CountingMesh(SimdMesh):
         return super().reduce_scatter(x, mesh_axis, split_axis)
 
     def allconcat(self, x, mesh_axis, concat_axis):
+        x = x.to_laid_out_tensor()  # Finishes a pending sum, which is counted by itself.
         sent, whole = self.sent, super().allconcat(x, mesh_axis, concat_axis)
         self.sent = sent
         self._send(whole, [mesh_axis], rounds=1)
@@ -76,10 +79,16 @@ def slow(*values):
             "x:2,y:2 experts:x,embd:y",
             {"moe_layers": [0], "moe_params": {"moe_num_experts": 4, "moe_hidden_size": 64}},
         ),
+        *(
+            pytest.param(mesh, {"n_layer": 2} | keys, id=f"{name} {mesh}", marks=mark)
+            for name, keys in OPTIONS.items()
+            for mesh, mark in ((MODEL_SPLIT, pytest.mark.slow), (OTHER_SPLIT, pytest.mark.release))
+        ),
     ],
 )
 def test_state_traffic_and_arithmetic_are_those_of_the_graph(mesh, keys, uncompiled):
-    config = small_config(**ONE_LAYER | on_mesh(mesh) | keys)
+    length = {"n_ctx": 16} if "axial_pos_emb" in keys else {}
+    config = small_config(**ONE_LAYER | on_mesh(mesh) | keys | length | {"train_batch_size": 8})
     counting, store = CountingMesh(config.mesh_axes, config.layout_rules), VariableStore()
     with tf.Graph().as_default() as graph:
         tokens = tf.zeros([8 // config.shards("batch"), config.n_ctx], tf.int32)

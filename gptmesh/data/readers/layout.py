@@ -12,6 +12,7 @@ from gptmesh.config.value_types import MEDIA_FIELDS
 from gptmesh.data.readers.containers import Row, fold
 from gptmesh.data.readers.turns import holds_messages
 from gptmesh.errors import InputError
+from gptmesh.objectives import objective_of
 from gptmesh.tokenizer.messages import is_message
 
 ANSWER_NAMES = ("completion", "output", "response", "answer")
@@ -56,7 +57,8 @@ class Reading:
     def of(cls, config: Config, **others: Any) -> "Reading":
         given = config.columns.to_json(), config.preferred_shape, config.special_tokens_in_text
         variables = config.chat_template_kwargs.to_json()
-        return cls(*given, variables, wants_pairs=config.objective == "dpo", **others)
+        wants_pairs = objective_of(config).data_shape == "preferences"
+        return cls(*given, variables, wants_pairs=wants_pairs, **others)
 
     @property
     def prefers_turns(self) -> bool:

@@ -49,7 +49,8 @@ class Cast(Layer):
 
     def forward(self, x: Tensor, scope: Scope) -> Tensor:
         return ops.cast(
-            self.norm(x, scope) if self.norm else x, tf.as_dtype(self.dtype or scope.precision)
+            self.norm(x, scope) if self.norm else ops.alias(x),
+            tf.as_dtype(self.dtype or scope.precision),
         )
 
 
