@@ -62,9 +62,9 @@ def test_data():
 @pytest.fixture(scope="module")
 def uncompiled():
     """Spares XLA's compile time, for tests of what surrounds the model."""
-    from gptmesh.mesh.kernel import inline_kernels
+    from gptmesh.mesh.xla import without_xla
 
-    with inline_kernels():
+    with without_xla():
         yield
 
 
@@ -72,11 +72,11 @@ def uncompiled():
 def short_run(tmp_path_factory):
     """A finished run of `TEXT_RUN`. Copy it before changing it."""
     import gptmesh
-    from gptmesh.mesh.kernel import inline_kernels
+    from gptmesh.mesh.xla import without_xla
     from tests.helpers import write_run_inputs
 
     folder = tmp_path_factory.mktemp("short")
-    with inline_kernels():
+    with without_xla():
         gptmesh.train(*write_run_inputs(folder))
     return folder / "run"
 

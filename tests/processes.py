@@ -71,11 +71,11 @@ def forked_ranks(clusters, function, *arguments):
     """Calls `function` in a process for each rank. They share one import of TensorFlow, which is
     safe only in a process that has run nothing in it, and so has none of its threads."""
     importlib.import_module("gptmesh.language_model")
-    from gptmesh.mesh.kernel import inline_kernels
+    from gptmesh.mesh.xla import without_xla
 
     def run(cluster):
         os.environ["TF_CONFIG"] = cluster.to_tf_config()
-        with inline_kernels():
+        with without_xla():
             function(*arguments)
 
     ranks = [multiprocessing.get_context("fork").Process(target=run, args=[x]) for x in clusters]

@@ -76,13 +76,13 @@ def _shape(dims: str) -> mtf.Shape:
 Case = Callable[[Inputs], Sequence[mtf.Tensor]]
 
 
-def _product(make: Inputs) -> list[mtf.Tensor]:
+def _matmul(make: Inputs) -> list[mtf.Tensor]:
     x, weight = make.activation("x", f"{_ROWS} embd"), make.weight("weight", "embd hidden", 0.1)
     y = ops.add_bias(ops.dense(x, weight), [make.weight("bias", "hidden")])
     return [make.weight("residual", f"{_ROWS} hidden") + y]
 
 
-def _decoding_products(make: Inputs) -> list[mtf.Tensor]:
+def _decoding_matmuls(make: Inputs) -> list[mtf.Tensor]:
     x = make.normal(f"{_TOKEN} embd", make.dtype)
     return [ops.dense(x, make.normal("embd hidden")), ops.project(x, make.normal("vocab embd"))]
 
@@ -177,8 +177,8 @@ def _scores(make: Inputs) -> list[mtf.Tensor]:
 
 
 CASES: dict[str, Case] = {
-    "matrix product": _product,
-    "matrix products in decoding": _decoding_products,
+    "matmul": _matmul,
+    "matmuls in decoding": _decoding_matmuls,
     "layer norm": functools.partial(_norm, centred=True),
     "RMSNorm": functools.partial(_norm, centred=False),
     **{name: functools.partial(_activation, name=name) for name in ACTIVATIONS},

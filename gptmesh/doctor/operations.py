@@ -14,11 +14,11 @@ from gptmesh.doctor.findings import (
     of_all_processes,
 )
 from gptmesh.doctor.steps import STEP_TOLERANCE, small_model, take_steps
-from gptmesh.mesh.kernel import inline_kernels
 from gptmesh.mesh.native import kernels_name
 from gptmesh.mesh.placement import PlacementMesh
 from gptmesh.mesh.program import Program, slices_of
 from gptmesh.mesh.shim import mtf, tf
+from gptmesh.mesh.xla import without_xla
 
 # As shares of a result's largest element. TF32, which keeps 10 bits, fails the first.
 TOLERANCES = {"float32": 5e-5, "bfloat16": 4e-2}
@@ -61,7 +61,7 @@ def _compare(case: Case, precision: str, mesh: PlacementMesh) -> str | None:
     with own_session() as session:
         with tf.device(mesh.devices[0]):
             tensors = _results(case, mesh, precision, tf.as_dtype(precision))
-        with tf.device(_PROCESSOR), inline_kernels():
+        with tf.device(_PROCESSOR), without_xla():
             reference = _results(case, mesh_of_one(_PROCESSOR), precision, tf.float32)
         found, expected = session.run([tensors, reference])
     return first_difference(
@@ -72,7 +72,7 @@ def _compare(case: Case, precision: str, mesh: PlacementMesh) -> str | None:
 def _compare_steps(mesh: PlacementMesh) -> str | None:
     with own_session() as session:
         found = take_steps(small_model(), mesh, session)
-    with own_session() as session, inline_kernels():
+    with own_session() as session, without_xla():
         expected = take_steps(small_model(), mesh_of_one(_PROCESSOR), session)
     return first_difference(found, expected, STEP_TOLERANCE)
 
@@ -85,8 +85,8 @@ def _results(
     first, *others = case(make)
     results = {"the result": first} | {f"result {n}": x for n, x in enumerate(others, 2)}
     if make.trained:
-        pull = make.normal(first.shape.dims, first.dtype)
-        gradients = mtf.gradients([first], list(make.trained.values()), [pull])
+        upstream = make.normal(first.shape.dims, first.dtype)
+        gradients = mtf.gradients([first], list(make.trained.values()), [upstream])
         results |= zip((f"the gradient of {name}" for name in make.trained), gradients, strict=True)
     lowering = program.lower(kept=list(results.values()))
     return {name: slices_of(lowering, x)[0] for name, x in results.items()}

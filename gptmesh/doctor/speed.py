@@ -1,4 +1,4 @@
-"""Timing an operation at a size that suits the hardware, and the FLOP/s of matrix products."""
+"""Timing an operation at a size that suits the hardware, and the FLOP/s of matmuls."""
 
 import functools
 import time
@@ -55,14 +55,14 @@ def measure_products(job: Job) -> Finding:
         own = []
         for mesh in own_devices():
             with own_session() as session:
-                product = functools.partial(_product, mesh, dtype)
+                product = functools.partial(_matmul, mesh, dtype)
                 own.append(fastest_rate(job, session, product, _SIDES))
         flags[flag] = min(job.gather("the speeds", min(own)))
         speeds.append(f"{units.decimal(flags[flag], 'FLOP/s')} in {dtype.name}")
     return Finding(f"a device sustains {' and '.join(speeds)}", plan_flags=flags)
 
 
-def _product(mesh: PlacementMesh, dtype: tf.DType, side: int) -> tuple[tf.Tensor, float]:
+def _matmul(mesh: PlacementMesh, dtype: tf.DType, side: int) -> tuple[tf.Tensor, float]:
     program = Program(mesh)
 
     def matrix(dtype: tf.DType, *names: str) -> tf.Tensor:

@@ -1,4 +1,4 @@
-"""A few training steps of a small model, whose figures two meshes must agree on."""
+"""A few training steps of a small model, whose metrics two meshes must agree on."""
 
 import numpy as np
 
@@ -39,10 +39,10 @@ def take_steps(
             Rows(*map(tf.constant, (own[:, :-1], own[:, 1:]))),
         )
         model = bind_weights(config, store, mesh)
-        step, figures = train_step(model, store, rows)
+        step, metrics = train_step(model, store, rows)
         tf.compat.v1.train.get_global_step().load(0, session)
     start = starting_values(config, InitialWeights(config), 0, training=True)
     store.load(session, store.variables, start)
-    names = ["loss", *(name for name in figures if name.startswith("grad_norm/"))]
-    steps = [session.run([step, figures])[1] for _ in range(_STEPS)]
+    names = ["loss", *(name for name in metrics if name.startswith("grad_norm/"))]
+    steps = [session.run([step, metrics])[1] for _ in range(_STEPS)]
     return {f"{name} at step {n}": x[name] for n, x in enumerate(steps, 1) for name in names}

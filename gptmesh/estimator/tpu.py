@@ -7,13 +7,13 @@ from collections.abc import Iterator, Sequence
 
 from gptmesh.config import Config
 from gptmesh.mesh.fused import Dims
-from gptmesh.mesh.kernel import one_xla_program
 from gptmesh.mesh.packed import Packing
 from gptmesh.mesh.placement import PlacementMesh
 from gptmesh.mesh.shim import mtf, tf
 from gptmesh.mesh.simd import SimdMesh
 from gptmesh.mesh.tpu import Tpu, current
 from gptmesh.mesh.variables import Slice, Split, Variable, VariableStore
+from gptmesh.mesh.xla import one_xla_program
 from gptmesh.model.weights import weight_specs
 from gptmesh.optim.slots import weight_dims
 from gptmesh.steps.binding import BoundModel, bind_weights, packing_of
@@ -31,15 +31,19 @@ class _OnEveryCore(Variable):
         Split.__init__(self, dims, cores, group_index=0)
         self.packing = packing
         self.name, copies = name, cores.size // len(self.slices)
-        places = [
+        locations = [
             dataclasses.replace(
-                place, owner=core, device=device, copies=copies, saved_here=place.owner == core
+                location,
+                owner=core,
+                device=device,
+                copies=copies,
+                saved_here=location.owner == core,
             )
-            for core, (place, device) in enumerate(
+            for core, (location, device) in enumerate(
                 zip(self.spread(self.slices), cores.devices, strict=True)
             )
         ]
-        self.slices = [self._allocate(place) for place in places]
+        self.slices = [self._allocate(location) for location in locations]
         self._slice_of_device = list(range(cores.size))
 
 
@@ -77,10 +81,10 @@ class OnTpu:
 
         def one_core(*columns: tf.Tensor) -> list[tf.Tensor]:
             model = bind_weights(config, traced, SimdMesh(config.mesh_axes, config.layout_rules))
-            operation, figures = train_step(model, traced, Rows(*columns))
-            names[:] = figures
+            operation, metrics = train_step(model, traced, Rows(*columns))
+            names[:] = metrics
             with tf.control_dependencies([operation]):
-                return [tf.identity(figure) for figure in figures.values()]
+                return [tf.identity(metric) for metric in metrics.values()]
 
         inputs = [
             list(own) for own in zip(*(self._rows(x) for x in rows if x is not None), strict=True)

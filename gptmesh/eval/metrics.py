@@ -1,4 +1,4 @@
-"""The figures of an evaluation, from totals over all of its tokens."""
+"""The metrics of an evaluation, from totals over all of its tokens."""
 
 import dataclasses
 import math

@@ -25,7 +25,7 @@ class Request(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Scored:
-    """Figures for each scored token of one request."""
+    """Metrics for each scored token of one request."""
 
     nll: np.ndarray
     correct: np.ndarray
@@ -79,7 +79,7 @@ class Scorer:
             yield from (results[number] for number in range(len(group)))
 
     def _width(self, length: int) -> int:
-        """One of eight widths per doubling, since kernels are compiled for each."""
+        """One of eight widths per doubling, since XLA compiles again for each."""
         unit = max(8, 2 ** length.bit_length() // 16)
         return min(length + -length % unit, self.n_ctx)
 

@@ -1,4 +1,4 @@
-"""An Estimator's `eval_metric_ops`: totals that grow batch by batch, and figures made from them."""
+"""An Estimator's `eval_metric_ops`: totals that grow batch by batch, and metrics made from them."""
 
 import math
 from collections.abc import Mapping
@@ -28,11 +28,11 @@ def streaming_metrics(
     update = sums.assign_add([tf.reduce_sum(tf.cast(x, tf.float64)) for x in parts.values()]).op
     totals = dict(zip(parts, tf.unstack(sums), strict=True))
     # An Estimator keeps the name "loss" for its own mean over batches.
-    figures = {
+    metrics = {
         "token_loss": totals["nll"] / totals["tokens"],
         "perplexity": tf.exp(totals["nll"] / totals["tokens"]),
         "bits_per_byte": totals["text_nll"] / math.log(2) / totals["bytes"],
         "accuracy": totals["correct"] / totals["tokens"],
         "mean_logits": totals["mean_logit"] / totals["tokens"],
     } | {f"total_{name}": total for name, total in totals.items()}
-    return {name: (value, update) for name, value in figures.items()}
+    return {name: (value, update) for name, value in metrics.items()}

@@ -5,8 +5,8 @@ from typing import Any
 
 from gptmesh.config import ADAPTER_KEYS, SHAPE_KEYS, Config
 from gptmesh.errors import InputError
-from gptmesh.mesh.kernel import inline_kernels
 from gptmesh.mesh.random import make_key
+from gptmesh.mesh.xla import without_xla
 from gptmesh.model.initial import InitialWeights
 from gptmesh.model.weights import Weights, weight_specs, whole
 from gptmesh.runtime import tf
@@ -71,7 +71,7 @@ class GPTLayer(keras.layers.Layer):  # type: ignore[name-defined]
         self, tokens: tf.Tensor, values: list[tf.Tensor], step: tf.Tensor | None
     ) -> tf.Tensor:
         # As plain operations, the model is differentiated by TensorFlow, whatever the loss.
-        with inline_kernels():
+        with without_xla():
             key = None if step is None else make_key(tf.constant(self.config.seed, tf.int64), step)
             weights = dict(zip(self._names, values, strict=True))
             logits = score.logits(BoundModel.on_one_device(self.config, weights), tokens, key)

@@ -6,7 +6,7 @@ from typing import Any
 
 from gptmesh import storage
 from gptmesh.config import Config
-from gptmesh.mesh.kernel import inline_kernels
+from gptmesh.mesh.xla import without_xla
 from gptmesh.model.weights import Weights, weight_specs, whole
 from gptmesh.runtime import quietly, tf
 from gptmesh.sampling.loop import generate
@@ -31,7 +31,7 @@ def export_savedmodel(
     storage.make_dirs(output)
     # TensorFlow saves to a local folder, since `output` may be remote.
     with tempfile.TemporaryDirectory() as draft:
-        with quietly(), inline_kernels():
+        with quietly(), without_xla():
             module = _Sampler(config, weights, ids)
             signatures = {"logits": module.logits}
             if not config.mlm_training:

@@ -78,14 +78,14 @@ def _digest() -> str:
     return digest.hexdigest()
 
 
-def products(folder: Path) -> list[Path]:
+def built_files(folder: Path) -> list[Path]:
     """The files that a build leaves."""
     return [*(library_path(folder, name) for name in instruction_sets()), folder / _STAMP]
 
 
 def is_current(folder: Path) -> bool:
     """Whether a folder's libraries were built from these sources, which `git pull` may change."""
-    built = all(path.exists() for path in products(folder))
+    built = all(path.exists() for path in built_files(folder))
     return built and (folder / _STAMP).read_text() == _digest()
 
 

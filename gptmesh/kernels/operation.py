@@ -28,7 +28,7 @@ class Kernels:
 
     name: str
     threads: int
-    # Whether the processor has bfloat16 products, which only TensorFlow's oneDNN makes use of.
+    # Whether the processor has bfloat16 matmuls, which only TensorFlow's oneDNN makes use of.
     multiplies_bfloat16: bool = False
 
     def run(

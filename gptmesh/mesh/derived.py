@@ -7,8 +7,8 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from gptmesh.mesh.fused import Fused, Native, Output
-from gptmesh.mesh.kernel import is_compiled, kernel
 from gptmesh.mesh.shim import mtf, tf
+from gptmesh.mesh.xla import compiled, is_compiled
 
 
 def _vjp(
@@ -25,7 +25,7 @@ def _vjp(
     return [tf.convert_to_tensor(gradient) for gradient in found]
 
 
-_compiled_vjp = kernel(_vjp)
+_compiled_vjp = compiled(_vjp)
 
 
 def derived(

@@ -5,10 +5,10 @@ from typing import NamedTuple
 
 from gptmesh.mesh.fused import Dims
 from gptmesh.mesh.gradients import scatter_over_replicas
-from gptmesh.mesh.kernel import wait_for
 from gptmesh.mesh.pending import finish_sums, pending_parts
 from gptmesh.mesh.placement import join
 from gptmesh.mesh.shim import mtf, tf
+from gptmesh.mesh.xla import wait_for
 
 
 class Storage(NamedTuple):

@@ -13,9 +13,9 @@ from collections.abc import Callable, Generator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from gptmesh.errors import InputError
-from gptmesh.mesh.kernel import kernel, wait_for
 from gptmesh.mesh.pending import partial_sum, pending_parts, split_axes
 from gptmesh.mesh.shim import mtf, tf
+from gptmesh.mesh.xla import compiled, wait_for
 
 Dims = Sequence[mtf.Dimension]
 
@@ -63,7 +63,7 @@ class Fused(mtf.Operation):
     Args:
         gradient: Maps this operation and its outputs' gradients to those of its first inputs.
         native: What runs in place of `function` on a mesh that has native kernels.
-        one_kernel_unless_split: If none of these is split, a generator compiles as one kernel.
+        one_program_unless_split: If none of these is split, a generator compiles as one program.
         after: Tensors to wait for.
         cheap: The backward pass recomputes the output instead of keeping it.
         is_bias: It only adds its second input to each row of its first.
@@ -77,7 +77,7 @@ class Fused(mtf.Operation):
         *,
         gradient: Gradient | None = None,
         native: Native | None = None,
-        one_kernel_unless_split: Dims | None = None,
+        one_program_unless_split: Dims | None = None,
         after: Sequence[mtf.Tensor] = (),
         cheap: bool = False,
         is_bias: bool = False,
@@ -93,7 +93,7 @@ class Fused(mtf.Operation):
         self.cheap, self.is_bias = cheap, is_bias
         self.arguments, self.waits, self.results = list(inputs), list(after), outputs
         self._function, self._gradient, self._native = function, gradient, native
-        self._inner_dims = one_kernel_unless_split
+        self._inner_dims = one_program_unless_split
         self._repeat: Fused | None = None
 
     @property
@@ -112,7 +112,7 @@ class Fused(mtf.Operation):
                 self.arguments,
                 self.results,
                 native=self._native,
-                one_kernel_unless_split=self._inner_dims,
+                one_program_unless_split=self._inner_dims,
                 after=[after],
                 **self.settings,
             )
@@ -135,7 +135,7 @@ class Fused(mtf.Operation):
         if native := self._native_on(mesh):
             return functools.partial(native.function, mesh.kernels)
         if self._inner_dims is not None and not split_axes(mesh, self._inner_dims):
-            return _as_one_kernel(self._function)
+            return _as_one_program(self._function)
         return self._function
 
     def lower(self, lowering: mtf.Lowering, added: Mapping[str, mtf.Tensor] | None = None) -> None:
@@ -231,9 +231,9 @@ def run_alone(steps: Generator[Sum | Max, tf.Tensor, Any]) -> Any:
 
 
 @functools.cache
-def _as_one_kernel(function: Callable[..., Steps]) -> Callable[..., Any]:
+def _as_one_program(function: Callable[..., Steps]) -> Callable[..., Any]:
     def alone(*slices: tf.Tensor, **settings: Any) -> Any:
         return run_alone(function(*slices, **settings))
 
     alone.__name__ = function.__name__
-    return kernel(alone)
+    return compiled(alone)

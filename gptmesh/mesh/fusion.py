@@ -1,6 +1,6 @@
-"""Lowering the kernels between two products as one XLA program.
+"""Lowering the compiled functions between two matmuls as one XLA program.
 
-A call to XLA costs as much as a small kernel's work, and a value that stays inside one program may
+A call to XLA costs as much as a small function, and a value that stays inside one program may
 never be written to memory. So the model is free to use many small operations. On native
 kernels, `sums.py` does that job.
 """
@@ -12,21 +12,21 @@ from typing import Any, NamedTuple
 
 from gptmesh.mesh.dimensions import Rename
 from gptmesh.mesh.fused import Fused, Output, lower_call
-from gptmesh.mesh.kernel import is_compiled, kernel
 from gptmesh.mesh.pending import split_axes
 from gptmesh.mesh.shim import mtf, tf
 from gptmesh.mesh.sums import SumFolder
+from gptmesh.mesh.xla import compiled, is_compiled
 
 
 class _Link(NamedTuple):
-    """One kernel of a chain. Values are numbered: the chain's inputs, then each result in turn."""
+    """One function of a chain. Values are numbered: the chain's inputs, then each result."""
 
     function: Callable[..., Any]
     arguments: tuple[int, ...]
     settings: tuple[tuple[str, Any], ...]
 
 
-@kernel
+@compiled
 def _chain(*inputs: tf.Tensor, links: tuple[_Link, ...], wanted: tuple[int, ...]) -> list[Any]:
     values = list(inputs)
     for function, arguments, settings in links:
@@ -34,7 +34,7 @@ def _chain(*inputs: tf.Tensor, links: tuple[_Link, ...], wanted: tuple[int, ...]
     return [values[i] for i in wanted]
 
 
-@kernel
+@compiled
 def _add(x: tf.Tensor, y: tf.Tensor) -> tf.Tensor:
     return x + y
 
@@ -49,7 +49,7 @@ class _Member(NamedTuple):
 
 
 class _Chain:
-    """Kernels whose lowering is put off until something else needs one of their results."""
+    """Operations whose lowering is put off until something else needs one of their results."""
 
     def __init__(self, lowering: mtf.Lowering, readers: Mapping[mtf.Tensor, int]) -> None:
         self._lowering, self._readers = lowering, readers
@@ -159,6 +159,6 @@ def _moves_nothing(operation: mtf.Operation, mesh: mtf.MeshImpl) -> bool:
     )
 
 
-def fuse_kernels(graph: mtf.Graph, kept: Sequence[mtf.Tensor]) -> None:
-    """Makes a finished graph lower with its kernels chained."""
+def fuse_operations(graph: mtf.Graph, kept: Sequence[mtf.Tensor]) -> None:
+    """Makes a finished graph lower with its compiled functions chained."""
     graph.operations[:] = [_Operations(graph.operations, kept)]

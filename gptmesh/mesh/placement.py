@@ -5,9 +5,9 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from gptmesh.kernels.operation import Kernels
-from gptmesh.mesh.kernel import to_float32
 from gptmesh.mesh.shim import mtf, tf
 from gptmesh.mesh.tiling import Tiling
+from gptmesh.mesh.xla import to_float32
 
 
 class PlacementMesh(mtf.placement_mesh_impl.PlacementMeshImpl):

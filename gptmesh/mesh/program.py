@@ -5,7 +5,7 @@ from typing import Any
 
 from gptmesh.mesh.fetching import prefetch
 from gptmesh.mesh.fused import Dims
-from gptmesh.mesh.fusion import fuse_kernels
+from gptmesh.mesh.fusion import fuse_operations
 from gptmesh.mesh.placement import PlacementMesh
 from gptmesh.mesh.shim import mtf, tf
 
@@ -41,7 +41,7 @@ class Program:
         """A tensor that an operation reads may be fused away, unless it is `kept`."""
         if self.placement.replicas_span_processes:
             prefetch(self.mesh.graph.operations)
-        fuse_kernels(self.mesh.graph, kept)
+        fuse_operations(self.mesh.graph, kept)
         return Lowering(self.mesh.graph, {self.mesh: self.placement}, autostack=False)
 
 

@@ -1,4 +1,4 @@
-"""Random numbers that depend only on a key and on each element's place in the whole tensor.
+"""Random numbers that depend only on a key and on each element's index in the whole tensor.
 
 So they are the same on any mesh, in any microbatch, when recomputed and after a resume.
 kernels/c/random.h has the same hash: change the two together.
@@ -54,16 +54,16 @@ def _salt(key: tf.Tensor, *, salt: int) -> tf.Tensor:
 
 @dataclasses.dataclass(frozen=True)
 class Noise:
-    """A step's randomness. `places` holds global indices, as of a microbatch's rows."""
+    """A step's randomness. `indices` are those in the whole batch, as of a microbatch's rows."""
 
     key: mtf.Tensor
-    places: Mapping[str, mtf.Tensor]
+    indices: Mapping[str, mtf.Tensor]
 
     def inputs(self, name: str, dims: Dims) -> list[mtf.Tensor]:
         """What a kernel needs to draw the numbers called `name` over `dims`."""
         salt = zlib.crc32(name.encode()) >> 1
         key = Fused(_salt, [self.key], [Output.like(self.key)], salt=salt).outputs[0]
-        return [key] + [self.places.get(dim.name) or indices(key.mesh, dim) for dim in dims]
+        return [key] + [self.indices.get(dim.name) or indices(key.mesh, dim) for dim in dims]
 
 
 @dataclasses.dataclass(frozen=True)

@@ -6,9 +6,9 @@ The graph holds one device, whose place in the mesh is a tensor, so it does not 
 from collections.abc import Mapping
 from typing import Any
 
-from gptmesh.mesh.kernel import to_float32
 from gptmesh.mesh.placement import PlacementMesh
 from gptmesh.mesh.shim import mtf, tf
+from gptmesh.mesh.xla import to_float32
 from gptmesh.tf_private import xla_all_reduce, xla_reduce_scatter, xla_replica_id
 
 _Simd: Any = mtf.simd_mesh_impl.SimdMeshImpl

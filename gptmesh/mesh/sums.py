@@ -1,6 +1,6 @@
 """Lowering a sum of native kernels' results without a pass over memory for each addition.
 
-Such a kernel can add a tensor, and a product also a bias, while it writes its result. So the
+Such a kernel can add a tensor, and a matmul also a bias, while it writes its result. So the
 residual stream, biases and the gradients that meet in one tensor cost no operation of their own.
 """
 

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from gptmesh.config import Config
 
-# Enough tokens for products to run at full speed, and a tile of logits that fits the CPU's cache.
+# Enough tokens for matmuls to run at full speed, and a tile of logits that fits the CPU's cache.
 LOSS_CHUNK_TOKENS = 512
 LOSS_TILE_IDS = 4096
 SCORE_TILE_IDS = 2048

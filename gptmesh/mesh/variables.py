@@ -57,7 +57,7 @@ def _lean_variable(name: str, dtype: tf.DType, shape: _Shape) -> tuple[tf.Variab
 
 
 @dataclasses.dataclass(frozen=True)
-class Place:
+class Location:
     owner: int  # Which of this process's devices updates it.
     device: str  # Where it is kept: on its owner, or on the host.
     region: Region  # Where it lies in the whole variable, without padding; it may be empty.
@@ -70,7 +70,7 @@ class Place:
 
 
 @dataclasses.dataclass(frozen=True)
-class Slice(Place):
+class Slice(Location):
     variable: tf.Variable
     value_to_load: tf.Tensor
 
@@ -103,13 +103,13 @@ class Split:
         self._slice_of_device = [0] * len(mesh.devices)
         on_mesh = mtf.Shape(self.dims)
         self.slice_shape = mesh.slice_shape(on_mesh)
-        places: list[Place] = []
+        locations: list[Location] = []
         for begin, holders in _holders(mesh, on_mesh).items():
             devices = [mesh.numbers.index(number) for number in holders if number in mesh.numbers]
             if not devices:
                 continue
             for device in devices:
-                self._slice_of_device[device] = len(places)
+                self._slice_of_device[device] = len(locations)
             owner = devices[group_index % len(devices)]
             region = tuple(
                 slice(min(start, whole), min(start + length, whole))
@@ -117,9 +117,11 @@ class Split:
             )
             copies = len({number // len(mesh.devices) for number in holders})
             saved_here = holders[group_index % len(holders)] in mesh.numbers
-            places.append(Place(owner, host or mesh.devices[owner], region, copies, saved_here))
+            locations.append(
+                Location(owner, host or mesh.devices[owner], region, copies, saved_here)
+            )
         self.slice_size = math.prod(self.slice_shape)
-        self.slices: Sequence[Place] = places
+        self.slices: Sequence[Location] = locations
 
     def owned(self, slices: Sequence[Any]) -> list[Any]:
         """From each device's slice of a tensor of this shape, one for each of `self.slices`."""
@@ -152,16 +154,16 @@ class Variable(Split):
     ) -> None:
         super().__init__(dims, mesh, group_index, host)
         self.name, self.packing = name, packing
-        self.slices = [self._allocate(place) for place in self.slices]
+        self.slices = [self._allocate(location) for location in self.slices]
 
     def _held_shape(self) -> Sequence[int | None]:
         return list(self.slice_shape)
 
-    def _allocate(self, place: Place) -> Slice:
+    def _allocate(self, location: Location) -> Slice:
         make = _lean_variable if self._mesh.kernels else _plain_variable
-        with tf.device(place.device):
+        with tf.device(location.device):
             variable, value = make(self.name, self._dtype, self._held_shape())
-        return Slice(**vars(place), variable=variable, value_to_load=value)
+        return Slice(**vars(location), variable=variable, value_to_load=value)
 
     def read(self) -> list[Any]:
         """Each device's slice."""

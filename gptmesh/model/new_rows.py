@@ -73,19 +73,19 @@ class GrownWeights:
 
 
 def with_new_rows(
-    weights: Weights, n_vocab: int, like: Mapping[int, Sequence[int]], ends: Sequence[int]
+    weights: Weights, n_vocab: int, like: Mapping[int, Sequence[int]], end_ids: Sequence[int]
 ) -> Weights:
     """Each new id starts as the mean of the rows that it is `like`, unless it has a trained row.
 
-    In the output table, each of the end tokens `ends` starts as the first, which ends a text.
+    In the output table, each of the end tokens `end_ids` starts as the first, which ends a text.
     """
     rows: dict[str, dict[int, np.ndarray]] = {}
     for table in (name for name in TABLES if name in weights.shapes):
         held = {token for token in like if token < weights.shapes[table][0]}
-        trained, rows[table] = held - untrained_ids(weights, table, held, ends[0]), {}
+        trained, rows[table] = held - untrained_ids(weights, table, held, end_ids[0]), {}
         for token in like.keys() - trained:
-            is_end = token in ends and table == output_table(weights)
-            others = read_rows(weights, table, ends[:1] if is_end else like[token])
+            is_end = token in end_ids and table == output_table(weights)
+            others = read_rows(weights, table, end_ids[:1] if is_end else like[token])
             # Cut to bfloat16, so that a table that is held in that type stays so.
             bits = others.mean(0).view(np.uint32) & np.uint32(0xFFFF0000)
             rows[table][token] = bits.view(np.float32)

@@ -12,9 +12,9 @@ from gptmesh.kernels.operation import Kernels, like
 from gptmesh.mesh.derived import derived
 from gptmesh.mesh.dimensions import gathered, rename, scattered
 from gptmesh.mesh.fused import Fused, Max, Native, Output, Steps, Sum
-from gptmesh.mesh.kernel import kernel, to_float32
 from gptmesh.mesh.random import Dropout, dropout_mask
 from gptmesh.mesh.shim import mtf, tf
+from gptmesh.mesh.xla import compiled, to_float32
 from gptmesh.ops.heads import heads_first
 from gptmesh.runtime import sizes
 
@@ -144,7 +144,7 @@ def _attend_in_a_loop(
     return outputs[:, :length], log_totals[:, :, :length]
 
 
-@kernel
+@compiled
 def _attend(
     q: tf.Tensor, k: tf.Tensor, v: tf.Tensor, *mask_inputs: tf.Tensor, plan: _Plan
 ) -> tuple[tf.Tensor, tf.Tensor]:
@@ -198,7 +198,7 @@ class _BlockSums:
         return tf.cast(total, of.dtype)
 
 
-@kernel
+@compiled
 def _attention_gradient(
     dy: tf.Tensor,
     y: tf.Tensor,
@@ -331,13 +331,13 @@ def attention(
         attended_outputs(q),
         gradient=gradient,
         native=Native(_native_attention),
-        one_kernel_unless_split=[plan.memory],
+        one_program_unless_split=[plan.memory],
         plan=plan,
     )
     return Attended(*op.outputs)
 
 
-@kernel
+@compiled
 def _attend_to_learned_keys(
     mixed: tf.Tensor,
     log_total: tf.Tensor,

@@ -8,8 +8,8 @@ from collections.abc import Sequence
 
 from gptmesh.kernels.operation import Kernels, like
 from gptmesh.mesh.fused import Fused, Native, Output
-from gptmesh.mesh.kernel import kernel, to_float32
 from gptmesh.mesh.shim import mtf, tf
+from gptmesh.mesh.xla import compiled, to_float32
 from gptmesh.ops.attention import MASKED_LOGIT, Attended, attended_outputs
 from gptmesh.ops.heads import heads_first
 from gptmesh.runtime import sizes
@@ -48,7 +48,7 @@ def write_token(cache: tf.Tensor, x: tf.Tensor, positions: tf.Tensor) -> tf.Tens
     return tf.tensor_scatter_nd_update(cache, at, x[:, 0])
 
 
-@kernel
+@compiled
 def _attend_to_cache(
     q: tf.Tensor,
     keys: tf.Tensor,

@@ -10,8 +10,8 @@ from gptmesh.errors import InputError
 from gptmesh.mesh.derived import derived
 from gptmesh.mesh.dimensions import gathered, indices, scattered
 from gptmesh.mesh.fused import Fused, Output
-from gptmesh.mesh.kernel import as_matrix, to_float32
 from gptmesh.mesh.shim import mtf, tf
+from gptmesh.mesh.xla import as_matrix, to_float32
 from gptmesh.ops.attention import for_each_query_head
 from gptmesh.ops.cache import write_token
 from gptmesh.ops.dense import against_rows

@@ -1,12 +1,12 @@
-"""Products with weights. TensorFlow's are plain two-dimensional ones, which it runs fastest."""
+"""Matmuls with weights. TensorFlow's are plain two-dimensional ones, which it runs fastest."""
 
 from collections.abc import Sequence
 
 from gptmesh.kernels.operation import Kernels
 from gptmesh.mesh.fused import Fused, Native, Output, recomputed_if_cheap
-from gptmesh.mesh.kernel import as_matrix, to_float32
 from gptmesh.mesh.shim import mtf, tf
 from gptmesh.mesh.weight_copies import cast_weight
+from gptmesh.mesh.xla import as_matrix, to_float32
 from gptmesh.ops.matmul import matmul
 from gptmesh.runtime import sizes
 
@@ -14,7 +14,7 @@ from gptmesh.runtime import sizes
 def _with_rows_of(
     x: tf.Tensor, n_rows: int, matrix: tf.Tensor, columns: Sequence[int]
 ) -> tf.Tensor:
-    """Undoes `as_matrix`. A constant shape saves several operations per product in decoding."""
+    """Undoes `as_matrix`. A constant shape saves several operations per matmul in decoding."""
     rows = [size or -1 for size in x.shape[:n_rows]]
     return tf.reshape(matrix, [*(rows if rows.count(-1) < 2 else sizes(x)[:n_rows]), *columns])
 

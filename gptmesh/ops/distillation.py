@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 from gptmesh.kernels.operation import Kernels
 from gptmesh.mesh.dimensions import indices
 from gptmesh.mesh.fused import Fused, Max, Native, Output, Steps, Sum
-from gptmesh.mesh.kernel import as_matrix, kernel, to_float32
 from gptmesh.mesh.shim import mtf, tf
 from gptmesh.mesh.tiling import Tiling
 from gptmesh.mesh.weight_copies import cast_weight
+from gptmesh.mesh.xla import as_matrix, compiled, to_float32
 from gptmesh.ops.logits import Head
 from gptmesh.ops.loss import Loss, accumulate, even_parts
 from gptmesh.ops.matmul import matmul
@@ -37,33 +37,35 @@ class Distilling(NamedTuple):
         return logits if tops is None else logits - tops[..., None]
 
 
-@kernel
-def _tops(*products: tf.Tensor, rule: Distilling) -> tf.Tensor:
-    return tf.reduce_max(rule.centred(*products), -1)
+@compiled
+def _tops(*raw_logits: tf.Tensor, rule: Distilling) -> tf.Tensor:
+    return tf.reduce_max(rule.centred(*raw_logits), -1)
 
 
-@kernel
-def _sums(labels: tf.Tensor, *products: tf.Tensor, rule: Distilling) -> tf.Tensor:
-    student, teacher = tf.unstack(rule.centred(*products))
+@compiled
+def _sums(labels: tf.Tensor, *raw_logits: tf.Tensor, rule: Distilling) -> tf.Tensor:
+    student, teacher = tf.unstack(rule.centred(*raw_logits))
     soft_student, soft_teacher = (tf.exp(x / rule.temperature) for x in (student, teacher))
     gaps = soft_teacher * (teacher - student) / rule.temperature
-    picked = tf.where(tf.equal(labels[:, None], products[2]), student, 0.0)
+    picked = tf.where(tf.equal(labels[:, None], raw_logits[2]), student, 0.0)
     return tf.stack(
         [tf.reduce_sum(x, -1) for x in (tf.exp(student), soft_student, soft_teacher, gaps, picked)]
     )
 
 
-@kernel
+@compiled
 def _gradient(
-    labels: tf.Tensor, weights: tf.Tensor, sums: tf.Tensor, *products: tf.Tensor, rule: Distilling
+    labels: tf.Tensor, weights: tf.Tensor, sums: tf.Tensor, *raw_logits: tf.Tensor, rule: Distilling
 ) -> tf.Tensor:
-    (student, teacher), totals = tf.unstack(rule.centred(*products)), sums[..., None]
-    from_label = tf.exp(student) / totals[0] - to_float32(tf.equal(labels[:, None], products[2]))
+    (student, teacher), totals = tf.unstack(rule.centred(*raw_logits)), sums[..., None]
+    from_label = tf.exp(student) / totals[0] - to_float32(tf.equal(labels[:, None], raw_logits[2]))
     soft_student, soft_teacher = (tf.exp(x / rule.temperature) for x in (student, teacher))
     from_teacher = (soft_student / totals[1] - soft_teacher / totals[2]) * rule.temperature
     share = rule.shares(labels)[:, None]
     gradient = (1 - share) * from_label + share * from_teacher
-    return tf.cast(gradient * rule.student.slope(products[0]) * weights[:, None], products[0].dtype)
+    return tf.cast(
+        gradient * rule.student.slope(raw_logits[0]) * weights[:, None], raw_logits[0].dtype
+    )
 
 
 def _multiply(a: tf.Tensor, b: tf.Tensor, **transposes: bool) -> tf.Tensor:
@@ -95,16 +97,16 @@ def _distill(
         with tf.control_dependencies(d_rows[-1:] + ([] if d_table is None else [d_table])):
             student = multiply(x, table, transpose_b=True)
             teacher = multiply(teacher_x, teacher_table, transpose_b=True)
-        products = [(yield Sum(student, [embd])), (yield Sum(teacher, [embd])), ids]
-        products.append((yield Max(_tops(*products, rule=rule), [vocab])))
-        sums = yield Sum(_sums(y, *products, rule=rule), [vocab])
+        raw_logits = [(yield Sum(student, [embd])), (yield Sum(teacher, [embd])), ids]
+        raw_logits.append((yield Max(_tops(*raw_logits, rule=rule), [vocab])))
+        sums = yield Sum(_sums(y, *raw_logits, rule=rule), [vocab])
         log_totals, scored = tf.math.log(sums[:3]), to_float32(y >= 0)
         divergence = sums[3] / sums[2] + log_totals[1] - log_totals[2]
         share = rule.shares(y)
         losses = (1 - share) * (log_totals[0] - sums[4])
         losses += share * rule.temperature**2 * divergence
         total += tf.reduce_sum(losses * scored)
-        d_logits = _gradient(y, scored * weight, sums, *products, rule=rule)
+        d_logits = _gradient(y, scored * weight, sums, *raw_logits, rule=rule)
         d_rows.append(multiply(d_logits, table))
         if trained != ():
             part = multiply(trained_columns(d_logits, trained, ids), x, transpose_a=True)

@@ -7,9 +7,9 @@ from gptmesh.kernels.operation import Kernels
 from gptmesh.mesh.derived import derived
 from gptmesh.mesh.dimensions import gathered, rename, scattered
 from gptmesh.mesh.fused import Fused, Output
-from gptmesh.mesh.kernel import as_matrix, kernel, to_float32
 from gptmesh.mesh.shim import mtf, tf
 from gptmesh.mesh.weight_copies import cast_weight
+from gptmesh.mesh.xla import as_matrix, compiled, to_float32
 from gptmesh.ops.matmul import matmul
 from gptmesh.ops.pointwise import Activation
 from gptmesh.runtime import sizes
@@ -19,7 +19,7 @@ def _top_expert(logits: tf.Tensor) -> tf.Tensor:
     return tf.equal(tf.argmax(logits, -1, tf.int32)[..., None], tf.range(logits.shape[-1]))
 
 
-@kernel
+@compiled
 def _route(logits: tf.Tensor, *, top_k: int, normalize: bool) -> tf.Tensor:
     chosen = _top_expert(logits)
     for _ in range(top_k - 1):
@@ -34,7 +34,7 @@ def _load_balancing_loss(logits: tf.Tensor) -> tf.Tensor:
     return tf.reduce_sum(shares * tf.reduce_mean(tf.nn.softmax(logits), 1)) * logits.shape[-1]
 
 
-@kernel
+@compiled
 def _route_gradient(dy: tf.Tensor, logits: tf.Tensor, balance: tf.Tensor, **rule: Any) -> tf.Tensor:
     logits = tf.identity(logits)
     return tf.gradients(
@@ -60,10 +60,10 @@ def route(
     return rename(scattered(gates, "sequence"), "all_experts", "experts")
 
 
-def _hidden(products: Sequence[tf.Tensor], activation: Activation) -> tf.Tensor:
-    """From the products with an expert's up matrix, and with its gate matrix if it has one."""
-    up, *gate = map(to_float32, products)
-    return tf.cast(up * activation(gate[0]) if gate else activation(up), products[0].dtype)
+def _hidden(projections: Sequence[tf.Tensor], activation: Activation) -> tf.Tensor:
+    """From the matmuls with an expert's up matrix, and with its gate matrix if it has one."""
+    up, *gate = map(to_float32, projections)
+    return tf.cast(up * activation(gate[0]) if gate else activation(up), projections[0].dtype)
 
 
 def _routed(gate: tf.Tensor) -> tf.Tensor:
@@ -143,16 +143,16 @@ def _native_experts_gradient(
     def add(totals: Any, expert: tf.Tensor, routed: tf.Tensor, matrices: Any) -> list[tf.Tensor]:
         own, d_own, (*ups, down) = tf.gather(rows, routed), tf.gather(d_rows, routed), matrices
         gate = tf.gather(flat_gates[:, expert], routed)[:, None]
-        products = [matmul(kernels, own, up) for up in ups]
-        hidden = _hidden(products, activation)
+        projections = [matmul(kernels, own, up) for up in ups]
+        hidden = _hidden(projections, activation)
         gated = tf.cast(to_float32(hidden) * gate, x.dtype)
         d_gated = matmul(kernels, d_own, down, transpose_b=True, dtype=tf.float32)
         d_gate = tf.reduce_sum(d_gated * to_float32(hidden), -1)
-        d_products = tf.gradients(hidden, products, tf.cast(d_gated * gate, x.dtype))
+        d_projections = tf.gradients(hidden, projections, tf.cast(d_gated * gate, x.dtype))
         dx = tf.add_n(
             [
                 matmul(kernels, d, up, transpose_b=True, dtype=tf.float32)
-                for d, up in zip(d_products, ups, strict=True)
+                for d, up in zip(d_projections, ups, strict=True)
             ]
         )
         cells = tf.stack([routed, expert + tf.zeros_like(routed)], 1)
@@ -160,7 +160,7 @@ def _native_experts_gradient(
             tf.tensor_scatter_nd_add(totals[0], routed[:, None], dx),
             tf.tensor_scatter_nd_update(totals[1], cells, d_gate),
         ]
-        pairs = [*((own, d) for d in d_products), (gated, d_own)]
+        pairs = [*((own, d) for d in d_projections), (gated, d_own)]
         for total, (left, right) in zip(totals[2:], pairs, strict=False):
             d_matrix = matmul(kernels, left, right, transpose_a=True, dtype=tf.float32)
             sums.append(tf.tensor_scatter_nd_update(total, expert[None, None], d_matrix[None]))

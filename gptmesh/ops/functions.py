@@ -10,8 +10,8 @@ from typing import Any
 from gptmesh.mesh.derived import derived
 from gptmesh.mesh.dimensions import gathered, scattered
 from gptmesh.mesh.fused import Fused, Output
-from gptmesh.mesh.kernel import kernel
 from gptmesh.mesh.shim import mtf, tf
+from gptmesh.mesh.xla import compiled
 
 Function = Callable[..., Any]
 
@@ -20,7 +20,7 @@ def compute(
     function: Function, inputs: Sequence[mtf.Tensor], like: Sequence[mtf.Tensor], **settings: Any
 ) -> list[mtf.Tensor]:
     """`function(*inputs)`, with no gradient. Its results have the shapes and types of `like`."""
-    return list(Fused(kernel(function), inputs, list(map(Output.like, like)), **settings).outputs)
+    return list(Fused(compiled(function), inputs, list(map(Output.like, like)), **settings).outputs)
 
 
 def _one_document(x: tf.Tensor) -> tf.Tensor:
@@ -45,7 +45,9 @@ def over_sequences(
     if documents is None:
         [documents] = Fused(_one_document, [like], [Output(like.shape[:2], tf.int32)]).outputs
     result = Output(like.shape.rename_dimension("sequence", "whole_sequence").dims, like.dtype)
-    y = derived(kernel(function), list(map(whole, inputs)), [whole(documents)], result, **settings)
+    y = derived(
+        compiled(function), list(map(whole, inputs)), [whole(documents)], result, **settings
+    )
     return scattered(y, "sequence")
 
 

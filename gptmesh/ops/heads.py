@@ -8,8 +8,8 @@ import numpy as np
 from gptmesh.kernels.operation import Kernels, like
 from gptmesh.mesh.dimensions import rename
 from gptmesh.mesh.fused import Fused, Native, Output
-from gptmesh.mesh.kernel import kernel, to_float32
 from gptmesh.mesh.shim import mtf, tf
+from gptmesh.mesh.xla import compiled, to_float32
 from gptmesh.ops.pointwise import Bias, add_bias
 from gptmesh.runtime import sizes
 
@@ -18,7 +18,7 @@ WHOLE_FEATURES = "whole_features"
 
 
 def heads_first(x: tf.Tensor) -> tf.Tensor:
-    """Swaps the sequence and the heads: TensorFlow's batched products want the heads first."""
+    """Swaps the sequence and the heads: TensorFlow's batched matmuls want the heads first."""
     return tf.transpose(x, (0, 2, 1, 3))
 
 
@@ -73,7 +73,7 @@ class Angles(NamedTuple):
 def _angles(
     positions: tf.Tensor, *, frequencies: tuple[float, ...], magnitude: float
 ) -> list[tf.Tensor]:
-    # Not a kernel: XLA would work these out again for every head of every layer.
+    # Not compiled: XLA would work these out again for every head of every layer.
     radians = to_float32(positions)[..., None] * np.array(frequencies, np.float32)
     return [x if magnitude == 1 else x * magnitude for x in (tf.cos(radians), tf.sin(radians))]
 
@@ -85,7 +85,7 @@ def angles(positions: mtf.Tensor, frequencies: tuple[float, ...], magnitude: flo
     return Angles(*op.outputs)
 
 
-@kernel
+@compiled
 def _rotate(x: tf.Tensor, cos: tf.Tensor, sin: tf.Tensor, *, direction: int) -> tf.Tensor:
     pairs = cos.shape[-1]
     first, second, rest = tf.split(to_float32(x), [pairs, pairs, x.shape[-1] - 2 * pairs], -1)

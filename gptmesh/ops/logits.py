@@ -8,8 +8,8 @@ from collections.abc import Generator, Sequence
 from typing import NamedTuple
 
 from gptmesh.mesh.fused import Max, Sum
-from gptmesh.mesh.kernel import kernel, to_float32
 from gptmesh.mesh.shim import mtf, tf
+from gptmesh.mesh.xla import compiled, to_float32
 from gptmesh.ops.attention import MASKED_LOGIT
 
 ENTMAX_ALPHA = 1.3
@@ -21,26 +21,26 @@ Statistics = Generator[Sum | Max, tf.Tensor, tuple[tf.Tensor, tuple[tf.Tensor, .
 
 
 class Head(NamedTuple):
-    """How products with the output table become logits."""
+    """How the output of the last matmul becomes logits."""
 
     n_vocab: int
     soft_cap: float | None = None
 
-    def capped(self, products: tf.Tensor) -> tf.Tensor:
-        x, cap = to_float32(products), self.soft_cap
+    def capped(self, raw_logits: tf.Tensor) -> tf.Tensor:
+        x, cap = to_float32(raw_logits), self.soft_cap
         return cap * tf.tanh(x / cap) if cap else x
 
-    def slope(self, products: tf.Tensor) -> tf.Tensor:
+    def slope(self, raw_logits: tf.Tensor) -> tf.Tensor:
         """The derivative of `capped`."""
-        return 1 - tf.square(self.capped(products) / self.soft_cap) if self.soft_cap else 1.0
+        return 1 - tf.square(self.capped(raw_logits) / self.soft_cap) if self.soft_cap else 1.0
 
-    def logits(self, products: tf.Tensor, ids: tf.Tensor) -> tf.Tensor:
+    def logits(self, raw_logits: tf.Tensor, ids: tf.Tensor) -> tf.Tensor:
         """Gives no probability to the ids that only pad the vocabulary."""
-        return tf.where(ids < self.n_vocab, self.capped(products), MASKED_LOGIT)
+        return tf.where(ids < self.n_vocab, self.capped(raw_logits), MASKED_LOGIT)
 
 
 class Tile(NamedTuple):
-    products: tf.Tensor  # [tokens, ids]
+    raw_logits: tf.Tensor  # [tokens, ids]
     ids: tf.Tensor
 
 
@@ -55,7 +55,7 @@ def softmax_parts(
     return top, total, tf.where((local >= 0) & (local < size), picked, 0.0)
 
 
-@kernel
+@compiled
 def tile_parts(tile: Tile, labels: tf.Tensor, *, head: Head) -> tf.Tensor:
     return tf.stack(softmax_parts(head.logits(*tile), labels, tile.ids))
 
@@ -74,7 +74,7 @@ class CrossEntropy(NamedTuple):
         log_z = top + tf.math.log(sums[0])
         return log_z - sums[1], (log_z,)
 
-    def pull(self, logits: tf.Tensor, log_z: tf.Tensor) -> tf.Tensor:
+    def gradient(self, logits: tf.Tensor, log_z: tf.Tensor) -> tf.Tensor:
         """The loss's gradient by the logits, before 1 is subtracted at the label."""
         return tf.exp(logits - log_z[:, None]) * (1 + 2 * self.z_loss * log_z[:, None])
 
@@ -83,7 +83,7 @@ def _entmax_base(logits: tf.Tensor, top: tf.Tensor, threshold: tf.Tensor) -> tf.
     return tf.nn.relu((logits - top[:, None]) / _POWER - threshold[:, None])
 
 
-@kernel
+@compiled
 def _entmax_sums(tile: Tile, top: tf.Tensor, threshold: tf.Tensor, *, head: Head) -> tf.Tensor:
     base = _entmax_base(head.logits(*tile), top, threshold)
     slope = base ** (_POWER - 1)
@@ -115,7 +115,7 @@ class Entmax(NamedTuple):
         expected = (powers + threshold) * _POWER
         return top - picked + expected + (1 - powers) * _POWER / ENTMAX_ALPHA, (top, threshold)
 
-    def pull(self, logits: tf.Tensor, top: tf.Tensor, threshold: tf.Tensor) -> tf.Tensor:
+    def gradient(self, logits: tf.Tensor, top: tf.Tensor, threshold: tf.Tensor) -> tf.Tensor:
         """The probabilities, which are also the gradient before 1 is subtracted at the label."""
         return _entmax_base(logits, top, threshold) ** _POWER
 

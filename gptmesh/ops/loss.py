@@ -7,10 +7,10 @@ from typing import NamedTuple
 from gptmesh.kernels.operation import Kernels, like
 from gptmesh.mesh.dimensions import indices
 from gptmesh.mesh.fused import Fused, Native, Output, Steps, Sum
-from gptmesh.mesh.kernel import as_matrix, kernel, to_float32
 from gptmesh.mesh.shim import mtf, tf
 from gptmesh.mesh.tiling import Tiling
 from gptmesh.mesh.weight_copies import cast_weight
+from gptmesh.mesh.xla import as_matrix, compiled, to_float32
 from gptmesh.ops.dense import against_rows
 from gptmesh.ops.logits import Criterion, CrossEntropy, Tile, tile_parts
 from gptmesh.ops.matmul import matmul
@@ -42,14 +42,14 @@ def _in_chunks(
     return zip(plain, tf.split(labels, sizes), scaled, strict=True)
 
 
-@kernel
+@compiled
 def _tile_gradient(
     tile: Tile, labels: tf.Tensor, weights: tf.Tensor, *statistics: tf.Tensor, criterion: Criterion
 ) -> tf.Tensor:
     head, is_label = criterion.head, tf.equal(labels[:, None], tile.ids)
-    gradient = criterion.pull(head.logits(*tile), *statistics) - to_float32(is_label)
-    gradient *= head.slope(tile.products)
-    return tf.cast(gradient * weights[:, None], tile.products.dtype)
+    gradient = criterion.gradient(head.logits(*tile), *statistics) - to_float32(is_label)
+    gradient *= head.slope(tile.raw_logits)
+    return tf.cast(gradient * weights[:, None], tile.raw_logits.dtype)
 
 
 def _loss(
@@ -78,8 +78,8 @@ def _loss(
         tiles, parts = [], []
         for part, own_ids in zip(tables, tile_ids, strict=True):
             with tf.control_dependencies(done):
-                products = against_rows(x, part)
-            tiles.append(Tile((yield Sum(products, [embd])), own_ids))
+                raw_logits = against_rows(x, part)
+            tiles.append(Tile((yield Sum(raw_logits, [embd])), own_ids))
             done = [tile_parts(tiles[-1], y, head=criterion.head)]
             parts += done
         losses, statistics = yield from criterion.statistics(tiles, tf.stack(parts, 1), vocab)

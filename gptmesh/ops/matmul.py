@@ -1,8 +1,8 @@
-"""The native matrix product, over tensors with any number of axes."""
+"""The native matmul, over tensors with any number of axes."""
 
 from gptmesh.kernels.operation import Kernels
-from gptmesh.mesh.kernel import as_matrix, to_float32
 from gptmesh.mesh.packed import Packed, matrix_input
+from gptmesh.mesh.xla import as_matrix, to_float32
 from gptmesh.ops.token_rows import ChangedTable
 from gptmesh.runtime import sizes, tf
 

@@ -2,8 +2,8 @@
 
 from gptmesh.kernels.operation import Kernels, like
 from gptmesh.mesh.fused import Fused, Native, Output, Steps, Sum
-from gptmesh.mesh.kernel import sum_leading, to_float32
 from gptmesh.mesh.shim import mtf, tf
+from gptmesh.mesh.xla import sum_leading, to_float32
 from gptmesh.ops.pointwise import Bias, plus_bias
 
 
@@ -96,7 +96,7 @@ def norm(
             inputs,
             results,
             native=Native(_native_norm_gradient, ("addend",), [dim]) if has_native else None,
-            one_kernel_unless_split=[dim],
+            one_program_unless_split=[dim],
             dim=dim,
             biased=bool(bias),
         )
@@ -108,7 +108,7 @@ def norm(
         [Output(x.shape.dims, dtype), *[Output(rows, tf.float32)] * (1 + centred)],
         gradient=gradient,
         native=Native(_native_norm, unless_split=[dim]) if has_native else None,
-        one_kernel_unless_split=[dim],
+        one_program_unless_split=[dim],
         cheap=True,
         dim=dim,
         centred=centred,

@@ -1,4 +1,4 @@
-"""The element-wise work between products. A `bias` is a list of one tensor, or of none."""
+"""The element-wise work between matmuls. A `bias` is a list of one tensor, or of none."""
 
 import dataclasses
 from collections.abc import Callable, Sequence
@@ -7,9 +7,9 @@ from typing import Any
 from gptmesh.kernels.operation import ACTIVATIONS, Kernels, like
 from gptmesh.mesh.derived import derived
 from gptmesh.mesh.fused import Fused, Native, Output
-from gptmesh.mesh.kernel import kernel, sum_leading, to_float32
 from gptmesh.mesh.random import Dropout, dropout_mask
 from gptmesh.mesh.shim import mtf, tf
+from gptmesh.mesh.xla import compiled, sum_leading, to_float32
 
 Activation = Callable[[tf.Tensor], tf.Tensor]
 Bias = Sequence[mtf.Tensor]
@@ -30,7 +30,7 @@ def plus_bias(x: tf.Tensor, bias: Sequence[tf.Tensor]) -> tf.Tensor:
     return to_float32(x) + bias[0] if bias else to_float32(x)
 
 
-@kernel
+@compiled
 def _activate(x: tf.Tensor, *bias: tf.Tensor, activation: Activation) -> tf.Tensor:
     return tf.cast(activation(plus_bias(x, bias)), x.dtype)
 
@@ -64,7 +64,7 @@ def activate(x: mtf.Tensor, bias: Bias, activation: Activation) -> mtf.Tensor:
     return _activated(_activate, [x, *bias], ["x", "bias"], activation)
 
 
-@kernel
+@compiled
 def _gate(x: tf.Tensor, gates: tf.Tensor, *biases: tf.Tensor, activation: Activation) -> tf.Tensor:
     return tf.cast(plus_bias(x, biases[:1]) * activation(plus_bias(gates, biases[1:])), x.dtype)
 
@@ -76,7 +76,7 @@ def gate(x: mtf.Tensor, gates: mtf.Tensor, biases: Bias, activation: Activation)
     )
 
 
-@kernel
+@compiled
 def _amplify(x: tf.Tensor, gain: tf.Tensor) -> tf.Tensor:
     return x * gain
 
@@ -86,7 +86,7 @@ def amplify(x: mtf.Tensor, gain: mtf.Tensor) -> mtf.Tensor:
     return derived(_amplify, [x, gain], [], Output.like(x))
 
 
-@kernel
+@compiled
 def _add_bias(x: tf.Tensor, *bias: tf.Tensor, dtype: tf.DType) -> tf.Tensor:
     return tf.cast(plus_bias(x, bias), dtype)
 
@@ -108,7 +108,7 @@ def _native_add_bias(
     return kernels.run("add", inputs, [like(x, dtype)], row_axes=row_axes)[0]
 
 
-@kernel
+@compiled
 def _sum_rows(dy: tf.Tensor, *, row_axes: int) -> tf.Tensor:
     return sum_leading(to_float32(dy), row_axes)
 
@@ -156,7 +156,7 @@ def cast(x: mtf.Tensor, dtype: tf.DType = tf.float32) -> mtf.Tensor:
     return add_bias(x, [], dtype)
 
 
-@kernel
+@compiled
 def _drop(x: tf.Tensor, *noise: tf.Tensor, rate: float, weight: float) -> tf.Tensor:
     factor = dropout_mask(noise, rate) * weight if rate else weight
     return tf.cast(to_float32(x) * factor, x.dtype)
@@ -170,7 +170,7 @@ def _native_drop(
     weight: float,
     addend: tf.Tensor | None = None,
 ) -> tf.Tensor:
-    inputs = dict(zip(("key", "rows", "places", "features"), noise, strict=True))
+    inputs = dict(zip(("key", "rows", "indices", "features"), noise, strict=True))
     inputs |= {"x": x, "addend": addend}
     return kernels.run("dropout", inputs, [like(x)], rate=rate, weight=weight)[0]
 

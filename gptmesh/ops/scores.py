@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 from gptmesh.kernels.operation import Kernels
 from gptmesh.mesh.dimensions import indices
 from gptmesh.mesh.fused import Fused, Max, Native, Output, Steps, Sum
-from gptmesh.mesh.kernel import as_matrix, kernel, to_float32
 from gptmesh.mesh.shim import mtf, tf
+from gptmesh.mesh.xla import as_matrix, compiled, to_float32
 from gptmesh.ops.dense import against_rows, native_against_rows
 from gptmesh.ops.logits import Head, softmax_parts
 from gptmesh.runtime import sizes
@@ -30,7 +30,7 @@ def _padded_count(count: tf.Tensor) -> tf.Tensor:
     return (tf.maximum(count, 1) + unit - 1) // unit * unit
 
 
-@kernel
+@compiled
 def _score_parts(
     logits: tf.Tensor, labels: tf.Tensor, ids: tf.Tensor, *, head: Head
 ) -> tuple[tf.Tensor, ...]:

@@ -5,23 +5,23 @@ import dataclasses
 from gptmesh.kernels.operation import Kernels
 from gptmesh.mesh.dimensions import indices
 from gptmesh.mesh.fused import Dims, Fused, Native, Output
-from gptmesh.mesh.kernel import as_matrix, to_float32
 from gptmesh.mesh.packed import Packed
 from gptmesh.mesh.shim import mtf, tf
+from gptmesh.mesh.xla import as_matrix, to_float32
 from gptmesh.runtime import sizes
 
 # The ids whose rows of a table get a gradient; None for all of them.
 TrainedIds = tuple[int, ...] | None
 
 
-def _within(places: tf.Tensor, size: int) -> tuple[tf.Tensor, tf.Tensor]:
-    """The places moved into a slice of that size, and whether each lay there already."""
-    nearest = tf.clip_by_value(places, 0, size - 1)
-    return nearest, tf.equal(nearest, places)
+def _within(indices: tf.Tensor, size: int) -> tuple[tf.Tensor, tf.Tensor]:
+    """The indices moved into a slice of that size, and whether each lay there already."""
+    nearest = tf.clip_by_value(indices, 0, size - 1)
+    return nearest, tf.equal(nearest, indices)
 
 
-def _columns(x: tf.Tensor, places: tf.Tensor) -> tf.Tensor:
-    nearest, is_here = _within(places, x.shape[-1])
+def _columns(x: tf.Tensor, indices: tf.Tensor) -> tf.Tensor:
+    nearest, is_here = _within(indices, x.shape[-1])
     return tf.gather(x, nearest, axis=-1) * tf.cast(is_here, x.dtype)
 
 
@@ -40,14 +40,14 @@ def table_gradient(table: mtf.Tensor, trained: TrainedIds, summed: Dims) -> list
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class ChangedTable:
-    """A slice whose rows at `places` have `change` added, without a copy of the table.
+    """A slice whose rows at `indices` have `change` added, without a copy of the table.
 
     TensorFlow's operations see the sum. Places outside the slice belong to other devices.
     """
 
     base: tf.Tensor | Packed
     change: tf.Tensor
-    places: tf.Tensor
+    indices: tf.Tensor
     dtype = tf.float32
 
     @property
@@ -55,24 +55,24 @@ class ChangedTable:
         return self.base.shape
 
     def __getitem__(self, ids: slice) -> "ChangedTable":
-        return ChangedTable(self.base[ids], self.change, self.places - ids.start)
+        return ChangedTable(self.base[ids], self.change, self.indices - ids.start)
 
     def _own_rows(self) -> tuple[tf.Tensor, tf.Tensor]:
-        nearest, is_here = _within(self.places, self.shape[0])
+        nearest, is_here = _within(self.indices, self.shape[0])
         return nearest, self.change * to_float32(is_here)[:, None]
 
     def __tf_tensor__(self, dtype: tf.DType | None = None, name: str | None = None) -> tf.Tensor:
-        places, change = self._own_rows()
-        return tf.tensor_scatter_nd_add(self.base, places[:, None], change)
+        indices, change = self._own_rows()
+        return tf.tensor_scatter_nd_add(self.base, indices[:, None], change)
 
     def corrected(self, product: tf.Tensor, x: tf.Tensor, transposed: bool) -> tf.Tensor:
         """`x` times this table, or its transpose, given the product with the base alone."""
         if not transposed:
-            extra = tf.matmul(to_float32(_columns(x, self.places)), self.change)
+            extra = tf.matmul(to_float32(_columns(x, self.indices)), self.change)
             return product + tf.cast(extra, product.dtype)
-        places, change = self._own_rows()
+        indices, change = self._own_rows()
         extra = tf.matmul(to_float32(as_matrix(x, 1)), change, transpose_b=True)
-        cells = tf.stack(tf.meshgrid(tf.range(sizes(extra)[0]), places, indexing="ij"), -1)
+        cells = tf.stack(tf.meshgrid(tf.range(sizes(extra)[0]), indices, indexing="ij"), -1)
         total = tf.tensor_scatter_nd_add(
             as_matrix(product, 1), cells, tf.cast(extra, product.dtype)
         )

@@ -135,7 +135,7 @@ class _Replicas:
         return self._map(tf.multiply, values, factors)
 
     def _totals(self, parts: Mapping[str, PerDevice]) -> PerDevice:
-        """Sums a figure of each weight over that weight's slices, and stacks them."""
+        """Sums a number of each weight over that weight's slices, and stacks them."""
         pending = {
             name: partial_sum(self._mesh, x, self._axes_of(*dict(self._specs[name].dims)))
             for name, x in parts.items()

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from gptmesh.config import Config
-from gptmesh.mesh.kernel import kernel
+from gptmesh.mesh.xla import compiled
 from gptmesh.mesh.placement import PlacementMesh, cut, join
 from gptmesh.optim.parameter import Parameter
 from gptmesh.optim.slots import matrix_axes
@@ -44,7 +44,7 @@ def _nesterov(step: Step, gradient: tf.Tensor, m: tf.Tensor, *, beta: float) -> 
     return [beta * m + gradient, m]
 
 
-@kernel
+@compiled
 def _orthogonalize(
     tensors: Sequence[tf.Tensor], *, shapes: tuple[tuple[int, int], ...], steps: int
 ) -> list[tf.Tensor]:
@@ -108,19 +108,19 @@ def _directions(
         for axis, name in split_along[parameter]:
             x = join(mesh, x, axis, name, parameter.spec.shape[axis])
         wholes[parameter] = parameter.split.joined(matrix.axes)
-        for place in wholes[parameter].slices:
-            chains[matrix.sides, place.device].append((parameter, place, x[place.owner]))
+        for location in wholes[parameter].slices:
+            chains[matrix.sides, location.device].append((parameter, location, x[location.owner]))
     found = {}
     for (_, device), members in chains.items():
-        parameters, places, tensors = zip(*members, strict=True)
+        parameters, locations, tensors = zip(*members, strict=True)
         shapes = tuple((matrices[p].inputs, matrices[p].outputs) for p in parameters)
         with tf.device(device):
             results = _orthogonalize(tensors, shapes=shapes, steps=config.muon_steps)
-        for parameter, place, x in zip(parameters, places, results, strict=True):
-            found[parameter, place.owner] = x
+        for parameter, location, x in zip(parameters, locations, results, strict=True):
+            found[parameter, location.owner] = x
     directions = {}
     for parameter, whole in wholes.items():
-        x = whole.spread([found[parameter, place.owner] for place in whole.slices])
+        x = whole.spread([found[parameter, location.owner] for location in whole.slices])
         for axis, name in split_along[parameter]:
             x = cut(mesh, x, axis, name)
         directions[parameter] = x

@@ -12,7 +12,7 @@ _Split = TypeVar("_Split", bound=Split)
 
 
 def squared_norms(mesh: PlacementMesh, tensors: Mapping[_Split, Sequence[tf.Tensor]]) -> tf.Tensor:
-    """One figure per tensor, given as one part for each of its split's `slices`.
+    """One number per tensor, given as one part for each of its split's `slices`.
 
     Each element counts once, however many devices and processes hold it.
     """

@@ -26,7 +26,7 @@ ROUND_ELEMENTS = 2**22
 
 class Update(NamedTuple):
     operation: tf.Operation
-    figures: dict[str, tf.Tensor]
+    metrics: dict[str, tf.Tensor]
 
 
 class Optimizer:
@@ -70,7 +70,7 @@ class Optimizer:
         state = guard.next_state(config, self._state, finite)
         with tf.control_dependencies(self._update(gradients, steps)):
             writes = [self._scalars[name].assign(value) for name, value in state.items()]
-        figures = {
+        metrics = {
             "lr": tf.cast(config.lr * share, tf.float32),
             "grad_norm": norm,
             "clipped": clip < 1,
@@ -78,12 +78,12 @@ class Optimizer:
             "skipped_in_a_row": state["guard/skipped_in_a_row"],
         }
         if config.precision == "float16":
-            figures["loss_scale"] = scale
+            metrics["loss_scale"] = scale
         if config.log_grads:
             norms = tf.unstack(tf.sqrt(squares) / scale)
             named = zip(self._parameters, norms, strict=True)
-            figures |= {f"grad_norm/{parameter.name}": x for parameter, x in named}
-        return Update(tf.group(writes), figures)
+            metrics |= {f"grad_norm/{parameter.name}": x for parameter, x in named}
+        return Update(tf.group(writes), metrics)
 
     def _update(
         self, gradients: Mapping[str, PerDevice], steps: Mapping[str, Step]

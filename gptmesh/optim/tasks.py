@@ -11,10 +11,10 @@ from collections.abc import Callable, Generator, Hashable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from gptmesh.mesh.fused import Sum
-from gptmesh.mesh.kernel import kernel
 from gptmesh.mesh.pending import finish_sums, partial_sum, split_axes
 from gptmesh.mesh.placement import PlacementMesh
 from gptmesh.mesh.variables import Split
+from gptmesh.mesh.xla import compiled
 from gptmesh.runtime import tf
 
 PerDevice = list[Any]  # A tensor or a variable for each of this process's devices.
@@ -70,7 +70,7 @@ def run_tasks(
     ]
 
 
-@kernel
+@compiled
 def _update(
     step: Step,
     members: Sequence[Sequence[Any]],

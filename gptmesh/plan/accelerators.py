@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 DEVICES_PER_NODE = 8
-# Assumed shares of the published speeds. An H100's best product reaches 80% of its peak.
+# Assumed shares of the published speeds. An H100's best matmul reaches 80% of its peak.
 SUSTAINED_FLOPS = 0.7
 SUSTAINED_BANDWIDTH = 0.8
 

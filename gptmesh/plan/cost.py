@@ -23,7 +23,7 @@ class Transfer(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Work:
-    flops: float = 0  # In matrix products.
+    flops: float = 0  # In matmuls.
     streamed: float = 0  # Bytes read and written outside them.
     transfers: tuple[Transfer, ...] = ()
 

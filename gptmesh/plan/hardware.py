@@ -29,7 +29,7 @@ class Hardware:
 
     name: str
     memory: int
-    flops: float  # Sustained in float32 products.
+    flops: float  # Sustained in float32 matmuls.
     memory_bandwidth: float
     bandwidth: float  # Bytes that it sends a second, inside its node if there are nodes.
     latency: float  # Seconds that each message takes besides.

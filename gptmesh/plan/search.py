@@ -17,7 +17,7 @@ PLANNED_KEYS = (
     *("mesh_shape", "layout", "tokens_per_mb_per_replica"),
     *("recompute_grad", "split_slots", "split_weights"),
 )
-# By this many tokens, a CPU's products run at full speed and adding up gradients costs under 1%.
+# By this many tokens, a CPU's matmuls run at full speed and adding up gradients costs under 1%.
 _AMPLE_MICROBATCH_TOKENS = 4096
 # The native kernels' threads share their work out as they go, which beats replicas on a few cores.
 _CORES_PER_DEVICE = 8

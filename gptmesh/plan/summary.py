@@ -124,9 +124,9 @@ def as_text(plan: Plan) -> str:
 def _assumptions(hardware: Hardware, devices: int | None, precision: str) -> list[str]:
     whose = "a process that the devices share" if hardware.shared_cores else "each device"
     sustained, peak = (rate(precision) for rate in (hardware.sustained, hardware.peak))
-    products = f"{units.decimal(sustained, 'FLOP/s')} in {precision}"
+    matmuls = f"{units.decimal(sustained, 'FLOP/s')} in {precision}"
     if peak != sustained:
-        products += f", of a published peak of {units.decimal(peak, 'FLOP/s')}"
+        matmuls += f", of a published peak of {units.decimal(peak, 'FLOP/s')}"
     what, links = hardware.name, f"{units.decimal(hardware.bandwidth, 'B/s')} from each device"
     if devices and not hardware.shared_cores:
         what = f"{devices:,} x {what}"
@@ -136,7 +136,7 @@ def _assumptions(hardware: Hardware, devices: int | None, precision: str) -> lis
         links += f" inside a node, {units.decimal(network, 'B/s')} from each node to the others"
     return [
         f"Assumed hardware: {what}",
-        f"  Products: {products}",
+        f"  Matmuls: {matmuls}",
         f"  Memory: {units.size(hardware.memory)} at "
         f"{units.decimal(hardware.memory_bandwidth, 'B/s')}, for {whose}",
         f"  Links: {links}",

@@ -3,8 +3,8 @@
 from collections.abc import Mapping
 
 from gptmesh.mesh.fused import run_alone
-from gptmesh.mesh.kernel import kernel
 from gptmesh.mesh.random import make_key, uniform
+from gptmesh.mesh.xla import compiled
 from gptmesh.ops.logits import Entmax, Head, Tile
 from gptmesh.runtime import sizes, tf
 from gptmesh.sampling.options import SampledIds
@@ -34,16 +34,16 @@ def keep_top_p(logits: tf.Tensor, p: tf.Tensor) -> tf.Tensor:
     return tf.where(logits < least, _NEVER, logits)
 
 
-@kernel
+@compiled
 def entmax_logits(logits: tf.Tensor) -> tf.Tensor:
     """Logits whose softmax is the entmax of these."""
     ids, top = tf.range(sizes(logits)[1]), tf.reduce_max(logits, -1)
     entmax = Entmax(Head(n_vocab=tf.int32.max))
     _, statistics = run_alone(entmax.threshold([Tile(logits, ids)], top, None))
-    return tf.math.log(entmax.pull(logits, *statistics))
+    return tf.math.log(entmax.gradient(logits, *statistics))
 
 
-@kernel
+@compiled
 def _add_gumbel_noise(logits: tf.Tensor, keys: tf.Tensor) -> tf.Tensor:
     # Gumbel-max: the argmax is a sample, which a layout's rounding almost never changes.
     draws = tf.maximum(uniform(keys, [tf.range(sizes(logits)[1])]), 2.0**-25)

@@ -6,7 +6,6 @@ import functools
 from gptmesh.errors import InputError
 from gptmesh.mesh.dimensions import indices
 from gptmesh.mesh.gradients import OverlappedSums, sum_gradients
-from gptmesh.mesh.kernel import wait_for
 from gptmesh.mesh.microbatches import sum_over_microbatches
 from gptmesh.mesh.pending import finish_sums
 from gptmesh.mesh.program import slices_of
@@ -14,6 +13,7 @@ from gptmesh.mesh.random import Noise, make_key
 from gptmesh.mesh.shim import mtf, tf
 from gptmesh.mesh.tiling import count_microbatches
 from gptmesh.mesh.variables import VariableStore
+from gptmesh.mesh.xla import wait_for
 from gptmesh.model.decoder import Decoder
 from gptmesh.model.objective import Microbatch, Prediction
 from gptmesh.model.scope import Scope, Tokens
@@ -36,7 +36,7 @@ def train_step(
     update = optimizer.apply(gradients, means["loss"], step)
     with tf.control_dependencies([update.operation]):
         train_op = global_step.assign(step + 1).op
-    return train_op, {"step": step + 1, **means, **update.figures}
+    return train_op, {"step": step + 1, **means, **update.metrics}
 
 
 def loss_and_gradients(

@@ -13,7 +13,7 @@ import pytest
 import gptmesh
 from gptmesh.cluster.job import ONE_PROCESS
 from gptmesh.cluster.members import find_cluster
-from gptmesh.mesh.kernel import inline_kernels
+from gptmesh.mesh.xla import without_xla
 from gptmesh.runs.checkpoints import Checkpoints
 from tests.helpers import (
     DROPOUT,
@@ -60,7 +60,7 @@ JOBS = {
 
 def train(folder, name, hooks=(), text="text.txt", **keys):
     folder = Path(folder)
-    with inline_kernels():
+    with without_xla():
         return gptmesh.train(
             folder / "model.json", folder / text, hooks=hooks, model_path=folder / name, **keys
         )

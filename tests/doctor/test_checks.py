@@ -80,7 +80,7 @@ def break_kernel(monkeypatch, broken):
 @pytest.mark.parametrize(
     ("kernel", "case", "result"),
     [
-        ("matmul", "matrix product", "the result"),
+        ("matmul", "matmul", "the result"),
         ("attention_gradient", "attention", "the gradient of q"),
         ("cross_entropy", "cross-entropy", "result 2"),
     ],

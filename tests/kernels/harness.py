@@ -6,10 +6,10 @@ import torch
 
 from gptmesh.kernels import library
 from gptmesh.kernels.operation import Kernels, register
-from gptmesh.mesh.kernel import inline_kernels
 from gptmesh.mesh.placement import unplaced_mesh
 from gptmesh.mesh.program import Program, slices_of
 from gptmesh.mesh.shim import mtf, tf
+from gptmesh.mesh.xla import without_xla
 
 BUILDS = library.available()[:-1]
 BFLOAT16 = np.dtype(ml_dtypes.bfloat16)
@@ -24,7 +24,7 @@ def load(name, threads=3, **more):
 
 
 def run(fetches_of, feeds=None):
-    with tf.Graph().as_default(), inline_kernels():
+    with tf.Graph().as_default(), without_xla():
         fetches = fetches_of()
         settings = tf.compat.v1.ConfigProto()
         settings.graph_options.rewrite_options.disable_meta_optimizer = True

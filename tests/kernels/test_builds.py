@@ -53,7 +53,7 @@ def test_every_choice_trains_alike(monkeypatch):
 
 @pytest.mark.slow
 def test_without_the_libraries_a_run_says_so_once_and_goes_on(tmp_path):
-    for path in build.products(library.FOLDER):
+    for path in build.built_files(library.FOLDER):
         shutil.copy(path, tmp_path)
     build.library_path(tmp_path, "portable").write_bytes(b"damaged")
     config, text = write_run_inputs(tmp_path, train_steps=1)
@@ -82,7 +82,7 @@ def test_the_kernels_pass_under_address_sanitizer(builds, tmp_path, monkeypatch)
         pytest.skip("it needs gcc with libasan")
     monkeypatch.setenv("CC", "gcc")
     if builds != "all":
-        for path in build.products(library.FOLDER):
+        for path in build.built_files(library.FOLDER):
             shutil.copy(path, tmp_path)
         fastest = library.available()[:1]
         monkeypatch.setattr(build, "instruction_sets", lambda: fastest)

@@ -88,7 +88,7 @@ CALLS = {
     "add": ({"x": ones(3, 5), "bias": ones(5), "addend": ones(3, 5)}, [F], {"row_axes": 1}),
     "dropout": (
         {"x": ones(2, 3, 5), "addend": ones(2, 3, 5), "key": np.int32(1)}
-        | {"rows": counting(2), "places": counting(3), "features": counting(5)},
+        | {"rows": counting(2), "indices": counting(3), "features": counting(5)},
         [F],
         {"rate": 0.1, "weight": 1},
     ),

@@ -7,9 +7,9 @@ import gptmesh
 from benchmarks.graph_size import training_graph
 from gptmesh.cluster.job import ONE_PROCESS
 from gptmesh.mesh import session
-from gptmesh.mesh.kernel import inline_kernels
 from gptmesh.mesh.placement import PlacementMesh
 from gptmesh.mesh.variables import VariableStore
+from gptmesh.mesh.xla import without_xla
 from gptmesh.model.weights import weight_specs
 from gptmesh.plan.estimate import Planner
 from gptmesh.plan.hardware import gpu
@@ -100,7 +100,7 @@ def test_nccl_gets_no_all_to_all_and_the_plan_counts_what_it_does_get(mesh, keys
     with_gpus(monkeypatch)
     narrow = {"precision": "bfloat16", "reduce_dtype": "bfloat16", "n_ctx": 64, "n_embd": 64}
     config = small_config(**narrow | keys | on_mesh(mesh), n_layer=1, attention_types=None)
-    with inline_kernels():
+    with without_xla():
         graph = training_graph(config, 4)
     collectives = [op for op in all_operations(graph) if op.type.startswith("Collective")]
     assert {op.get_attr("communication_hint") for op in collectives} == {b"nccl"}

@@ -10,7 +10,7 @@ import gptmesh
 from gptmesh import ops
 from gptmesh.config import plugins
 from gptmesh.mesh import recompute
-from gptmesh.mesh.kernel import inline_kernels
+from gptmesh.mesh.xla import without_xla
 from gptmesh.ops.activations import ACTIVATIONS
 from gptmesh.runtime import tf
 from gptmesh.sampling.filters import entmax_logits
@@ -99,7 +99,7 @@ def test_options_together_match_pytorch(mesh):
 @pytest.mark.usefixtures("tensorflow_kernels")
 def test_attention_blocks_that_wait_for_one_another_match_pytorch(monkeypatch):
     monkeypatch.setattr(sys.modules["gptmesh.ops.attention"], "_SHORTEST_SERIALIZED", 0)
-    with inline_kernels():
+    with without_xla():
         assert_matches_pytorch(small_config(n_ctx=150, train_batch_size=2))
 
 

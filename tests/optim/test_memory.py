@@ -7,9 +7,9 @@ import pytest
 
 import gptmesh
 from gptmesh.mesh import fetching
-from gptmesh.mesh.kernel import inline_kernels
 from gptmesh.mesh.session import session_config
 from gptmesh.mesh.variables import VariableStore
+from gptmesh.mesh.xla import without_xla
 from gptmesh.model.weights import count_parameters, weight_specs
 from gptmesh.runtime import tf
 from tests.helpers import language_model, on_mesh, random_weights, small_config, train_steps
@@ -33,13 +33,13 @@ SLOW = pytest.mark.slow
         ("adafactor", "x:2 batch:x", {"offload": True, "split_slots": True}),
     ],
 )
-@inline_kernels()
+@without_xla()
 def test_where_weights_are_kept_changes_neither_the_losses_nor_the_checkpoint(name, mesh, keys):
     assert_same_run(train_steps(config_for(name, **on_mesh(mesh), **keys), 20), on_one_device(name))
 
 
 @SLOW
-@inline_kernels()
+@without_xla()
 def test_scoring_and_sampling_fetch_weights_too():
     config = small_config(n_layer=1, attention_types=None, n_vocab=257, eos_id=256)
     fetched = config.replace(**on_mesh("x:2 batch:x"), split_weights=True, offload=True)
@@ -59,7 +59,7 @@ def training_graph(config):
 
 @SLOW
 @pytest.mark.parametrize(("key", "split_copies"), [("split_slots", 2), ("split_weights", 3)])
-@inline_kernels()
+@without_xla()
 def test_each_replica_holds_its_share(key, split_copies):
     config = small_config(n_layer=1, attention_types=None, **on_mesh("x:4 batch:x"), **{key: True})
     _, store, _ = training_graph(config)
@@ -140,7 +140,7 @@ def test_without_the_waiting_every_layer_would_be_held(monkeypatch):
 
 @SLOW
 @pytest.mark.parametrize("tokens", [None, 64])
-@inline_kernels()
+@without_xla()
 def test_offload_keeps_weights_slots_and_gradients_on_the_host(tokens):
     config = DEEP.replace(n_layer=1, tokens_per_mb_per_replica=tokens)
     graph, store, train_op = training_graph(config)

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import gptmesh
-from gptmesh.mesh.kernel import inline_kernels
+from gptmesh.mesh.xla import without_xla
 from tests.helpers import assert_all_close, logged, on_mesh, stored_arrays, write_run_inputs
 from tests.processes import run_in_job
 
@@ -21,7 +21,7 @@ CASES = {
 def train_each(folder, label):
     for name, keys in CASES.items():
         path = f"{folder}/{label}-{name}"
-        with inline_kernels():
+        with without_xla():
             gptmesh.train(f"{folder}/model.json", f"{folder}/text.txt", model_path=path, **keys)
 
 

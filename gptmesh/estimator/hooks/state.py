@@ -31,7 +31,7 @@ class TrainState:
     """
 
     def __init__(
-        self, config: Config, figures: Mapping[str, tf.Tensor], store: VariableStore, job: Job
+        self, config: Config, metrics: Mapping[str, tf.Tensor], store: VariableStore, job: Job
     ) -> None:
         self.config, self.job = config, job
         self.step = 0
@@ -50,8 +50,8 @@ class TrainState:
         self.wait_for_saves: Callable[[], None] = lambda: None
         self.save_now: Callable[[], None] = lambda: None
         # One vector, because every hook asks for it at every step.
-        self.report = tf.stack([tf.cast(value, tf.float64) for value in figures.values()])
-        self._figure_names, self._store = list(figures), store
+        self.report = tf.stack([tf.cast(value, tf.float64) for value in metrics.values()])
+        self._metric_names, self._store = list(metrics), store
         self._weights = list(weight_specs(config))
         variables = [store.variables[name] for name in self._weights]
         # On the training step's mesh, this would be ordered after that step's collectives.
@@ -61,9 +61,9 @@ class TrainState:
 
     @classmethod
     def create(
-        cls, config: Config, figures: Mapping[str, tf.Tensor], store: VariableStore, job: Job
+        cls, config: Config, metrics: Mapping[str, tf.Tensor], store: VariableStore, job: Job
     ) -> None:
-        tf.compat.v1.add_to_collection(_COLLECTION, cls(config, figures, store, job))
+        tf.compat.v1.add_to_collection(_COLLECTION, cls(config, metrics, store, job))
 
     @classmethod
     def of_default_graph(cls) -> "TrainState":
@@ -102,8 +102,8 @@ class TrainState:
         self.memory = {"started_at": time.time()} | copy.deepcopy(dict(start.memory))
 
     def observe(self, report: np.ndarray) -> None:
-        """Takes in a step's figures. Every hook calls this, so repeated calls do nothing."""
+        """Takes in a step's metrics. Every hook calls this, so repeated calls do nothing."""
         if report[0] != self.step:
-            self.figures = dict(zip(self._figure_names, report.tolist(), strict=True))
+            self.figures = dict(zip(self._metric_names, report.tolist(), strict=True))
             self.step, self.evaluation = int(self.figures.pop("step")), None
             self.replicas_found_equal = False

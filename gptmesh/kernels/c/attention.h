@@ -24,7 +24,7 @@ typedef struct {
     Shape query_shape, key_shape;
     int type;
     float scale;
-    // A query sees the keys that are from `nearest` to `farthest` places before it.
+    // A query sees the keys that are from `nearest` to `farthest` positions before it.
     int64_t first_query, first_key, nearest, farthest;
     const int32_t *query_documents, *key_documents; // Or null.
     Dropout dropout;

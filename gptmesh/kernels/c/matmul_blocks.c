@@ -1,4 +1,4 @@
-// Large matrix products.
+// Large matmuls.
 //
 // A block of `b` is packed into panels that stay in the second-level cache. Strips of `a` pass
 // over it, straight from where they lie unless they are transposed.

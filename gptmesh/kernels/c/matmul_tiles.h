@@ -1,4 +1,4 @@
-// The pieces of a large matrix product: packing its operands, and multiplying one tile.
+// The pieces of a large matmul: packing its operands, and multiplying one tile.
 #pragma once
 
 #include "matmul.h"

@@ -50,7 +50,7 @@ typedef struct {
     float *y;
     Dropout dropout;
     float weight;
-    const int32_t *rows, *places, *features; // Each element's coordinates in the whole tensor.
+    const int32_t *rows, *indices, *features; // Each element's coordinates in the whole tensor.
 } Dropping;
 
 static void drop_row(const void *untyped, int64_t row, float *sums) {
@@ -58,7 +58,7 @@ static void drop_row(const void *untyped, int64_t row, float *sums) {
     const Dropping job = *(const Dropping *)untyped;
     const int64_t start = row * job.width;
     uint32_t state = absorb(job.dropout.state, job.rows[row / job.length]);
-    state = absorb(state, job.places[row % job.length]);
+    state = absorb(state, job.indices[row % job.length]);
     FOR_VECTORS(i, n, job.width, {
         Bits features = (Bits)load_some((const float *)job.features + i, n);
         Vector mask = dropout_mask(job.dropout, mix_lanes(features + GOLDEN_RATIO) + state);
@@ -74,7 +74,7 @@ void dropout_kernel(Call *call) {
     job.dropout = read_dropout(call);
     job.weight = (float)setting(call, "weight");
     job.rows = input_of_size(call, "rows", INT32, x.shape.axes[0]).data;
-    job.places = input_of_size(call, "places", INT32, job.length).data;
+    job.indices = input_of_size(call, "indices", INT32, job.length).data;
     job.features = input_of_size(call, "features", INT32, job.width).data;
     job.addend = optional_input(call, "addend", FLOAT32, x.size).data;
     job.y = output_over(call, x, FLOAT32, x.shape).data;

@@ -1,4 +1,4 @@
-// The innermost loop of every matrix product: a tile of results that stays in registers.
+// The innermost loop of every matmul: a tile of results that stays in registers.
 #pragma once
 
 #include "vector.h"

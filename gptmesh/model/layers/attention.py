@@ -70,8 +70,8 @@ class Attention(Layer):
         )
 
     def forward(self, x: Tensor, scope: Scope) -> Tensor:
-        products = [projection(x, scope) for projection in (self.q, self.k, self.v)]
-        q, k, v = (ops.as_heads(*product) for product in products)
+        outputs = [projection(x, scope) for projection in (self.q, self.k, self.v)]
+        q, k, v = (ops.as_heads(*output) for output in outputs)
         if self.q_norm and self.k_norm:
             q, k = self.q_norm(q, scope), self.k_norm(k, scope)
         if self.rotary:

@@ -1,4 +1,4 @@
-"""Products with weight matrices, and their LoRA adapters."""
+"""Matmuls with weight matrices, and their LoRA adapters."""
 
 from __future__ import annotations
 
@@ -90,7 +90,7 @@ class Linear(Layer):
         )
 
     def forward(self, x: Tensor, scope: Scope) -> tuple[Tensor, list[Tensor]]:
-        """The product and any bias, apart: the next element-wise operation adds it in passing."""
+        """The matmul and any bias, apart: the next element-wise operation adds it in passing."""
         y = self.kernel(x, scope)
         if self.adapter:
             y += self.adapter(x, scope)

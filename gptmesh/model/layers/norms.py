@@ -48,10 +48,8 @@ class Cast(Layer):
     dtype: str | None = None
 
     def forward(self, x: Tensor, scope: Scope) -> Tensor:
-        return ops.cast(
-            self.norm(x, scope) if self.norm else ops.alias(x),
-            tf.as_dtype(self.dtype or scope.precision),
-        )
+        y = self.norm(x, scope) if self.norm else ops.alias(x)
+        return ops.cast(y, tf.as_dtype(self.dtype or scope.precision))
 
 
 @dataclasses.dataclass(frozen=True)

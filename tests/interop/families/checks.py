@@ -11,7 +11,7 @@ import gptmesh
 from gptmesh.config import Config
 from gptmesh.interop.hf_export import export_hf
 from gptmesh.interop.hf_import import open_hf_model
-from gptmesh.mesh.kernel import inline_kernels
+from gptmesh.mesh.xla import without_xla
 from tests.helpers import assert_all_close, gradients, on_mesh
 from tests.interop.tiny_models import edit_json, refusal, save_their_model, their_logits
 
@@ -58,7 +58,7 @@ def check_family(family, folder, seed=0, **settings):
     source = save_their_model(theirs, folder / "source")
     mesh = on_mesh(MESHES[(seed - 1) % len(MESHES)] if seed else "x:1")
     tokens = np.random.default_rng(seed).integers(0, 256, (2, N_CTX + 1), np.int32)
-    with inline_kernels():
+    with without_xla():
         _check_inference(theirs, source, mesh, tokens[:, :-1])
         _check_gradients(theirs, source, mesh, tokens, folder / "gradients")
     _check_export(theirs, source, folder / "export", tokens[:, :-1])

@@ -13,7 +13,7 @@ from gptmesh.config import SHAPE_KEYS, Config
 from gptmesh.families.conversions import ACTIVATIONS
 from gptmesh.interop.hf_export import export_hf
 from gptmesh.interop.hf_import import open_hf_model
-from gptmesh.mesh.kernel import inline_kernels
+from gptmesh.mesh.xla import without_xla
 from gptmesh.tokenizer import load_tokenizer
 from tests.helpers import language_model
 from tests.interop.tiny_models import (
@@ -59,7 +59,7 @@ def exported(changes, folder):
 @pytest.fixture
 def inlined():
     """For one test, since the slow ones are to run compiled."""
-    with inline_kernels():
+    with without_xla():
         yield
 
 

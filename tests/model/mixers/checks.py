@@ -9,7 +9,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from gptmesh.mesh.kernel import inline_kernels
+from gptmesh.mesh.xla import without_xla
 from tests.helpers import (
     assert_all_close,
     gradients,
@@ -36,7 +36,7 @@ def check_mixer(kind, in_pytorch, **keys):
     arrays = random_weights(config)
     with (
         mock.patch.object(Reference, "attention", lambda *args: in_pytorch(*args[:3])),
-        inline_kernels(),
+        without_xla(),
     ):
         _check_packed_training(config.replace(**on_mesh("x:2,y:2 heads:x,sequence:y")), arrays)
         tokens = np.random.default_rng(0).integers(0, 37, 90).tolist()

@@ -1,4 +1,4 @@
-"""Kernels: TensorFlow functions of slices, which XLA compiles once for all layers."""
+"""TensorFlow functions of slices that XLA compiles once for all layers."""
 
 import contextlib
 import contextvars
@@ -12,12 +12,12 @@ from gptmesh.tf_private import xla_optimization_barrier
 
 _use_xla = contextvars.ContextVar("use_xla", default=True)
 _in_xla = contextvars.ContextVar("in_xla", default=False)
-_kernels: set[Callable[..., Any]] = set()
+_wrappers: set[Callable[..., Any]] = set()
 
 
 @contextlib.contextmanager
-def inline_kernels() -> Iterator[None]:
-    """Builds kernels as plain operations: for export, or inside a larger XLA program."""
+def without_xla() -> Iterator[None]:
+    """Builds compiled functions as plain operations: for export, or inside a larger XLA program."""
     token = _use_xla.set(False)
     try:
         yield
@@ -26,9 +26,9 @@ def inline_kernels() -> Iterator[None]:
 
 
 @functools.cache
-def _compiled(function: Callable[..., Any], settings: tuple[tuple[str, Any], ...]) -> Any:
+def _program_of(function: Callable[..., Any], settings: tuple[tuple[str, Any], ...]) -> Any:
     def program(*tensors: Any) -> Any:
-        with inline_kernels():
+        with without_xla():
             return function(*tensors, **dict(settings))
 
     program.__name__ = function.__name__
@@ -36,22 +36,22 @@ def _compiled(function: Callable[..., Any], settings: tuple[tuple[str, Any], ...
 
 
 @functools.cache
-def kernel(function: Callable[..., Any]) -> Callable[..., Any]:
+def compiled(function: Callable[..., Any]) -> Callable[..., Any]:
     """Compiles a function. Tensors go by position, and hashable constants by keyword."""
 
     @functools.wraps(function)
     def call(*tensors: Any, **settings: Any) -> Any:
         if not _use_xla.get():
             return function(*tensors, **settings)
-        return _compiled(function, tuple(settings.items()))(*tensors)
+        return _program_of(function, tuple(settings.items()))(*tensors)
 
-    _kernels.add(call)
+    _wrappers.add(call)
     return call
 
 
 def is_compiled(function: Callable[..., Any]) -> bool:
     """Whether a call made now would run as an XLA program of its own."""
-    return _use_xla.get() and function in _kernels
+    return _use_xla.get() and function in _wrappers
 
 
 @contextlib.contextmanager
@@ -59,7 +59,7 @@ def one_xla_program() -> Iterator[None]:
     """Builds a graph that XLA is to compile whole."""
     token = _in_xla.set(True)
     try:
-        with inline_kernels():
+        with without_xla():
             yield
     finally:
         _in_xla.reset(token)
