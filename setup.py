@@ -15,7 +15,7 @@ KERNELS = runpy.run_path(str(ROOT / "gptmesh/kernels/build.py"))
 
 HARNESS = ["lm-eval>=0.4.9"]
 DATASETS = ["datasets>=4"]
-TEST_TOOLS = ["pytest", "pytest-xdist>=3.8", "jsonschema"]
+TEST_TOOLS = ["pytest", "pytest-xdist>=3.8", "jsonschema", "zstandard"]
 PEERS = ["torch==2.13.0", "transformers>=4.56"]
 FINE_TUNING_PEERS = ["peft>=0.22", "trl"]
 WANDB = ["wandb>=0.19"]
@@ -90,7 +90,7 @@ setup(
         "json5>=0.9.14",
         "protobuf>=4.25.8",  # Training crashes with 4.22.
         "google-crc32c>=1.6",
-        "zstandard>=0.22",
+        'backports.zstd>=1.0; python_version < "3.14"',
         "pyarrow>=15",  # Older ones cannot verify a page's checksum.
         "tqdm>=4.66",
         "psutil>=6",

@@ -5,41 +5,29 @@ import gzip
 import io
 import lzma
 import re
-import zlib
+import sys
 from collections.abc import Callable
 from typing import Any
-
-import zstandard
 
 from gptmesh.errors import InputError
 
 SUFFIXES = (".gz", ".gzip", ".zst", ".zstd", ".bz2", ".xz")
-DAMAGE = (EOFError, gzip.BadGzipFile, zlib.error, lzma.LZMAError, zstandard.ZstdError)
 MAX_EXPANSION = 500  # Text shrinks to a third or so, and to a twentieth at the very best.
 FREE_EXPANSION_BYTES = 1 << 23
 
-_HEAD = 10  # Enough to tell the formats apart, and shorter than any whole archive.
-_ZSTD_FRAME = re.compile(rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18")  # Data, or skippable.
-_FEED = 1024  # Bytes at a time. Zstd expands them 32,768-fold at most, which bounds memory.
+_HEAD_BYTES = 10  # Enough to tell the formats apart, and shorter than any whole archive.
+_BLOCK_BYTES = 1 << 16
 
 
 def decompressed(file: io.BufferedReader, path: str) -> io.BufferedReader:
-    """Reading a damaged stream raises one of `DAMAGE`."""
-    head = file.peek(_HEAD)
-    content: Any
-    if head.startswith(b"\x1f\x8b"):
-        content = gzip.GzipFile(fileobj=file)
-    elif _ZSTD_FRAME.match(head):
-        content = _Frames(file, _ZstdFrame)
-    elif head.startswith(b"\xfd7zXZ\x00"):
-        content = _Frames(file, lambda: lzma.LZMADecompressor(lzma.FORMAT_XZ))
-    elif re.match(rb"BZh\d(1AY&SY|\x17rE8P\x90)", head):
-        content = _Frames(file, bz2.BZ2Decompressor)
-    elif len(head) < _HEAD and path.lower().endswith(SUFFIXES):
+    """Reading a damaged or cut stream raises `EOFError`."""
+    head = file.peek(_HEAD_BYTES)
+    for magic, reader in _READERS.items():
+        if re.match(magic, head):
+            return io.BufferedReader(_Checked(reader(file), file, path), _BLOCK_BYTES)
+    if len(head) < _HEAD_BYTES and path.lower().endswith(SUFFIXES):
         raise EOFError(f"it has {len(head)} bytes")
-    else:  # Whatever its name: a browser may unpack a download and keep the suffix.
-        return file
-    return io.BufferedReader(_Bounded(content, file, path))
+    return file  # Whatever its name: a browser may unpack a download and keep the suffix.
 
 
 def require_plausible_expansion(unpacked: int, packed: int, path: str) -> None:
@@ -50,7 +38,9 @@ def require_plausible_expansion(unpacked: int, packed: int, path: str) -> None:
         )
 
 
-class _Bounded(io.RawIOBase):
+class _Checked(io.RawIOBase):
+    """Gives all codecs' errors one type, and stops a decompression bomb."""
+
     def __init__(self, content: Any, file: io.BufferedReader, path: str) -> None:
         self._content, self._file, self._path, self._n_read = content, file, path, 0
 
@@ -58,67 +48,55 @@ class _Bounded(io.RawIOBase):
         return True
 
     def readinto(self, buffer: Any) -> int:
-        data = self._content.read(len(buffer))
+        try:
+            data = self._content.read(len(buffer))
+        except Exception as error:
+            if isinstance(error, MemoryError) or getattr(error, "errno", None):
+                raise  # The machine failed, and the file may be whole.
+            raise EOFError(error) from None
         self._n_read += len(data)
         require_plausible_expansion(self._n_read, self._file.tell(), self._path)
         buffer[: len(data)] = data
         return len(data)
 
 
-class _Frames:
-    """Compressed frames, one after another.
+class _Streams:
+    """Concatenated bzip2 or xz streams.
 
-    The libraries' own readers lose text in silence: zstandard's takes a cut-off file for a whole
-    one, and `bz2`'s and `lzma`'s take a damaged later frame for trailing junk.
+    `bz2.open` and `lzma.open` take a damaged later stream for trailing junk, and drop it silently.
     """
 
-    def __init__(self, file: io.BufferedReader, new_frame: Callable[[], Any]) -> None:
-        self._file, self._new_frame, self._frame = file, new_frame, new_frame()
+    def __init__(self, file: io.BufferedReader, new_stream: Callable[[], Any]) -> None:
+        self._file, self._new_stream, self._stream = file, new_stream, new_stream()
 
     def read(self, size: int) -> bytes:
         while True:
             data = b""
-            if self._frame.eof:
-                if not (data := self._start_of_next_frame()):
-                    return b""
-                self._frame = self._new_frame()
-            elif self._frame.needs_input and not (data := self._file.read(_FEED)):
-                raise EOFError("the file ends inside a frame")
-            try:
-                if content := self._frame.decompress(data, size):
-                    return bytes(content)
-            except OSError as error:  # How `bz2` reports damage.
-                raise EOFError(error) from None
-
-    def _start_of_next_frame(self) -> bytes:
-        data = self._frame.unused_data
-        while not (start := data.lstrip(b"\0")):  # Xz allows zeros between frames.
-            if not (data := self._file.read(_FEED)):
-                break
-        return bytes(start)
+            if self._stream.eof:
+                data = self._stream.unused_data
+                while not (data := data.lstrip(b"\0")):  # Xz allows zeros between streams.
+                    if not (data := self._file.read(_BLOCK_BYTES)):
+                        return b""
+                self._stream = self._new_stream()
+            elif self._stream.needs_input and not (data := self._file.read(_BLOCK_BYTES)):
+                raise EOFError("the file ends inside a stream")
+            if content := self._stream.decompress(data, size):
+                return content
 
 
-class _ZstdFrame:
-    """Zstandard's decompressor, with the interface of the standard library's."""
+def _zstd_reader(file: io.BufferedReader) -> Any:
+    if sys.version_info >= (3, 14):
+        from compression import zstd
+    else:
+        from backports import zstd
 
-    def __init__(self) -> None:
-        self._inner = zstandard.ZstdDecompressor(max_window_size=1 << 31).decompressobj()
-        self._ready = memoryview(b"")
+    # Large dumps are made with `zstd --long=31`, which the default limit refuses.
+    return zstd.open(file, options={zstd.DecompressionParameter.window_log_max: 31})
 
-    @property
-    def needs_input(self) -> bool:
-        return not self._ready
 
-    @property
-    def eof(self) -> bool:
-        return self._inner.eof and not self._ready
-
-    @property
-    def unused_data(self) -> bytes:
-        return self._inner.unused_data
-
-    def decompress(self, data: bytes, max_length: int) -> memoryview:
-        if data:
-            self._ready = memoryview(self._inner.decompress(data))
-        content, self._ready = self._ready[:max_length], self._ready[max_length:]
-        return content
+_READERS: dict[bytes, Callable[[io.BufferedReader], Any]] = {
+    rb"\x1f\x8b": gzip.open,
+    rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18": _zstd_reader,  # A data or a skippable frame.
+    rb"\xfd7zXZ\x00": lambda file: _Streams(file, lambda: lzma.LZMADecompressor(lzma.FORMAT_XZ)),
+    rb"BZh\d(1AY&SY|\x17rE8P\x90)": lambda file: _Streams(file, bz2.BZ2Decompressor),
+}

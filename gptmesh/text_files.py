@@ -195,7 +195,7 @@ def open_input(path: str) -> Iterator[io.BufferedReader]:
             if not file.seekable():
                 raise InputError(f"{path}: is a pipe, which can be read only once. Save it first.")
             yield cast(io.BufferedReader, file)
-    except compression.DAMAGE as error:
+    except EOFError as error:
         raise InputError(f"{path}: damaged or cut off ({error}). Get a whole copy.") from None
     except OSError as error:
         raise InputError(
