@@ -6,7 +6,7 @@ import io
 import itertools
 import json
 import re
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, cast
 
 from gptmesh import compression, storage
@@ -15,7 +15,17 @@ from gptmesh.errors import InputError
 MAX_ROW_NESTING = 100
 MAX_HELD_CHARACTERS = 1 << 26  # Of a line, of a JSON object, or of a file that is read whole.
 _BLOCK_CHARACTERS = 1 << 16
-_TOO_DEEP = "nested too deeply, or a number is too long."
+_NESTED = (dict, list, tuple)
+_DECODER = json.JSONDecoder(strict=False)
+# Files that were joined keep their byte order marks inside, and DOS ends a file with Ctrl-Z.
+_NOT_SPACE = re.compile(r"[^\s\ufeff\x1a]")
+# What may come next in a file of JSON objects, and the state that it leads to. "" is the end.
+_GRAMMAR = {
+    "top": {"{": "top", "[": "array", "": "top"},
+    "array": {"{": "element", "]": "top"},
+    "element": {",": "comma", "]": "top"},
+    "comma": {"{": "element"},
+}
 _ENCODING_BY_MARK = {  # UTF-32 comes first, since one of its marks begins like UTF-16's.
     codecs.BOM_UTF32_LE: "utf-32",
     codecs.BOM_UTF32_BE: "utf-32",
@@ -51,7 +61,7 @@ def read_blocks(path: str, on_progress: OnProgress | None = None) -> Iterator[st
             yield block
 
 
-def read_lines(path: str, on_progress: OnProgress | None = None) -> Generator[str, None, None]:
+def read_lines(path: str, on_progress: OnProgress | None = None) -> Iterator[str]:
     """Each line, with its "\\n"."""
     with _open_text(path) as (text, raw):
         for number, line in enumerate(iter(lambda: text.readline(MAX_HELD_CHARACTERS), ""), 1):
@@ -63,121 +73,89 @@ def read_lines(path: str, on_progress: OnProgress | None = None) -> Generator[st
             yield line
 
 
-def read_json_lines(
-    path: str, on_progress: OnProgress | None = None
-) -> Iterator[tuple[int, dict[str, Any]]]:
-    """The line number, from 1, and the object of each line that is not blank."""
-    for number, line in enumerate(read_lines(path, on_progress), 1):
-        # Files that were joined keep their marks inside, and DOS ends a file with Ctrl-Z.
-        if content := line.lstrip("\ufeff").strip().rstrip("\x1a"):
-            yield number, _parse_object(content, f"{path}, line {number}")
-
-
 def read_json_objects(
     path: str, on_progress: OnProgress | None = None
 ) -> Iterator[tuple[int, dict[str, Any]]]:
-    """The first line and the value of each object: in an array, or one after another."""
-    cursor = _JsonCursor(path, read_blocks(path, on_progress))
-    while cursor.peek():
-        if not cursor.take("["):
-            yield cursor.read_object()
-        elif not cursor.take("]"):
-            yield cursor.read_object()
-            while cursor.take(","):
-                yield cursor.read_object()
-            if not cursor.take("]"):
-                raise cursor.fault("a comma or ] is missing")
+    """Each object with the line on which it starts: in an array, or one after another.
 
+    Python's parser reads one object at a time, since an array may be larger than the memory.
+    Streaming parsers built on yajl, such as ijson, refuse NaN and silently change half an emoji.
+    """
+    blocks, text, start, line, state = read_blocks(path, on_progress), "", 0, 1, "top"
 
-class _JsonCursor:
-    """Holds one object's text at a time, since an array may be larger than the memory."""
-
-    _SPACE = re.compile(r"[ \t\n\ufeff\x1a]*")
-    _DECODER = json.JSONDecoder(strict=False)
-
-    def __init__(self, path: str, blocks: Iterator[str]) -> None:
-        self._path, self._blocks, self._text, self._position, self._line = path, blocks, "", 0, 1
-
-    def peek(self) -> str:
-        """The next character that is not a space, or "" at the end."""
-        while True:
-            space = self._SPACE.match(self._text, self._position)
-            assert space
-            self._move_to(space.end())
-            if self._position < len(self._text) or not self._read_more():
-                return self._text[self._position : self._position + 1]
-
-    def take(self, character: str) -> bool:
-        found = self.peek() == character
-        self._position += found
-        return found
-
-    def read_object(self) -> tuple[int, dict[str, Any]]:
-        if (first := self.peek()) in ("", "]"):
-            raise self.fault("the array ends in a comma" if first else "it is cut off")
-        where, line = f"{self._path}, line {self._line}", self._line
-        if first != "{":
-            start = self._text[self._position : self._position + 20]
-            raise _no_object(where, start, 'Write each row as {"text": "..."}.')
-        while True:
-            try:
-                fields, end = self._DECODER.raw_decode(self._text, self._position)
-            except json.JSONDecodeError as error:
-                if len(self._text) - self._position >= MAX_HELD_CHARACTERS:
-                    raise _too_long(where) from None
-                # No escape, literal or exponent is so long that its start lies further back.
-                may_go_on = error.pos > len(self._text) - 16 or "Unterminated" in error.msg
-                if not (may_go_on and self._read_more()):
-                    self._move_to(error.pos)
-                    raise self.fault(error.msg.removesuffix(" at")) from None
-            except (ValueError, RecursionError):
-                raise InputError(f"{where}: {_TOO_DEEP} Correct it.") from None
-            else:
-                require_shallow(fields, where)
-                self._move_to(end)
-                return line, fields
-
-    def fault(self, what: str) -> InputError:
-        return InputError(
-            f"{self._path}, line {self._line}: not valid JSON ({what}). Correct it, or get a "
-            "whole copy."
-        )
-
-    def _move_to(self, position: int) -> None:
-        self._line += self._text.count("\n", self._position, position)
-        self._position = position
-
-    def _read_more(self) -> bool:
-        """As much again as is held, so that a long object is parsed only a few times."""
-        n_blocks = max(1, (len(self._text) - self._position) // _BLOCK_CHARACTERS)
-        if more := "".join(itertools.islice(self._blocks, n_blocks)):
-            self._text, self._position = self._text[self._position :] + more, 0
+    def read_more() -> bool:
+        """Doubles what is held, so that a long object is parsed only a few times."""
+        nonlocal text, start
+        if (held := len(text) - start) >= MAX_HELD_CHARACTERS:
+            raise _too_long(f"{path}, line {line}")
+        n_blocks = min(held, MAX_HELD_CHARACTERS - held) // _BLOCK_CHARACTERS + 1
+        if more := "".join(itertools.islice(blocks, n_blocks)):
+            text, start = text[start:] + more, 0
         return bool(more)
+
+    while True:
+        found = _NOT_SPACE.search(text, start)
+        end = found.start() if found else len(text)
+        line, start = line + text.count("\n", start, end), end
+        if not found and read_more():
+            continue
+        token, end = text[start : start + 1], start + 1
+        if token not in _GRAMMAR[state]:
+            raise _unexpected(f"{path}, line {line}", text[start : start + 20], state)
+        if not token:
+            return
+        if token == "{":
+            try:
+                fields, end = _DECODER.raw_decode(text, start)
+            except json.JSONDecodeError as error:
+                # A block may end inside a string, or inside a shorter token such as -Infinity.
+                if (error.pos > len(text) - 16 or "Unterminated" in error.msg) and read_more():
+                    continue
+                last = line + text.count("\n", start, error.pos)
+                near = f"{text[error.pos :][:20]!r}" + f" on line {last}" * (last > line)
+                fault = f"{error.msg.removesuffix(' at')} at {near}"
+                raise _not_json(f"{path}, line {line}", fault) from None
+            except (ValueError, RecursionError):
+                raise InputError(
+                    f"{path}, line {line}: nested too deeply, or a number is too long. Correct it."
+                ) from None
+            # Counting brackets is far quicker than walking the object.
+            if text.count("[", start, end) + text.count("{", start, end) > MAX_ROW_NESTING:
+                require_shallow(fields, f"{path}, line {line}")
+            yield line, fields
+        line, start, state = line + text.count("\n", start, end), end, _GRAMMAR[state][token]
+
+
+def _unexpected(where: str, text: str, state: str) -> InputError:
+    if not text:
+        return _not_json(where, "it is cut off")
+    if state == "element":
+        return _not_json(where, "a comma or ] is missing")
+    if state == "comma" and text[0] == "]":
+        return _not_json(where, "the array ends in a comma")
+    fix = 'Write each row as {"text": "..."}, one a line or all in one array.'
+    if text.startswith(("//", "/*", "#", "```")):
+        fix = "Remove it: JSON has no comments or code fences."
+    return InputError(f"{where}: not a JSON object, but {text.splitlines()[0]!r}. {fix}")
+
+
+def _not_json(where: str, fault: str) -> InputError:
+    return InputError(f"{where}: not valid JSON ({fault}). Correct it, or get a whole copy.")
 
 
 def is_nested_past(levels: int, value: Any) -> bool:
-    containers = [value]
+    values = [value]
     for _ in range(levels):
-        items = (x.values() if isinstance(x, dict) else x for x in containers if _is_container(x))
-        if not (containers := list(filter(_is_container, itertools.chain.from_iterable(items)))):
+        lists = (x.values() if isinstance(x, dict) else x for x in values if isinstance(x, _NESTED))
+        if not (values := [x for items in lists for x in items if isinstance(x, _NESTED)]):
             return False
     return True
 
 
-def _is_container(value: Any) -> bool:
-    return isinstance(value, (dict, list, tuple))
-
-
 def require_shallow(value: Any, where: str) -> None:
-    """Code that walks a row recurses, and Python's parser takes far deeper ones than that can."""
+    """Python's parser accepts rows so deep that the code which walks them overflows the stack."""
     if is_nested_past(MAX_ROW_NESTING, value):
         raise InputError(f"{where}: is nested past {MAX_ROW_NESTING} levels. Check its brackets.")
-
-
-def _no_object(where: str, text: str, fix: str) -> InputError:
-    if text.startswith(("//", "/*", "#", "```")):
-        fix = "Remove it: JSON has no comments or code fences."
-    return InputError(f"{where}: not a JSON object, but {text.splitlines()[0][:20]!r}. {fix}")
 
 
 def _too_long(where: str) -> InputError:
@@ -207,7 +185,7 @@ def open_input(path: str) -> Iterator[io.BufferedReader]:
 def _open_text(path: str) -> Iterator[tuple[io.TextIOWrapper, io.BufferedReader]]:
     with open_input(path) as raw:
         content = compression.decompressed(raw, path)
-        encoding = detect_encoding(content.peek(1024)[:1024], path)
+        encoding = _encoding_of(content.peek(1024)[:1024], path)
         # Bad bytes become lone surrogates, so that their line can be named.
         errors = "surrogateescape" if encoding == "utf-8-sig" else "surrogatepass"
         try:
@@ -219,7 +197,7 @@ def _open_text(path: str) -> Iterator[tuple[io.TextIOWrapper, io.BufferedReader]
             ) from None
 
 
-def detect_encoding(head: bytes, path: str) -> str:
+def _encoding_of(head: bytes, path: str) -> str:
     for mark, encoding in _ENCODING_BY_MARK.items():
         if head.startswith(mark):
             return encoding
@@ -239,27 +217,10 @@ def _require_decoded(text: str, path: str, first_line: int) -> None:
         raise InputError(f"{path}, line {line}: not valid UTF-8. Save the file as UTF-8.") from None
 
 
-def _parse_object(line: str, where: str) -> dict[str, Any]:
-    fix = 'Write one object a line, such as {"text": "..."}.'
-    if not line.startswith("{"):
-        raise _no_object(where, line, fix)
-    try:
-        fields = dict(json.loads(line, strict=False))
-    except json.JSONDecodeError as error:
-        raise InputError(
-            f"{where}: not valid JSON ({error.msg}: column {error.colno}). {fix}"
-        ) from None
-    except (ValueError, RecursionError):
-        raise InputError(f"{where}: {_TOO_DEEP} {fix}") from None
-    if line.count("[") + line.count("{") > MAX_ROW_NESTING:  # Counting is far quicker.
-        require_shallow(fields, where)
-    return fields
-
-
 def decode_text(content: bytes, origin: str) -> str:
     """`read_text`, for bytes that are no file."""
     try:
-        text = content.decode(detect_encoding(content[:1024], origin))
+        text = content.decode(_encoding_of(content[:1024], origin))
     except UnicodeDecodeError:
         raise InputError(f"{origin}: not valid UTF-8. Save it as UTF-8.") from None
     return text.replace("\r\n", "\n").replace("\r", "\n")

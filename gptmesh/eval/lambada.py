@@ -8,7 +8,7 @@ from tqdm import tqdm
 from gptmesh.errors import InputError
 from gptmesh.eval.metrics import exp
 from gptmesh.eval.scoring import Request, Scorer, completion_requests
-from gptmesh.text_files import read_json_lines
+from gptmesh.text_files import read_json_objects
 from gptmesh.tokenizer import Tokenizer
 
 LAMBADA_METRICS = ("lambada_acc", "lambada_log_ppl", "lambada_ppl", "lambada_last_token_acc")
@@ -16,7 +16,7 @@ LAMBADA_METRICS = ("lambada_acc", "lambada_log_ppl", "lambada_ppl", "lambada_las
 
 def read_lambada(path: str, tokenizer: Tokenizer, limit: int | None = None) -> list[Request]:
     pairs = []
-    for line, entry in itertools.islice(read_json_lines(path), limit):
+    for line, entry in itertools.islice(read_json_objects(path), limit):
         text = entry.get("text") if isinstance(entry, dict) else None
         context, _, word = text.rpartition(" ") if isinstance(text, str) else ("", "", "")
         if not context or not word:

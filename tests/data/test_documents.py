@@ -9,7 +9,7 @@ import zstandard
 
 from gptmesh import text_files
 from gptmesh.errors import InputError
-from gptmesh.text_files import read_json_lines, read_text
+from gptmesh.text_files import read_json_objects, read_text
 from tests.data.reading import read_documents
 
 TEXTS = ["first é\nline", "second \u2028 🙂"]
@@ -55,7 +55,7 @@ def test_a_damaged_later_frame_is_not_taken_for_the_end(write, suffix):
 
 def test_blank_lines_are_skipped_but_counted(write):
     path = write("a.jsonl", '\n{"a": 1}\n  \n{"a": 2}')
-    assert list(read_json_lines(path)) == [(2, {"a": 1}), (4, {"a": 2})]
+    assert list(read_json_objects(path)) == [(2, {"a": 1}), (4, {"a": 2})]
 
 
 def test_another_field_can_hold_the_text(write):
@@ -123,10 +123,12 @@ def test_bad_text_is_named_with_its_line(write, name, content, message):
         list(read_documents(write(name, content)))
 
 
-def test_a_line_past_the_limit_is_refused(write, monkeypatch):
+@pytest.mark.parametrize("name", ["a.jsonl", "a.csv"])
+def test_a_line_past_the_limit_is_refused(write, monkeypatch, name):
     monkeypatch.setattr(text_files, "MAX_HELD_CHARACTERS", 100)
+    monkeypatch.setattr(text_files, "_BLOCK_CHARACTERS", 10)
     with pytest.raises(InputError, match="line 1: reaches the limit of 100"):
-        list(read_documents(write("a.jsonl", [{"text": "a" * 100}])))
+        list(read_documents(write(name, [{"text": "a" * 100}])))
 
 
 def test_a_pattern_that_matches_nothing_is_refused(write, tmp_path):

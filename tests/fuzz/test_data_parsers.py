@@ -159,11 +159,7 @@ def text_field(row):
 
 def test_json_lines(fuzz):
     def check(content, documents):
-        content = re.sub(rb"\A\s*\{\s+", b"{", content)  # The first object may be indented.
-        lines = (line.decode().lstrip("\ufeff").strip() for line in content.splitlines())
-        lines = (line.rstrip("\x1a") for line in lines)
-        texts = [text_field(json.loads(line, strict=False)) for line in lines if line]
-        assert documents == list(filter(None, texts))
+        assert documents == list(filter(None, map(text_field, json_rows(content))))
 
     whole = '{"text": "é\\n"}\n\n{"id": 1, "text": "two"}\n'.encode()
     read = saving_to("a.jsonl", lambda path: list(read_documents(path)))
@@ -175,10 +171,13 @@ def as_text(content):
 
 
 def json_rows(content):
+    """Objects that follow one another are parsed as one array."""
+    string = r'(?s)("(?:\\.|[^"\\])*")|'
     # A byte order mark or Ctrl-Z outside a string is space.
-    text = re.sub(r'(?s)("(?:\\.|[^"\\])*")|[\ufeff\x1a]', r"\1", as_text(content))
-    rows = json.loads(text, strict=False)
-    return rows if isinstance(rows, list) else [rows]
+    text = re.sub(string + r"[\s\ufeff\x1a]", lambda x: x[1] or " ", as_text(content)).strip()
+    if not text.startswith("["):
+        text = "[" + re.sub(string + r"(?<=}) *(?={)", lambda x: x[1] or ",", text) + "]"
+    return json.loads(text, strict=False)
 
 
 def csv_rows(content):

@@ -18,7 +18,6 @@ from gptmesh.text_files import (
     MAX_HELD_CHARACTERS,
     OnProgress,
     open_input,
-    read_json_lines,
     read_json_objects,
     read_lines,
     require_shallow,
@@ -117,16 +116,6 @@ def fold(name: str) -> str:
 
 def _json_rows(path: str, wanted: Wanted) -> Iterator[Row]:
     for line, fields in read_json_objects(path, wanted.on_progress):
-        yield Row(f"{path}, line {line}", fields)
-
-
-def _json_lines_rows(path: str, wanted: Wanted) -> Iterator[Row]:
-    with contextlib.closing(read_lines(path)) as lines:
-        first = next((line.strip() for line in lines if line.strip()), "")
-    if first.startswith("[") or first == "{":  # An array, or indented objects, under this suffix.
-        yield from _json_rows(path, wanted)
-        return
-    for line, fields in read_json_lines(path, wanted.on_progress):
         yield Row(f"{path}, line {line}", fields)
 
 
@@ -301,8 +290,7 @@ def without_nulls(value: Any) -> Any:
 
 
 READERS: dict[str, Callable[[str, Wanted], Iterator[Row]]] = {
-    **dict.fromkeys(JSON_LINES, _json_lines_rows),
-    ".json": _json_rows,
+    **dict.fromkeys((*JSON_LINES, ".json"), _json_rows),
     ".csv": lambda path, wanted: _table_rows(path, wanted, ","),
     ".tsv": lambda path, wanted: _table_rows(path, wanted, "\t"),
     ".parquet": _parquet_rows,
