@@ -1,33 +1,133 @@
-"""Reporting a run to Weights & Biases or MLflow.
-
-Each library runs in a process of its own (`tracker_process.py`), so that its failures, hangs,
-threads and exit handlers cannot reach the run.
-"""
+"""Reporting a run to Weights & Biases or MLflow, whose failures never end the run."""
 
 import contextlib
 import importlib.util
 import json
 import logging
 import os
-import queue
-import subprocess
+import re
 import sys
-import threading
 import time
 import uuid
 from collections.abc import Iterator, Mapping
-from typing import IO, Any, cast
+from typing import Any
 
 from gptmesh import ownership, storage
 from gptmesh.config import Config
 from gptmesh.errors import InputError
-from gptmesh.runs import tracker_process
 from gptmesh.waiting import waiting
 
 logger = logging.getLogger(__name__)
 
 RUN_ID = "tracker-id.txt"
-CLOSING_SECONDS = tracker_process.CLOSING_SECONDS
+_PROJECT = "gptmesh"
+_WANDB_TIMEOUT_SECONDS = 30.0  # By default it waits for ever, for a login and for its last upload.
+
+
+class _Wandb:
+    def __init__(self, run_id: str, name: str, config: Mapping[str, Any]) -> None:
+        import wandb
+
+        self._run = wandb.init(
+            id=os.environ.get("WANDB_RUN_ID", run_id),
+            name=os.environ.get("WANDB_NAME", name),
+            project=os.environ.get("WANDB_PROJECT", _PROJECT),
+            resume="allow",
+            reinit="create_new",  # The calling program may have a run of its own.
+            settings=wandb.Settings(
+                console="off",
+                silent=True,
+                login_timeout=_WANDB_TIMEOUT_SECONDS,
+                finish_timeout=_WANDB_TIMEOUT_SECONDS,
+                finish_timeout_raises=True,
+            ),
+        )
+        self._run.config.update(dict(config), allow_val_change=True)
+        # W&B's own step may never go back, but a killed run goes back to its last checkpoint.
+        self._run.define_metric("*", step_metric="step")
+        self.location = self._run.url or os.path.dirname(self._run.dir)
+
+    def log(self, step: int, values: Mapping[str, float]) -> None:
+        self._run.log({"step": step, **values})
+
+    def finish(self, failed: bool) -> None:
+        self._run.finish(exit_code=int(failed))
+
+
+class _Mlflow:
+    """Uses a client, and not the module's active run, which is the calling program's."""
+
+    def __init__(self, run_id: str, name: str, config: Mapping[str, Any]) -> None:
+        from mlflow import MlflowClient
+        from mlflow.entities import Param
+
+        self._client = client = MlflowClient()
+        if not (experiment := os.environ.get("MLFLOW_EXPERIMENT_ID")):
+            title = os.environ.get("MLFLOW_EXPERIMENT_NAME", _PROJECT)
+            found = client.get_experiment_by_name(title)
+            experiment = found.experiment_id if found else client.create_experiment(title)
+        # MLflow chooses its runs' ids itself, so ours is a tag.
+        [run, *_] = client.search_runs([experiment], f"tags.gptmesh_id = '{run_id}'") or [
+            client.create_run(experiment, tags={"gptmesh_id": run_id}, run_name=name)
+        ]
+        self._id, self.location = run.info.run_id, f"run {run.info.run_id}"
+        client.update_run(self._id, status="RUNNING")
+        texts = {k: v if isinstance(v, str) else json.dumps(v) for k, v in config.items()}
+        # A parameter cannot be changed, so a resumed run's new values become tags.
+        params, tags = run.data.params, run.data.tags
+        client.log_batch(self._id, params=[Param(*x) for x in texts.items() if x[0] not in params])
+        for key in texts.keys() & params.keys():
+            if texts[key] != tags.get(f"changed.{key}", params[key]):
+                client.set_tag(self._id, f"changed.{key}", texts[key])
+
+    def log(self, step: int, values: Mapping[str, float]) -> None:
+        from mlflow.entities import Metric
+
+        # A data set's name may hold characters that MLflow refuses.
+        named = {re.sub(r"[^\w/. -]", "_", name): float(x) for name, x in values.items()}
+        now = int(time.time() * 1000)
+        self._client.log_batch(self._id, [Metric(*x, now, step) for x in named.items()])
+
+    def finish(self, failed: bool) -> None:
+        with contextlib.redirect_stdout(sys.stderr):  # It prints links.
+            self._client.set_terminated(self._id, "FAILED" if failed else "FINISHED")
+
+
+class Tracker:
+    """A library's first failure gets a warning, and then it is called no more."""
+
+    def __init__(self, name: str, config: Config, keep_id: bool) -> None:
+        self._name = name
+        self._library: _Wandb | _Mlflow | None = None
+        with self._guarded(), waiting(f"Connecting to {name}"):
+            self._library = (_Wandb if name == "wandb" else _Mlflow)(
+                _run_id(config.model_path, keep_id),
+                os.path.basename(os.path.abspath(config.model_path)),
+                config.to_dict(),
+            )
+            logger.info("Reporting to %s: %s", name, self._library.location)
+
+    def scalars(self, step: int, values: Mapping[str, float]) -> None:
+        if self._library:
+            with self._guarded():
+                self._library.log(step, values)
+
+    def finish(self, failed: bool) -> None:
+        if self._library:
+            with self._guarded(), waiting(f"Sending the last metrics to {self._name}"):
+                self._library.finish(failed)
+
+    @contextlib.contextmanager
+    def _guarded(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            self._library = None
+            logger.warning(
+                "Reporting to %s failed (%s). Training goes on, and metrics.jsonl has all metrics.",
+                self._name,
+                str(error).strip().partition("\n")[0][:300] or type(error).__name__,
+            )
 
 
 def require_trackers(config: Config) -> None:
@@ -40,87 +140,17 @@ def require_trackers(config: Config) -> None:
             )
 
 
-class Tracker:
-    """Only `close` ever waits for the tracker. A failure gets one warning."""
-
-    def __init__(self, name: str, run: Mapping[str, Any]) -> None:
-        self._name, self._warned = name, threading.Lock()
-        self._messages: queue.SimpleQueue[Mapping[str, Any]] = queue.SimpleQueue()
-        self._process = subprocess.Popen(
-            [sys.executable, "-m", tracker_process.__name__, name],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.DEVNULL,
-            start_new_session=True,  # Ctrl-C is for the run, which still has figures to send.
-        )
-        self._messages.put(run)
-        self._listener = threading.Thread(target=self._listen, daemon=True)
-        self._listener.start()
-        threading.Thread(target=self._send, daemon=True).start()
-
-    def scalars(self, step: int, values: Mapping[str, float]) -> None:
-        if not self._warned.locked():
-            self._messages.put({"step": step, "values": dict(values)})
-
-    def finish(self, failed: bool) -> None:
-        self._messages.put({"failed": failed})
-
-    def close(self, deadline: float) -> None:
-        self._listener.join(max(0, deadline - time.monotonic()))
-        if self._listener.is_alive():
-            self._warn(f"no answer within {CLOSING_SECONDS:g} seconds of the run's end")
-            tracker_process.kill(self._process.pid)
-            self._listener.join(1)
-
-    def _send(self) -> None:
-        message: Mapping[str, Any] = {}
-        # If the process has gone, `_listen` says why.
-        with contextlib.suppress(OSError), cast(IO[bytes], self._process.stdin) as pipe:
-            while "failed" not in message:
-                message = self._messages.get()
-                pipe.write(json.dumps(message, default=float).encode() + b"\n")
-                pipe.flush()
-
-    def _listen(self) -> None:
-        with cast(IO[bytes], self._process.stdout) as pipe:
-            for answer in map(json.loads, pipe):
-                if "error" in answer:
-                    self._warn(answer["error"])
-                else:
-                    logger.info("Reporting to %s: %s", self._name, answer["place"])
-        if status := self._process.wait():
-            self._warn(f"its process ended with status {status}")
-
-    def _warn(self, reason: str) -> None:
-        if self._warned.acquire(blocking=False):
-            _warn(self._name, reason)
-
-
 @contextlib.contextmanager
 def reporting(config: Config, resumed: bool) -> Iterator[list[Tracker]]:
     """The trackers of `report_to`. For the chief alone."""
-    trackers: list[Tracker] = []
-    failed = True
-    for name in dict.fromkeys(config.report_to):
-        try:
-            run = {
-                "run_id": _run_id(config.model_path, resumed or bool(trackers)),
-                "name": os.path.basename(os.path.abspath(config.model_path)),
-                "config": config.to_dict(),
-            }
-            trackers.append(Tracker(name, run))
-        except OSError as error:
-            _warn(name, str(error))
+    names = enumerate(dict.fromkeys(config.report_to))
+    trackers, failed = [Tracker(name, config, resumed or i > 0) for i, name in names], True
     try:
         yield trackers
         failed = False
     finally:
         for tracker in trackers:
             tracker.finish(failed)
-        deadline = time.monotonic() + CLOSING_SECONDS
-        for tracker in trackers:
-            with waiting("Sending the last figures to a tracker"):
-                tracker.close(deadline)
 
 
 def _run_id(folder: str, keep: bool) -> str:
@@ -129,10 +159,3 @@ def _run_id(folder: str, keep: bool) -> str:
     if not (keep and storage.exists(path)):
         ownership.replace(path, uuid.uuid4().hex.encode(), ownership.TRACKER_ID)
     return storage.read_bytes(path).decode(errors="replace").strip()
-
-
-def _warn(name: str, reason: str) -> None:
-    logger.warning(
-        "Reporting to %s failed (%s). Training is not affected, and metrics.jsonl has all figures.",
-        *(name, reason),
-    )

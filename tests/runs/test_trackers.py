@@ -3,32 +3,13 @@ import os
 import sqlite3
 import struct
 import sys
+from unittest.mock import Mock
 
-import psutil
 import pytest
 
 import gptmesh
 from gptmesh.runs import trackers
 from tests.helpers import logged, small_config, write_run_inputs
-
-# A stand-in for the library, which goes wrong in one call.
-FAULTY = """\
-import os, time
-from unittest.mock import Mock
-
-def fault(*args, **options):
-    {fault}
-
-init = Mock()
-init.return_value.url = "nowhere"
-{call}.side_effect = fault
-"""
-CALLS = ["init", "init.return_value.log", "init.return_value.finish"]
-FAULTS = {
-    "raise OSError('refused')": "(refused)",
-    "os._exit(3)": "status 3",
-    "time.sleep(1000)": "no answer within",
-}
 
 
 @pytest.fixture(autouse=True)
@@ -67,10 +48,7 @@ def as_dict(items):
 
 @pytest.mark.slow
 @pytest.mark.usefixtures("uncompiled")
-def test_both_trackers_get_a_resumed_runs_config_and_figures_in_one_run(
-    tmp_path, monkeypatch, caplog
-):
-    monkeypatch.setattr(trackers, "CLOSING_SECONDS", 600)  # For a busy machine.
+def test_both_trackers_get_a_resumed_runs_config_and_metrics_in_one_run(tmp_path, caplog):
     inputs = write_run_inputs(tmp_path, report_to=["wandb", "mlflow"])
     for steps in (2, 4):
         gptmesh.train(*inputs, train_steps=steps)
@@ -102,21 +80,17 @@ def test_both_trackers_get_a_resumed_runs_config_and_figures_in_one_run(
         )
 
 
-@pytest.mark.parametrize("call", CALLS)
-@pytest.mark.parametrize("fault", FAULTS)
-def test_a_tracker_that_fails_or_hangs_costs_one_warning(
-    call, fault, tmp_path, monkeypatch, caplog
-):
-    (tmp_path / "wandb.py").write_text(FAULTY.format(call=call, fault=fault))
-    monkeypatch.setattr(trackers, "CLOSING_SECONDS", 0.7 if "sleep" in fault else 600)
-    before = psutil.Process().children()
+@pytest.mark.parametrize("call", ["init", "log", "finish"])
+def test_a_tracker_that_fails_costs_one_warning(call, tmp_path, monkeypatch, caplog):
+    monkeypatch.setitem(sys.modules, "wandb", wandb := Mock())
+    run = wandb.init.return_value
+    getattr(wandb if call == "init" else run, call).side_effect = RuntimeError("refused")
     config = small_config(report_to="wandb", model_path=str(tmp_path))
     with trackers.reporting(config, resumed=False) as [tracker]:
-        for step in range(5000):  # Far more than a pipe holds.
+        for step in range(3):
             tracker.scalars(step, {"train/loss": 1.0})
     [warning] = [record.getMessage() for record in caplog.records if record.levelname == "WARNING"]
-    assert FAULTS[fault] in warning
-    assert set(psutil.Process().children()) <= set(before)
+    assert "wandb failed (refused)" in warning
 
 
 def test_a_missing_library_is_refused_before_training(tmp_path, monkeypatch):
