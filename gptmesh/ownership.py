@@ -20,7 +20,6 @@ FILE = b""  # Its name and place are all the proof there is.
 EMPTY = rb"\Z"
 # A log has a line of ours near its start, or only what a kill left of the first.
 LOG = rb'(?s)(.*\n)?[^\w\n]*step"|\W*s?t?e?p?\Z'
-LEASE = rb'\W*(space|holder|until)"'
 VERSIONED = rb'\W*format_version"|\Z'  # A copy that was killed may be empty.
 STEP_NOTE = rb'\W*step"'
 BEST_NOTE = rb'\W*folder"'
@@ -29,7 +28,7 @@ TRACKER_ID = rb"[0-9a-f]{32}\s*\Z"
 OWNER_NOTE = rb'\W*real_path"'
 REPORT = rb"<!doctype html>\n<!-- Written by gptmesh report\. -->\n"
 
-LOCKS: Folder = {r"\.lock": EMPTY, r"lease-[0-9a-f]{32}\.json": FILE, r"lease\.json": LEASE}
+LOCKS: Folder = {r"\.lock": EMPTY, r"lease-[0-9a-f]{32}\.json": FILE}
 CHECKPOINT: Folder = {
     r"manifest\.json": FILE,
     r"arrays-\d+\.(bin|json)|tokenizer\.(json|model)": FILE,

@@ -145,7 +145,7 @@ def require_usable(
 def _is_taken(folder: str, name: str) -> bool:
     path = storage.join(folder, name)
     if not ownership.uses_name(ownership.RUN, name) or LEASE_FILE.fullmatch(name):
-        return False  # A lease is known by its content.
+        return False
     if name in _CLEARED_AT_A_START and storage.kind(path) == "link":
         return True
     return not storage.is_dir(path) or bool(set(storage.list_dir(path)) - {OWNER})

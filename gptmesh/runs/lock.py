@@ -1,8 +1,8 @@
 """Keeping two processes from writing one folder, also from different machines.
 
-The kernel's locks end with their process. Where they do not reach other machines, leases stand in
-for them: each contender writes a file of its own, and gives way if it then sees another. That needs
-no atomic operation, only a listing that shows every finished write, as those of S3 and GCS do.
+The kernel's locks end with their process. Where other machines cannot see them, leases are used:
+each contender writes a file of its own, and gives way if it then sees another. That needs no atomic
+operation, only a listing that shows every finished write, as those of S3 and GCS do.
 """
 
 import contextlib
@@ -26,7 +26,7 @@ from gptmesh.errors import InputError, RunError
 
 LEASE_SECONDS = 120.0
 _GIVING_WAY_SECONDS = 1.0  # For a contender that came second to remove its own lease.
-LEASE_FILE = re.compile(r"lease(-[0-9a-f]{32})?\.json")  # Version 0.1.0 has one for all.
+LEASE_FILE = re.compile(r"lease-[0-9a-f]{32}\.json")
 LOCK_FILE = ".lock"
 # With these mount options of NFS and Lustre, a lock succeeds but only its own machine sees it.
 _LOCAL_LOCKS = {"nolock", "local_lock=all", "local_lock=flock", "localflock"}
@@ -56,24 +56,19 @@ def locked(folder: str, wait: bool = False) -> Iterator[None]:
 def is_locked(folder: str) -> bool:
     """Writes nothing."""
     if _has_kernel_locks(folder):
-        for path in (folder, os.path.join(folder, LOCK_FILE)):
-            try:
-                with contextlib.suppress(FileNotFoundError), _opened(path, os.O_RDONLY) as file:
-                    _flock(file, folder, shared=True)
-            except FolderInUse:
-                return True
+        path = os.path.join(folder, LOCK_FILE)
+        try:
+            with contextlib.suppress(FileNotFoundError), _opened(path, os.O_RDONLY) as file:
+                _flock(file, folder, shared=True)
+        except FolderInUse:
+            return True
     return any(seconds > 0 for seconds in _leases(folder).values())
 
 
 def _acquire(folder: str) -> contextlib.ExitStack:
     with contextlib.ExitStack() as held:
-        on_all_machines = False
-        if _has_kernel_locks(folder):
-            # Version 0.1.0 locks the folder itself. NFS shares only the locks of regular files.
-            _flock(held.enter_context(_opened(folder, os.O_RDONLY)), folder)
-            on_this_machine = held.enter_context(_locked_file(folder))
-            on_all_machines = on_this_machine and not _mounted_with_local_locks(folder)
-        if not on_all_machines:
+        is_held = _has_kernel_locks(folder) and held.enter_context(_locked_file(folder))
+        if not is_held or _mounted_with_local_locks(folder):
             held.enter_context(_Lease(folder).held())
         return held.pop_all()
 
@@ -127,9 +122,7 @@ def _locked_file(folder: str) -> Iterator[bool]:
         try:
             yield supported
         finally:
-            with contextlib.suppress(
-                OSError, RunError
-            ):  # A file that is left behind blocks nobody.
+            with contextlib.suppress(OSError, RunError):  # A leftover file blocks nobody.
                 ownership.remove(path, ownership.EMPTY)
 
 
@@ -162,7 +155,7 @@ def under_lease(folder: str, name: str) -> contextlib.AbstractContextManager[Non
 
 
 def _process_space() -> str | None:
-    """The same for processes that can look up one another's ids, which a host name is not."""
+    """Names the PID namespace. Containers may share a host name but not their process ids."""
     try:
         boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
         return f"{socket.gethostname()} {boot} {os.readlink('/proc/self/ns/pid')}"
@@ -171,7 +164,7 @@ def _process_space() -> str | None:
 
 
 def _leases(folder: str, own: str = "") -> dict[str, float]:
-    """The seconds that are left of each other lease. None are, if its holder is known dead."""
+    """The seconds left of each lease but `own`: zero if its holder is known to be dead."""
     left, here = {}, _process_space()
     for name in storage.list_dir(folder):
         if LEASE_FILE.fullmatch(name) and name != own:
@@ -221,7 +214,7 @@ class _Lease:
         for name, seconds in _leases(self._folder, self._name).items():
             if seconds > 0:
                 raise _in_use(self._folder, f" If it was killed, try again in {seconds:.0f} s.")
-            ownership.remove(storage.join(self._folder, name), ownership.LEASE)
+            ownership.remove(storage.join(self._folder, name), ownership.FILE)
 
     def _renew(self) -> None:
         until = time.time() + LEASE_SECONDS

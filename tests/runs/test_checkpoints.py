@@ -136,14 +136,6 @@ def test_a_folder_has_one_writer_at_a_time(folder):
     assert storage.list_dir(folder) == []
 
 
-def test_a_dead_holders_lease_runs_out():
-    storage.make_dirs("ram://lease/run")
-    storage.write_json("ram://lease/run/lease.json", {"holder": "gone", "until": 1})
-    with lock.locked("ram://lease/run"):
-        assert lock.is_locked("ram://lease/run")
-    assert storage.list_dir("ram://lease/run") == []
-
-
 def test_an_opened_checkpoint_stays_readable_when_it_is_pruned(tmp_path):
     checkpoints = Checkpoints(str(tmp_path))
     save(checkpoints, 1)

@@ -70,12 +70,3 @@ with lock.locked(sys.argv[1]):
     with lock.locked(str(tmp_path)):
         assert lock.is_locked(str(tmp_path))
     assert os.listdir(tmp_path) == []
-
-
-def test_a_folder_that_version_0_1_holds_is_respected(tmp_path):
-    descriptor = os.open(tmp_path, os.O_RDONLY)
-    fcntl.flock(descriptor, fcntl.LOCK_EX)
-    with pytest.raises(lock.FolderInUse), lock.locked(str(tmp_path)):
-        pass
-    assert lock.is_locked(str(tmp_path))
-    os.close(descriptor)

@@ -29,7 +29,7 @@ IN_A_RUN = {
     "evaluator": ["metrics.jsonl", "samples.jsonl", ".lock"],
     **dict.fromkeys(["events", "indexes"], ()),
     **dict.fromkeys(["config.json", "latest.json", "profile.json", "tracker-id.txt"], ()),
-    **dict.fromkeys([*TOKENIZER, "metrics.jsonl", "samples.jsonl", ".lock", "lease.json"], ()),
+    **dict.fromkeys([*TOKENIZER, "metrics.jsonl", "samples.jsonl", ".lock"], ()),
     **dict.fromkeys([".gptmesh-starting", "damaged-lines.txt"], ()),
 }
 ELSEWHERE = [*EXPORT, *PREPARED, "unfinished", "adapter_config.json", "saved_model.pb", "variables"]
