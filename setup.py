@@ -99,13 +99,13 @@ setup(
         "jinja2>=3.1.6",  # Older ones have holes in their sandbox.
         "gguf>=0.19",
         "fsspec>=2024.12",
-        "gcsfs>=2024.12",  # No extra, since gs:// needed none in 0.1.0.
     ],
     extras_require={
         "cuda": ['tensorflow[and-cuda]; sys_platform == "linux"'],
         "datasets": DATASETS,
         "harness": HARNESS,
         "s3": S3,
+        "gcs": ["gcsfs>=2024.12"],
         "wandb": WANDB,
         "mlflow": MLFLOW,
         "benchmarks": [*PEERS, *FINE_TUNING_PEERS, "jax", "matplotlib"],

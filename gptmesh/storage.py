@@ -1,5 +1,6 @@
-"""Files by name: local ones, and through fsspec those with a scheme. A failure is an `OSError`.
+"""Local and remote files by name, through fsspec. A failure is an `OSError`.
 
+A disk is used directly only for what fsspec lacks: links, pipes, fsync, and atomic renames.
 Only `ownership` deletes or renames, since it knows which files are the user's.
 """
 
@@ -15,11 +16,13 @@ import shutil
 import stat
 import uuid
 from collections.abc import Callable, Collection, Iterator
+from pathlib import Path
 from typing import IO, Any, Literal
 
 from gptmesh.errors import InputError
 
 _OBJECT_STORES = re.compile(r"(s3a?|gc?s|az|abfss?)://")  # They have no folders, only buckets.
+_EXTRA_BY_SCHEME = {"s3": "s3", "s3a": "s3", "gs": "gcs", "gcs": "gcs"}
 DRAFT_OF_A_FILE = re.compile(r"(.+)\.[0-9a-f]{8}\.partial")
 _guards: list[tuple[str, Callable[[str], None]]] = []
 
@@ -29,7 +32,7 @@ def is_remote(path: str) -> bool:
 
 
 def on_disk(path: str) -> str | None:
-    """The operating system's name for a local or file:// path, where there are links to heed."""
+    """The operating system's name for a local or file:// path. None for any other."""
     if not is_remote(path):
         return path
     scheme, _, rest = path.partition("://")
@@ -57,29 +60,34 @@ def join(folder: str, *names: str) -> str:
 
 
 @contextlib.contextmanager
-def _remote(path: str) -> Iterator[tuple[Any, str]]:
-    """The file system and its name for `path`. Asked anew each time, since none survives a fork."""
+def _file_system(path: str) -> Iterator[tuple[Any, str]]:
+    """The file system and its name for `path`. Not kept, since a remote one survives no fork."""
     import fsspec
 
-    # "ram" is TensorFlow's word for the same, and fsspec would take "::" for a chain of URLs.
-    url, *rest = re.sub(r"^ram://", "memory://", path).partition("::")
     try:
-        # A cached listing would hide what other processes write.
-        system, name = fsspec.url_to_fs(url, use_listings_cache=False)
-        yield system, "".join([name, *rest])
+        if (local := on_disk(path)) == "":  # fsspec would take it for the working folder.
+            raise FileNotFoundError
+        if local:  # Made absolute, or fsspec would expand a leading "~".
+            yield fsspec.filesystem("file"), str(Path(local).absolute())
+        else:
+            url, *rest = path.partition("::")  # fsspec would take it for a chain of URLs.
+            # A cached listing would hide what other processes write.
+            system, name = fsspec.url_to_fs(url, use_listings_cache=False)
+            yield system, "".join([name, *rest])
     except ImportError as error:
-        fix = "Run `pip install 'gptmesh[s3]'`" if url.startswith("s3") else error
+        extra = _EXTRA_BY_SCHEME.get(path.partition("://")[0])
+        fix = f"Run `pip install 'gptmesh[{extra}]'`" if extra else error
         raise InputError(f"{path}: the package for this store is missing. {fix}.") from None
     except Exception as error:  # Each store's library has its own, also for lack of credentials.
         known: dict[type, int] = {FileNotFoundError: errno.ENOENT, PermissionError: errno.EACCES}
-        code = known.get(type(error), errno.EIO)
+        code = getattr(error, "errno", None) or known.get(type(error), errno.EIO)
         reason = str(getattr(error, "strerror", None) or error).partition("\n")[0].rstrip(".")
         is_bare = not reason or path.endswith(reason.lstrip("/"))  # It only repeats the name.
         raise OSError(code, os.strerror(code) if is_bare else reason, path) from None
 
 
 def _call(method: str, path: str, *arguments: Any, **options: Any) -> Any:
-    with _remote(path) as (system, name):
+    with _file_system(path) as (system, name):
         return getattr(system, method)(name, *arguments, **options)
 
 
@@ -94,12 +102,12 @@ class _RemoteFile(io.RawIOBase):
     def readinto(self, buffer: Any) -> int:
         # So a single record costs one small request, and a whole file few large ones.
         self._file.cache.blocksize = min(max(self._bytes_read, 1 << 15), 1 << 24)
-        with _remote(self._path):
+        with _file_system(self._path):
             self._bytes_read += (count := self._file.readinto(buffer))
         return count
 
     def write(self, data: Any) -> int:
-        with _remote(self._path):
+        with _file_system(self._path):
             return self._file.write(data)
 
     def close(self) -> None:
@@ -113,7 +121,7 @@ class _RemoteFile(io.RawIOBase):
             with contextlib.suppress(AttributeError):
                 self._file.closed = True  # Else it would be stored when it is collected.
             raise
-        with _remote(self._path):
+        with _file_system(self._path):
             self._file.close()
 
 
@@ -124,7 +132,7 @@ def open_binary(path: str, mode: Literal["rb", "wb"] = "rb") -> IO[bytes]:
         return open(path, mode)
     from fsspec.spec import AbstractBufferedFile
 
-    with _remote(path) as (system, name):
+    with _file_system(path) as (system, name):
         if mode == "rb":  # Not `system.open`, whose readers share one position on memory://.
             return io.BufferedReader(_RemoteFile(path, AbstractBufferedFile(system, name)))
         return io.BufferedWriter(_RemoteFile(path, system.open(name, mode)))
@@ -181,7 +189,7 @@ def write_json(path: str, value: Any) -> None:
 def kind(path: str) -> str | None:
     """ "file", "directory", "link" or "other"; None if nothing is there. It follows no link."""
     if (local := on_disk(path)) is None:
-        return _kind(path)
+        return _type(path)
     try:
         mode = os.lstat(local.rstrip("/") or local).st_mode
     except (FileNotFoundError, NotADirectoryError):
@@ -190,37 +198,34 @@ def kind(path: str) -> str | None:
     return kinds.get(stat.S_IFMT(mode), "other")
 
 
-def _kind(path: str) -> str | None:
-    """fsspec's `exists` and `isdir` may take a failure of the network for a missing file."""
-    with contextlib.suppress(FileNotFoundError):
+def _type(path: str) -> str | None:
+    """Follows links. Not fsspec's `exists`, which takes a network's failure for a missing file."""
+    with contextlib.suppress(OSError if on_disk(path) else FileNotFoundError):
         return _call("info", path)["type"]
     return None
 
 
 def exists(path: str) -> bool:
-    return bool(_kind(path)) if (local := on_disk(path)) is None else os.path.exists(local)
+    return _type(path) is not None
 
 
 def is_dir(path: str) -> bool:
-    return _kind(path) == "directory" if (local := on_disk(path)) is None else os.path.isdir(local)
+    return _type(path) == "directory"
 
 
 def size(path: str) -> int:
-    return _call("size", path) if is_remote(path) else os.path.getsize(path)
+    return _call("size", path)
 
 
 def modified_at(path: str) -> int:
     """In nanoseconds."""
-    if is_remote(path):
-        return int(_call("modified", path).timestamp() * 1e9)
-    return os.stat(path).st_mtime_ns
+    return int(_call("modified", path).timestamp() * 1e9)
 
 
 def list_dir(path: str) -> list[str]:
     """The sorted names in a folder; none if it does not exist."""
-    if (local := on_disk(path)) is not None:
-        return sorted(os.listdir(local)) if os.path.isdir(local) else []
-    with contextlib.suppress(FileNotFoundError), _remote(path) as (system, own):
+    absent = FileNotFoundError, NotADirectoryError
+    with contextlib.suppress(*absent), _file_system(path) as (system, own):
         # A file lists itself, and so does the empty object that some tools write for a folder.
         names = {name.rstrip("/") for name in system.ls(own, detail=False)} - {own.rstrip("/")}
         return sorted(map(posixpath.basename, names))
@@ -231,34 +236,32 @@ def glob(pattern: str) -> list[str]:
     """The sorted matches. A file that has the pattern's very name is its only match."""
     if exists(pattern):
         return [pattern]
-    if not is_remote(pattern):
-        folder = os.path.dirname(pattern)  # As far as it exists, its brackets are only brackets.
+    if not is_remote(pattern):  # Unlike fsspec's, this skips hidden files and follows links.
+        folder = os.path.dirname(pattern)  # Brackets in an existing folder's name are literal.
         while folder and not os.path.isdir(folder):
             folder = os.path.dirname(folder)
         literal = local_glob.escape(folder) + pattern[len(folder) :]
         return sorted(local_glob.glob(literal, recursive=True))
-    with _remote(pattern) as (system, name):
+    with _file_system(pattern) as (system, name):
         start = pattern.rstrip("/").removesuffix(name.strip("/"))
         return sorted(start + match.lstrip("/") for match in system.glob(name))
 
 
 def make_dirs(path: str) -> None:
-    if (local := on_disk(path)) is not None:
-        os.makedirs(local, exist_ok=True)
-    elif not _OBJECT_STORES.match(path):  # There fsspec would create a mistyped bucket.
+    if not _OBJECT_STORES.match(path):  # There fsspec would create a mistyped bucket.
         _call("makedirs", path, exist_ok=True)
 
 
 def delete_file(path: str) -> None:
     _before_changing(path)
-    _call("rm_file", path) if (local := on_disk(path)) is None else os.remove(local)
+    _call("rm_file", path)
 
 
 def delete_folder_if_empty(path: str) -> None:
     if _OBJECT_STORES.match(path) or list_dir(path):
         return
     with contextlib.suppress(OSError):  # It may be a mount point, or have been filled meanwhile.
-        _call("rmdir", path) if (local := on_disk(path)) is None else os.rmdir(local)
+        _call("rmdir", path)
 
 
 def copy(source: str, target: str, last: Collection[str] = ()) -> None:

@@ -81,7 +81,7 @@ def bucket(server):
     return name
 
 
-@pytest.fixture(params=["local", "s3", "ram", "file"])
+@pytest.fixture(params=["local", "s3", "memory", "file"])
 def root(request, tmp_path):
     if request.param == "s3":
         return request.getfixturevalue("bucket")
@@ -167,13 +167,22 @@ def test_a_failure_is_one_message_and_never_a_missing_file(bucket, server, cli, 
         file.write(b"lost")
 
 
-def test_a_missing_package_or_an_unknown_scheme_is_named(bucket, monkeypatch):
-    monkeypatch.setitem(sys.modules, "s3fs", None)
-    monkeypatch.delitem(sys.modules["fsspec.registry"]._registry, "s3")
-    with pytest.raises(InputError, match=r"pip install 'gptmesh\[s3\]'"):
-        storage.exists(bucket)
+@pytest.mark.parametrize(("scheme", "extra"), [("s3", "s3"), ("gs", "gcs")])
+def test_a_missing_package_or_an_unknown_scheme_is_named(scheme, extra, monkeypatch):
+    monkeypatch.setitem(sys.modules, f"{extra}fs", None)
+    monkeypatch.delitem(sys.modules["fsspec.registry"]._registry, scheme, raising=False)
+    with pytest.raises(InputError, match=rf"pip install 'gptmesh\[{extra}\]'"):
+        storage.exists(f"{scheme}://a/b")
     with pytest.raises(OSError, match="not known: nosuch"):
         storage.exists("nosuch://a/b")
+
+
+def test_a_local_name_means_what_it_does_to_the_operating_system(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for name in ("~", "file:a"):
+        storage.make_dirs(name)
+    assert storage.list_dir(".") == sorted(os.listdir()) == ["file:a", "~"]
+    assert not storage.exists("") and storage.list_dir("") == []
 
 
 def test_of_two_that_both_found_the_folder_free_at_most_one_gets_it(bucket, monkeypatch):
@@ -275,19 +284,19 @@ def test_after_any_request_a_checkpoint_with_a_manifest_is_whole(bucket, server)
     assert len(states) > 25
     for number, state in enumerate(states):
         for name, content in state.items():
-            storage.write_bytes(f"ram://{bucket[5:]}/{number}/{name}", content)
+            storage.write_bytes(f"memory://{bucket[5:]}/{number}/{name}", content)
         for name in ("run", "run.old-1"):
-            left = Checkpoints(f"ram://{bucket[5:]}/{number}/{name}")
+            left = Checkpoints(f"memory://{bucket[5:]}/{number}/{name}")
             for step in left.steps():
                 left.verified(step, ONE_PROCESS)
 
 
 def test_a_killed_new_can_be_repeated(short_run, tmp_path, monkeypatch):
-    run, delete, left = f"ram://{tmp_path.name}/run", storage.delete_file, []
+    run, delete, left = f"memory://{tmp_path.name}/run", storage.delete_file, []
 
     def keep_a_copy_first(path):
         if path.startswith(f"{run}/"):
-            left.append(f"ram://{tmp_path.name}/{len(left)}")
+            left.append(f"memory://{tmp_path.name}/{len(left)}")
             storage.copy(run, left[-1])
         delete(path)
 

@@ -247,7 +247,7 @@ def test_the_fingerprint_follows_content_not_place(prepared, corpus_of, tmp_path
 
 def test_everything_works_on_a_remote_file_system(prepared, corpus_of, tmp_path, monkeypatch):
     monkeypatch.setattr(record_index, "SMALLEST_CACHED_FILE", 0)
-    root = f"ram://{tmp_path.name}"
+    root = f"memory://{tmp_path.name}"
     storage.make_dirs(f"{root}/in")
     storage.write_bytes(f"{root}/in/a.txt.gz", gzip.compress(LETTERS.encode()))
     prepare(f"{root}/in/*.gz", f"{root}/data", "bytes", 0.2)

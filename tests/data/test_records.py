@@ -198,7 +198,7 @@ def test_a_change_that_keeps_the_size_ends_and_time_is_noticed(write, scans, tmp
 
 def test_a_remote_file_that_is_replaced_is_indexed_again(scans, tmp_path, monkeypatch):
     monkeypatch.setattr(record_index, "_SAMPLE_BYTES", 8)
-    path = f"ram://{tmp_path.name}.tfrecords"
+    path = f"memory://{tmp_path.name}.tfrecords"
     for token in (2, 2, 3):
         storage.write_bytes(path, records_around(token))
         monkeypatch.setattr(storage, "modified_at", lambda _, time=token: time)

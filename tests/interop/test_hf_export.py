@@ -235,7 +235,7 @@ def test_a_failed_export_never_looks_finished_and_leaves_nothing(existed, tmp_pa
 
 
 def test_a_remote_folder_gets_the_same_files(tmp_path):
-    remote = f"ram://{tmp_path.name}/out"
+    remote = f"memory://{tmp_path.name}/out"
     export(tiny_config(), remote, shard_bytes=40_000)
     export(tiny_config(), tmp_path, shard_bytes=40_000)
     stored = {name: storage.read_bytes(f"{remote}/{name}") for name in storage.list_dir(remote)}

@@ -40,5 +40,5 @@ def test_what_is_not_a_run_is_refused(tmp_path, name):
 
 
 def test_a_remote_run_is_read(make_run, tmp_path):
-    folder = make_run(f"ram://{tmp_path.name}", train={1: 5.0})
+    folder = make_run(f"memory://{tmp_path.name}", train={1: 5.0})
     assert read_history(folder).train == {"loss": [(1, 5.0)]}

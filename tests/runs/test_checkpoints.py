@@ -33,7 +33,7 @@ def save(checkpoints, step, values=VALUES):
 
 @pytest.fixture(params=["local", "remote"])
 def folder(request, tmp_path):
-    return str(tmp_path) if request.param == "local" else f"ram://{tmp_path.name}/run"
+    return str(tmp_path) if request.param == "local" else f"memory://{tmp_path.name}/run"
 
 
 def test_any_region_reads_back_whatever_the_slices_were(folder):

@@ -60,7 +60,7 @@ def test_text_is_shown_as_text(tmp_path):
 
 
 def test_a_remote_folder_works_like_a_local_one(tmp_path):
-    remote = f"ram://{tmp_path.name}"
+    remote = f"memory://{tmp_path.name}"
     log(remote, 0, {1: 9, 2: 8})
     log(remote, 1, {2: 7})
     storage.copy(remote, str(tmp_path))

@@ -185,17 +185,19 @@ def test_a_failing_disk_stops_the_run_with_one_line_and_spares_earlier_checkpoin
 
 
 def test_a_mixture_in_remote_folders_trains_resumes_and_has_figures_for_each_set(tmp_path):
-    config, text = write_run_inputs(tmp_path, model_path="ram://remote/run")
-    prepare([text], "ram://remote/cats", "bytes", 0.2)
+    config, text = write_run_inputs(tmp_path, model_path="memory://remote/run")
+    prepare([text], "memory://remote/cats", "bytes", 0.2)
     text.write_text(TEXT.upper() * 2, "utf-8")
-    prepare([text], "ram://remote/loud", "bytes", 0.2)
-    gptmesh.train(config, hooks=[StopAt(3)], datasets=["ram://remote/cats", "ram://remote/loud"])
-    assert gptmesh.train("ram://remote/run").steps_taken == 5
-    last = json.loads(storage.read_bytes("ram://remote/run/metrics.jsonl").splitlines()[-1])
+    prepare([text], "memory://remote/loud", "bytes", 0.2)
+    gptmesh.train(
+        config, hooks=[StopAt(3)], datasets=["memory://remote/cats", "memory://remote/loud"]
+    )
+    assert gptmesh.train("memory://remote/run").steps_taken == 5
+    last = json.loads(storage.read_bytes("memory://remote/run/metrics.jsonl").splitlines()[-1])
     parts = [(last[f"{name}/loss"], last[f"{name}/tokens"]) for name in ("cats", "loud")]
     assert parts[0] != parts[1]
     assert last["loss"] == pytest.approx(sum(loss * n for loss, n in parts) / last["tokens"])
-    assert gptmesh.load("ram://remote/run", "best").score("cat")["tokens"] == 3
+    assert gptmesh.load("memory://remote/run", "best").score("cat")["tokens"] == 3
 
 
 @pytest.mark.usefixtures("native_kernels")
