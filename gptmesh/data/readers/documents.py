@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import ClassVar
 
 from gptmesh.config.messages import show
-from gptmesh.config.value_types import COLUMN_ROLES, MEDIA_FIELDS
+from gptmesh.config.value_types import MEDIA_FIELDS
 from gptmesh.data.readers.archives import MAYBE_ROWS, is_archive, read_archive
 from gptmesh.data.readers.containers import READERS, Row, Source, Table, Wanted, fold
 from gptmesh.data.readers.examples import Example, example_of
@@ -19,21 +19,8 @@ from gptmesh.errors import InputError
 from gptmesh.text_files import OnProgress, read_blocks
 
 # As a label, each may mark a bad answer, or name a class.
-_DOUBTFUL = {
-    "0",
-    "0.0",
-    "-1",
-    "-1.0",
-    "no",
-    "n",
-    "f",
-    "negative",
-    "bad",
-    "wrong",
-    "incorrect",
-    "undesirable",
-    "rejected",
-}
+_DOUBTFUL = {"0", "0.0", "-1", "-1.0", "no", "n", "f"}
+_DOUBTFUL |= {"negative", "bad", "wrong", "incorrect", "undesirable", "rejected"}
 _GOOD = {"true", "1", "1.0", "yes", "good", "correct", "desirable", "chosen"}
 
 
@@ -127,7 +114,7 @@ class EntryReader:
         return extras
 
     def _has_verdicts(self, source: Source, boolean: bool) -> bool:
-        """Whether some label of that kind is not its row's answer, so that none is meant as one."""
+        """Whether some label differs from its row's answer: then labels rate answers."""
         rows = _rows_in(source, self._wanted._replace(on_progress=None))
         layout = None
         for row in rows:
@@ -177,12 +164,7 @@ def _entry(row: Row, layout: Layout, extras: dict[str, list[str]]) -> Entry | No
         return Document(row.origin, [text].copy, is_row=True) if text else None
     if "completion" in layout.fields and all(row.get(x) == "" for x in layout.fields.values()):
         return None
-    try:
-        return example_of(row, layout, extras)
-    except InputError as error:
-        roles = [role for role, names in extras.items() if f'"{names[0]}"' in str(error)]
-        hints = [f"To ignore it, add --columns {x}=" for x in roles if x in COLUMN_ROLES]
-        raise InputError(" ".join([str(error), *hints[:1]])) from None
+    return example_of(row, layout, extras)
 
 
 def _is_bad(row: Row, layout: Layout, entry: Entry, has_verdicts: Callable[[bool], bool]) -> bool:

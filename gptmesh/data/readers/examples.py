@@ -1,10 +1,12 @@
 """A row as an example: a conversation, a prompt with its completion, or a preference."""
 
+import contextlib
 import dataclasses
 import os
 from collections.abc import Iterator
 from typing import Any
 
+from gptmesh.config.value_types import COLUMN_ROLES
 from gptmesh.data.readers.containers import Row
 from gptmesh.data.readers.layout import ANSWER_NAMES, Layout
 from gptmesh.data.readers.turns import holds_messages, listed, parsed, text_in, turns_in
@@ -36,13 +38,9 @@ def example_of(row: Row, layout: Layout, extras: dict[str, list[str]]) -> Exampl
         _require_plain(row, layout, extras)
     parts = {role: turns_in(row, name, role) for role, name in fields.items()}
     prompt = parts.pop("prompt", None) or parts.pop("messages", [])
-    if "prompt" in fields and not holds_messages(row, fields["prompt"], "prompt"):
-        asked, texts = prompt[0]["content"], [text_in(row, x) for x in extras.get("input", ())]
-        if fields["prompt"] == "prompt":  # It is often made from the other fields.
-            texts = [text for text in texts if text not in asked]
-        prompt[0]["content"] = "\n\n".join(filter(None, [asked, *texts]))
-    elif "input" in extras:
-        raise InputError(f'{row.origin}: "{extras["input"][0]}" has no place beside messages.')
+    if "input" in extras:
+        with _ignorable("input"):
+            _add_inputs(row, fields.get("prompt"), prompt, extras["input"])
     answers = list(parts.values())
     if "chosen" in fields:
         prompt, answers = _divided(row, prompt, answers, layout.is_plain)
@@ -53,16 +51,18 @@ def example_of(row: Row, layout: Layout, extras: dict[str, list[str]]) -> Exampl
             columns = f"--columns prompt={fields['messages']},completion={name}"
             raise InputError(f'{row.origin}: its last answer seems to be "{name}". Add {columns}')
     for name in extras.get("reasoning", [])[:1]:
-        if len(answers) != 1 or not answers[0] or answers[0][-1]["role"] != "assistant":
-            raise InputError(f'{row.origin}: "{name}" needs one last answer to belong to.')
-        answers[0][-1] |= dict.fromkeys(("thinking", "reasoning_content"), text_in(row, name))
+        with _ignorable("reasoning"):
+            if len(answers) != 1 or not answers[0] or answers[0][-1]["role"] != "assistant":
+                raise InputError(f'{row.origin}: "{name}" needs one last answer to belong to.')
+            answers[0][-1] |= dict.fromkeys(("thinking", "reasoning_content"), text_in(row, name))
     for name in extras.get("history", ()):
         prompt = _history(row, name) + prompt
         if len(answers) == 1:  # The earlier answers are trained too.
             prompt, answers = [], [prompt + answers[0]]
     for name in extras.get("system", [])[:1]:
         if (prompt or answers[0] or [{}])[0].get("role") != "system":
-            prompt = with_system(prompt, row.string(name))
+            with _ignorable("system"):
+                prompt = with_system(prompt, row.string(name))
     tools = [tool for name in extras.get("tools", ()) for tool in _tools(row, name)]
     variables = next((_variables(row, name) for name in extras.get("variables", ())), None)
     return Example(
@@ -70,14 +70,35 @@ def example_of(row: Row, layout: Layout, extras: dict[str, list[str]]) -> Exampl
     )
 
 
+@contextlib.contextmanager
+def _ignorable(role: str) -> Iterator[None]:
+    """Around the reading of an optional field, whose error then says how to do without it."""
+    try:
+        yield
+    except InputError as error:
+        hint = f" To ignore it, add --columns {role}=" if role in COLUMN_ROLES else ""
+        raise InputError(f"{error}{hint}") from None
+
+
 def _require_plain(row: Row, layout: Layout, extras: dict[str, list[str]]) -> None:
-    names = [name for role, name in layout.fields.items() if holds_messages(row, name, role)]
-    for name in names + [x[0] for role, x in extras.items() if role not in ("label", "input")]:
-        raise InputError(
-            f'{row.origin}: "{name}" needs a chat template, but this file\'s strings are joined as '
-            'plain text. Set "preferred_shape" to conversations, with no "special_tokens_in_text" '
-            "(to predict, add --chat), or remove the field."
-        )
+    found = [(name, "") for role, name in layout.fields.items() if holds_messages(row, name, role)]
+    found += [(x[0], role) for role, x in extras.items() if role not in ("label", "input")]
+    for name, role in found:
+        with _ignorable(role):
+            raise InputError(
+                f'{row.origin}: "{name}" needs a chat template, but this file\'s strings are '
+                'joined as plain text. Set "preferred_shape" to conversations, with no '
+                '"special_tokens_in_text" (to predict, add --chat), or remove the field.'
+            )
+
+
+def _add_inputs(row: Row, prompt_key: str | None, prompt: Messages, keys: list[str]) -> None:
+    if prompt_key is None or holds_messages(row, prompt_key, "prompt"):
+        raise InputError(f'{row.origin}: "{keys[0]}" has no place beside messages.')
+    asked, texts = prompt[0]["content"], [text_in(row, key) for key in keys]
+    if prompt_key == "prompt":  # It is often made from the other fields.
+        texts = [text for text in texts if text not in asked]
+    prompt[0]["content"] = "\n\n".join(filter(None, [asked, *texts]))
 
 
 def _divided(
@@ -104,6 +125,7 @@ def _divided(
     return prompt, answers
 
 
+@_ignorable("history")
 def _history(row: Row, key: str) -> Messages:
     history = listed(row, key)
     if not all(isinstance(turn, list) and [*map(type, turn)] == [str, str] for turn in history):
@@ -112,6 +134,7 @@ def _history(row: Row, key: str) -> Messages:
     return [{"role": ("user", "assistant")[i % 2], "content": x} for i, x in enumerate(texts)]
 
 
+@_ignorable("tools")
 def _tools(row: Row, key: str) -> list[dict[str, Any]]:
     given = [parsed(row, key, tool) for tool in listed(row, key)]
     try:
