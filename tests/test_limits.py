@@ -87,7 +87,7 @@ TRAIN = "train {}"
     [
         ("a.txt.gz", bomb(gzip.compress), PREPARE, "500 times its size"),
         ("a.txt.zst", bomb(zstandard.compress), PREPARE, "500 times its size"),
-        ("a.jsonl.xz", bomb(lambda data: lzma.compress(data, preset=0)), PREPARE, "500 times"),
+        ("a.txt.xz", bomb(lambda data: lzma.compress(data, preset=0)), PREPARE, "500 times"),
         ("a.jsonl.bz2", lambda: [bz2.compress(b" " * 2**24)] * 1024, PREPARE, "500 times"),
         ("a.parquet", repeated_rows, PREPARE, "500 times"),
         ("a.jsonl", long_line, PREPARE, "line 1: reaches the limit"),

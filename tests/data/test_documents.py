@@ -53,6 +53,13 @@ def test_a_damaged_later_frame_is_not_taken_for_the_end(write, suffix):
         list(read_documents(write(f"a.jsonl.{suffix}", frame + b"?" + frame[1:])))
 
 
+def test_zstd_with_a_window_past_the_default_limit_is_read(write):
+    settings = zstandard.ZstdCompressionParameters(window_log=28)
+    packer = zstandard.ZstdCompressor(compression_params=settings).compressobj()
+    path = write("a.jsonl.zst", packer.compress(LINES.encode()) + packer.flush())
+    assert list(read_documents(path)) == TEXTS
+
+
 def test_blank_lines_are_skipped_but_counted(write):
     path = write("a.jsonl", '\n{"a": 1}\n  \n{"a": 2}')
     assert list(read_json_objects(path)) == [(2, {"a": 1}), (4, {"a": 2})]

@@ -93,6 +93,19 @@ def test_a_tracker_that_fails_costs_one_warning(call, tmp_path, monkeypatch, cap
     assert "wandb failed (refused)" in warning
 
 
+@pytest.mark.slow
+def test_the_calling_programs_own_mlflow_run_is_left_alone(tmp_path):
+    import mlflow
+
+    config = small_config(report_to="mlflow", model_path=str(tmp_path))
+    with mlflow.start_run() as theirs:
+        with trackers.reporting(config, resumed=False) as [tracker]:
+            tracker.scalars(1, {"train/loss": 1.0})
+        assert mlflow.active_run().info.run_id == theirs.info.run_id
+    [[run_id]] = sqlite3.connect(tmp_path / "mlflow.db").execute("select run_uuid from metrics")
+    assert run_id != theirs.info.run_id
+
+
 def test_a_missing_library_is_refused_before_training(tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "mlflow", None)
     with pytest.raises(gptmesh.InputError, match=r"pip install 'gptmesh\[mlflow\]'"):
