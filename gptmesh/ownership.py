@@ -16,7 +16,7 @@ from gptmesh.errors import InputError
 Folder: TypeAlias = Mapping[str, "Layout"]
 Layout: TypeAlias = "bytes | Folder"
 
-FILE = b""  # Its name and place are all the proof there is.
+FILE = b""  # Any content: it is known by its name alone.
 EMPTY = rb"\Z"
 # A log has a line of ours near its start, or only what a kill left of the first.
 LOG = rb'(?s)(.*\n)?[^\w\n]*step"|\W*s?t?e?p?\Z'
@@ -87,7 +87,7 @@ def uses_name(folder: Folder, name: str) -> bool:
 
 
 def is_own(path: str, layout: Layout) -> bool:
-    """Of a folder, it says only that it is one, and no link."""
+    """A folder's content is not checked: only that it is a folder and not a link."""
     if not isinstance(layout, bytes):
         return storage.kind(path) == "directory"
     if storage.kind(path) != "file":
@@ -153,7 +153,7 @@ def move(source: str, target: str) -> None:
 
 
 def move_files(source: str, target: str, names: list[str], manifests: Collection[str]) -> None:
-    """Moves some of an object store's folder. After a kill, what has a manifest is whole."""
+    """Moves files within an object store. Manifests are copied last, and deleted first."""
     require_new(target)
     storage.make_dirs(target)
     for name in names:
@@ -172,7 +172,7 @@ def _entries(path: str, folder: Folder, drafts: bool = True) -> Iterator[tuple[s
 
 
 def _foreign(path: str, layout: Layout) -> Iterator[str]:
-    """What is not gptmesh's, but has one of its names."""
+    """The user's files that have one of gptmesh's names."""
     if layout is SCRATCH or not storage.kind(path):
         return
     if isinstance(layout, bytes) or not storage.is_dir(path):

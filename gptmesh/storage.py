@@ -100,7 +100,7 @@ class _RemoteFile(io.RawIOBase):
             setattr(self, name, getattr(file, name))
 
     def readinto(self, buffer: Any) -> int:
-        # So a single record costs one small request, and a whole file few large ones.
+        # The read-ahead grows, so one record costs a small request and a file few large ones.
         self._file.cache.blocksize = min(max(self._bytes_read, 1 << 15), 1 << 24)
         with _file_system(self._path):
             self._bytes_read += (count := self._file.readinto(buffer))

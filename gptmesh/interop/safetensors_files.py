@@ -8,7 +8,7 @@ import struct
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import IO, Any
 
-import ml_dtypes  # It also teaches safetensors bfloat16.
+import ml_dtypes  # Importing it also lets safetensors read bfloat16.
 import numpy as np
 import safetensors
 

@@ -36,7 +36,7 @@ def read_archive(path: str, on_progress: OnProgress | None = None) -> Iterator[M
         try:
             with tarfile.open(fileobj=content, mode="r|", bufsize=tarfile.BLOCKSIZE) as archive:
                 while member := archive.next():
-                    archive.members.clear()  # type: ignore[attr-defined]  # Or it grows.
+                    archive.members.clear()  # type: ignore[attr-defined]  # Bounds memory.
                     if member.isfile() and not _is_hidden(member.name):
                         origin = f"{path}, file {show(member.name)}"
                         if text := _read_member(archive, member, origin):

@@ -68,7 +68,7 @@ class Row:
 
 @functools.lru_cache(64)
 def _spellings(keys: tuple[str, ...]) -> dict[str, list[str]]:
-    """A field in its exact spelling hides those in another letter case."""
+    """The keys for each folded name. An exact match wins over other letter cases."""
     names: dict[str, list[str]] = {}
     for key in keys:
         names.setdefault(fold(key), []).append(key)

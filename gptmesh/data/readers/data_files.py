@@ -24,7 +24,7 @@ _log = logging.getLogger(__name__)
 
 
 class DataFiles:
-    """What is said of them is logged last, so that input which is refused gets one message."""
+    """Notes about the files are logged last, so that refused input gets only its error."""
 
     def __init__(
         self,

@@ -18,7 +18,7 @@ from gptmesh.errors import InputError
 from gptmesh.hub import HUB_PREFIX, HubDataset
 
 Inputs = str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
-FaultOf = Callable[[str], InputError | None]  # Why a file's first row is no document, if so.
+FaultOf = Callable[[str], InputError | None]  # The error in a file's first row, if any.
 
 _ALWAYS_DATA = (".txt", ".text", ".md", *JSON_LINES, ".parquet", ".tar", ".tgz")
 _SUFFIXES = tuple(dict.fromkeys([*_ALWAYS_DATA, *READERS]))
@@ -290,7 +290,7 @@ def _is_a_runs(folder: str, name: str) -> bool:
 
 
 def _strays_into_run(match: str, pattern: str) -> bool:
-    """Whether a wildcard has led to a run's own files."""
+    """Whether a wildcard matched one of a run folder's own files."""
     parts, named = match.split("/"), pattern.split("/")
     wild = (i for i, part in enumerate(parts) if part not in named)
     return any(_is_a_runs("/".join(parts[:i]) or ".", parts[i]) for i in wild)
