@@ -15,10 +15,10 @@ KERNELS = runpy.run_path(str(ROOT / "gptmesh/kernels/build.py"))
 
 HARNESS = ["lm-eval>=0.4.9"]
 DATASETS = ["datasets>=4"]
-TEST_TOOLS = ["pytest", "pytest-xdist>=3.8", "jsonschema"]
+TEST_TOOLS = ["pytest", "pytest-xdist>=3.8", "jsonschema", "zstandard"]
 PEERS = ["torch==2.13.0", "transformers>=4.56"]
 FINE_TUNING_PEERS = ["peft>=0.22", "trl"]
-WANDB = ["wandb>=0.19"]
+WANDB = ["wandb>=0.27"]  # 0.26 has no time limit on its last upload.
 MLFLOW = ["mlflow-skinny>=3", "sqlalchemy", "alembic"]  # The last two are for a local store.
 S3 = ["s3fs>=2024.12"]  # An extra, since it ties botocore to a few versions.
 # A C compiler, for a machine that has none.
@@ -90,7 +90,7 @@ setup(
         "json5>=0.9.14",
         "protobuf>=4.25.8",  # Training crashes with 4.22.
         "google-crc32c>=1.6",
-        "zstandard>=0.22",
+        'backports.zstd>=1.0; python_version < "3.14"',
         "pyarrow>=15",  # Older ones cannot verify a page's checksum.
         "tqdm>=4.66",
         "psutil>=6",
@@ -99,13 +99,13 @@ setup(
         "jinja2>=3.1.6",  # Older ones have holes in their sandbox.
         "gguf>=0.19",
         "fsspec>=2024.12",
-        "gcsfs>=2024.12",  # No extra, since gs:// needed none in 0.1.0.
     ],
     extras_require={
         "cuda": ['tensorflow[and-cuda]; sys_platform == "linux"'],
         "datasets": DATASETS,
         "harness": HARNESS,
         "s3": S3,
+        "gcs": ["gcsfs>=2024.12"],
         "wandb": WANDB,
         "mlflow": MLFLOW,
         "benchmarks": [*PEERS, *FINE_TUNING_PEERS, "jax", "matplotlib"],
