@@ -6,8 +6,8 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from gptmesh.config import Config
-from gptmesh.mesh.xla import compiled
 from gptmesh.mesh.placement import PlacementMesh, cut, join
+from gptmesh.mesh.xla import compiled
 from gptmesh.optim.parameter import Parameter
 from gptmesh.optim.slots import matrix_axes
 from gptmesh.optim.tasks import PerDevice, Step, Task, run_tasks
