@@ -10,8 +10,8 @@ import os
 import sys
 from collections.abc import Callable, Sequence
 
-from gptmesh import __version__
-from gptmesh.cli import arguments, early_check, gpt_neo
+from gptmesh import __version__, storage
+from gptmesh.cli import arguments, gpt_neo
 from gptmesh.cli.terminal import Parser, flush_or_discard, printable
 from gptmesh.errors import GptMeshError, InputError
 
@@ -80,13 +80,31 @@ def _dispatch(words: Sequence[str] | None) -> int | None:
         load_plugin(name)
     if hasattr(args, "overrides") and (columns := arguments.columns(args)):
         args.overrides = [*args.overrides, f"columns={json.dumps(columns)}"]
-    early_check.check_config(args)
+    _check_config_early(args)
     status = args.run(args)
     if getattr(args, "overrides", None):  # Only now, so that refused input gets one line.
         from gptmesh.config.unused import warn_of_unused_keys
 
         warn_of_unused_keys(args.command_name, args.overrides)
     return status
+
+
+def _check_config_early(args: argparse.Namespace) -> None:
+    """Refuses a bad config before the command loads its slow libraries."""
+    if not hasattr(args, "model"):
+        return
+    from gptmesh.config import parse_overrides, read_config_values, shipped_configs
+
+    if not os.path.isfile(args.model) and args.model not in shipped_configs():
+        parse_overrides(args.overrides)
+        return
+    given = read_config_values(args.model, args.overrides)
+    folder = given.model_path
+    # Otherwise more keys come from a run, from pretrained weights or from the planner.
+    others_may_add = storage.is_remote(folder) or os.path.exists(folder)
+    planned = any(vars(args).get(flag) for flag in ("auto", "devices"))
+    if not (others_may_add or planned or given.values.get("init_from")):
+        given.build()
 
 
 def run_command(command: Callable[[], int | None]) -> int:

@@ -11,6 +11,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    from gptmesh.config.json_schema import json_schema
+    from gptmesh.config.schema import json_schema
 
     print(json.dumps(json_schema(), indent=2))

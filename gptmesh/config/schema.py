@@ -5,6 +5,9 @@ import pathlib
 from collections.abc import Mapping
 from typing import Any
 
+from pydantic import TypeAdapter
+from pydantic.json_schema import GenerateJsonSchema
+
 from gptmesh.config.keys.data import DataKeys
 from gptmesh.config.keys.mesh import MeshKeys
 from gptmesh.config.keys.model import ModelKeys
@@ -99,7 +102,7 @@ KEYS = {field.name: field for field in dataclasses.fields(Config) if field.metad
 # The keys that fix what the weights are and what they compute, adapters aside.
 SHAPE_KEYS = tuple(key for key, field in KEYS.items() if field.metadata.get("of_model"))
 TUNABLE_KEYS = tuple(key for key in SHAPE_KEYS if KEYS[key].metadata["tunable"])
-_ANNOTATIONS = {key: field.type for key, field in KEYS.items()}
+_ANNOTATIONS: dict[str, Any] = {key: field.type for key, field in KEYS.items()}
 
 
 def check_keys(values: Mapping[str, Any], source: str) -> dict[str, Any]:
@@ -120,6 +123,26 @@ def to_json(value: Any) -> Any:
     if hasattr(value, "to_json"):
         return value.to_json()
     return [to_json(item) for item in value] if isinstance(value, tuple) else value
+
+
+def json_schema() -> dict[str, Any]:
+    """For editors. It describes each key alone, without the rules that span keys."""
+    schemas, shared = TypeAdapter.json_schemas(
+        [(key, "validation", TypeAdapter(kind)) for key, kind in _ANNOTATIONS.items()]
+    )
+    properties = {
+        key: schemas[key, "validation"]
+        | {"description": field.metadata["description"], "default": to_json(field.default)}
+        for key, field in KEYS.items()
+    }
+    return {
+        "$schema": GenerateJsonSchema.schema_dialect,
+        "title": "gptmesh config",
+        "type": "object",
+        "properties": {"$schema": {"type": "string"}, **properties},
+        "additionalProperties": False,
+        **shared,
+    }
 
 
 def _config_name(source: str) -> str:

@@ -4,7 +4,7 @@ import jsonschema
 import pytest
 
 from gptmesh.config import KEYS, Config, shipped_configs
-from gptmesh.config.json_schema import json_schema
+from gptmesh.config.schema import json_schema
 from gptmesh.errors import InputError
 
 
