@@ -16,7 +16,7 @@ from gptmesh.config.schema import columns_given
 from gptmesh.config.unused import warn_of_unused_keys
 from gptmesh.data import Reading
 from gptmesh.data.readers.containers import Source, Table, without_nulls
-from gptmesh.errors import python_api, require_type, wrong_type
+from gptmesh.errors import require_type, wrong_type
 from gptmesh.report import summarize
 from gptmesh.runs import importing
 from gptmesh.runs.job import join_and_open, join_to_train
@@ -38,7 +38,6 @@ Data = Path | Sequence[Path] | Iterable[Mapping[str, Any]]
 logger = logging.getLogger(__name__)
 
 
-@python_api()
 @showing_messages()
 def train(
     model: Path | Mapping[str, Any],
@@ -65,7 +64,6 @@ def train(
     return result
 
 
-@python_api()
 @showing_messages()
 def train_tokenizer(
     data: Data,
@@ -81,7 +79,6 @@ def train_tokenizer(
     return write_new_tokenizer(files, int(vocab_size), path, Reading(_columns(columns, text_key)))
 
 
-@python_api()
 def load(model: Path, step: Step = "latest", **keys: Any) -> "LanguageModel":
     """A run or a Hugging Face model, to score and generate with."""
     name, overrides, step = _path("model", model), _as_overrides(keys), _step(step)
@@ -94,7 +91,6 @@ def load(model: Path, step: Step = "latest", **keys: Any) -> "LanguageModel":
     return loaded
 
 
-@python_api()
 def load_config(model: Path | Mapping[str, Any], overrides: Sequence[str] = ()) -> Config:
     """A validated config, after overrides such as "lr=0.001"."""
     texts = _items("overrides", overrides, 'a list such as ["lr=0.001"]')
@@ -103,7 +99,6 @@ def load_config(model: Path | Mapping[str, Any], overrides: Sequence[str] = ()) 
     return read_config_values(_config(model), texts).build()
 
 
-@python_api()
 def import_model(
     source: Path, output: Path, *, config: Path | None = None, resume: bool = False, **keys: Any
 ) -> None:
@@ -117,7 +112,6 @@ def import_model(
     )
 
 
-@python_api()
 def export_model(
     model: Path,
     output: Path,
@@ -136,7 +130,6 @@ def export_model(
     warn_of_unused_keys("export", overrides)
 
 
-@python_api()
 def keras_layer(model: Path, step: Step = "latest", **keys: Any) -> "GPTLayer":
     """A run or a Hugging Face model as a Keras layer."""
     overrides = _as_overrides(keys)
@@ -148,7 +141,7 @@ def keras_layer(model: Path, step: Step = "latest", **keys: Any) -> "GPTLayer":
 
 
 def _log_summary(result: trainer.TrainResult) -> None:
-    summary = summarize(result.model_path, result.step).replace("--step best", 'step="best"')
+    summary = summarize(result.model_path, result.step)
     if result.stop_reason:
         summary += f"Stopped at step {result.step}: {result.stop_reason}."
     logger.info("%s", summary.rstrip())

@@ -1,32 +1,14 @@
-"""The errors that a user sees as one message, with no traceback."""
+"""The errors that a user sees as one message, and the wording of their advice."""
 
 import contextlib
 import json
-import re
+import shlex
 from collections.abc import Iterator
 from typing import Any
 
-# Messages are written for the command line. This is how each flag reads in Python.
-_ARGUMENTS = {
-    "--set:": "arguments:",
-    "--plugin FILE": "an import, before this call",
-    "--new": "new=True",
-    "--resume": "resume=True",
-    "--step best": 'step="best"',
-    "--gpu_ids none": "CUDA_VISIBLE_DEVICES=-1",
-    "--data FILE": "data=FILE",
-    "--config FILE": "config=FILE",
-    **{
-        f"--{name}": f"`{name.replace('-', '_')}`"
-        for name in ("data", "eval-data", "step", "text-key")
-    },
-}
-# Quoted text and whole commands are matched first, so that flags inside them stay as they are.
-_FLAG = re.compile(
-    r'"[^"]*"|`[^`]*`|(?<![^\s(])(?:--set (\w+)=([^\s)]*[^\s).,;])|(?:'
-    + "|".join(_ARGUMENTS)
-    + r")(?![\w-]|\.\w))"
-)
+# While a command runs, the config keys that have a flag of their own there; otherwise None.
+# It is a global, not a context variable, because worker threads build messages too.
+_command_flags: tuple[str, ...] | None = None
 
 
 class GptMeshError(Exception):
@@ -60,21 +42,34 @@ def wrong_type(name: str, value: object, wanted: str) -> InputError:
 
 
 @contextlib.contextmanager
-def python_api() -> Iterator[None]:
-    """Decorates a public function, so that its errors speak of arguments and not of flags."""
+def command_line(*keys_with_flags: str) -> Iterator[None]:
+    """Inside it, messages name flags. Anywhere else they name Python's arguments."""
+    global _command_flags
+    before, _command_flags = _command_flags, keys_with_flags
     try:
         yield
-    except GptMeshError as error:
-        if error.args and isinstance(error.args[0], str):
-            error.args = (_FLAG.sub(_as_argument, error.args[0]), *error.args[1:])
-        raise
+    finally:
+        _command_flags = before
 
 
-def _as_argument(flag: re.Match[str]) -> str:
-    key, text = flag.groups()
-    if key is None:
-        return _ARGUMENTS.get(flag[0], flag[0])
-    try:
-        return f"{key}={json.loads(text)!r}"
-    except ValueError:  # A string, or a placeholder such as FILE.
-        return f"{key}={text if text.isupper() else json.dumps(text)}"
+def for_caller(on_command_line: str, in_python: str) -> str:
+    return in_python if _command_flags is None else on_command_line
+
+
+def option(name: str, value: str | bool | None = None) -> str:
+    """`--step best`, `--new` or `--data`; in Python, `step="best"`, `new=True` or `data`."""
+    flag = f"--{name.replace('_', '-')}" + (f" {value}" if isinstance(value, str) else "")
+    return for_caller(flag, f"`{name}`" if value is None else _argument(name, value))
+
+
+def setting(key: str, value: object) -> str:
+    """`--set layout=null`; in Python, `layout=None`."""
+    if key in (_command_flags or ()):
+        return option(key, str(value))
+    text = value if isinstance(value, str) else json.dumps(value)
+    return for_caller(f"--set {shlex.quote(f'{key}={text}')}", _argument(key, value))
+
+
+def _argument(name: str, value: object) -> str:
+    is_text = isinstance(value, str) and not value.isupper()  # FILE and N are placeholders.
+    return f"{name}={json.dumps(value) if is_text else value}"

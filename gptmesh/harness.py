@@ -16,7 +16,7 @@ from lm_eval.api.model import LM
 from lm_eval.api.registry import register_model
 
 from gptmesh import api
-from gptmesh.errors import InputError, python_api, require_type
+from gptmesh.errors import InputError, require_type
 from gptmesh.eval.scoring import Request, completion_requests, rolling_requests
 from gptmesh.language_model import Generation
 from gptmesh.sampling.options import SamplingOptions
@@ -48,7 +48,6 @@ class HarnessModel(LM):
     The other arguments mean what they do for the harness's Hugging Face back end.
     """
 
-    @python_api()
     def __init__(
         self,
         pretrained: str,

@@ -10,7 +10,7 @@ import numpy as np
 
 from gptmesh.cluster.job import Job
 from gptmesh.config import Config
-from gptmesh.errors import InputError, python_api, require_type, wrong_type
+from gptmesh.errors import InputError, require_type, wrong_type
 from gptmesh.estimator.estimator import Estimator
 from gptmesh.estimator.model_fn import model_fn
 from gptmesh.estimator.spec import ModeKeys
@@ -83,7 +83,6 @@ class LanguageModel:
     def chat_template(self) -> ChatTemplate:
         return ChatTemplate.of(self.tokenizer, self.config.chat_template_kwargs.to_json())
 
-    @python_api()
     def logits(self, tokens: Sequence[Sequence[int]] | np.ndarray) -> np.ndarray:
         """Ids [batch, sequence] give float32 [batch, sequence, n_vocab]."""
         ids = self._checked(tokens)
@@ -91,20 +90,17 @@ class LanguageModel:
             raise InputError(f"{ids.shape[1]} tokens exceed the context of {self.config.n_ctx}.")
         return self.estimator.run(ModeKeys.PREDICT, {"tokens": ids})["logits"]
 
-    @python_api()
     def score(self, documents: str | Iterable[str]) -> dict[str, float]:
         """Loss, perplexity, bits per byte and accuracy over all the documents together."""
         return score_documents(
             self.scorer, self.tokenizer_for_text, _strings("documents", documents)
         )
 
-    @python_api()
     def lambada(self, path: str, limit: int | None = None) -> dict[str, float]:
         return score_lambada(
             self.scorer, read_lambada(os.path.expanduser(path), self.tokenizer, limit)
         )
 
-    @python_api()
     def generate(
         self,
         prompts: str | Sequence[str],
@@ -125,7 +121,6 @@ class LanguageModel:
             )
         )
 
-    @python_api()
     def chat(
         self,
         messages: str | Messages,

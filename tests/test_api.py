@@ -59,11 +59,14 @@ def test_errors_speak_of_arguments_and_not_of_flags(arguments, words):
     assert "--" not in str(caught.value)
 
 
-def test_a_name_or_a_command_that_holds_a_flag_is_left_as_it_is():
-    kept = 'a--new/b --new.txt: "x --new" is wrong. Run `gptmesh train --new`, or use '
-    with pytest.raises(gptmesh.InputError) as caught, errors.python_api():
-        raise gptmesh.InputError(kept + "--new (--set precision=float32).")
-    assert str(caught.value) == kept + 'new=True (precision="float32").'
+def test_advice_is_worded_for_its_caller():
+    def advice():
+        options = errors.option("new", True), errors.option("step", "best")
+        return [*options, errors.setting("layout", None), errors.setting("chat_template", "FILE")]
+
+    with errors.command_line("chat_template"):
+        assert advice() == ["--new", "--step best", "--set layout=null", "--chat-template FILE"]
+    assert advice() == ["new=True", 'step="best"', "layout=None", "chat_template=FILE"]
 
 
 def test_dir_lists_the_api_and_nothing_else():

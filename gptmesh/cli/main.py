@@ -13,7 +13,7 @@ from collections.abc import Callable, Sequence
 from gptmesh import __version__, storage
 from gptmesh.cli import arguments, gpt_neo
 from gptmesh.cli.terminal import Parser, flush_or_discard, printable
-from gptmesh.errors import GptMeshError, InputError
+from gptmesh.errors import GptMeshError, InputError, command_line
 
 COMMANDS = (
     *("quickstart", "train", "eval", "predict", "chat", "prepare", "tokenizer"),
@@ -114,7 +114,8 @@ def run_command(command: Callable[[], int | None]) -> int:
     logger.addHandler(messages)
     logger.propagate = False
     try:
-        status = command() or 0
+        with command_line():
+            status = command() or 0
         sys.stdout.flush()  # A result that cannot be written is a failure.
         return status
     except GptMeshError as error:

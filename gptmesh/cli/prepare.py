@@ -4,7 +4,7 @@ import argparse
 import os
 
 from gptmesh.cli import arguments, terminal
-from gptmesh.errors import InputError
+from gptmesh.errors import InputError, command_line
 
 HELP = "Turn text or conversations into a folder of TFRecords, for any context length."
 
@@ -86,10 +86,8 @@ def run(args: argparse.Namespace) -> None:
     config = Config(**given).replace(columns=arguments.columns(args))
     template = args.chat_template and read_text(args.chat_template)
     recipe = Recipe(Reading.of(config), template, args.new_tokens, adds_own_markers=not template)
-    try:
+    with command_line("chat_template"):
         made = prepare(args.inputs, args.output, tokenizer, args.eval_fraction, recipe)
-    except InputError as error:  # This command has flags in place of --set.
-        raise InputError(str(error).replace("--set chat_template=", "--chat-template ")) from None
     terminal.write(f"{args.output}: a vocabulary of {made.n_vocab:,}\n")
     noun = "document" if made.shape == "text" else made.shape.removesuffix("s")
     for label, part in (("training", made.train), ("validation", made.eval)):

@@ -12,7 +12,7 @@ import numpy as np
 
 from gptmesh.cluster.gpus import count_gpus
 from gptmesh.cluster.members import ALONE, Cluster, find_cluster
-from gptmesh.errors import InputError, RunError
+from gptmesh.errors import InputError, RunError, setting
 
 if TYPE_CHECKING:
     from gptmesh.cluster.liveness import Watchdog
@@ -146,7 +146,8 @@ def join(axes: Mapping[str, int]) -> Job:
         shape = ",".join(f"{axis}:{size}" for axis, size in axes.items())
         raise InputError(
             f'mesh_shape "{shape}" cannot be cut into {found.size} equal blocks, one for each '
-            "process. Change one of the two, or add --set mesh_shape=null --set layout=null."
+            f"process. Change one of the two, or add {setting('mesh_shape', None)} "
+            f"{setting('layout', None)}."
         )
     if _joined is None:
         from gptmesh.cluster.server import Server

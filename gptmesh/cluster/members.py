@@ -6,7 +6,7 @@ import os
 import re
 from collections.abc import Mapping
 
-from gptmesh.errors import InputError
+from gptmesh.errors import InputError, for_caller
 
 ALLOW_VARIABLE = "GPTMESH_ALLOW"  # Addresses whose every user may reach the job's ports.
 KEY_VARIABLE = "GPTMESH_KEY"
@@ -72,7 +72,8 @@ def gpus_by_local_rank(listed: str | None, environment: Mapping[str, str]) -> st
     if not (each := len(names) // tasks):
         raise InputError(
             f"{tasks} Slurm tasks on one node cannot share {len(names)} GPUs. Make "
-            "--ntasks-per-node equal --gpus-per-node, or add --gpu_ids none to use the processor."
+            "--ntasks-per-node equal --gpus-per-node, or add "
+            f"{for_caller('--gpu_ids none', 'CUDA_VISIBLE_DEVICES=-1')} to use the processor."
         )
     first = int(environment["SLURM_LOCALID"]) * each
     return ",".join(names[first : first + each])

@@ -2,7 +2,7 @@
 
 from gptmesh.cluster.gpus import count_gpus
 from gptmesh.cluster.machine import threads_per_device, usable_cores
-from gptmesh.errors import InputError
+from gptmesh.errors import InputError, for_caller
 from gptmesh.runtime import tf
 
 
@@ -11,7 +11,8 @@ def session_settings(n_devices: int) -> tf.compat.v1.ConfigProto:
     if 0 < gpus < n_devices:
         raise InputError(
             f'"mesh_shape" needs {n_devices} devices in this process, which sees {gpus} GPUs. '
-            "Use a smaller mesh or more processes, or add --gpu_ids none to use the processor."
+            "Use a smaller mesh or more processes, or add "
+            f"{for_caller('--gpu_ids none', 'CUDA_VISIBLE_DEVICES=-1')} to use the processor."
         )
     settings = _for_gpus(n_devices) if gpus else _for_cpus(n_devices)
     settings.use_per_session_threads = settings.allow_soft_placement = True

@@ -12,7 +12,7 @@ from gptmesh.config.messages import show, suggest
 from gptmesh.config.run_folder import find_run, run_config_path, unpack_run_config
 from gptmesh.config.schema import Config, check_keys
 from gptmesh.config.syntax import read_json_object
-from gptmesh.errors import InputError
+from gptmesh.errors import InputError, for_caller, option
 
 _PACKAGE = Path(__file__).resolve().parents[1]
 # An installed package holds the shipped configs; a checkout has them beside the package.
@@ -108,13 +108,13 @@ def read_config_values(
 
 def parse_overrides(overrides: Sequence[str]) -> dict[str, Any]:
     """The checked values of `--set key=value` flags. A key's last value wins."""
-    values = {}
+    values, source = {}, for_caller("--set", "arguments")
     for override in overrides:
         key, equals, text = override.partition("=")
         if not equals:
-            raise InputError(f"--set: {show(override)} has no value. Write it as key=value.")
+            raise InputError(f"{source}: {show(override)} has no value. Write it as key=value.")
         values[key.strip()] = _override_value(text)
-    return check_keys(values, "--set")
+    return check_keys(values, source)
 
 
 def _override_value(text: str) -> Any:
@@ -141,8 +141,8 @@ def _find_config_file(model: str) -> str:
     if moved := model and storage.glob(f"{model.rstrip('/')}.old-*"):
         newest = max(moved, key=lambda path: (len(path), path))
         raise InputError(
-            f"{model}: holds no run, but --new has moved an earlier one to {newest}. "
-            "Give that folder instead."
+            f"{model}: holds no run, but {option('new', True)} has moved an earlier one to "
+            f"{newest}. Give that folder instead."
         )
     if storage.is_dir(model):
         raise InputError(

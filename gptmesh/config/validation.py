@@ -8,7 +8,7 @@ import pydantic
 
 from gptmesh.config.messages import show, suggest
 from gptmesh.config.plugins import UNKNOWN_CHOICE
-from gptmesh.errors import InputError
+from gptmesh.errors import InputError, for_caller
 
 _NESTED_FORMS = {
     "attention_types": '[[["global", "local"], 6]]',
@@ -96,7 +96,7 @@ def check_values(
     if unknown:
         raise InputError(
             f"{source}: {' '.join(unknown)} If a plug-in registers what is missing, load it with "
-            "--plugin FILE."
+            f"{for_caller('--plugin FILE', 'an import, before this call')}."
         )
     return checked
 

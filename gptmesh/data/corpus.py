@@ -25,7 +25,7 @@ from gptmesh.data.rows import DATA_ORDER, Rows, StoredRows, rows_for_mode
 from gptmesh.data.shuffle import mix
 from gptmesh.data.token_stream import TokenStream
 from gptmesh.data.vocabulary import Vocabulary
-from gptmesh.errors import InputError
+from gptmesh.errors import InputError, option
 from gptmesh.tokenizer.loading import load_tokenizer
 from gptmesh.tokenizer.tokenizer import Tokenizer
 from gptmesh.waiting import waiting
@@ -81,7 +81,7 @@ def open_corpus(
     The training part of the prepared `validation_folder` validates in place of their own.
     """
     if not config.datasets:
-        raise InputError('there is no data. Give text with --data, or set "datasets".')
+        raise InputError(f'there is no data. Give text with {option("data")}, or set "datasets".')
     datasets = find_datasets(config, need_train=not eval_only)
     refs = _as_stored(config.datasets) if config.reads_in_order else config.datasets
     n_trained = len(datasets)

@@ -23,7 +23,7 @@ from gptmesh.data.manifest import (
 from gptmesh.data.readers.inputs import split_of
 from gptmesh.data.records import read_record
 from gptmesh.data.token_files import MEGATRON_INDEX, TOKENS, TokenFile, open_token_file
-from gptmesh.errors import InputError
+from gptmesh.errors import InputError, option, setting
 from gptmesh.text_files import open_input
 from gptmesh.tokenizer.loading import BUILT_IN_TOKENIZERS
 
@@ -68,7 +68,8 @@ def find_datasets(config: Config, need_train: bool) -> list[Dataset]:
     if datasets and all(d.is_bare for d in datasets) and None in (config.n_vocab, config.eos_id):
         raise InputError(
             f"{datasets[0].origin}: token files do not say which tokenizer wrote them. Name it, "
-            "as in --set tokenizer=gpt2, or give --set n_vocab=N and --set eos_id=N."
+            f"as in {setting('tokenizer', 'gpt2')}, or give {setting('n_vocab', 'N')} and "
+            f"{setting('eos_id', 'N')}."
         )
     return datasets
 
@@ -91,7 +92,7 @@ def find_dataset(entry: str, config_dir: str | None, need_train: bool) -> Datase
         if not path.lower().endswith(".json"):
             raise InputError(
                 f'{path}: "datasets" takes prepared folders, dataset configs (.json) and token '
-                "files (.bin). Give raw text with --data, or to `gptmesh prepare`."
+                f"files (.bin). Give raw text with {option('data')}, or to `gptmesh prepare`."
             )
     except InputError:
         for base in ("", config_dir or ""):

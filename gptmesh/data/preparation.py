@@ -31,7 +31,7 @@ from gptmesh.data.readers.documents import Document, Entry
 from gptmesh.data.readers.examples import Example
 from gptmesh.data.readers.inputs import Inputs, TextFiles, files_of_version_1
 from gptmesh.data.readers.layout import Reading
-from gptmesh.errors import InputError, RunError
+from gptmesh.errors import InputError, RunError, option
 from gptmesh.publishing import require_empty
 from gptmesh.tokenizer.builders import chars_tokenizer
 from gptmesh.tokenizer.loading import load_tokenizer
@@ -140,8 +140,8 @@ def prepare_once(
             what = " and ".join(changed).replace("_", " ")
             raise InputError(
                 f"{folder}: was prepared with a different {what}. To go on, give the same, or the "
-                "run folder with no --data. For other data, start afresh with --new, or fine-tune "
-                "this run with init_from."
+                f"run folder with no {option('data')}. For other data, start afresh with "
+                f"{option('new', True)}, or fine-tune this run with init_from."
             )
         if not (replace and (changed or is_outdated or chosen.bos_id != manifest.bos_id)):
             return manifest

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from gptmesh import storage
 from gptmesh.data.manifest import RecordFile
-from gptmesh.errors import InputError
+from gptmesh.errors import InputError, option
 from gptmesh.text_files import open_input
 
 TOKENS, MEGATRON_INDEX = ".bin", ".idx"
@@ -99,7 +99,7 @@ def _nanogpt(path: str, sample: bytes, size: int) -> TokenFile:
     if kinds:
         fault = f"it is {kinds[0]}. Leave it out, or save the ids with NumPy's `tofile`."
     elif len(sample) >= 256 and min(sample) >= ord("\t"):
-        fault = "it seems to be text. Rename it to .txt, and give it with --data."
+        fault = f"it seems to be text. Rename it to .txt, and give it with {option('data')}."
     elif size % 2:
         fault = f"its {size:,} bytes are an odd number. If it is cut off, get a whole copy."
     elif len(ids) >= 32 and high < 16 and low > 4 * high:  # The upper halves of wider ids.

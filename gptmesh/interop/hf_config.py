@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from gptmesh.config import SHAPE_KEYS, Config
 from gptmesh.config.messages import show, suggest
 from gptmesh.config.schema import check_keys
-from gptmesh.errors import InputError
+from gptmesh.errors import InputError, for_caller, setting
 from gptmesh.interop.families import families
 from gptmesh.interop.families.conversions import layer_types
 from gptmesh.interop.families.family import Family, HfConfig
@@ -164,7 +164,7 @@ def choose_family(config: Config, context: int = 0) -> tuple[Family, Config]:
         if getattr(config, key):
             raise InputError(
                 f'{config.source}: Hugging Face\'s {best.family.model_type} has no "{key}". Export '
-                f"a savedmodel, or add --set {key}=false to export the weights without it."
+                f"a savedmodel, or add {setting(key, False)} to export the weights without it."
             )
     return best.family, best.theirs
 
@@ -178,7 +178,8 @@ def _candidates(config: Config) -> list[Family]:
     if config.family is None:
         return list(known.values())
     if config.family not in known:
-        advice = suggest(config.family, known, "Load the plug-in that adds it with --plugin FILE.")
+        how = for_caller("--plugin FILE", "an import, before this call")
+        advice = suggest(config.family, known, f"Load the plug-in that adds it with {how}.")
         raise InputError(
             f'{config.source}: "family" is {show(config.family)}, which is unknown. {advice}'
         )
@@ -223,7 +224,7 @@ def _folding(model: Config, fit: Fit) -> tuple[int, ...]:
 def _cannot_hold(config: Config, fits: list[Fit]) -> InputError:
     advice = "Export a savedmodel instead."
     if config.family:
-        advice = "Add --set family=null to let another be chosen, or export a savedmodel."
+        advice = f"Add {setting('family', None)} to let another be chosen, or export a savedmodel."
     if not fits:
         return InputError(
             f"{config.source}: no Hugging Face family has heads of this shape. {advice}"

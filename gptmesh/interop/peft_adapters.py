@@ -15,7 +15,7 @@ import numpy as np
 from gptmesh import storage
 from gptmesh.config import SHAPE_KEYS, Config, read_json_object
 from gptmesh.config.messages import show
-from gptmesh.errors import InputError
+from gptmesh.errors import InputError, setting
 from gptmesh.interop.families.family import Family, HfConfig
 from gptmesh.interop.hf_config import choose_family, from_hf_config
 from gptmesh.interop.hf_export import exported_context
@@ -253,7 +253,7 @@ def _require_base(config: Config, weights: Weights, tokenizer: Tokenizer) -> Con
     name, advice = config.init_from, "Export it as hf"
     if not config.lora_rank:
         raise InputError(f'{config.source}: has no adapters ("lora_rank" is 0). {advice}.')
-    advice += ", or name its base as a Hugging Face model with --set init_from=NAME."
+    advice += f", or name its base as a Hugging Face model with {setting('init_from', 'NAME')}."
     is_gone = name and os.path.isabs(name) and not os.path.isdir(name)
     if not name or is_gone or storage.exists(storage.join(name, "checkpoints")):
         raise InputError(

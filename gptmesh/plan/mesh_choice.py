@@ -8,7 +8,7 @@ from gptmesh.cluster import machine
 from gptmesh.cluster.gpus import count_gpus
 from gptmesh.cluster.members import find_cluster
 from gptmesh.config import Config
-from gptmesh.errors import InputError
+from gptmesh.errors import InputError, setting
 from gptmesh.mesh import tpu
 from gptmesh.plan import hardware, layouts, search, units
 from gptmesh.plan.advice import flags, how_to_fit
@@ -62,14 +62,13 @@ def check_machine(config: Config) -> None:
         more = "use more machines" if gpus else "start more processes"
         raise InputError(
             f'{config.source}: mesh_shape "{config.mesh_shape}" has {config.n_devices} devices, '
-            f"and {who} has {has}. Add --set mesh_shape=null --set layout=null to have a mesh "
-            f"chosen, or {more} (see docs/scaling.md)."
+            f"and {who} has {has}. Add {setting('mesh_shape', None)} {setting('layout', None)} "
+            f"to have a mesh chosen, or {more} (see docs/scaling.md)."
         )
     if not gpus and not machine.has_instructions_for(config.precision):
         logger.warning(
-            "This processor has no %s instructions, so it will be slower than float32 "
-            "(--set precision=float32).",
-            config.precision,
+            "This processor has no %s instructions, so it will be slower than float32 (%s).",
+            *(config.precision, setting("precision", "float32")),
         )
 
 

@@ -1,5 +1,6 @@
 """Whether training has helped, in the words of both the summary and the page."""
 
+from gptmesh.errors import option
 from gptmesh.report.history import History, finite
 
 
@@ -33,5 +34,5 @@ def verdict(history: History) -> list[str]:
     if beats_last(0):
         warning = f"Training has made the model worse: its {name} was {scores[0]:.4f} at step 0."
     if history.best_step is not None:
-        warning += f" --step best gives step {history.best_step}."
+        warning += f" {option('step', 'best')} gives step {history.best_step}."
     return [comparison, warning]

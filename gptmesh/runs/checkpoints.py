@@ -7,7 +7,7 @@ import re
 from gptmesh import ownership, storage
 from gptmesh.cluster.job import Job
 from gptmesh.config.run_folder import best_steps
-from gptmesh.errors import InputError
+from gptmesh.errors import InputError, option
 from gptmesh.runs.checkpoint import MANIFEST, Checkpoint, DamagedCheckpoint, remove_checkpoint
 from gptmesh.waiting import waiting
 
@@ -70,7 +70,7 @@ class Checkpoints:
         if faults:
             raise InputError(
                 f"{faults[0]} No checkpoint in {self.folder} is whole. "
-                "Restore one from a copy, or train afresh with --new."
+                f"Restore one from a copy, or train afresh with {option('new', True)}."
             )
         return None
 
@@ -80,7 +80,7 @@ class Checkpoints:
         if checkpoint is None and storage.exists(self._latest_note):
             raise InputError(
                 f"{self.folder}: the run's checkpoints are gone. "
-                "Restore one from a copy, or train afresh with --new."
+                f"Restore one from a copy, or train afresh with {option('new', True)}."
             )
         return checkpoint
 

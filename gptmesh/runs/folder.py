@@ -16,7 +16,7 @@ from gptmesh.config.run_folder import has_begun, is_claimed, is_starting
 from gptmesh.data import DATA_ORDER, Corpus, open_corpus
 from gptmesh.data.manifest import INDEXES, MANIFEST, UNFINISHED
 from gptmesh.data.record_index import user_caches
-from gptmesh.errors import InputError
+from gptmesh.errors import InputError, option
 from gptmesh.runs import checkpoint
 from gptmesh.runs.links import LINKABLE, OWNER, lies_in, require_own_links
 from gptmesh.runs.lock import LEASE_FILE, LOCK_FILE, is_locked, lease_in, locked, under_lease
@@ -223,13 +223,13 @@ def _behind_link(folder: str) -> str:
 
 
 def _move_aside(folder: str) -> str:
-    run, local = _behind_link(folder), storage.on_disk(folder)
+    run, local, flag = _behind_link(folder), storage.on_disk(folder), option("new", True)
     if local is None and "/" not in run.partition("://")[2]:
-        raise InputError(f"{folder}: is a whole bucket, which --new cannot move. Choose a folder.")
+        raise InputError(f"{folder}: is a whole bucket, which {flag} cannot move. Choose a folder.")
     if local and (lies_in(os.getcwd(), folder) or os.path.ismount(os.path.realpath(local))):
         raise InputError(
-            f"{folder}: --new moves the whole run folder aside, and cannot move the working folder "
-            'or a mount point. Set "model_path" to a new folder.'
+            f"{folder}: {flag} moves the whole run folder aside, and cannot move the working "
+            'folder or a mount point. Set "model_path" to a new folder.'
         )
     aside = next(x for n in itertools.count(1) if not storage.kind(x := f"{run}.old-{n}"))
     _move_run(run, aside)

@@ -9,7 +9,7 @@ from gptmesh.cluster.job import ONE_PROCESS
 from gptmesh.config import Config, parse_overrides, read_config_values, write_run_config
 from gptmesh.config.loading import NEO_DEFAULTS
 from gptmesh.data.datasets import find_dataset, find_description
-from gptmesh.errors import InputError
+from gptmesh.errors import InputError, option, setting
 from gptmesh.model.weights import weight_specs, whole
 from gptmesh.publishing import publishing, require_empty
 from gptmesh.runs.checkpoint import TOKENIZER, Snapshot, write_checkpoint
@@ -35,16 +35,17 @@ def import_model(
     If `resume` is None, they are kept if it has slots.
     """
     require_empty(output)
+    flag = option("resume", True)
     if config_file:
         model = _open_gpt_neo(source, config_file, overrides)
         has_slots = "wte/adam_m" in model.snapshot.weights.shapes
         if resume and not has_slots:
-            raise InputError(f"{source}: has no optimizer slots to resume with. Drop --resume.")
+            raise InputError(f"{source}: has no optimizer slots to resume with. Drop {flag}.")
         resume = has_slots if resume is None else resume
     elif resume or storage.exists(storage.join(source, "checkpoint")):
         raise InputError(
             f"{source}: a GPT-Neo checkpoint needs its config, and only such a checkpoint can be "
-            "resumed. Add --config FILE, or drop --resume."
+            f"resumed. Add {option('config', 'FILE')}, or drop {flag}."
         )
     else:
         model = open_model(source, overrides, job=ONE_PROCESS).merged()
@@ -82,7 +83,7 @@ def _open_gpt_neo(source: str, config_file: str, overrides: Sequence[str]) -> St
     if tokenizer.n_vocab > shapes["wte"][0]:
         raise InputError(
             f"{config_file}: its tokenizer has {tokenizer.n_vocab} ids, but the model only "
-            f"{shapes['wte'][0]}. Name the model's own with --set tokenizer=FILE."
+            f"{shapes['wte'][0]}. Name the model's own with {setting('tokenizer', 'FILE')}."
         )
     config = config.replace(n_vocab=shapes["wte"][0], eos_id=tokenizer.eos_id)
     return StoredModel(config, tokenizer, Snapshot(checkpoint.weights, checkpoint.step))
@@ -104,7 +105,9 @@ def _gpt_neo_tokenizer(config: Config, named: bool, n_vocab: int) -> Tokenizer:
     if n_vocab not in _GPT2_VOCABULARIES:
         raise InputError(
             f"{reason} The model's {n_vocab:,} ids are not GPT-2's, so name its tokenizer with "
-            "--set tokenizer=FILE."
+            f"{setting('tokenizer', 'FILE')}."
         )
-    logger.warning("%s Using GPT-2's tokenizer; --set tokenizer=FILE names another.", reason)
+    logger.warning(
+        "%s Using GPT-2's tokenizer; %s names another.", reason, setting("tokenizer", "FILE")
+    )
     return load_tokenizer("openai-community/gpt2")

@@ -21,7 +21,7 @@ from gptmesh.config import (
     read_config_values,
     shipped_configs,
 )
-from gptmesh.errors import InputError
+from gptmesh.errors import InputError, option
 from gptmesh.interop.formats import export
 from gptmesh.model.adapters import merge_adapters, other_base_weight
 from gptmesh.model.initial import InitialWeights
@@ -140,7 +140,7 @@ def open_model(
             read_config_values(model, overrides).checkpoint,
         )
         if named and step not in ("latest", named):
-            raise InputError(f"{model}: names a checkpoint already. Drop --step.")
+            raise InputError(f"{model}: names a checkpoint already. Drop {option('step')}.")
         kind, _, number = (named or "").partition("/step-")
         if number:
             checkpoint = Checkpoints(config.model_path, kind).open(
@@ -188,7 +188,7 @@ def choose_checkpoint(model_path: str, step: Step, job: Job) -> Checkpoint:
     if found is None and step == "best":
         raise InputError(f"{model_path}: has no best checkpoint, since none was evaluated yet.")
     if found is None:
-        advice = "Use --step best." if best.steps() else "Train it first."
+        advice = f"Use {option('step', 'best')}." if best.steps() else "Train it first."
         raise InputError(f"{model_path}: has no checkpoint. {advice}")
     return found
 
@@ -228,8 +228,8 @@ def require_same_shape(
         difference = f'"{key}" is {ours}, but {where} holds a model with {theirs}.'
         if resuming or key not in TUNABLE_KEYS:
             raise InputError(
-                f"{config.source}: {difference} Use that value, or train a new model (--new moves "
-                "a run aside)."
+                f"{config.source}: {difference} Use that value, or train a new model "
+                f"({option('new', True)} moves a run aside)."
             )
         changed.append(difference)
     for difference in changed:
@@ -271,7 +271,9 @@ def _open_hugging_face(name: str, overrides: Sequence[str], step: Step) -> Store
         source = ModelSource(name)
         pretrained = (open_adapters if source.adapter_config_path else open_hf_model)(source)
     if step != "latest":
-        raise InputError(f"{name}: is a Hugging Face model, which has no steps. Drop --step.")
+        raise InputError(
+            f"{name}: is a Hugging Face model, which has no steps. Drop {option('step')}."
+        )
     config = Config.from_dict(overlay(pretrained.values, changes), name)
     require_same_shape(config, Config.from_dict(pretrained.values), name)
     return StoredModel(config, pretrained.tokenizer, Snapshot(pretrained.weights))

@@ -8,7 +8,7 @@ import time
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-from gptmesh.errors import InputError
+from gptmesh.errors import InputError, setting
 from gptmesh.tokenizer import jinja_sandbox
 from gptmesh.tokenizer.framing import ANSWER, FOLLOW_UP, PROBE, Framing, find_framing
 from gptmesh.tokenizer.messages import Message, Tools, normalized, normalized_tools
@@ -28,7 +28,6 @@ _BREAK = "\ufdd0"
 _BRACKETED = re.compile(r"[<\[].+[>\]]")
 _OWN_VARIABLES = ("messages", "tools", "add_generation_prompt")
 _ASSISTANTS_TEXTS = ("content", "reasoning_content", "thinking")
-_ANOTHER_TEMPLATE = "another template: --set chat_template=FILE."
 
 
 class Lesson(NamedTuple):
@@ -71,8 +70,8 @@ class ChatTemplate:
         if not stored:
             raise InputError(
                 "the model's tokenizer has no chat template. Use a chat model, or name a Jinja "
-                "file with --set chat_template=FILE. Rows can also be joined as plain text, with "
-                "--columns prompt=FIELD,completion=FIELD."
+                f"file with {setting('chat_template', 'FILE')}. Rows can also be joined as plain "
+                "text, with --columns prompt=FIELD,completion=FIELD."
             )
         return cls(tokenizer, _by_name(stored), variables or {})
 
@@ -125,7 +124,7 @@ class ChatTemplate:
         ends = {*self.closing_ids, *self._tokenizer.eos_ids}
         if any(record[-1] not in ends for own in records for record in own):
             raise InputError(
-                f"the chat template gives a turn no end token. Use {_ANOTHER_TEMPLATE}"
+                f"the chat template gives a turn no end token. Use {_another_template()}"
             )
         return records
 
@@ -142,7 +141,7 @@ class ChatTemplate:
             text, found, rest = text.rpartition(ANSWER)
             if not found:
                 raise InputError(
-                    f"the chat template leaves out the last message. Use {_ANOTHER_TEMPLATE}"
+                    f"the chat template leaves out the last message. Use {_another_template()}"
                 )
             text = text if rest.startswith(" ") else text.rstrip()  # The template trims messages.
         return self._markers.with_break(text, _BREAK)
@@ -241,7 +240,7 @@ class ChatTemplate:
             is_probe = jobs[0].variables["messages"][:1] == PROBE[:1]
             fix = ". Use" if is_probe else ". Change the conversation, or use"
             fix = ", or use" if failure.gives_fix else fix
-            raise InputError(f"the chat template {failure}{fix} {_ANOTHER_TEMPLATE}") from None
+            raise InputError(f"the chat template {failure}{fix} {_another_template()}") from None
         except TypeError as error:
             raise InputError(
                 f"the conversation is not plain data ({error}). Give only what JSON can hold."
@@ -282,5 +281,9 @@ def _by_name(stored: Any) -> dict[str, str]:
         pass
     raise InputError(
         'the tokenizer has no chat template named "default". '
-        "Name a Jinja file with --set chat_template=FILE."
+        f"Name a Jinja file with {setting('chat_template', 'FILE')}."
     )
+
+
+def _another_template() -> str:
+    return f"another template: {setting('chat_template', 'FILE')}."

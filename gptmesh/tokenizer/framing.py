@@ -6,7 +6,7 @@ import re
 from collections.abc import Callable, Collection
 from typing import Any, NamedTuple
 
-from gptmesh.errors import InputError
+from gptmesh.errors import InputError, setting
 from gptmesh.tokenizer.messages import Message, Tools
 from gptmesh.tokenizer.spans import TurnFormat
 
@@ -71,7 +71,7 @@ def find_framing(
     if not (QUESTION in prompted and ANSWER in answered and ANSWER in continued):
         raise InputError(
             'the chat template leaves out the "content" of messages. '
-            "Use another template: --set chat_template=FILE."
+            f"Use another template: {setting('chat_template', 'FILE')}."
         )
     at_end = answered.partition(ANSWER)[2]
     in_between = continued.partition(ANSWER)[2].partition(FOLLOW_UP)[0]

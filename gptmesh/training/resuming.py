@@ -10,7 +10,7 @@ from gptmesh.config import Config, ConfigValues
 from gptmesh.config.keys.data import DataKeys
 from gptmesh.config.keys.model import ModelKeys
 from gptmesh.config.keys.optimizer import OptimizerKeys
-from gptmesh.errors import InputError
+from gptmesh.errors import InputError, option
 from gptmesh.plan.search import PLANNED_KEYS
 from gptmesh.runs.checkpoint import Checkpoint
 from gptmesh.runs.links import lies_in
@@ -43,7 +43,7 @@ def _is_the_same_name(checkpoint: Checkpoint, key: str, name: str) -> bool:
 def require_same_start(checkpoint: Checkpoint, folder: str, init_from: str | None) -> None:
     if not init_from or _is_the_same_name(checkpoint, "init_from", init_from):
         return
-    afresh = "" if lies_in(init_from, folder) else "add --new or "
+    afresh = "" if lies_in(init_from, folder) else f"add {option('new', True)} or "
     raise InputError(
         f'{checkpoint.folder}: did not start from "init_from" {init_from}. To go on with this run, '
         f"give {folder} in place of the config. To fine-tune that model, {afresh}choose another "
@@ -75,7 +75,7 @@ def _require_same_tokenizer(config: Config, before: Config, own: Tokenizer | Non
     if spec == "chars" or not load_tokenizer(spec).agrees_with(own):
         raise InputError(
             f'{config.model_path}: was trained with "tokenizer" {before.tokenizer}, not {spec}. '
-            "Set that again, or start afresh with --new."
+            f"Set that again, or start afresh with {option('new', True)}."
         )
 
 
@@ -120,7 +120,7 @@ def refuse_idle_changes(config: Config, before: Config, has_other_data: bool, en
     if wanted:
         raise InputError(
             f"{config.model_path}: nothing would be trained with {wanted[0]}. {ending} To train "
-            "again from the start, add --new."
+            f"again from the start, add {option('new', True)}."
         )
     for key in changed:
         logger.warning('"%s" has no effect: the run is over.', key)

@@ -12,7 +12,7 @@ from gptmesh.data.manifest import MANIFEST, parse_manifest
 from gptmesh.data.preparation import discard_prepared
 from gptmesh.data.readers.containers import Source
 from gptmesh.data.vocabulary import Vocabulary
-from gptmesh.errors import InputError
+from gptmesh.errors import InputError, option
 from gptmesh.runs.folder import has_datasets, has_own_validation, text_folder, validation_folder
 from gptmesh.runs.sources import StoredModel
 from gptmesh.tokenizer import Tokenizer
@@ -54,7 +54,7 @@ def prepare_run_data(
         except InputError:
             differs = True
     if job.anyone(differs):
-        raise InputError("the processes differ in their data. Give all the same --data files.")
+        raise InputError(f"the processes differ in their data. Give all the same {option('data')}.")
 
 
 def _share_held_out(config: Config) -> float:
@@ -67,12 +67,13 @@ def _share_held_out(config: Config) -> float:
 
 def _tokenizer_of_data(config: Config) -> Tokenizer:
     if not has_datasets(config):
-        raise InputError('there is no data. Give text with --data, or set "datasets".')
+        raise InputError(f'there is no data. Give text with {option("data")}, or set "datasets".')
     if not config.datasets:
         config = config.replace(datasets=[text_folder(config.model_path)])
     datasets = find_datasets(config, need_train=False)
     if tokenizer := Vocabulary(datasets, config.n_vocab, config.eos_id).tokenizer:
         return tokenizer
     raise InputError(
-        f'{datasets[0].origin}: names no tokenizer to encode --eval-data. Set "tokenizer_path".'
+        f"{datasets[0].origin}: names no tokenizer to encode {option('eval_data')}. "
+        'Set "tokenizer_path".'
     )

@@ -126,8 +126,8 @@ def set_up(
             used = "the text that was given" if data else "the text that the run began with"
             notes.append(f'Training on {used}. "datasets" is not used.')
         config = config.replace(datasets=())
-    counts = {"the number of --data files": len(data)}
-    counts["the number of --eval-data files"] = len(eval_data)
+    counts = {"the number of data files": len(data)}
+    counts["the number of validation files"] = len(eval_data)
     job.require_same("the config", described(config) | counts)
     require_same_weights(source, job)
     template = _chat_template(config, resumed)

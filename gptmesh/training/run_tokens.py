@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from gptmesh.config import Config
 from gptmesh.data.datasets import find_datasets
-from gptmesh.errors import InputError
+from gptmesh.errors import InputError, option
 from gptmesh.model.new_rows import output_table, untrained_ids, with_closing_rows
 from gptmesh.runs.checkpoint import Snapshot
 from gptmesh.runs.folder import has_datasets, text_folder
@@ -52,7 +52,7 @@ def _with_tokens_of_data(own: Tokenizer, config: Config) -> Tokenizer:
 def another_tokenizer() -> InputError:
     return InputError(
         "The data was prepared with another tokenizer than the model's. Prepare it with "
-        "the model's tokenizer, or give the text itself with --data."
+        f"the model's tokenizer, or give the text itself with {option('data')}."
     )
 
 
@@ -62,7 +62,8 @@ def require_new_tokens(config: Config, tokenizer: Tokenizer | None, resumes: boo
             fault = (
                 'the run began without it. Start another run with this one as "init_from"'
                 if resumes
-                else "the data was prepared without it. Prepare it with --new-tokens, or use --data"
+                else "the data was prepared without it. Use `gptmesh prepare --new-tokens`, or "
+                f"give the text with {option('data')}"
             )
             raise InputError(f'{config.source}: "new_tokens" holds {name!r}, but {fault}.')
 

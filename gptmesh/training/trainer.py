@@ -12,7 +12,7 @@ from gptmesh.cluster.job import Job
 from gptmesh.config import Config, ConfigValues, is_run_folder
 from gptmesh.data import Corpus
 from gptmesh.data.readers.containers import Source
-from gptmesh.errors import InputError
+from gptmesh.errors import InputError, option
 from gptmesh.interop.formats import check_exportable
 from gptmesh.mesh.native import describe_device
 from gptmesh.model.weights import count_parameters
@@ -74,7 +74,7 @@ def train(
 
 def _require_inputs_outside(given: ConfigValues, files: Sequence[str]) -> None:
     """--new moves the whole run folder aside."""
-    folder, keys = given.model_path, given.values
+    folder, keys, flag = given.model_path, given.values, option("new", True)
     named = [keys.get(key) for key in ("init_from", "teacher", "chat_template", "lambada_path")]
     if files and not keys.get("init_from"):
         named.append(keys.get("tokenizer"))
@@ -82,8 +82,8 @@ def _require_inputs_outside(given: ConfigValues, files: Sequence[str]) -> None:
     for path in filter(None, [*named, *files]):
         if lies_in(path, folder) and storage.glob(path) and is_run_folder(folder):
             raise InputError(
-                f"{path}: is needed for the new run, and --new would move it aside with the old "
-                'one. Drop --new, and set "model_path" to another folder.'
+                f"{path}: is needed for the new run, and {flag} would move it aside with the old "
+                f'one. Drop {flag}, and set "model_path" to another folder.'
             )
 
 

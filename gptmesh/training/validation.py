@@ -13,7 +13,7 @@ from gptmesh.config import Config
 from gptmesh.data import DATA_ORDER, Corpus, Reading, Recipe, open_corpus, order_of, prepare
 from gptmesh.data.encoding import ExampleEncoder
 from gptmesh.data.readers.data_files import DataFiles
-from gptmesh.errors import InputError
+from gptmesh.errors import InputError, setting
 from gptmesh.estimator.spec import ModeKeys
 from gptmesh.eval.documents import score_examples
 from gptmesh.eval.lambada import LAMBADA_METRICS, read_lambada, score_lambada
@@ -131,8 +131,8 @@ class Validation:
         batches = (corpus.eval_batches(name, size) for name in corpus.eval_sets)
         if any(next(itertools.islice(b, self._most_batches, None), None) for b in batches):
             logger.info(
-                '"eval_steps" limits validation to %d batches; --set eval_steps=null scores all.',
-                self._most_batches,
+                '"eval_steps" limits validation to %d batches; %s scores all.',
+                *(self._most_batches, setting("eval_steps", None)),
             )
 
     def __call__(self) -> dict[str, float]:

@@ -333,7 +333,7 @@ def test_an_entry_that_is_no_data_set_says_what_to_do(corpus_of, write, tmp_path
     write("dataset_configs/web.json", "{}")
     for entry, message in [
         ("pile", "dataset_configs/pile.json. The dataset configs there are web."),
-        (write("raw/a.txt", "text"), "Give raw text with --data"),
+        (write("raw/a.txt", "text"), "Give raw text with `data`"),
         (tmp_path / "raw", "no dataset.json"),
     ]:
         with pytest.raises(InputError, match=message):

@@ -128,12 +128,12 @@ def test_a_bad_file_is_refused_by_name(files, message, folder_of, corpus_of):
         corpus_of(folder_of(files), **VOCABULARY)
 
 
-def test_what_is_missing_is_told_as_flags(folder_of, corpus_of, tmp_path):
+def test_what_is_missing_is_named(folder_of, corpus_of, tmp_path):
     folder = folder_of({"train.bin": bare(IDS), "readme.md": "About these."})
     for name in (folder, f"{folder}/train.bin"):
-        with pytest.raises(InputError, match=f"--set datasets={name} --set tokenizer=NAME"):
+        with pytest.raises(InputError, match=f'datasets="{name}" tokenizer=NAME'):
             prepare(name, tmp_path / "prepared", "bytes")
-    with pytest.raises(InputError, match="--set tokenizer=gpt2, or give --set n_vocab"):
+    with pytest.raises(InputError, match='tokenizer="gpt2", or give n_vocab=N'):
         corpus_of(folder)
 
 

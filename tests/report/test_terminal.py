@@ -48,19 +48,19 @@ WORSE = "Training has made the model worse: its loss was 2.0000 at step 0."
             {0: 2, 5: 1, 9: 1.5},
             5,
             "Validation loss: 2.0000 at step 0, 1.0000 at step 5 (the best), 1.5000 at step 9 "
-            "(the last).\nThe last step is worse than the best. --step best gives step 5.",
+            '(the last).\nThe last step is worse than the best. step="best" gives step 5.',
         ),
         (
             {0: 2, 5: 1, 9: 3},
             5,
             "Validation loss: 2.0000 at step 0, 1.0000 at step 5 (the best), 3.0000 at step 9 "
-            f"(the last).\n{WORSE} --step best gives step 5.",
+            f'(the last).\n{WORSE} step="best" gives step 5.',
         ),
         (
             {0: 2, 5: 3, 9: None},
             0,
             "Validation loss: 2.0000 at step 0 (the best), not finite at step 9 (the last).\n"
-            f"{WORSE} --step best gives step 0.",
+            f'{WORSE} step="best" gives step 0.',
         ),
         (
             {0: 2, 9: 3},

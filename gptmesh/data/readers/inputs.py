@@ -5,7 +5,6 @@ import dataclasses
 import os
 import posixpath
 import re
-import shlex
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 
 from gptmesh import ownership, storage
@@ -14,7 +13,7 @@ from gptmesh.data.readers.containers import JSON_LINES, READERS
 from gptmesh.data.readers.formats import ADVICE_BY_SUFFIX, format_suffix, has_rows, is_plain_text
 from gptmesh.data.readers.hub import README, declared_splits
 from gptmesh.data.token_files import MEGATRON_INDEX, TOKENS
-from gptmesh.errors import InputError
+from gptmesh.errors import InputError, setting
 from gptmesh.hub import HUB_PREFIX, HubDataset
 
 Inputs = str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
@@ -245,7 +244,7 @@ def _is_always_data(path: str) -> bool:
 def _is_token_file(path: str, entry: str) -> InputError:
     return InputError(
         f"{path}: holds token ids, which are read in place and not as text. Give "
-        f"--set {shlex.quote(f'datasets={entry}')} --set tokenizer=NAME instead, with the "
+        f"{setting('datasets', entry)} {setting('tokenizer', 'NAME')} instead, with the "
         "tokenizer that wrote them, such as gpt2."
     )
 
