@@ -12,8 +12,8 @@ import numpy as np
 
 from gptmesh.cluster.job import ONE_PROCESS
 from gptmesh.config import Config, read_config_values
+from gptmesh.config.loading import warn_of_unused_keys
 from gptmesh.config.schema import columns_given
-from gptmesh.config.unused import warn_of_unused_keys
 from gptmesh.data import Reading
 from gptmesh.data.readers.containers import Source, Table, without_nulls
 from gptmesh.errors import require_type, wrong_type

@@ -42,7 +42,7 @@ def wrong_type(name: str, value: object, wanted: str) -> InputError:
 
 
 @contextlib.contextmanager
-def command_line(*keys_with_flags: str) -> Iterator[None]:
+def naming_flags(*keys_with_flags: str) -> Iterator[None]:
     """Inside it, messages name flags. Anywhere else they name Python's arguments."""
     global _command_flags
     before, _command_flags = _command_flags, keys_with_flags

@@ -64,7 +64,7 @@ def test_advice_is_worded_for_its_caller():
         options = errors.option("new", True), errors.option("step", "best")
         return [*options, errors.setting("layout", None), errors.setting("chat_template", "FILE")]
 
-    with errors.command_line("chat_template"):
+    with errors.naming_flags("chat_template"):
         assert advice() == ["--new", "--step best", "--set layout=null", "--chat-template FILE"]
     assert advice() == ["new=True", 'step="best"', "layout=None", "chat_template=FILE"]
 

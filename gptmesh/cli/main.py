@@ -13,7 +13,7 @@ from collections.abc import Callable, Sequence
 from gptmesh import __version__, storage
 from gptmesh.cli import arguments, gpt_neo
 from gptmesh.cli.terminal import Parser, flush_or_discard, printable
-from gptmesh.errors import GptMeshError, InputError, command_line
+from gptmesh.errors import GptMeshError, InputError, naming_flags
 
 COMMANDS = (
     *("quickstart", "train", "eval", "predict", "chat", "prepare", "tokenizer"),
@@ -83,7 +83,7 @@ def _dispatch(words: Sequence[str] | None) -> int | None:
     _check_config_early(args)
     status = args.run(args)
     if getattr(args, "overrides", None):  # Only now, so that refused input gets one line.
-        from gptmesh.config.unused import warn_of_unused_keys
+        from gptmesh.config.loading import warn_of_unused_keys
 
         warn_of_unused_keys(args.command_name, args.overrides)
     return status
@@ -114,7 +114,7 @@ def run_command(command: Callable[[], int | None]) -> int:
     logger.addHandler(messages)
     logger.propagate = False
     try:
-        with command_line():
+        with naming_flags():
             status = command() or 0
         sys.stdout.flush()  # A result that cannot be written is a failure.
         return status

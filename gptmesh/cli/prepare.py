@@ -4,7 +4,7 @@ import argparse
 import os
 
 from gptmesh.cli import arguments, terminal
-from gptmesh.errors import InputError, command_line
+from gptmesh.errors import InputError, naming_flags
 
 HELP = "Turn text or conversations into a folder of TFRecords, for any context length."
 
@@ -85,8 +85,8 @@ def run(args: argparse.Namespace) -> None:
     given = parse_overrides([f"{key}={vars(args)[key]}" for key in keys if vars(args)[key]])
     config = Config(**given).replace(columns=arguments.columns(args))
     template = args.chat_template and read_text(args.chat_template)
-    recipe = Recipe(Reading.of(config), template, args.new_tokens, adds_own_markers=not template)
-    with command_line("chat_template"):
+    recipe = Recipe(Reading.of(config, new_tokens=args.new_tokens), template)
+    with naming_flags("chat_template"):
         made = prepare(args.inputs, args.output, tokenizer, args.eval_fraction, recipe)
     terminal.write(f"{args.output}: a vocabulary of {made.n_vocab:,}\n")
     noun = "document" if made.shape == "text" else made.shape.removesuffix("s")

@@ -4,9 +4,9 @@ from gptmesh.config.layout import DIMENSIONS
 from gptmesh.config.loading import (
     ConfigValues,
     load_config,
-    overlay,
     parse_overrides,
     read_config_values,
+    resolve,
     shipped_configs,
 )
 from gptmesh.config.run_folder import FORMAT_VERSION, is_run_folder, write_run_config
@@ -26,10 +26,10 @@ __all__ = [
     "DatasetRef",
     "is_run_folder",
     "load_config",
-    "overlay",
     "parse_overrides",
     "read_config_values",
     "read_json_object",
+    "resolve",
     "shipped_configs",
     "write_run_config",
 ]

@@ -1,18 +1,22 @@
-"""From a command's MODEL and `--set` flags to a `Config`."""
+"""From a command's MODEL, its `--set` flags and any stored model to a `Config`."""
 
 import dataclasses
 import json
+import logging
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from gptmesh import storage
+from gptmesh.config.keys.group import EVERY_COMMAND, Need
 from gptmesh.config.messages import show, suggest
 from gptmesh.config.run_folder import find_run, run_config_path, unpack_run_config
-from gptmesh.config.schema import Config, check_keys
+from gptmesh.config.schema import KEYS, Config, check_keys
 from gptmesh.config.syntax import read_json_object
 from gptmesh.errors import InputError, for_caller, option
+
+logger = logging.getLogger(__name__)
 
 _PACKAGE = Path(__file__).resolve().parents[1]
 # An installed package holds the shipped configs; a checkout has them beside the package.
@@ -35,8 +39,8 @@ class ConfigValues:
     values: dict[str, Any]
     overridden: frozenset[str]
     source: str
-    config_dir: str
-    is_run_folder: bool
+    config_dir: str | None = None
+    is_run_folder: bool = False
     checkpoint: str | None = None  # If MODEL names one of the run's.
 
     @property
@@ -44,9 +48,15 @@ class ConfigValues:
         """The run folder, which is needed before the whole config can be built."""
         return Config(model_path=self.values.get("model_path", ""), source=self.source).model_path
 
+    @property
+    def chosen(self) -> dict[str, Any]:
+        """The values that the user wrote, without those that a run folder stored."""
+        keys = self.overridden if self.is_run_folder else self.values
+        return {key: value for key, value in self.values.items() if key in keys}
+
     def build(self, **defaults: Any) -> Config:
         """The whole config. Given values win over `defaults`, and those over `Config`'s own."""
-        return Config.from_dict(overlay(defaults, self.values), self.source, self.config_dir)
+        return Config.from_dict(_overlay(defaults, self.values), self.source, self.config_dir)
 
     def for_planning(self, keep_mesh: bool) -> "ConfigValues":
         """Drops the layout if the config is invalid with it, since the planner replaces it."""
@@ -58,7 +68,63 @@ class ConfigValues:
         return self
 
 
-def overlay(inherited: dict[str, Any], given: dict[str, Any]) -> dict[str, Any]:
+def resolve(
+    given: ConfigValues,
+    stored: Mapping[str, Any],
+    purpose: Literal["fine-tune", "resume", "load"],
+    also_inherited: Collection[str] = (),
+) -> Config:
+    """The config for using a stored model, whose keys are `stored`.
+
+    From weakest to strongest: the defaults, the inherited keys, the config file and the overrides.
+    Training inherits the keys that say so. Loading inherits all but the mesh.
+    """
+    values = dict(given.values)
+    if purpose == "load":
+        inherited = KEYS.keys() - {"mesh_shape", "layout"}
+        # A run knows its context and data better than the file that it was started from.
+        outdated = {"n_ctx", "datasets"} - given.overridden
+        values = {key: value for key, value in given.chosen.items() if key not in outdated}
+    else:
+        inherited = {x for x in KEYS if KEYS[x].metadata["inherited_on"] in ("fine-tune", purpose)}
+    if values.get("n_vocab") is None:
+        values.pop("n_vocab", None)
+    # A run adds the ids of its new tokens to those that its config lists.
+    if purpose == "resume" and {*values.get("lora_token_ids", ())} <= {*stored["lora_token_ids"]}:
+        values.pop("lora_token_ids", None)
+    defaults = {key: stored[key] for key in (*inherited, *also_inherited) if key in stored}
+    return Config.from_dict(_overlay(defaults, values), given.source, given.config_dir)
+
+
+def keys_without_effect(
+    given: ConfigValues, config: Config, unmet: Collection[Need] = ()
+) -> Iterator[str]:
+    """A warning for each need of a chosen key that `config` does not meet, or that is `unmet`."""
+    idle: dict[Need, list[str]] = {}
+    chosen = given.chosen
+    for key, field in KEYS.items():
+        differs = chosen.get(key, field.default) != field.default
+        for need in field.metadata["needs"]:
+            is_set = key in given.overridden if need.overrides_only else differs
+            if is_set and (not need.is_met(config) if need.is_met else need in unmet):
+                idle.setdefault(need, []).append(f'"{key}"')
+    for need, names in idle.items():
+        verb = "have" if names[1:] else "has"
+        yield f"{', '.join(names)} {verb} no effect: that needs {need.what}."
+    weights = {ref.weight for ref in config.datasets}
+    if len(weights) > 1 and (config.dataset_mixing == "rotation" or config.reads_in_order):
+        yield 'The weights in "datasets" have no effect: the data sets are not drawn at random.'
+
+
+def warn_of_unused_keys(command: str, overrides: Sequence[str]) -> None:
+    if command not in EVERY_COMMAND.split():  # It trains, or it stores the keys for training.
+        return
+    for key in parse_overrides(overrides):
+        if command not in KEYS[key].metadata["used_by"]:
+            logger.warning('"%s" has no effect on %s.', key, command)
+
+
+def _overlay(inherited: dict[str, Any], given: dict[str, Any]) -> dict[str, Any]:
     """Overrides a stored model's keys with `given`. `moe_params` is merged setting by setting."""
     values = inherited | given
     if "moe_params" in inherited and "moe_params" in given:
@@ -93,7 +159,17 @@ def read_config_values(
     kept = check_keys({key: values[key] for key in values if key not in overridden}, path)
     if from_run and "moe_params" in values:
         kept |= check_keys({"moe_params": values["moe_params"]}, path)
-    given = overlay(kept, changes)
+    # Either of the two lengths, as an override, replaces the other one in the file.
+    if changes.get("train_epochs") and "train_steps" in changes:
+        where = for_caller("--set", "arguments")
+        raise InputError(
+            f'{where}: "train_epochs" stands in place of "train_steps". Give only one.'
+        )
+    if changes.get("train_epochs"):
+        kept.pop("train_steps", None)
+    elif "train_steps" in changes:
+        kept["train_epochs"] = None
+    given = _overlay(kept, changes)
     if not isinstance(model, str) and not given.get("model_path"):
         given["model_path"] = _DICT_MODEL_PATH
     return ConfigValues(

@@ -17,15 +17,12 @@ from gptmesh.config.layout import check_layout
 from gptmesh.config.validation import check_values
 from gptmesh.errors import InputError
 
-# Fixed within a run, but a fine-tuning run chooses its own whatever its source had.
-ADAPTER_KEYS = ("lora_rank", "lora_alpha", "lora_targets", "lora_token_ids", "train_embeddings")
-
 
 @dataclasses.dataclass(frozen=True)
 class Sources:
     """What the planner must know of the models that a config only names."""
 
-    start_fits_bfloat16: bool = False  # Whether that holds the first matrices exactly.
+    start_fits_bfloat16: bool = False  # The initial matrices lose nothing in bfloat16.
     teacher: "Config | None" = None
     teacher_fits_bfloat16: bool = False
 
@@ -43,6 +40,7 @@ class Config(RunKeys, MeshKeys, DataKeys, OptimizerKeys, ModelKeys):
         values["model_path"] = self.model_path or f"runs/{_config_name(self.source)}"
         for key, value in values.items():
             object.__setattr__(self, key, value)
+        self._check_needs()
         self._check_model()
         self._check_optimizer()
         self._check_data()
@@ -79,6 +77,15 @@ class Config(RunKeys, MeshKeys, DataKeys, OptimizerKeys, ModelKeys):
         }
         return sizes | ({"experts": self.moe_params.moe_num_experts} if self.moe_layers else {})
 
+    def _check_needs(self) -> None:
+        for key, field in KEYS.items():
+            for need in field.metadata["needs"]:
+                is_set = getattr(self, key) not in (field.default, 0)  # 0 turns a key off.
+                if need.refuses and is_set and not need.is_met(self):
+                    self._refuse(
+                        f'"{key}" has no effect without {need.what}. Set both, or neither.'
+                    )
+
     def _check_across_groups(self) -> None:
         if self.eos_id is not None and self.n_vocab is not None and self.eos_id >= self.n_vocab:
             self._refuse(
@@ -102,6 +109,8 @@ KEYS = {field.name: field for field in dataclasses.fields(Config) if field.metad
 # The keys that fix what the weights are and what they compute, adapters aside.
 SHAPE_KEYS = tuple(key for key, field in KEYS.items() if field.metadata.get("of_model"))
 TUNABLE_KEYS = tuple(key for key in SHAPE_KEYS if KEYS[key].metadata["tunable"])
+# Fixed within a run, but a fine-tuning run chooses its own whatever its source had.
+ADAPTER_KEYS = ("lora_rank", "lora_alpha", "lora_targets", "lora_token_ids", "train_embeddings")
 _ANNOTATIONS: dict[str, Any] = {key: field.type for key, field in KEYS.items()}
 
 

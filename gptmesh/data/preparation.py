@@ -5,7 +5,7 @@ import contextlib
 import dataclasses
 import itertools
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import Any, cast
 
 from tqdm import tqdm
@@ -48,8 +48,9 @@ class Recipe:
 
     reading: Reading = dataclasses.field(default_factory=Reading)
     chat_template: str | None = None  # A template's text.
-    new_tokens: Sequence[str] = ()
-    adds_own_markers: bool = False  # Those of the tokenizer's own template, for conversations.
+    adds_tokens: bool = (
+        True  # Whether the tokenizer gains the new tokens and markers that it lacks.
+    )
     to_score: bool = False  # A data set's folder gives a held-out split, not its training split.
 
 
@@ -131,7 +132,7 @@ def prepare_once(
         wanted = _describe_source(files, chosen, eval_fraction)
         if "chat_template" in made_from:
             wanted["chat_template"] = template_digest(chosen)
-        if is_outdated:  # It recorded less of how its rows were read, in other words.
+        if is_outdated:  # Older formats recorded fewer settings, under other names.
             wanted["text_key"] = files.reading.columns.get("text", "text")
             wanted |= {"preferred_shape": "preferences"} if files.reading.wants_pairs else {}
             wanted = {key: value for key, value in wanted.items() if key in made_from}
@@ -158,27 +159,40 @@ def discard_prepared(folder: str) -> None:
 
 
 def _open(inputs: Data, tokenizer: str | Tokenizer, recipe: Recipe) -> tuple[DataFiles, Tokenizer]:
+    reading, template = recipe.reading, recipe.chat_template
+
     def completed(given: str | Tokenizer) -> Tokenizer:
         loaded = load_tokenizer(given) if isinstance(given, str) else given
-        return with_new_tokens(loaded, recipe.chat_template, recipe.new_tokens)
+        if recipe.adds_tokens:
+            return with_new_tokens(loaded, template, reading.new_tokens)
+        return loaded if template is None else loaded.with_chat_template(template)
 
     # The characters are known only once the files are read, which needs the template.
     chosen = completed("bytes" if tokenizer == "chars" else tokenizer)
-    reading = dataclasses.replace(recipe.reading, new_tokens=recipe.new_tokens)
     files = DataFiles(inputs, reading, chosen, recipe.to_score)
+    has_own_template = template is None and chosen.has_chat_template
     if (
-        recipe.adds_own_markers
-        and next(files.entries()).shape == "conversations"
-        and chosen.has_chat_template
+        recipe.adds_tokens
+        and has_own_template
+        and _teaches_template(files)
+        and (markers := missing_markers(chosen))
     ):
-        chosen = with_new_tokens(chosen, None, missing_markers(chosen))
+        chosen = with_new_tokens(chosen, None, markers)
+        files = DataFiles(inputs, reading, chosen, recipe.to_score)
     if tokenizer == "chars":
         with _progress_bar(files, "characters"):
             blocks = (
                 x for entry in files.entries(files.main + files.validation) for x in entry.whole()
             )
-            chosen = completed(chars_tokenizer(itertools.chain(recipe.chat_template or "", blocks)))
+            chosen = completed(chars_tokenizer(itertools.chain(template or "", blocks)))
     return files, chosen
+
+
+def _teaches_template(files: DataFiles) -> bool:
+    """Conversations do, and so does text that has been through the template already."""
+    shape = next(files.entries()).shape
+    is_formatted = bool(files.reading.special_tokens_in_text) and shape != "preferences"
+    return shape == "conversations" or is_formatted
 
 
 def _describe_source(files: DataFiles, tokenizer: Tokenizer, fraction: float) -> dict[str, Any]:

@@ -39,14 +39,19 @@ class Pretrained:
     tokenizer: Tokenizer
 
 
-def open_hf_model(model: str | ModelSource, tokenizer_files: Locate | None = None) -> Pretrained:
-    """Checks the model's config, tokenizer and tensor shapes. Weights are read on demand."""
+def open_hf_model(
+    model: str | ModelSource, tokenizer_files: Locate | None = None, grown_vocab: int = 0
+) -> Pretrained:
+    """Checks the model's config, tokenizer and tensor shapes. Weights are read on demand.
+
+    With adapters that have added tokens, the tokenizer may have up to `grown_vocab` ids.
+    """
     source = ModelSource(model) if isinstance(model, str) else model
     settings = read_json_object(source.config_path)
     family, theirs = from_hf_config(settings, source.config_path)
     # The tokenizer comes first, so that a model that we cannot use is not downloaded.
     assert theirs.n_vocab is not None
-    tokenizer = source.tokenizer(theirs.n_vocab, theirs.n_ctx, tokenizer_files)
+    tokenizer = source.tokenizer(max(theirs.n_vocab, grown_vocab), theirs.n_ctx, tokenizer_files)
     tensors, files = hf_tensors(family, theirs), TensorFiles(_weight_files(source))
     stored_names = _match_tensors(tensors, files, family.prefix, head_name(family), source.name)
     holders = collections.defaultdict(list)  # One tensor for a weight, or one for each expert.

@@ -21,7 +21,6 @@ class ModelSource:
 
     def __init__(self, name_or_folder: str) -> None:
         self.name = self.folder = name_or_folder
-        self.grown_vocab = 0  # Adapters may have grown its tables to this many ids.
         self._commit: str | None = None
         self._hub = HubModel(self.name, "no such folder")
         if storage.is_remote(self.name):
@@ -88,7 +87,7 @@ class ModelSource:
 
     def tokenizer(self, n_vocab: int, n_ctx: int, files: Locate | None = None) -> Tokenizer:
         """The tokenizer of a model of that size, with all that an export writes back."""
-        fetch, n_vocab = functools.cache(files or self.fetch), max(n_vocab, self.grown_vocab)
+        fetch = functools.cache(files or self.fetch)
         if not (fetch("tokenizer.json") or (fetch("vocab.json") and fetch("merges.txt"))):
             raise self.missing("tokenizer.json", "Save the model's tokenizer beside its weights.")
         try:

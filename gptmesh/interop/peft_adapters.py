@@ -94,8 +94,7 @@ def open_adapters(source: ModelSource) -> Pretrained:
         raise source.missing(ADAPTER_FILE, "Pickled adapters are never loaded: convert them.")
     files, of_base = TensorFiles([path]), read_json_object(base.config_path)
     tables = StoredTables(settings, files, *from_hf_config(of_base, base.config_path))
-    base.grown_vocab = tables.n_vocab
-    pretrained = open_hf_model(base, source.tokenizer_files(base))
+    pretrained = open_hf_model(base, source.tokenizer_files(base), tables.n_vocab)
     plain = Config.from_dict(pretrained.values, base.name)
     family, theirs = choose_family(plain)
     modules, frozen = _modules(family, theirs), GrownWeights(pretrained.weights, tables.n_vocab, {})

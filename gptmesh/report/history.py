@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from gptmesh import storage
-from gptmesh.config.keys.run import higher_is_better
+from gptmesh.config.keys.run import SIZE_METRICS, higher_is_better
 from gptmesh.config.run_folder import best_steps
 from gptmesh.errors import InputError
 
@@ -44,7 +44,7 @@ class History:
     def comparable(self, metric: str) -> Series:
         """The metric at the validations that scored the same data as its last one."""
         series = self.eval.get(metric, [])
-        sizes = [dict(self.eval.get(name, [])) for name in ("tokens", "bytes", "lambada_passages")]
+        sizes = [dict(self.eval.get(name, [])) for name in SIZE_METRICS]
         return [x for x in series if all(n.get(x[0]) == n.get(series[-1][0]) for n in sizes)]
 
     def last_metrics(self, step: int) -> dict[str, float]:

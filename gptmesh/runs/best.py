@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterable, Mapping
 from gptmesh import ownership, storage
 from gptmesh.cluster.job import Job
 from gptmesh.config import Config
+from gptmesh.config.keys.run import SIZE_METRICS
 from gptmesh.errors import InputError
 from gptmesh.runs.checkpoint import (
     Checkpoint,
@@ -38,7 +39,7 @@ def chosen_metric(config: Config, metrics: Mapping[str, float]) -> float:
 
 def basis(config: Config, metrics: Mapping[str, float]) -> list[float | str | None]:
     """What must be equal for two evaluations to be compared: the metric, and what was scored."""
-    return [config.best_metric, *map(metrics.get, ("tokens", "bytes", "lambada_passages"))]
+    return [config.best_metric, *map(metrics.get, SIZE_METRICS)]
 
 
 def improves(config: Config, value: float, best: float | None, by: float = 0.0) -> bool:

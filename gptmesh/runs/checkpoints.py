@@ -3,6 +3,7 @@
 import contextlib
 import logging
 import re
+from collections.abc import Iterator
 
 from gptmesh import ownership, storage
 from gptmesh.cluster.job import Job
@@ -34,6 +35,12 @@ class Checkpoints:
         if self._name == "best":
             return best_steps(self._model_path)
         return list(filter(self.is_finished, self.begun_steps()))
+
+    def readable(self) -> Iterator[Checkpoint]:
+        """Those whose manifests read, newest first. Their arrays are not verified."""
+        for step in reversed(self.steps()):
+            with contextlib.suppress(DamagedCheckpoint):
+                yield Checkpoint(self.path(step))
 
     def verified(self, step: int, job: Job, weights_only: bool = False) -> Checkpoint:
         """The job's processes each check a share of it, and come to one verdict."""

@@ -50,10 +50,16 @@ def has_datasets(config: Config) -> bool:
     return bool(config.datasets or storage.list_dir(text_folder(config.model_path)))
 
 
+def with_own_text(config: Config) -> Config:
+    """If it names no data sets, a copy that names the text prepared inside its run folder."""
+    if config.datasets or not has_datasets(config):
+        return config
+    return config.replace(datasets=[text_folder(config.model_path)])
+
+
 def open_run_corpus(config: Config, eval_only: bool = False, order: int = DATA_ORDER) -> Corpus:
     """The config's data sets or, without any, the text that was prepared inside the run folder."""
-    if not config.datasets and has_datasets(config):
-        config = config.replace(datasets=[text_folder(config.model_path)])
+    config = with_own_text(config)
     own = [] if eval_only else [storage.join(config.model_path, INDEXES)]
     validation = validation_folder(config.model_path)
     given = validation if has_own_validation(config.model_path) else None
@@ -122,7 +128,7 @@ def _not_appearing(folder: str, names: Sequence[str]) -> list[str]:
 def require_usable(
     folder: str, also: Collection[str] = (), apart_from: Collection[str] = ()
 ) -> None:
-    """A run begins only where none of its names is taken, so all that later has one is its own."""
+    """A new run needs all its file names free, so that it can later treat them as its own."""
     if storage.kind(folder) and not storage.is_dir(folder):
         what = "a file" if storage.exists(folder) else "a link that leads nowhere"
         raise InputError(f'{folder}: is {what}. Set "model_path" to a folder.')
@@ -155,7 +161,7 @@ def _is_taken(folder: str, name: str) -> bool:
 def claimed(folder: str, new: bool, keep_text: bool, is_named: bool = False) -> Iterator[None]:
     """Holds the folder's lock. `new` moves its run aside, and back if the new one never starts.
 
-    A folder that `is_named` as the run may have no more of one than a config.
+    `is_named` says that the user gave this folder as MODEL, so it may hold a config.json already.
     """
     aside = _move_aside(folder) if new and is_claimed(folder) else None
     # A file called "checkpoint" marks TensorFlow's checkpoints.

@@ -84,12 +84,7 @@ class FrozenBase:
         return True
 
     def _is_needed(self) -> bool:
-        checkpoints = Checkpoints(self._config.model_path)
-        for step in checkpoints.steps():
-            with contextlib.suppress(DamagedCheckpoint):
-                if Checkpoint(checkpoints.path(step)).has_base:
-                    return True
-        return False
+        return any(x.has_base for x in Checkpoints(self._config.model_path).readable())
 
     def _write(self, pieces: Iterable[Piece]) -> int:
         write_checkpoint(

@@ -74,7 +74,7 @@ def join_and_open(model: str, overrides: Sequence[str], step: Step) -> tuple[Job
     chosen, own = parse_overrides(overrides), {}
     if is_ours(model):
         given = read_config_values(model, overrides)
-        chosen = chosen if given.is_run_folder else given.values
+        chosen = given.chosen
         if "mesh_shape" not in chosen and is_run_folder(given.model_path):
             trained = load_config(given.model_path)
             if can_share(trained.mesh_axes, processes):

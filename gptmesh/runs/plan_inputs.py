@@ -8,13 +8,13 @@ from typing import Literal
 import numpy as np
 
 from gptmesh.config import (
-    SHAPE_KEYS,
     Config,
     ConfigValues,
     is_run_folder,
     load_config,
     read_config_values,
     read_json_object,
+    resolve,
 )
 from gptmesh.config.layout import parse_mesh_shape
 from gptmesh.config.schema import Sources
@@ -35,18 +35,16 @@ _BYTE_VOCABULARY, _GPT2_VOCABULARY = 257, 50257
 def config_to_plan(given: ConfigValues, warn: bool = True) -> Config:
     init_from = None if given.is_run_folder else given.values.get("init_from")
     source, narrow = _described(init_from) if init_from else (None, False)
-    config = given.build(**{key: getattr(source, key) for key in SHAPE_KEYS if source})
+    config = resolve(given, vars(source) if source else {}, "fine-tune")
     if given.is_run_folder:
         config = config.replace(sources=sources_of_run(config))
     else:
         teacher = _described(config.teacher) if config.teacher else ()
         config = config.replace(sources=Sources(narrow, *teacher))
-    if given.is_run_folder or "train_steps" in given.overridden:  # The steps are known.
+    if "train_epochs" not in given.chosen:  # A run has stored the steps that its epochs come to.
         config = config.replace(train_epochs=None)
     if config.n_vocab is not None:
         return config
-    if source:
-        return config.replace(n_vocab=source.n_vocab)
     by_character = not config.datasets and config.tokenizer in ("bytes", "chars")
     n_vocab, whose = (_BYTE_VOCABULARY, "bytes") if by_character else (_GPT2_VOCABULARY, "GPT-2")
     if warn:
@@ -61,11 +59,11 @@ def config_to_plan(given: ConfigValues, warn: bool = True) -> Config:
 def gpus_to_start_on(
     given: ConfigValues, visible: int, auto: Literal["layout", "mesh"] | None, new: bool
 ) -> int:
-    """From the config alone, before any data is read. A given mesh may exceed `visible`."""
+    """How many, from the config alone. It exceeds `visible` if a mesh that was asked for does."""
     if auto:
         given = given.for_planning(keep_mesh=auto == "layout")
     shape, folder = given.values.get("mesh_shape"), given.model_path
-    is_stored = given.is_run_folder and "mesh_shape" not in given.overridden
+    is_stored = "mesh_shape" not in given.chosen
     if "mesh_shape" not in given.values and not new and is_run_folder(folder):
         shape, is_stored = load_config(folder).mesh_shape, True
     count = math.prod(parse_mesh_shape(shape, given.source).values())
@@ -98,14 +96,11 @@ def matrices_fit_bfloat16(config: Config, weights: Weights) -> bool:
 
 
 def _newest(checkpoints: Checkpoints) -> Checkpoint | None:
-    for step in reversed(checkpoints.steps()):
-        with contextlib.suppress(DamagedCheckpoint):
-            return Checkpoint(checkpoints.path(step))
-    return None
+    return next(checkpoints.readable(), None)
 
 
 def _described(model: str) -> tuple[Config, bool]:
-    """A model's config, and whether bfloat16 holds its matrices. Merging adapters ends that."""
+    """A model's config, and whether its matrices fit bfloat16, which merged adapters do not."""
     if is_ours(model):
         folder = read_config_values(model).model_path
         config, stored = load_config(folder), _newest(Checkpoints(folder))

@@ -15,10 +15,11 @@ from gptmesh.config import (
     SHAPE_KEYS,
     TUNABLE_KEYS,
     Config,
+    ConfigValues,
     is_run_folder,
-    overlay,
     parse_overrides,
     read_config_values,
+    resolve,
     shipped_configs,
 )
 from gptmesh.errors import InputError, option
@@ -28,7 +29,7 @@ from gptmesh.model.initial import InitialWeights
 from gptmesh.model.new_rows import with_new_rows
 from gptmesh.model.stacking import stack_adapters
 from gptmesh.model.weights import Weights, weight_specs
-from gptmesh.runs.checkpoint import Checkpoint, DamagedCheckpoint, Snapshot
+from gptmesh.runs.checkpoint import Checkpoint, Snapshot
 from gptmesh.runs.checkpoints import Checkpoints
 from gptmesh.text_files import read_text
 from gptmesh.tokenizer import Tokenizer
@@ -47,6 +48,10 @@ class StoredModel:
     snapshot: Snapshot
     overridden: frozenset[str] = frozenset()  # The keys that the user set on opening it.
 
+    @classmethod
+    def of(cls, checkpoint: Checkpoint) -> "StoredModel":
+        return cls(checkpoint.config, checkpoint.tokenizer(), checkpoint.snapshot())
+
     @property
     def step(self) -> int | None:
         """None for a model that came from elsewhere, and was not trained here."""
@@ -59,7 +64,7 @@ class StoredModel:
         return StoredModel(config, self.tokenizer, Snapshot(weights, self.snapshot.step))
 
     def with_tokenizer(self, tokenizer: Tokenizer) -> "StoredModel":
-        """With first rows for the tokens that it adds, in larger tables if none are spare."""
+        """With initial rows for the tokens that it adds. The tables grow if none are spare."""
         own = self.tokenizer
         if own is None or tokenizer.n_vocab <= own.n_vocab:
             return dataclasses.replace(self, tokenizer=tokenizer)
@@ -96,7 +101,7 @@ class StoredModel:
 
 
 def _on_first_base(config: Config, snapshot: Snapshot) -> tuple[Config, Weights]:
-    """With the adapters that its base had merged into it, and so on down, as adapters again."""
+    """Follows `init_from` to a base without adapters, and stacks all the adapters on that."""
     weights, step, seen = snapshot.weights, snapshot.memory.get(SOURCE_STEP), set()
     while config.lora_rank and (name := config.init_from) and name not in seen:
         seen.add(name)
@@ -104,7 +109,7 @@ def _on_first_base(config: Config, snapshot: Snapshot) -> tuple[Config, Weights]
             # Rounded weights cannot tell one checkpoint from the next.
             if config.rounds_weights and lower.snapshot.step != step:
                 continue
-            # Another machine may have merged them to other last bits.
+            # The tolerance allows for a merge that another machine rounded differently.
             if not other_base_weight(config, weights, lower.merged().snapshot.weights, 1e-6):
                 below, step = lower.snapshot.weights, lower.snapshot.memory.get(SOURCE_STEP)
                 config, weights = stack_adapters(lower.config, below, config, weights)
@@ -123,10 +128,8 @@ def _with_adapters(model: str) -> Iterator[StoredModel]:
             return
         config = run_config(model, ())
         for kept in (Checkpoints(config.model_path), Checkpoints(config.model_path, "best")):
-            for step in reversed(kept.steps() if config.lora_rank else []):
-                with contextlib.suppress(DamagedCheckpoint):
-                    checkpoint = Checkpoint(kept.path(step))
-                    yield StoredModel(checkpoint.config, None, checkpoint.snapshot())
+            for checkpoint in kept.readable() if config.lora_rank else ():
+                yield StoredModel(checkpoint.config, None, checkpoint.snapshot())
 
 
 def open_model(
@@ -135,10 +138,8 @@ def open_model(
     """A model to evaluate, sample or export. A run's own mesh is dropped unless asked for."""
     overridden = frozenset(parse_overrides(overrides))
     if is_ours(model):
-        config, named = (
-            run_config(model, overrides),
-            read_config_values(model, overrides).checkpoint,
-        )
+        config = run_config(model, overrides)
+        named = read_config_values(model, overrides).checkpoint
         if named and step not in ("latest", named):
             raise InputError(f"{model}: names a checkpoint already. Drop {option('step')}.")
         kind, _, number = (named or "").partition("/step-")
@@ -166,14 +167,7 @@ def run_config(model: str, overrides: Sequence[str]) -> Config:
     if not is_run_folder(folder):
         raise InputError(f'{folder}: holds no run. Train {model} first, or correct "model_path".')
     stored = read_config_values(folder)
-    # The run's stored config wins over the file that it was started from.
-    chosen = {
-        key: value
-        for key, value in given.values.items()
-        if key in given.overridden or not (given.is_run_folder or key in ("n_ctx", "datasets"))
-    }
-    values = overlay(stored.values | {"mesh_shape": None, "layout": None}, chosen)
-    return Config.from_dict(values, given.source, stored.config_dir)
+    return resolve(dataclasses.replace(given, config_dir=stored.config_dir), stored.values, "load")
 
 
 def choose_checkpoint(model_path: str, step: Step, job: Job) -> Checkpoint:
@@ -218,7 +212,7 @@ def require_same_shape(
     has_positions = config.n_ctx < trained.n_ctx or config.rotary_emb
     changed = []
     for key in keys:
-        # A null key means another size only because of a key that is itself reported.
+        # Skip derived sizes: the key that they follow from is compared too.
         same_value = getattr(config, key) == getattr(trained, key)
         if same_value or config.meaning(key) == trained.meaning(key):
             continue
@@ -250,6 +244,7 @@ def check_shapes(config: Config, weights: Weights) -> None:
 
 
 def is_ours(model: str) -> bool:
+    """Whether MODEL names a run or a config, and not a Hugging Face model."""
     if storage.is_dir(model):
         theirs = (storage.join(model, name) for name in ("config.json", "adapter_config.json"))
         return is_run_folder(model) or not any(map(storage.exists, theirs))
@@ -274,6 +269,6 @@ def _open_hugging_face(name: str, overrides: Sequence[str], step: Step) -> Store
         raise InputError(
             f"{name}: is a Hugging Face model, which has no steps. Drop {option('step')}."
         )
-    config = Config.from_dict(overlay(pretrained.values, changes), name)
+    config = resolve(ConfigValues(changes, frozenset(changes), name), pretrained.values, "load")
     require_same_shape(config, Config.from_dict(pretrained.values), name)
     return StoredModel(config, pretrained.tokenizer, Snapshot(pretrained.weights))

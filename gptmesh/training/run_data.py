@@ -1,58 +1,154 @@
-"""Prepares the files of --data and --eval-data inside the run folder."""
+"""A run's data and tokenizer: preparing raw files, and giving the model their new tokens."""
 
-import dataclasses
-from collections.abc import Sequence
+import logging
+from collections.abc import Callable, Iterable, Sequence
+from typing import NamedTuple
 
 from gptmesh import storage
 from gptmesh.cluster.job import Job
 from gptmesh.config import Config, read_json_object
-from gptmesh.data import Reading, Recipe, prepare_once
+from gptmesh.data import Corpus, Reading, Recipe, order_of, prepare_once
 from gptmesh.data.datasets import find_datasets
 from gptmesh.data.manifest import MANIFEST, parse_manifest
 from gptmesh.data.preparation import discard_prepared
 from gptmesh.data.readers.containers import Source
 from gptmesh.data.vocabulary import Vocabulary
 from gptmesh.errors import InputError, option
-from gptmesh.runs.folder import has_datasets, has_own_validation, text_folder, validation_folder
-from gptmesh.runs.sources import StoredModel
-from gptmesh.tokenizer import Tokenizer
+from gptmesh.model.new_rows import output_table, untrained_ids, with_closing_rows
+from gptmesh.runs.checkpoint import Checkpoint, Snapshot
+from gptmesh.runs.folder import (
+    has_datasets,
+    has_own_validation,
+    open_run_corpus,
+    text_folder,
+    validation_folder,
+    with_own_text,
+)
+from gptmesh.runs.sources import StoredModel, require_same_shape
+from gptmesh.text_files import read_text
+from gptmesh.tokenizer import Tokenizer, load_tokenizer
+from gptmesh.tokenizer.chat import ChatTemplate
+from gptmesh.tokenizer.new_tokens import marker_ids
+from gptmesh.waiting import waiting
+
+logger = logging.getLogger(__name__)
+
+_MOST_SHOWN = 8
 
 
-def prepare_run_data(
+class RunData(NamedTuple):
+    config: Config  # With the keys that the data decides.
+    corpus: Corpus
+    tokenizer: Tokenizer | None
+    source: StoredModel | None  # With rows for the new tokens.
+    note_on_tokens: str
+
+
+def open_run_data(
     job: Job,
-    data: Sequence[Source],
-    eval_data: Sequence[Source],
     config: Config,
     source: StoredModel | None,
-    template: str | None,
-    resuming: bool,
+    data: Sequence[Source],
+    eval_data: Sequence[Source],
+    resumed: Checkpoint | None,
+) -> RunData:
+    """Only preparing data adds tokens. A new run adopts them, and a resumed one has them."""
+    template, original = _chat_template(config, resumed), source
+    reading = Reading.of(config, new_tokens=config.new_tokens)
+    if data:
+        recipe = Recipe(reading, template, adds_tokens=not resumed)
+        _prepare_text(job, config, source, data, recipe, bool(eval_data), bool(resumed))
+    if source:
+        source = _with_run_tokenizer(source, config, template, bool(resumed))
+        if original and config.n_vocab == original.config.n_vocab:
+            config = config.replace(n_vocab=source.config.n_vocab)
+        where = config.init_from or config.model_path
+        require_same_shape(config, source.config, where, keys=["n_vocab"])
+    if eval_data:
+        encoder = (source and source.tokenizer) or _tokenizer_of_data(config)
+        recipe = Recipe(reading, template, adds_tokens=False, to_score=True)
+        folder = validation_folder(config.model_path)
+        _prepare_in_job(
+            job,
+            lambda replace: prepare_once(eval_data, folder, encoder, 0.0, recipe, replace=replace),
+            bool(resumed),
+        )
+    with job.chief_first():
+        corpus = open_run_corpus(config, order=order_of(resumed.memory if resumed else {}))
+    tokenizer = _settle_tokenizer(corpus, source)
+    _require_new_tokens(config, tokenizer, bool(resumed))
+    rows = _Rows(set(), set())
+    if tokenizer:
+        tokenizer = tokenizer if template is None else tokenizer.with_chat_template(template)
+        tokenizer = corpus.with_own_template(tokenizer)
+        corpus.require_variables(config.chat_template_kwargs.to_json())
+    if tokenizer and not resumed:
+        in_text = bool(tokenizer.has_chat_template and config.special_tokens_in_text)
+        rows = _choose_rows(config, tokenizer, original, corpus.uses_template or in_text)
+    trains_rows = config.lora_rank and not config.train_embeddings
+    settled = config.replace(
+        n_vocab=config.n_vocab or corpus.n_vocab,
+        eos_id=corpus.eos_id,
+        lora_token_ids=[*config.lora_token_ids, *(rows.trained if trains_rows else ())],
+        # Left on for examples alone, it would make an export cut their turns apart.
+        mask_documents=config.mask_documents and corpus.has_text,
+        train_steps=corpus.steps_for(config.train_epochs)
+        if config.train_epochs
+        else config.train_steps,
+    )
+    note = _note_on_tokens(settled, tokenizer, original, rows) if tokenizer and not resumed else ""
+    source = source and _with_restarted_rows(source, rows.restarted)
+    return RunData(settled, corpus, tokenizer, source, note)
+
+
+def _chat_template(config: Config, resumed: Checkpoint | None) -> str | None:
+    """The text of the key's file. A resumed run has its own copy, and the file may be gone."""
+    if config.chat_template is None:
+        return None
+    if resumed and resumed.config.chat_template == config.chat_template:
+        return None
+    return read_text(config.chat_template)
+
+
+def _prepare_text(
+    job: Job,
+    config: Config,
+    source: StoredModel | None,
+    data: Sequence[Source],
+    recipe: Recipe,
+    has_eval_data: bool,
+    resumes: bool,
 ) -> None:
-    """The chief prepares it, and the others check theirs against the result."""
-    folder, own_tokenizer = config.model_path, source.tokenizer if source else None
-    recipe = Recipe(Reading.of(config), template, config.new_tokens)
+    folder, tokenizer = config.model_path, (source and source.tokenizer) or config.tokenizer
 
     def prepare(replace: bool) -> None:
-        if data:
-            fraction = 0.0 if eval_data else config.eval_fraction
-            if not replace and (eval_data or has_own_validation(folder)):
-                fraction = _share_held_out(config)
-            tokenizer = own_tokenizer or config.tokenizer
-            prepare_once(data, text_folder(folder), tokenizer, fraction, recipe, replace=replace)
-        if eval_data:
-            of_data = own_tokenizer or _tokenizer_of_data(config)
-            place = validation_folder(folder)
-            to_score = dataclasses.replace(recipe, to_score=True)
-            prepare_once(eval_data, place, of_data, 0.0, to_score, replace=replace)
-        elif replace:  # It is from an attempt with other data.
+        fraction = 0.0 if has_eval_data else config.eval_fraction
+        if not replace and (has_eval_data or has_own_validation(folder)):
+            fraction = _share_held_out(config)
+        prepare_once(data, text_folder(folder), tokenizer, fraction, recipe, replace=replace)
+        if replace and not has_eval_data:  # An earlier attempt may have had some.
             discard_prepared(validation_folder(folder))
 
-    job.from_chief("the text", lambda: prepare(replace=not resuming))
+    _prepare_in_job(job, prepare, resumes)
+
+
+def _prepare_in_job(job: Job, prepare: Callable[[bool], object], resumes: bool) -> None:
+    """The chief prepares the files, and the other ranks check theirs against the result.
+
+    `prepare` is told whether it may replace what was prepared from other files.
+    """
+
+    def as_chief() -> None:
+        prepare(not resumes)
+
     differs = False
-    if not job.is_chief:
-        try:
-            prepare(replace=False)
-        except InputError:
-            differs = True
+    with waiting("Checking the text" if resumes else "Preparing the text"):
+        job.from_chief("the text", as_chief)
+        if not job.is_chief:
+            try:
+                prepare(False)
+            except InputError:
+                differs = True
     if job.anyone(differs):
         raise InputError(f"the processes differ in their data. Give all the same {option('data')}.")
 
@@ -68,12 +164,143 @@ def _share_held_out(config: Config) -> float:
 def _tokenizer_of_data(config: Config) -> Tokenizer:
     if not has_datasets(config):
         raise InputError(f'there is no data. Give text with {option("data")}, or set "datasets".')
-    if not config.datasets:
-        config = config.replace(datasets=[text_folder(config.model_path)])
-    datasets = find_datasets(config, need_train=False)
+    datasets = find_datasets(with_own_text(config), need_train=False)
     if tokenizer := Vocabulary(datasets, config.n_vocab, config.eos_id).tokenizer:
         return tokenizer
     raise InputError(
         f"{datasets[0].origin}: names no tokenizer to encode {option('eval_data')}. "
         'Set "tokenizer_path".'
     )
+
+
+def _settle_tokenizer(corpus: Corpus, source: StoredModel | None) -> Tokenizer | None:
+    own = source.tokenizer if source else None
+    try:
+        of_data = corpus.tokenizer
+    except InputError as error:
+        if own is None:
+            logger.warning("%s Training goes on, with no samples or bits per byte.", error)
+        return own
+    if own and of_data and own.fingerprint != of_data.fingerprint:
+        if not own.agrees_with(of_data):
+            raise _another_tokenizer()
+        logger.warning(
+            "The data's tokenizer has %d ids and the model's %d, since they differ in their added "
+            "tokens. The model's is used.",
+            *(of_data.n_vocab, own.n_vocab),
+        )
+    return own or of_data
+
+
+def _with_run_tokenizer(
+    source: StoredModel, config: Config, template: str | None, resumes: bool
+) -> StoredModel:
+    if (tokenizer := source.tokenizer) is None:
+        return source
+    if not resumes:
+        tokenizer = _with_tokens_of_data(tokenizer, config)
+    if template is not None:
+        tokenizer = tokenizer.with_chat_template(template)
+    return source.with_tokenizer(tokenizer)
+
+
+def _with_tokens_of_data(own: Tokenizer, config: Config) -> Tokenizer:
+    for dataset in find_datasets(with_own_text(config), need_train=False):
+        if dataset.manifest and dataset.manifest.n_vocab > own.n_vocab:
+            theirs = load_tokenizer(str(dataset.tokenizer), dataset.eos_id)
+            if not own.agrees_with(theirs):
+                raise _another_tokenizer()
+            added = sorted(theirs.added_tokens().items())
+            own = own.with_tokens([token for i, token in added if i >= own.n_vocab])
+            # The template says which new token closes a turn, and so how its row starts.
+            template = theirs.settings.tokenizer_config.get("chat_template")
+            if isinstance(template, str) and not own.has_chat_template:
+                own = own.with_chat_template(template)
+            elif "chat_template" in dataset.manifest.source and not config.chat_template:
+                own = own.with_chat_template()
+    return own
+
+
+def _another_tokenizer() -> InputError:
+    return InputError(
+        "The data was prepared with another tokenizer than the model's. Prepare it with "
+        f"the model's tokenizer, or give the text itself with {option('data')}."
+    )
+
+
+def _require_new_tokens(config: Config, tokenizer: Tokenizer | None, resumes: bool) -> None:
+    for name in config.new_tokens:
+        if tokenizer is None or tokenizer.id_of(name) not in tokenizer.added_tokens():
+            fault = (
+                'the run began without it. Start another run with this one as "init_from"'
+                if resumes
+                else "the data was prepared without it. Use `gptmesh prepare --new-tokens`, or "
+                f"give the text with {option('data')}"
+            )
+            raise InputError(f'{config.source}: "new_tokens" holds {name!r}, but {fault}.')
+
+
+def _named_ids(config: Config, tokenizer: Tokenizer) -> set[int]:
+    return {i for i, x in tokenizer.added_tokens().items() if x.content in config.new_tokens}
+
+
+class _Rows(NamedTuple):
+    """Ids of rows in the token tables."""
+
+    trained: set[int]  # Beside adapters.
+    restarted: set[int]  # Closing tokens that the source has, and never learned to write.
+
+
+def _choose_rows(
+    config: Config, tokenizer: Tokenizer, source: StoredModel | None, uses_template: bool
+) -> _Rows:
+    """Trains new tokens, and all the template's markers if the model has not learned one."""
+    ids = _named_ids(config, tokenizer)
+    if source is None or (own := source.tokenizer) is None:
+        return _Rows(ids, set())
+    ids.update(range(own.n_vocab, tokenizer.n_vocab))
+    if not uses_template or not (markers := marker_ids(tokenizer)):
+        return _Rows(ids, set())
+    weights, held = source.merged().snapshot.weights, {i for i in markers if i < own.n_vocab}
+    # Of the markers, a model predicts only the closing ones, so only their output rows matter.
+    closing = held.intersection(ChatTemplate.of(tokenizer).closing_ids)
+    twins = untrained_ids(weights, "wte", held, own.eos_id)
+    is_tied = (table := output_table(weights)) == "wte"
+    restarted = closing & twins if is_tied else untrained_ids(weights, table, closing, own.eos_id)
+    of_any_text = {own.bos_id, own.eos_id}
+    if unlearned := twins | restarted | (markers - marker_ids(own) - of_any_text):
+        ids |= unlearned | (marker_ids(tokenizer, everywhere=True) - of_any_text)
+    return _Rows(ids, restarted)
+
+
+def _with_restarted_rows(source: StoredModel, ids: set[int]) -> StoredModel:
+    if not ids or source.tokenizer is None:
+        return source
+    merged = source.merged()
+    weights = with_closing_rows(merged.snapshot.weights, ids, source.tokenizer.eos_id)
+    return StoredModel(merged.config, merged.tokenizer, Snapshot(weights))
+
+
+def _note_on_tokens(
+    config: Config, tokenizer: Tokenizer, source: StoredModel | None, rows: _Rows
+) -> str:
+    def spelled(ids: Iterable[int]) -> str:
+        words = [tokenizer.decode([i]) or f"id {i}" for i in sorted(ids)]
+        shown = " ".join(x if x.isprintable() else ascii(x) for x in words[:_MOST_SHOWN])
+        return shown + (f" and {len(words) - _MOST_SHOWN:,} more" if words[_MOST_SHOWN:] else "")
+
+    parts = []
+    if source and source.tokenizer:
+        new = set(range(source.tokenizer.n_vocab, tokenizer.n_vocab))
+    else:  # A model that starts from nothing knows none.
+        new = _named_ids(config, tokenizer)
+        new |= marker_ids(tokenizer) - {tokenizer.eos_id} if config.chat_template else set()
+    if new:
+        parts.append(f"New tokens: {spelled(new)}.")
+    if rows.restarted:
+        parts.append(f"{spelled(rows.restarted)} was never trained, and starts as end-of-text.")
+    if config.lora_rank and config.train_embeddings:
+        parts.append("The whole token tables are trained beside the adapters.")
+    elif config.lora_rank and config.lora_token_ids:
+        parts.append(f"Rows trained beside the adapters: {spelled(config.lora_token_ids)}.")
+    return " ".join(parts)

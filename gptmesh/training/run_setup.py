@@ -3,23 +3,26 @@
 import dataclasses
 import logging
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 from gptmesh import ownership, storage
 from gptmesh.cluster.job import Job
 from gptmesh.config import (
-    ADAPTER_KEYS,
     SHAPE_KEYS,
     Config,
     ConfigValues,
     is_run_folder,
     load_config,
+    resolve,
     write_run_config,
 )
-from gptmesh.config.keys.data import READING_KEYS
+from gptmesh.config.keys.data import RAW_DATA, TEXT_TO_ENCODE, TEXT_TO_SPLIT
+from gptmesh.config.keys.mesh import OWN_LAYOUT, OWN_MESH
+from gptmesh.config.keys.model import TEXT_DOCUMENTS
+from gptmesh.config.keys.optimizer import SEVERAL_PROCESSES
+from gptmesh.config.loading import keys_without_effect
 from gptmesh.config.schema import Sources
-from gptmesh.config.unused import keys_without_effect
-from gptmesh.data import Corpus, order_of
+from gptmesh.data import Corpus
 from gptmesh.data.datasets import absolute_entry, reads_bare_token_files
 from gptmesh.data.readers.containers import Source
 from gptmesh.errors import InputError
@@ -28,9 +31,6 @@ from gptmesh.plan.mesh_choice import Auto, check_machine, fit_for_training
 from gptmesh.plan.search import PLANNED_KEYS
 from gptmesh.runs.checkpoint import TOKENIZER, Checkpoint, Snapshot
 from gptmesh.runs.checkpoints import Checkpoints
-from gptmesh.runs.folder import (
-    open_run_corpus,
-)
 from gptmesh.runs.job import described, has_devices_for, require_same_weights
 from gptmesh.runs.links import lies_in
 from gptmesh.runs.plan_inputs import matrices_fit_bfloat16, sources_of_run
@@ -42,20 +42,10 @@ from gptmesh.runs.sources import (
     open_model,
     require_same_shape,
 )
-from gptmesh.text_files import read_text
 from gptmesh.tokenizer import Tokenizer
 from gptmesh.tokenizer.loading import BUILT_IN_TOKENIZERS
-from gptmesh.tokenizer.new_tokens import missing_markers
 from gptmesh.training import resuming
-from gptmesh.training.run_data import prepare_run_data
-from gptmesh.training.run_tokens import (
-    another_tokenizer,
-    choose_rows,
-    note_on_tokens,
-    require_new_tokens,
-    with_restarted_rows,
-    with_run_tokenizer,
-)
+from gptmesh.training.run_data import RunData, open_run_data
 from gptmesh.waiting import waiting
 
 logger = logging.getLogger(__name__)
@@ -70,7 +60,7 @@ class Run:
     start: Snapshot
     has_other_data: bool  # Than the checkpoint that it resumes from.
     resumed_config: Config | None  # What the checkpoint that it resumes from was trained with.
-    notes: Sequence[str]  # Settings that have no effect. Shown once nothing more can be refused.
+    notes: Sequence[str]  # Warnings. They wait, so that a refused run prints only its error.
     note_on_tokens: str = ""
 
     @property
@@ -101,7 +91,7 @@ def set_up(
     auto: Auto | None = None,
     eval_data: Sequence[Source] = (),
 ) -> Run:
-    folder, notes = given.model_path, []
+    folder = given.model_path
     earlier = load_config(folder) if is_run_folder(folder) and not given.is_run_folder else None
     source: StoredModel | None
     checkpoint = Checkpoints(folder).to_resume_from(job)
@@ -112,48 +102,90 @@ def set_up(
         _require_sources_to_last(folder, init_from, given.values.get("teacher"))
     if checkpoint:
         resuming.require_same_start(checkpoint, folder, init_from)
-        source = StoredModel(checkpoint.config, checkpoint.tokenizer(), checkpoint.snapshot())
+        source = StoredModel.of(checkpoint)
         if init_from:  # Its source may have moved since.
             init_from = checkpoint.config.init_from
     else:
         source = open_model(init_from, job=job) if init_from else None
-    config = _settle_config(job, given, source, init_from, resumes=resumed is not None)
-    config = _with_one_length(given, config)
-    if config.mesh_shape is not None and auto != "mesh":
-        check_machine(config)
+    keys, notes = {"init_from": init_from}, []
     if data or (earlier and not earlier.datasets and "datasets" not in given.overridden):
-        if config.datasets:
+        keys["datasets"] = ()
+        if given.values.get("datasets"):
             used = "the text that was given" if data else "the text that the run began with"
             notes.append(f'Training on {used}. "datasets" is not used.')
-        config = config.replace(datasets=())
-    counts = {"the number of data files": len(data)}
-    counts["the number of validation files"] = len(eval_data)
-    job.require_same("the config", described(config) | counts)
-    require_same_weights(source, job)
-    template = _chat_template(config, resumed)
-    original, files = source, (data, eval_data)
-    source, corpus, tokenizer, uses_template = _open_data(
-        job, config, original, template, *files, resumed
+    asked = _asked_config(
+        job, dataclasses.replace(given, values=given.values | keys), source, bool(resumed)
     )
-    # Only the data shows whether the model's own template is taught, which DPO cannot do.
-    teaches = uses_template and template is None and config.objective != "dpo"
-    may_add = teaches and data and not resumed
-    if may_add and tokenizer and (markers := missing_markers(tokenizer)):
-        job.barrier()  # The others may still be opening what is now replaced.
-        extended = config.replace(new_tokens=[*config.new_tokens, *markers])
-        source, corpus, tokenizer, _ = _open_data(job, extended, original, template, *files)
-    n_vocab = source.config.n_vocab if source else config.n_vocab or corpus.n_vocab
-    config = config.replace(n_vocab=n_vocab, eos_id=corpus.eos_id)
-    of_tokens = ""
-    if tokenizer and not resumed:
-        rows = choose_rows(config, tokenizer, original, uses_template)
-        source = source and with_restarted_rows(source, rows.restarted)
-        if config.lora_rank and not config.train_embeddings:
-            config = config.replace(lora_token_ids=[*config.lora_token_ids, *rows.trained])
-        of_tokens = note_on_tokens(config, tokenizer, original, rows)
-    if config.mask_documents and not corpus.has_text:
-        notes.append('"mask_documents" has no effect: examples never see one another.')
-        config = config.replace(mask_documents=False)  # Or exports would cut their turns apart.
+    if asked.mesh_shape is not None and auto != "mesh":
+        check_machine(asked)
+    counts = {
+        "the number of data files": len(data),
+        "the number of validation files": len(eval_data),
+    }
+    job.require_same("the config", described(asked) | counts)
+    require_same_weights(source, job)
+
+    opened = open_run_data(job, asked, source, data, eval_data, resumed)
+    config, corpus, tokenizer = (
+        _placed(job, given, opened, resumed, auto),
+        opened.corpus,
+        opened.tokenizer,
+    )
+    job.require_same("the data", {"their data": corpus.fingerprint} | described(config))
+    start = (
+        resumed.snapshot()
+        if resumed
+        else initial_snapshot(config, job, opened.source and opened.source.merged())
+    )
+    other_data = start.memory.get("data", corpus.fingerprint) != corpus.fingerprint
+    memory = {**resuming.names_as_given(given), **start.memory, **corpus.memory}
+    if source and source.config.lora_rank and not resumed:
+        memory[SOURCE_STEP] = source.snapshot.step
+    start = dataclasses.replace(start, memory=memory)
+
+    keeps_tokenizer = config.init_from and source and source.tokenizer
+    is_met = {
+        RAW_DATA: data or eval_data,
+        TEXT_TO_SPLIT: data and not eval_data,
+        TEXT_TO_ENCODE: not keeps_tokenizer if data else reads_bare_token_files(config),
+        TEXT_DOCUMENTS: corpus.has_text,
+        SEVERAL_PROCESSES: job.size > 1,
+        OWN_MESH: given.values.get("mesh_shape") in (None, config.mesh_shape),
+        OWN_LAYOUT: given.values.get("layout") in (None, config.layout),
+    }
+    notes += keys_without_effect(given, config, [need for need in is_met if not is_met[need]])
+    if config.asks_for_samples and (reason := _why_no_samples(config, tokenizer)):
+        notes.append(f"No samples are taken: {reason}.")
+    before = resumed.config if resumed else None
+    return Run(
+        job, config, corpus, tokenizer, start, other_data, before, notes, opened.note_on_tokens
+    )
+
+
+def _asked_config(
+    job: Job, given: ConfigValues, source: StoredModel | None, resumes: bool
+) -> Config:
+    """The config before the data and the machine have decided their keys."""
+    if source is None:
+        return _with_absolute_paths(given.build(), None)
+    stored = source.config
+    if resumes:
+        # The same mesh gives the same bits.
+        keeps_mesh = "mesh_shape" not in given.values and has_devices_for(stored, job)
+        config = resolve(given, vars(stored), "resume", PLANNED_KEYS if keeps_mesh else ())
+        require_same_shape(config, stored, config.model_path, resuming=True)
+    else:
+        config = resolve(given, vars(stored), "fine-tune")
+        keys = [key for key in SHAPE_KEYS if key != "n_vocab"]  # New tokens may raise it.
+        require_same_shape(config, stored, config.init_from or config.model_path, keys=keys)
+    return _with_absolute_paths(config, stored if resumes else None)
+
+
+def _placed(
+    job: Job, given: ConfigValues, opened: RunData, resumed: Checkpoint | None, auto: Auto | None
+) -> Config:
+    """The config with a mesh that holds the run's models."""
+    config, _, tokenizer, source, _ = opened
     if resumed:
         resuming.require_same_run(config, resumed, given.values.get("teacher"), tokenizer)
         config = config.replace(teacher=resumed.config.teacher)
@@ -162,64 +194,11 @@ def set_up(
         config = fit_for_training(config.replace(sources=sources), auto)
     if sources.teacher:
         placed_beside(sources.teacher, config)
-    if config.train_epochs:
-        config = config.replace(train_steps=corpus.steps_for(config.train_epochs))
-    job.require_same("the data", {"their data": corpus.fingerprint} | described(config))
-    start = (
-        resumed.snapshot() if resumed else initial_snapshot(config, job, source and source.merged())
-    )
-    other_data = start.memory.get("data", corpus.fingerprint) != corpus.fingerprint
-    memory = {**resuming.names_as_given(given), **start.memory, **corpus.memory}
-    if original and original.config.lora_rank and not resumed:
-        memory[SOURCE_STEP] = original.snapshot.step
-    start = dataclasses.replace(start, memory=memory)
-    for key in {"layout": ["layout"], "mesh": ["mesh_shape", "layout"]}.get(auto or "", []):
-        if key in given.overridden and given.values[key] not in (None, getattr(config, key)):
-            notes.append(f'"{key}" has no effect: the planner was asked to choose it.')
-    notes += keys_without_effect(given, config)
-    if config.reduce_dtype != "float32" and job.size == 1:
-        notes.append('"reduce_dtype" has no effect: that needs several processes.')
-    notes += _unused_settings(given, config, bool(data), bool(eval_data), source, tokenizer)
-    before = resumed.config if resumed else None
-    return Run(job, config, corpus, tokenizer, start, other_data, before, notes, of_tokens)
-
-
-def _open_data(
-    job: Job,
-    config: Config,
-    source: StoredModel | None,
-    template: str | None,
-    data: Sequence[Source],
-    eval_data: Sequence[Source],
-    resumed: Checkpoint | None = None,
-) -> tuple[StoredModel | None, Corpus, Tokenizer | None, bool]:
-    """The source with any new tokens, the data, its tokenizer, and whether the template is used."""
-    if source:
-        n_before = source.config.n_vocab
-        source = with_run_tokenizer(source, config, template, bool(data), bool(resumed))
-        if config.n_vocab == n_before:
-            config = config.replace(n_vocab=source.config.n_vocab)
-        where = config.init_from or config.model_path
-        require_same_shape(config, source.config, where, keys=["n_vocab"])
-        template = None if source.tokenizer else template
-    if data or eval_data:
-        with waiting("Checking the text" if resumed else "Preparing the text"):
-            prepare_run_data(job, data, eval_data, config, source, template, bool(resumed))
-    with job.chief_first():
-        corpus = open_run_corpus(config, order=order_of(resumed.memory if resumed else {}))
-    tokenizer = _settle_tokenizer(corpus, source)
-    require_new_tokens(config, tokenizer, bool(resumed))
-    if tokenizer is None:
-        return source, corpus, None, False
-    chosen = tokenizer if template is None else tokenizer.with_chat_template(template)
-    tokenizer = corpus.with_own_template(chosen)
-    corpus.require_variables(config.chat_template_kwargs.to_json())
-    in_text = bool(tokenizer.has_chat_template and config.special_tokens_in_text)
-    return source, corpus, tokenizer, corpus.uses_template or in_text
+    return config
 
 
 def _require_sources_to_last(folder: str, *sources: str | None) -> None:
-    """A run that begins clears what an earlier attempt left."""
+    """A new run clears these folders, so its sources must not lie in them."""
     for source in filter(None, sources):
         if any(lies_in(source, storage.join(folder, name)) for name in ("best", "reference")):
             raise InputError(
@@ -241,49 +220,8 @@ def _sources(
     return Sources(narrow, teacher.config, fits_bfloat16(teacher))
 
 
-def _settle_config(
-    job: Job, given: ConfigValues, source: StoredModel | None, init_from: str | None, resumes: bool
-) -> Config:
-    if source is None:
-        return _with_absolute_paths(given.build(), None)
-    inherited = [*SHAPE_KEYS, "eos_id", "family", "chat_template_kwargs"]
-    if resumes:
-        inherited += [*ADAPTER_KEYS, *READING_KEYS, "new_tokens"]
-        if "mesh_shape" not in given.values and has_devices_for(source.config, job):
-            inherited += PLANNED_KEYS  # The same mesh gives the same bits.
-    config = given.build(**{key: getattr(source.config, key) for key in inherited})
-    config = config.replace(n_vocab=config.n_vocab or source.config.n_vocab, init_from=init_from)
-    if resumes:
-        if set(config.lora_token_ids) <= set(source.config.lora_token_ids):  # The run added some.
-            config = config.replace(lora_token_ids=source.config.lora_token_ids)
-        require_same_shape(config, source.config, config.model_path, resuming=True)
-    else:
-        where = init_from or config.model_path
-        keys = [key for key in SHAPE_KEYS if key != "n_vocab"]  # New tokens may raise it.
-        require_same_shape(config, source.config, where, keys=keys)
-    return _with_absolute_paths(config, source.config if resumes else None)
-
-
-def _with_one_length(given: ConfigValues, config: Config) -> Config:
-    """Of `train_steps` and `train_epochs`, an override wins, and otherwise the epochs do."""
-    if "train_steps" not in given.overridden:
-        return config
-    if "train_epochs" in given.overridden and config.train_epochs:
-        raise InputError('--set: "train_epochs" stands in place of "train_steps". Give only one.')
-    return config.replace(train_epochs=None)
-
-
-def _chat_template(config: Config, resumed: Checkpoint | None) -> str | None:
-    """The text of the key's file. A resumed run has its own copy, and the file may be gone."""
-    if config.chat_template is None:
-        return None
-    if resumed and resumed.config.chat_template == config.chat_template:
-        return None
-    return read_text(config.chat_template)
-
-
 def _absolute(name: str | None, before: str | None = None) -> str | None:
-    """The path that a run had `before` may be gone, if the run keeps its own copy."""
+    """A local path made absolute. The run's path from `before` counts even if its file is gone."""
     is_local = name and (os.path.exists(name) or os.path.abspath(name) == before)
     return os.path.abspath(name) if name and is_local else name
 
@@ -302,53 +240,7 @@ def _with_absolute_paths(config: Config, resumed: Config | None) -> Config:
     )
 
 
-def _settle_tokenizer(corpus: Corpus, source: StoredModel | None) -> Tokenizer | None:
-    own = source.tokenizer if source else None
-    try:
-        of_data = corpus.tokenizer
-    except InputError as error:
-        if own is None:
-            logger.warning("%s Training goes on, with no samples or bits per byte.", error)
-        return own
-    if own and of_data and own.fingerprint != of_data.fingerprint:
-        if not own.agrees_with(of_data):
-            raise another_tokenizer()
-        logger.warning(
-            "The data's tokenizer has %d ids and the model's %d, since they differ in their added "
-            "tokens. The model's is used.",
-            *(of_data.n_vocab, own.n_vocab),
-        )
-    return own or of_data
-
-
 def _why_no_samples(config: Config, tokenizer: Tokenizer | None) -> str | None:
     if config.mlm_training:
         return 'a model with "mlm_training" cannot generate text'
     return None if tokenizer else "the data names no tokenizer"
-
-
-def _unused_settings(
-    given: ConfigValues,
-    config: Config,
-    has_text: bool,
-    has_eval_data: bool,
-    source: StoredModel | None,
-    tokenizer: Tokenizer | None,
-) -> Iterator[str]:
-    if has_eval_data and has_text and "eval_fraction" in given.overridden:
-        yield '"eval_fraction" has no effect: the validation data was given.'
-    from_file = set() if given.is_run_folder else given.values.keys() - given.overridden
-    if config.train_epochs and from_file >= {"train_steps", "train_epochs"}:
-        yield '"train_steps" has no effect: "train_epochs" stands in its place.'
-    if not has_text:
-        names = [key for key in ["tokenizer", "eval_fraction"] if key in given.overridden]
-        if "tokenizer" in names and reads_bare_token_files(config):
-            names.remove("tokenizer")
-        if not has_eval_data:
-            names += [key for key in READING_KEYS if key in given.overridden]
-        for name in names:
-            yield f'"{name}" has no effect: it applies to raw text, and none was given.'
-    elif config.init_from and source and source.tokenizer and "tokenizer" in given.overridden:
-        yield '"tokenizer" has no effect: a fine-tuned model keeps its own.'
-    if config.asks_for_samples and (reason := _why_no_samples(config, tokenizer)):
-        yield f"No samples are taken: {reason}."

@@ -13,7 +13,7 @@ from gptmesh.config import (
     shipped_configs,
     write_run_config,
 )
-from gptmesh.errors import InputError, command_line
+from gptmesh.errors import InputError, naming_flags
 
 CLEAN = '{\n"n_layer": 2,\n"lr": 0.001,\n"qkv_bias": false,\n"datasets": ["é//x"]\n}\n'
 
@@ -90,7 +90,7 @@ def test_an_override_can_replace_a_value_that_would_be_refused(save):
     [("lr", "key=value"), ("n_lyer=2", 'Did you mean "n_layer"'), ("lr=fast", '"lr" is "fast"')],
 )
 def test_a_bad_override_is_blamed_on_the_flag(save, override, words):
-    with pytest.raises(InputError, match=f"^--set: .*{words}"), command_line():
+    with pytest.raises(InputError, match=f"^--set: .*{words}"), naming_flags():
         load_config(save(CLEAN), [override])
 
 

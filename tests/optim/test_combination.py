@@ -85,8 +85,8 @@ def test_each_replica_is_clipped_before_it_is_weighed():
 @pytest.mark.parametrize(
     ("keys", "message"),
     [
-        ({"replica_weights": [1, 2]}, 'needs "gradient_combination": "weighted"'),
-        ({"replica_clipping": 1}, '"replica_clipping" needs'),
+        ({"replica_weights": [1, 2]}, 'without "gradient_combination": "weighted"'),
+        ({"replica_clipping": 1}, '"replica_clipping" has no effect'),
         ({"gradient_combination": "weighted", "replica_weights": [0, 0]}, "no number above 0"),
         ({"gradient_combination": "weighted", "replica_weights": [1, 2, 3]}, "has 2 replicas"),
         ({"gradient_combination": "adasum", "offload": True}, '"offload" sums'),

@@ -5,7 +5,7 @@ import pytest
 
 import gptmesh
 from gptmesh.config import Config, read_config_values, shipped_configs
-from gptmesh.config.unused import keys_without_effect
+from gptmesh.config.loading import keys_without_effect
 from gptmesh.model.weights import weight_specs
 from tests.helpers import EXPERTS, logged, stored_arrays, write_run_inputs
 

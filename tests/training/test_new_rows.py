@@ -126,7 +126,10 @@ def test_a_released_models_untrained_rows_are_found(name, ids, expected):
 def test_an_own_template_that_no_token_closes_gets_its_markers_only_for_conversations(tmp_path):
     base = save_base()
     (tmp_path / "base/chat_template.jinja").write_text(CHATML)
-    assert settled(init_from=base).config.lora_token_ids == MARKERS
+    run = settled(init_from=base)
+    assert run.config.lora_token_ids == MARKERS
+    head = run.start.weights.read("head")
+    np.testing.assert_allclose(head[258], head[256], rtol=2**-7)
     (tmp_path / "text.txt").write_text("The cat sat. " * 100)
     assert settled(["text.txt"], init_from=base).tokenizer.n_vocab == 257
 

@@ -7,24 +7,35 @@ import functools
 import math
 from typing import Literal
 
-from gptmesh.config.keys.group import KeyGroup, key
+from gptmesh.config.keys import group
+from gptmesh.config.keys.group import KeyGroup, Need
 from gptmesh.config.layout import parse_layout, parse_mesh_shape
-from gptmesh.config.value_types import (
-    Size,
-)
+from gptmesh.config.value_types import Size
+
+key = functools.partial(group.key, used_by="eval predict chat load keras_layer plan")
+
+OWN_MESH = Need("no --auto_layout_and_mesh_shape", overrides_only=True)
+OWN_LAYOUT = Need("no --auto_layout or --auto_layout_and_mesh_shape", overrides_only=True)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class MeshKeys(KeyGroup):
     mesh_shape: str | None = key(
-        None, 'Axes and sizes, such as `"x:2,y:2"`; chosen for the machine if null.', "Mesh"
+        None,
+        'Axes and sizes, such as `"x:2,y:2"`; chosen for the machine if null.',
+        "Mesh",
+        needs=OWN_MESH,
     )
-    layout: str | None = key(None, 'Dimensions and their axes, such as `"batch:x,heads:y"`.')
+    layout: str | None = key(
+        None, 'Dimensions and their axes, such as `"batch:x,heads:y"`.', needs=OWN_LAYOUT
+    )
     precision: Literal["float32", "bfloat16", "float16"] = key(
         "float32", "Type of the activations. Weights that are trained stay float32."
     )
     tf32: bool = key(
-        False, "Let GPUs multiply float32 matrices in TF32, which is faster and keeps 10 bits."
+        False,
+        "Let GPUs multiply float32 matrices in TF32, which is faster and keeps 10 bits.",
+        used_by="eval predict chat load",
     )
     weight_dtype: Literal["auto", "float32", "bfloat16", "int8"] = key(
         "auto",

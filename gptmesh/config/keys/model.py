@@ -3,13 +3,14 @@
 # ruff: noqa: RUF009  (`key` returns a `dataclasses.field`, not a shared default.)
 
 import dataclasses
+import functools
 import itertools
 import math
 from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, Field
 
-from gptmesh.config.keys.group import KeyGroup, key, model_key
+from gptmesh.config.keys.group import KeyGroup, Need, key, model_key, other_key
 from gptmesh.config.nested import Experts, ExpertSettings, Scaling
 from gptmesh.config.plugins import Choice
 from gptmesh.config.value_types import (
@@ -56,15 +57,21 @@ _EXCLUSIVE = (
     ("mlp_type", "mlp_glu"),
     ("parallel_block", "macaron"),
 )
-# Keys that would have no effect without another.
-_NEEDS = {
-    "rotary_scaling": "rotary_emb",
-    "rotary_fraction": "rotary_emb",
-    "rotary_base_local": "rotary_emb",
-    "no_rotary_layers": "rotary_emb",
-    "qk_norm_across_heads": "qk_norm",
-    "attention_scale": "scale_attention",
-}
+_IdSet = Annotated[Counts, AfterValidator(lambda ids: tuple(sorted(set(ids))))]
+
+_ROPE = other_key("rotary_emb", refuses=True)
+_ADAPTERS = other_key("lora_rank")
+_LOCAL = Need('a local layer in "attention_types"', lambda c: "local" in c.layer_attention)
+_SOFTMAX = Need(
+    'a global or local layer in "attention_types"',
+    lambda c: {"global", "local"} & set(c.layer_attention),
+)
+_RANDOM_START = Need('random initial weights, so no "init_from"', lambda c: not c.init_from)
+TEXT_DOCUMENTS = Need("documents of text, since examples never see one another")
+
+_dropout_key = functools.partial(key, used_by="keras_layer export plan")
+_initial_key = functools.partial(key, needs=_RANDOM_START, used_by="eval keras_layer")
+_adapter_key = functools.partial(key, inherited_on="resume")
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -87,41 +94,60 @@ class ModelKeys(KeyGroup):
         "Attention and positions",
     )
     local_attention_radius: Size = model_key(
-        256, "The sliding window: tokens that a local layer sees, its own included.", tunable=True
+        256,
+        "The sliding window: tokens that a local layer sees, its own included.",
+        tunable=True,
+        needs=_LOCAL,
     )
     scale_attention: bool = model_key(
         True, "Divide attention scores by √(head width), as GPT-2 does."
     )
     attention_scale: Positive | None = model_key(
-        None, "Multiply attention scores by this, in place of 1/√(head width)."
+        None,
+        "Multiply attention scores by this, in place of 1/√(head width).",
+        needs=other_key("scale_attention", refuses=True),
     )
     qkv_bias: bool = model_key(True, "Give queries, keys and values a bias, as GPT-2 does.")
     attn_out_bias: bool = model_key(True, "Give attention's output projection a bias.")
     qk_norm: Switch = model_key(False, "RMS-normalize each head's queries and keys, with a gain.")
     qk_norm_across_heads: Switch = model_key(
-        False, "With `qk_norm`, normalize all heads together, as OLMo 2 does."
+        False,
+        "With `qk_norm`, normalize all heads together, as OLMo 2 does.",
+        needs=other_key("qk_norm", refuses=True),
     )
     num_mem_kv: Annotated[Count, off_means(0)] = model_key(
-        0, "Learned keys and values that every position of a global or local layer sees."
+        0,
+        "Learned keys and values that every position of a global or local layer sees.",
+        needs=_SOFTMAX,
     )
     mask_documents: Switch = key(
-        False, "In text, attention does not reach back past an end-of-text token."
+        False,
+        "In text, attention does not reach back past an end-of-text token.",
+        needs=TEXT_DOCUMENTS,
     )
     rotary_emb: Switch = model_key(False, "Rotary positions (RoPE), in place of a learned table.")
-    rotary_base: Positive = model_key(10000.0, "The base of RoPE's wavelengths.", tunable=True)
+    rotary_base: Positive = model_key(
+        10000.0, "The base of RoPE's wavelengths.", tunable=True, needs=other_key("rotary_emb")
+    )
     rotary_scaling: Annotated[Scaling | None, off_means(None)] = model_key(
         None,
         "Stretch RoPE for a longer context: an object whose `rope_type` is `llama3`, `yarn` or "
         "`linear`, with [its settings](models.md#rope-scaling).",
         tunable=True,
+        needs=_ROPE,
     )
     rotary_fraction: Annotated[Positive, Field(le=1)] = model_key(
-        1.0, "The share of each head's features that RoPE turns."
+        1.0, "The share of each head's features that RoPE turns.", needs=_ROPE
     )
     rotary_base_local: Positive | None = model_key(
-        None, "Local layers use this base, and no `rotary_scaling`, as in Gemma 3.", tunable=True
+        None,
+        "Local layers use this base, and no `rotary_scaling`, as in Gemma 3.",
+        tunable=True,
+        needs=(_ROPE, _LOCAL),
     )
-    no_rotary_layers: Counts = model_key((), "The layers, from 0, that RoPE leaves out (NoPE).")
+    no_rotary_layers: Counts = model_key(
+        (), "The layers, from 0, that RoPE leaves out (NoPE).", needs=_ROPE
+    )
     axial_pos_emb: Annotated[tuple[Size, Size] | None, off_means(None)] = model_key(
         None, "`[a, b]` with a × b = `n_ctx`: positions are the mean of a row and a column table."
     )
@@ -154,11 +180,15 @@ class ModelKeys(KeyGroup):
     )
     moe_layers: Counts = model_key((), "The layers, from 0, whose MLP is a mixture of experts.")
     moe_params: Experts = model_key(
-        ExpertSettings(), "[The experts' settings](models.md#mixtures-of-experts)."
+        ExpertSettings(),
+        "[The experts' settings](models.md#mixtures-of-experts).",
+        needs=other_key("moe_layers"),
     )
-    embed_dropout: Fraction = key(0.0, "Dropout on the embeddings.")
-    attn_dropout: Fraction = key(0.0, "Dropout on the attention weights.")
-    res_dropout: Fraction = key(0.0, "Dropout on what attention and the MLP add to the stream.")
+    embed_dropout: Fraction = _dropout_key(0.0, "Dropout on the embeddings.")
+    attn_dropout: Fraction = _dropout_key(0.0, "Dropout on the attention weights.", needs=_SOFTMAX)
+    res_dropout: Fraction = _dropout_key(
+        0.0, "Dropout on what attention and the MLP add to the stream."
+    )
 
     no_weight_tie: bool = model_key(
         False, "Give the output its own matrix, not the token embedding.", "Output"
@@ -170,46 +200,57 @@ class ModelKeys(KeyGroup):
         "lm",
         "What training minimizes: `lm`, the language-model loss; `dpo`, on preferences; `distill`, "
         "from a `teacher`; or a plug-in's.",
+        used_by="export plan",
     )
     dpo_beta: Positive = key(0.1, "DPO's β: the higher, the nearer the reference model it stays.")
     teacher: Name | None = key(None, "To distil from: a run, or a Hugging Face name or folder.")
     distill_temperature: Positive = key(2.0, "Softens both models' distributions.")
     distill_weight: Share = key(0.5, "The teacher's share of the loss; the rest is the labels'.")
-    z_loss: NonNegative = key(0.0, "Weight of the squared log-normalizer in the training loss.")
-    entmax_loss: Switch = key(False, "Train with the entmax loss (alpha 1.3), not cross-entropy.")
+    z_loss: NonNegative = key(
+        0.0, "Weight of the squared log-normalizer in the training loss.", used_by="export plan"
+    )
+    entmax_loss: Switch = key(
+        False, "Train with the entmax loss (alpha 1.3), not cross-entropy.", used_by="export plan"
+    )
     entmax_sampling: Switch = key(False, "Sample from entmax (alpha 1.3) in place of softmax.")
 
-    init_std: Positive = key(0.02, "Deviation of the initial weights.", "Initial weights")
-    init_std_out: NonNegative | None = key(
+    init_std: Positive = _initial_key(0.02, "Deviation of the initial weights.", "Initial weights")
+    init_std_out: NonNegative | None = _initial_key(
         None, "The same for output projections; `init_std` if null."
     )
-    scale_by_depth: bool = key(False, "Start output projections at 1/√`n_layer` of their scale.")
-    scale_by_in: bool = key(False, "Start projections at 1/√fan-in of their scale.")
+    scale_by_depth: bool = _initial_key(
+        False, "Start output projections at 1/√`n_layer` of their scale."
+    )
+    scale_by_in: bool = _initial_key(False, "Start projections at 1/√fan-in of their scale.")
     init_from: Name | None = key(
-        None, "Fine-tune from a run folder, or a Hugging Face name or folder."
+        None,
+        "Fine-tune from a run folder, or a Hugging Face name or folder.",
+        used_by="eval keras_layer plan",
     )
     family: Name | None = key(
         None,
         "The Hugging Face `model_type` to export as: that of the source, or else the first that "
         "holds the model.",
+        inherited_on="fine-tune",
     )
-    lora_rank: Count = key(0, "Above 0: train only low-rank adapters of this rank.")
-    lora_alpha: Positive | None = key(
-        None, "Adapters are scaled by this over `lora_rank`; the rank if null."
+    lora_rank: Count = _adapter_key(0, "Above 0: train only low-rank adapters of this rank.")
+    lora_alpha: Positive | None = _adapter_key(
+        None, "Adapters are scaled by this over `lora_rank`; the rank if null.", needs=_ADAPTERS
     )
-    lora_targets: LoraTargets = key(
+    lora_targets: LoraTargets = _adapter_key(
         None,
         "Which matrices get adapters, of `q`, `k`, `v`, `o`, `c_fc`, `c_gate` and `c_proj`, or by "
         "transformers' names such as `q_proj`; all if null.",
     )
     lora_dropout: Fraction = key(0.0, "Dropout on each adapter's input.")
-    lora_token_ids: Annotated[Counts, AfterValidator(lambda ids: tuple(sorted(set(ids))))] = key(
+    lora_token_ids: _IdSet = _adapter_key(
         (),
         "Ids whose rows of the token tables are trained beside the adapters. A run adds those of "
         "[new and untrained tokens](fine-tuning.md#from-a-base-model-to-a-chat-model).",
+        needs=_ADAPTERS,
     )
-    train_embeddings: Switch = key(
-        False, "With adapters, train the whole of both token tables too."
+    train_embeddings: Switch = _adapter_key(
+        False, "With adapters, train the whole of both token tables too.", needs=_ADAPTERS
     )
 
     @property
@@ -253,9 +294,6 @@ class ModelKeys(KeyGroup):
         for first, second in _EXCLUSIVE:
             if getattr(self, first) and getattr(self, second):
                 self._refuse(f'"{first}" and "{second}" exclude each other. Turn one off.')
-        for name, needed in _NEEDS.items():
-            if getattr(self, name) != getattr(ModelKeys, name) and not getattr(self, needed):
-                self._refuse(f'"{name}" has no effect without "{needed}". Set both, or neither.')
         for name in ("z_loss", "entmax_loss"):
             if getattr(self, name) and self.objective != "lm":
                 self._refuse(f'"{name}" is part of the "objective" lm alone. Turn it off.')
