@@ -11,8 +11,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from gptmesh.cluster.job import ONE_PROCESS
-from gptmesh.config import Config, read_config_values
-from gptmesh.config.loading import warn_of_unused_keys
+from gptmesh.config import Config, loading, read_config_values
 from gptmesh.config.schema import columns_given
 from gptmesh.data import Reading
 from gptmesh.data.readers.containers import Source, Table, without_nulls
@@ -59,7 +58,7 @@ def train(
     result = trainer.train(job, given, files, hooks, new, eval_data=held_out)
     if in_notebook() and job.is_chief:
         _log_summary(result)
-    if result.signal:  # The run is saved. Now the signal may do what the program expects of it.
+    if result.signal:  # The run is saved, so pass the signal on to the program's own handler.
         signal.raise_signal(result.signal)
     return result
 
@@ -87,7 +86,7 @@ def load(model: Path, step: Step = "latest", **keys: Any) -> "LanguageModel":
 
     job, stored = join_and_open(name, overrides, step)
     loaded = LanguageModel.of(stored, job)
-    warn_of_unused_keys("load", overrides)
+    loading.warn_of_unused_keys("load", overrides)
     return loaded
 
 
@@ -96,7 +95,7 @@ def load_config(model: Path | Mapping[str, Any], overrides: Sequence[str] = ()) 
     texts = _items("overrides", overrides, 'a list such as ["lr=0.001"]')
     for number, text in enumerate(texts):
         require_type(f"overrides[{number}]", text, str, 'a string such as "lr=0.001"')
-    return read_config_values(_config(model), texts).build()
+    return loading.load_config(_config(model), texts)
 
 
 def import_model(
@@ -127,7 +126,7 @@ def export_model(
     require_type("dtype", dtype, str, 'a name such as "bfloat16"')
     stored = open_model(_path("model", model), overrides, _step(step), job=ONE_PROCESS)
     stored.export(format, folder, dtype)
-    warn_of_unused_keys("export", overrides)
+    loading.warn_of_unused_keys("export", overrides)
 
 
 def keras_layer(model: Path, step: Step = "latest", **keys: Any) -> "GPTLayer":
@@ -136,7 +135,7 @@ def keras_layer(model: Path, step: Step = "latest", **keys: Any) -> "GPTLayer":
     stored = open_model(_path("model", model), overrides, _step(step), job=ONE_PROCESS)
     from gptmesh.interop.keras_layer import GPTLayer
 
-    warn_of_unused_keys("keras_layer", overrides)
+    loading.warn_of_unused_keys("keras_layer", overrides)
     return GPTLayer(stored.config, stored.snapshot.weights)
 
 
@@ -181,7 +180,7 @@ def _columns(columns: Any, text_key: str) -> dict[str, str]:
 def _hooks(value: Sequence["Hook"]) -> list["Hook"]:
     hooks = _items("hooks", value, "a list of hooks")
     for number, hook in enumerate(hooks):
-        # Any of TensorFlow's session hooks will do, and asking this way does not import it.
+        # Accept any of TensorFlow's session hooks, without importing TensorFlow to check.
         if isinstance(hook, type) or not hasattr(hook, "after_run"):
             raise wrong_type(f"hooks[{number}]", hook, "an instance of a gptmesh.Hook")
     return hooks

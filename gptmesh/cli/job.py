@@ -18,14 +18,14 @@ def launch_command(words: Sequence[str], processes: int, restarts: int = 0) -> i
     """Runs `gptmesh WORDS` as a job on this machine's visible GPUs, or else on its cores."""
     from gptmesh.cluster.launcher import launch
 
-    # The launcher deals the GPUs out, so an empty --gpu_ids keeps its processes from choosing.
+    # The launcher assigns the GPUs. An empty --gpu_ids overrides the user's in its processes.
     end = words.index("--") if "--" in words else len(words)
     command = [sys.executable, "-m", "gptmesh", *words[:end], "--gpu_ids", *words[end:]]
     return launch(command, processes, restarts)
 
 
 def gpus_to_deal_out(args: argparse.Namespace) -> list[str]:
-    """The chosen GPUs, where the machine has several and this is no process of a job already."""
+    """The GPUs to start a process on. Empty with fewer than two, or inside a job."""
     from gptmesh.cluster import gpus
     from gptmesh.cluster.members import ALONE, find_cluster
 

@@ -30,7 +30,7 @@ _BAD_NAMES = (errno.ENOENT, errno.EEXIST, errno.ENOTDIR)
 
 
 class _Messages(logging.Handler):
-    """A heading waits for the next message, so that input which is refused gets one line."""
+    """Holds a heading back until the next message, so that refused input prints only its error."""
 
     _heading = ""
 
@@ -82,7 +82,7 @@ def _dispatch(words: Sequence[str] | None) -> int | None:
         args.overrides = [*args.overrides, f"columns={json.dumps(columns)}"]
     _check_config_early(args)
     status = args.run(args)
-    if getattr(args, "overrides", None):  # Only now, so that refused input gets one line.
+    if getattr(args, "overrides", None):  # Last, so that refused input prints only its error.
         from gptmesh.config.loading import warn_of_unused_keys
 
         warn_of_unused_keys(args.command_name, args.overrides)
@@ -120,7 +120,7 @@ def run_command(command: Callable[[], int | None]) -> int:
         return status
     except GptMeshError as error:
         return _fail(str(error), 2 if isinstance(error, InputError) else 1)
-    except BrokenPipeError:  # Whoever reads the output has seen enough.
+    except BrokenPipeError:  # The reader, such as `head`, has closed the pipe.
         return 141
     except OSError as error:
         where = f"{error.filename}: " if error.filename else ""

@@ -1,4 +1,4 @@
-"""Writing to stdout, so that users' and models' text cannot act on a terminal."""
+"""Writing to stdout, with control characters escaped so that text cannot drive a terminal."""
 
 import argparse
 import os
@@ -40,9 +40,9 @@ def flush_or_discard() -> None:
 
 
 class Parser(argparse.ArgumentParser):
-    """argparse repeats a stray argument, such as a file's name, as it is.
+    """Escapes the arguments that its errors repeat, and expands ~ in paths.
 
-    No shell expands the ~ in `--output=~/x`, so that is done for each argument that names a path.
+    No shell expands the ~ in `--output=~/x`.
     """
 
     def add_argument(self, *names: str, **options: Any) -> argparse.Action:

@@ -22,8 +22,8 @@ DIMENSIONS = (
 )
 MAX_DEVICES = 2**20
 
-# Mesh TensorFlow checks one tensor at a time, and so misses the inner dimensions of a fused
-# operation: the result would be silently wrong.
+# The dimensions of one operation cannot share a mesh axis. Mesh TensorFlow checks only each tensor,
+# so it misses a fused operation's inner dimensions, and the result would be silently wrong.
 DIMENSIONS_THAT_MEET = (
     ("the loss", {"batch", "sequence", "embd", "vocab"}),
     ("attention's projections", {"batch", "sequence", "embd", "heads", "features_per_head"}),

@@ -41,7 +41,7 @@ class ConfigValues:
     source: str
     config_dir: str | None = None
     is_run_folder: bool = False
-    checkpoint: str | None = None  # If MODEL names one of the run's.
+    checkpoint: str | None = None  # Set if MODEL names one checkpoint of a run.
 
     @property
     def model_path(self) -> str:
@@ -132,7 +132,7 @@ def _overlay(inherited: dict[str, Any], given: dict[str, Any]) -> dict[str, Any]
     return values
 
 
-def load_config(model: str, overrides: Sequence[str] = ()) -> Config:
+def load_config(model: str | Mapping[str, Any], overrides: Sequence[str] = ()) -> Config:
     return read_config_values(model, overrides).build()
 
 
@@ -154,7 +154,7 @@ def read_config_values(
     if from_run:
         values["model_path"] = folder
     changes = parse_overrides(overrides)
-    # An override may be there to replace a value that would be refused.
+    # Skip checking overridden keys: the override may be replacing an invalid value.
     overridden = frozenset(override.partition("=")[0].strip() for override in overrides)
     kept = check_keys({key: values[key] for key in values if key not in overridden}, path)
     if from_run and "moe_params" in values:

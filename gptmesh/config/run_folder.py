@@ -14,7 +14,7 @@ from gptmesh.errors import InputError, require_known_version
 from gptmesh.version import __version__
 
 FORMAT_VERSION = 1
-_WRITER, _PLACE = "gptmesh_version", "real_path"
+_WRITER, _REAL_PATH = "gptmesh_version", "real_path"
 _IN_A_RUN = re.compile(
     r"((?P<folder>.*[^/])/+)?"
     r"((?P<config>config\.json)|best/*|(?P<kind>best|checkpoints)/+step-(?P<step>\d{1,18})/*)",
@@ -69,18 +69,18 @@ def has_begun(folder: str) -> bool:
 
 
 def is_claimed(folder: str) -> bool:
-    """Whether all that has one of a run's names in the folder is gptmesh's."""
+    """Whether a run has started here, so that the files with a run's names are gptmesh's."""
     return is_run_folder(folder) and (has_begun(folder) or is_starting(folder))
 
 
 def last_trained_in(folder: str) -> str:
-    """Where the run was then, which for a copy is the original."""
+    """The folder's path when it was last trained. For a copied run, that is the original's."""
     stored = read_json_object(run_config_path(folder))
-    return str(stored.get(_PLACE) or stored.get("model_path") or folder)
+    return str(stored.get(_REAL_PATH) or stored.get("model_path") or folder)
 
 
 def best_steps(folder: str) -> list[int]:
-    """The finished ones in `best`, as they were saved. The last is the best by today's measure."""
+    """The finished steps in `best`, in the order of saving. The last is the current best."""
     best, saved_at = storage.join(folder, "best"), {}
     for name in filter(re.compile(r"step-\d+").fullmatch, storage.list_dir(best)):
         try:
@@ -88,7 +88,7 @@ def best_steps(folder: str) -> list[int]:
         except (FileNotFoundError, NotADirectoryError):
             continue
         except (InputError, KeyError, TypeError, ValueError):
-            when = math.inf  # So that it is tried, and its damage is told.
+            when = math.inf  # Sort it last, so that it is opened and its damage is reported.
         saved_at[int(name.removeprefix("step-"))] = when
     return sorted(saved_at, key=saved_at.__getitem__)
 
@@ -97,7 +97,7 @@ def write_run_config(folder: str, config: Config) -> None:
     stored: dict[str, Any] = {"format_version": FORMAT_VERSION, _WRITER: __version__}
     stored |= config.to_dict()
     if local := storage.on_disk(config.model_path):
-        stored[_PLACE] = os.path.realpath(local)
+        stored[_REAL_PATH] = os.path.realpath(local)
     # Data sets given by name must still be found when the run resumes from its folder.
     home = config.config_dir
     if home is not None and storage.is_dir(storage.join(home, "dataset_configs")):
@@ -111,7 +111,7 @@ def write_run_config(folder: str, config: Config) -> None:
 
 def unpack_run_config(stored: Mapping[str, Any], path: str) -> tuple[dict[str, Any], str | None]:
     """The keys in a run's `config.json`, and where its dataset configs lie, if elsewhere."""
-    values = {key: value for key, value in stored.items() if key not in (_WRITER, _PLACE)}
+    values = {key: value for key, value in stored.items() if key not in (_WRITER, _REAL_PATH)}
     version, config_dir = values.pop("format_version"), values.pop("config_dir", None)
     if type(version) is not int or version < 1:
         raise InputError(f'{path}: "format_version" is {show(version)}. Restore the file.')

@@ -83,7 +83,7 @@ NonNegative = Annotated[float, Field(ge=0, allow_inf_nan=False), _Number]
 Positive = Annotated[float, Field(gt=0, allow_inf_nan=False), _Number]
 Fraction = Annotated[float, Field(ge=0, lt=1, allow_inf_nan=False), _Number]
 Share = Annotated[float, Field(ge=0, le=1, allow_inf_nan=False), _Number]
-# 0 is a layer or an id like any other, so it does not turn the next two off.
+# For these two, 0 is a valid layer or id, and does not mean off.
 Counts = Annotated[
     tuple[Count, ...],
     _also_taking(_numbers, {"anyOf": [{"type": "integer"}, {"enum": [None, False, "", {}]}]}),
@@ -112,7 +112,7 @@ _MATRICES_BY_NAME = {
 
 
 def _matrices(value: Any) -> tuple[str, ...] | None:
-    """One order and spelling, so that the same choice compares as the same."""
+    """In a fixed order and spelling, so that equal choices compare equal."""
     names = value.split(",") if isinstance(value, str) else value
     if names is None or names == ["all-linear"]:
         return None

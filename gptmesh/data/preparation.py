@@ -72,8 +72,6 @@ def prepare(
     folder = os.fspath(output)
     if not 0 <= eval_fraction < 1:
         raise InputError(f"the eval fraction is {eval_fraction}. Make it 0 or more, and below 1.")
-    if record_tokens < 1:
-        raise InputError(f"a record cannot hold {record_tokens} tokens. Make it 1 or more.")
     require_not_unfinished(folder)
     require_empty(folder)
     files, chosen = _open(inputs, tokenizer, recipe)
@@ -230,7 +228,7 @@ def _write_examples(
     tokenizer: Tokenizer,
     files: DataFiles,
 ) -> dict[str, Any]:
-    """Gives what the manifest's `source` says of them."""
+    """Returns the entries that they add to the manifest's `source`."""
     encode, n_trained = ExampleEncoder(tokenizer, files.reading), 0
     counts, firsts = collections.Counter[str](), dict[str, str]()
     for part, example, records in encode(examples):
@@ -301,7 +299,7 @@ def _progress_bar(files: DataFiles, label: str) -> Iterator[None]:
 
 @contextlib.contextmanager
 def _filling(folder: str) -> Iterator[None]:
-    """Flags the folder as unfinished meanwhile, and takes everything back after an error."""
+    """Flags the folder as unfinished meanwhile, and removes what was written after an error."""
     existed, flag = storage.exists(folder), storage.join(folder, UNFINISHED)
     try:
         storage.make_dirs(folder)

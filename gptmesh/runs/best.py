@@ -88,7 +88,7 @@ class BestKeeper:
                 self._export(best, config.export_on_best)
 
     def _is_new_best(self, step: int, value: float, metrics: Mapping[str, float]) -> bool:
-        """If it is, also removes any earlier copy of that step."""
+        """For a new best, also removes any earlier copy of that step."""
         config, best, record = self._config, self._settle(), None
         if best and basis(best.config, best.memory["metrics"]) == basis(config, metrics):
             # A step that is scored again, after a resume or on another mesh, is no better.
@@ -102,7 +102,7 @@ class BestKeeper:
         return better
 
     def _settle(self) -> Checkpoint | None:
-        """The newest is the best. Removes those that it has beaten, which a kill may have left."""
+        """Returns the best, which is the newest. Removes beaten ones that a kill left behind."""
         whole = []
         for step in self._kept.steps():
             try:
@@ -125,7 +125,7 @@ class BestKeeper:
         folder = storage.join(self._config.model_path, "best-export")
         name, marker = f"step-{best.step}", storage.join(folder, "best.json")
         finished = {"folder": name, "format": kind, "saved_at": best.saved_at}
-        is_own = ownership.is_own(folder, {})  # Behind a link may lie other runs' exports.
+        is_own = ownership.is_own(folder, {})  # A linked folder may hold other runs' exports.
         ownership.require_own(marker, ownership.BEST_NOTE)
         if not storage.exists(marker) or storage.read_json(marker) != finished:
             if is_own:

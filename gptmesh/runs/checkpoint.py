@@ -34,7 +34,7 @@ MANIFEST = "manifest.json"
 TOKENIZER = "tokenizer.json"
 BASE_FOLDER = "frozen-base"
 _BAND_ELEMENTS = 2**22  # A piece is read and checked whole, so large ones are cut up.
-_KEPT_SHARE = 0.25  # Of the memory left, for weights that wait between their check and their use.
+_KEPT_SHARE = 0.25  # The share of free memory that may cache verified weights.
 
 Piece = tuple[str, Region, np.ndarray]
 _Index = dict[str, list[dict[str, Any]]]
@@ -71,7 +71,7 @@ def write_checkpoint(
 ) -> None:
     """The writers' `pieces` must cover each array. A save that fails is never finished.
 
-    Several writers need a folder that was cleared before any began. They hear of one another only
+    Several writers need a folder that was cleared before any began. They coordinate only
     through its files, so this can run beside training. `base` is the digest of the run's base, if
     that holds the frozen weights.
     """
@@ -179,7 +179,7 @@ def _checksum(manifest: Mapping[str, Any], version: int) -> int:
 
 @dataclasses.dataclass
 class _Kept:
-    """A verified piece, until as many elements have been asked for as it has."""
+    """A verified piece, cached until all its elements have been read."""
 
     values: np.ndarray
     unread: int
@@ -213,7 +213,7 @@ class Checkpoint:
 
     @property
     def digest(self) -> int:
-        """Of its own arrays' places and checksums."""
+        """A checksum of its own arrays' offsets and checksums."""
         return zlib.crc32(json.dumps(self._manifest["arrays"]).encode())
 
     def _base(self) -> "Checkpoint":
@@ -258,10 +258,10 @@ class Checkpoint:
         self._verify(self._arrays, readers, bytes_to_keep=0)
 
     def verify_weights(self, readers: Cluster = ALONE) -> None:
-        """`verify` without the optimizer's state. What memory has room for is not read again."""
+        """`verify` without the optimizer's state. It caches what it reads, if memory allows."""
         names = [name for name in weight_specs(self.config) if name in self._arrays]
         left = machine.usable_memory() - machine.memory_in_use()
-        # In a job, a reader's share is not the part that it goes on to load.
+        # In a job, a rank verifies other pieces than it loads, so a cache would not help.
         self._verify(names, readers, _KEPT_SHARE * left if readers.size == 1 else 0)
 
     def _verify(self, names: Iterable[str], readers: Cluster, bytes_to_keep: float) -> None:

@@ -24,11 +24,14 @@ from gptmesh.waiting import waiting
 
 logger = logging.getLogger(__name__)
 
-_CLEARED_AT_A_START = ("reference", "best-export")  # So they cannot be links.
+_CLEARED_AT_A_START = (
+    "reference",
+    "best-export",
+)  # A new run clears these, so they cannot be links.
 _BEFORE_THE_CONFIG = (
     *("prepared-text", "prepared-validation", INDEXES, "reference", LOCK_FILE, ownership.CLAIM),
 )
-_MANIFESTS = (MANIFEST, checkpoint.MANIFEST)  # Each says that its folder is whole.
+_MANIFESTS = (MANIFEST, checkpoint.MANIFEST)  # Each marks its folder as complete.
 SHARING_SECONDS = 10.0  # How long a new file may take to show on another machine.
 
 
@@ -185,7 +188,7 @@ def claimed(folder: str, new: bool, keep_text: bool, is_named: bool = False) -> 
 
 
 def settle_claim(folder: str) -> None:
-    """A run that has logged or saved needs no other proof that the folder is its own."""
+    """Removes the claim file once the run's logs or checkpoints show that the folder is a run."""
     if has_begun(folder):
         ownership.remove(storage.join(folder, ownership.CLAIM), ownership.EMPTY)
 
@@ -203,7 +206,7 @@ def _leave(folder: str, aside: str | None, existed: bool) -> None:
         _move_run(aside, run)
         logger.info("Moved it back.")
         return
-    # Text that was prepared stays for the next attempt, and so does the proof that it is ours.
+    # Prepared text stays for the next attempt, with the claim file that marks it as ours.
     if not any(_is_taken(folder, x) for x in storage.list_dir(folder) if x != ownership.CLAIM):
         ownership.remove(storage.join(folder, ownership.CLAIM), ownership.EMPTY)
     if not existed:
@@ -222,7 +225,7 @@ def _copy_prepared(source: str, target: str) -> None:
 
 
 def _behind_link(folder: str) -> str:
-    """A name by which the folder itself can be moved."""
+    """The real path if `folder` is a link, "." or "..", since those cannot be renamed."""
     local, folder = storage.on_disk(folder), folder.rstrip("/")
     is_indirect = storage.kind(folder) == "link" or os.path.basename(folder) in (".", "..")
     return os.path.realpath(local) if local and is_indirect else folder

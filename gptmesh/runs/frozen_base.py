@@ -24,7 +24,7 @@ from gptmesh.waiting import waiting
 
 
 class FrozenBase:
-    """The stored base is referred to only once it is found equal to the weights in memory.
+    """A checkpoint refers to the stored base only if that equals the weights in memory.
 
     With `may_replace`, one that differs is written anew, unless a checkpoint still refers to it.
     """

@@ -57,7 +57,7 @@ def join_on(axes: Mapping[str, int]) -> Job:
 
 
 def has_devices_for(config: Config, job: Job) -> bool:
-    """A job's processes fix the number of their devices when they join."""
+    """Whether the job can run that mesh. Its number of devices was fixed when it joined."""
     same_size = not job.server or job.server.mesh_size == config.n_devices
     return same_size and _suits(config.mesh_axes, job.size)
 

@@ -70,7 +70,7 @@ def _require_ours(path: str) -> None:
 class Journal:
     """A log that cannot be written gets one warning, and never ends the run."""
 
-    trackers: Sequence[Tracker] = ()  # They get the figures too.
+    trackers: Sequence[Tracker] = ()  # They get the metrics too.
 
     def __init__(self, folder: str, resumed_step: int) -> None:
         """Drops what a killed run logged past `resumed_step`, so that no step stands twice."""
@@ -103,7 +103,7 @@ class Journal:
 
     def _append(self, name: str, line: Mapping[str, Any]) -> None:
         with self._writing(name) as path:
-            if name in self._failed:  # It may have been the user's all along.
+            if name in self._failed:  # The failure may have been that the file is the user's.
                 _require_ours(path)
             storage.append_bytes(path, f"{to_json_line(line)}\n".encode())
 
@@ -129,7 +129,7 @@ class Journal:
 
 
 class NoJournal(Journal):
-    """For a process other than the chief, whose figures are the same."""
+    """For a process other than the chief, whose metrics are the same."""
 
     def __init__(self) -> None:
         pass

@@ -1,4 +1,4 @@
-"""A float32 array as the fewest bytes that give back each of its bits."""
+"""Lossless storage of float32 arrays in the narrowest type that holds them."""
 
 import math
 from collections.abc import Mapping
@@ -16,7 +16,7 @@ Encoding = Mapping[str, Any]  # A piece's entry in a manifest. Float32 needs non
 
 _FLOAT = np.dtype("<f4")
 _FLOATS = {"float32": _FLOAT, "bfloat16": np.dtype(ml_dtypes.bfloat16), "float16": np.dtype("<f2")}
-_UNUSED_BITS = {"bfloat16": 16, "float16": 13}  # The lowest of a float32.
+_UNUSED_BITS = {"bfloat16": 16, "float16": 13}  # Low bits of a float32 that must be zero.
 
 
 def int8_encodings(config: Config) -> dict[str, Encoding]:
@@ -73,11 +73,11 @@ def decode(content: bytes, region: Region, encoding: Encoding) -> np.ndarray:
 def _as_int8(flat: np.ndarray, shape: tuple[int, int, int], lengths: np.ndarray) -> bytes:
     """Each block's scale is the greatest common divisor of its values.
 
-    The largest value would not tell it, since a layout may have left that in another slice.
+    It cannot come from the block's largest value, which a layout may have put in another slice.
     """
     values, starts = flat.reshape(shape), np.cumsum(lengths) - lengths
     _, exponents = np.frexp(np.maximum.reduceat(np.abs(values), starts, 1))
-    exponents -= 24  # A float32 has that many digits.
+    exponents -= 24  # The bits of a float32's significand.
     multiples = np.ldexp(values, np.repeat(-exponents, lengths, 1)).astype(np.int32)
     divisors = np.maximum(np.abs(np.gcd.reduceat(multiples, starts, 1)), 1)
     steps = multiples // np.repeat(divisors, lengths, 1)
@@ -89,9 +89,9 @@ def _blocks(encoding: Encoding, region: Region) -> tuple[tuple[int, int, int], n
     """The region's shape with the blocks' axes joined in the middle, and its part of each block."""
     blocks, shape = encoding["blocks"], _shape(region)
     axes = slice(blocks["axis"], blocks["axis"] + len(blocks["of"]))
-    places = np.arange(math.prod(blocks["of"])).reshape(blocks["of"])[region[axes]]
-    _, lengths = np.unique(places // blocks["length"], return_counts=True)
-    return (math.prod(shape[: axes.start]), places.size, math.prod(shape[axes.stop :])), lengths
+    indices = np.arange(math.prod(blocks["of"])).reshape(blocks["of"])[region[axes]]
+    _, lengths = np.unique(indices // blocks["length"], return_counts=True)
+    return (math.prod(shape[: axes.start]), indices.size, math.prod(shape[axes.stop :])), lengths
 
 
 def _shape(region: Region) -> list[int]:

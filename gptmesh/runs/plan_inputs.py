@@ -86,7 +86,7 @@ def sources_of_run(config: Config) -> Sources:
 
 
 def matrices_fit_bfloat16(config: Config, weights: Weights) -> bool:
-    """Judged by the smallest one, since a model is stored in one type."""
+    """Reads only the smallest matrix, since a model is stored in one type."""
     specs = weight_specs(without_adapters(config))
     name = min((x for x in specs if specs[x].packable), key=lambda x: specs[x].size)
     with contextlib.suppress(DamagedCheckpoint):

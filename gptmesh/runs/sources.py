@@ -74,8 +74,8 @@ class StoredModel:
             with contextlib.suppress(InputError):  # A tokenizer of characters may lack some.
                 like[token] = own.encode(tokenizer.decode([token])) or like[token]
         n_vocab = max(tokenizer.n_vocab, merged.config.n_vocab or 0)
-        ends = own.eos_id, *tokenizer.eos_ids
-        weights = with_new_rows(merged.snapshot.weights, n_vocab, like, ends)
+        end_ids = own.eos_id, *tokenizer.eos_ids
+        weights = with_new_rows(merged.snapshot.weights, n_vocab, like, end_ids)
         return StoredModel(merged.config.replace(n_vocab=n_vocab), tokenizer, Snapshot(weights))
 
     def for_inference(self) -> "StoredModel":
@@ -118,10 +118,10 @@ def _on_first_base(config: Config, snapshot: Snapshot) -> tuple[Config, Weights]
 
 
 def _with_adapters(model: str) -> Iterator[StoredModel]:
-    """A PEFT folder, or each checkpoint of a run with adapters, since that may have gone on."""
+    """A PEFT folder, or every checkpoint of a LoRA run, which may have trained on since."""
     from gptmesh.interop.hf_source import ModelSource
 
-    with contextlib.suppress(InputError):  # It may be gone, which the export then says.
+    with contextlib.suppress(InputError):  # If it is gone, the export reports that.
         if not is_ours(model):
             if ModelSource(model).adapter_config_path:
                 yield open_model(model, job=ONE_PROCESS)
@@ -171,7 +171,7 @@ def run_config(model: str, overrides: Sequence[str]) -> Config:
 
 
 def choose_checkpoint(model_path: str, step: Step, job: Job) -> Checkpoint:
-    """For its weights. The optimizer's state is neither read nor checked."""
+    """Opens its weights. The optimizer's state is neither read nor checked."""
     checkpoints, best = Checkpoints(model_path), Checkpoints(model_path, "best")
     if isinstance(step, int):
         only_in_best = best.is_finished(step) and not checkpoints.is_finished(step)
@@ -208,7 +208,7 @@ def require_same_shape(
     resuming: bool = False,
     keys: Sequence[str] = (*SHAPE_KEYS, *ADAPTER_KEYS),
 ) -> None:
-    """A run that resumes must be the same model. Any other use may change what shapes no weight."""
+    """A resumed run must keep every key. Other uses may change tunable ones, with a warning."""
     has_positions = config.n_ctx < trained.n_ctx or config.rotary_emb
     changed = []
     for key in keys:

@@ -11,7 +11,7 @@ _logger = logging.getLogger("gptmesh")
 
 
 class _CellOutput(logging.Handler):
-    """Prints what logging would have dropped. Warnings go where they would have gone."""
+    """Prints info messages, and passes warnings on to the root logger."""
 
     def emit(self, record: logging.LogRecord) -> None:
         if record.levelno < logging.WARNING:
@@ -32,7 +32,7 @@ def is_showing_messages() -> bool:
 
 @contextlib.contextmanager
 def showing_messages() -> Iterator[None]:
-    """Does nothing outside a notebook, or if the user has said what becomes of the messages."""
+    """Does nothing outside a notebook, or if the user has configured logging."""
     is_set_up = _logger.level or _logger.handlers or logging.root.level != logging.WARNING
     if not in_notebook() or is_set_up or not _logger.propagate:
         yield

@@ -1,4 +1,4 @@
-"""What may change when a run resumes, and what is said of it."""
+"""Which changes a resumed run refuses, and which it reports."""
 
 import dataclasses
 import json
@@ -19,19 +19,19 @@ from gptmesh.tokenizer import Tokenizer, load_tokenizer
 
 logger = logging.getLogger(__name__)
 
-# These say how long to train, on which devices, or where the same data lies now.
-_CIRCUMSTANCES = {"train_steps", "train_epochs", "datasets", "tokenizer", "columns", *PLANNED_KEYS}
+# A finished run accepts changes to its length, its devices and the paths of its data.
+_MAY_CHANGE = {"train_steps", "train_epochs", "datasets", "tokenizer", "columns", *PLANNED_KEYS}
 _DECIDE_THE_WEIGHTS = {
     *(x.name for keys in (ModelKeys, OptimizerKeys, DataKeys) for x in dataclasses.fields(keys)),
     *("seed", "precision", "tf32", "weight_dtype"),
 } - {
     *("eval_batch_size", "predict_batch_size", "remove_partial_sequences", "entmax_sampling"),
-    "chat_template",  # It may only have moved.
+    "chat_template",  # The same file may have a new path.
 }
 
 
 def names_as_given(given: ConfigValues) -> dict[str, Any]:
-    """The config holds absolute paths, which change when the project's folder is renamed."""
+    """For a checkpoint's memory. Unlike the config's paths, they survive renaming the project."""
     return {AS_TYPED: {key: given.values.get(key) for key in ("init_from", "teacher")}}
 
 
@@ -68,7 +68,7 @@ def require_same_run(
 
 
 def _require_same_tokenizer(config: Config, before: Config, own: Tokenizer | None) -> None:
-    """The key counts only for raw text, and may give another name for the same tokenizer."""
+    """The key applies only to raw text. Another name for the same tokenizer is accepted."""
     spec = config.tokenizer
     if config.datasets or config.init_from or own is None or spec == before.tokenizer:
         return
@@ -113,7 +113,7 @@ def report_changes(config: Config, before: Config, has_other_data: bool) -> None
 
 def refuse_idle_changes(config: Config, before: Config, has_other_data: bool, ending: str) -> None:
     """For a run that takes no more steps. `ending` says why not, and how to go on."""
-    changed = [key for key in _changed_keys(config, before) if key not in _CIRCUMSTANCES]
+    changed = [key for key in _changed_keys(config, before) if key not in _MAY_CHANGE]
     wanted = [f'the new "{key}"' for key in changed if key in _DECIDE_THE_WEIGHTS]
     if not wanted and (has_other_data or _reads_other_rows(config, before)):
         wanted = ["the new data"]

@@ -58,7 +58,7 @@ class Run:
     corpus: Corpus
     tokenizer: Tokenizer | None
     start: Snapshot
-    has_other_data: bool  # Than the checkpoint that it resumes from.
+    has_other_data: bool  # Its data differs from that of the checkpoint it resumes from.
     resumed_config: Config | None  # What the checkpoint that it resumes from was trained with.
     notes: Sequence[str]  # Warnings. They wait, so that a refused run prints only its error.
     note_on_tokens: str = ""
@@ -227,7 +227,7 @@ def _absolute(name: str | None, before: str | None = None) -> str | None:
 
 
 def _with_absolute_paths(config: Config, resumed: Config | None) -> Config:
-    """So that the run finds its data again from any working folder."""
+    """Lets the run find its data again from any working folder."""
     datasets = [dataclasses.replace(ref, name=absolute_entry(ref.name)) for ref in config.datasets]
     may_name_a_file = datasets and config.tokenizer not in BUILT_IN_TOKENIZERS
     return config.replace(

@@ -39,7 +39,7 @@ class TrainResult:
     steps_taken: int = 0
     stop_reason: str | None = None  # Why it ended before `train_steps`.
     signal: int | None = None  # The signal that interrupted it.
-    # The last validation's figures with its "step", and "train_loss".
+    # The last validation's metrics with its "step", and "train_loss".
     metrics: dict[str, float] = dataclasses.field(default_factory=dict, hash=False)
 
 
@@ -53,7 +53,7 @@ def train(
     auto: Auto | None = None,
     eval_data: Sequence[Source] = (),
 ) -> TrainResult:
-    """`job` and `given` are those that `join_to_train` gave."""
+    """`job` and `given` come from `join_to_train`."""
     if new:
         _require_inputs_outside(given, [x for x in (*data, *eval_data) if isinstance(x, str)])
     deferred = []

@@ -136,7 +136,9 @@ class _Evaluator:
             keys += ["eval_batch_size"] if trainer.eval_steps else []
         self._keeps_best = all(getattr(config, key) == getattr(trainer, key) for key in keys)
         if not self._keeps_best:
-            logger.warning("These figures differ in kind from the run's, so `best` is left alone.")
+            logger.warning(
+                "These metrics are not comparable with the run's, so `best` is left alone."
+            )
 
     def score(self, snapshot: Snapshot) -> dict[str, float]:
         started_at = snapshot.memory.get("started_at", self._started_at)

@@ -25,12 +25,12 @@ from gptmesh.config.value_types import (
 )
 
 InputFunction = Annotated[Literal["generic_text", "sequential_input"], off_means("generic_text")]
-READING_KEYS = ("columns", "preferred_shape", "special_tokens_in_text")  # For raw rows alone.
+READING_KEYS = ("columns", "preferred_shape", "special_tokens_in_text")  # They apply to raw rows.
 
 
 RAW_DATA = Need("raw text or rows, not prepared data", overrides_only=True)
 TEXT_TO_SPLIT = Need("raw training data, and no separate validation data", overrides_only=True)
-TEXT_TO_ENCODE = Need("raw text, and no pretrained model's own tokenizer", overrides_only=True)
+TEXT_TO_ENCODE = Need("raw text, and a model that has no tokenizer yet", overrides_only=True)
 
 key = functools.partial(group.key, used_by="eval predict chat load plan")
 _template_key = functools.partial(key, used_by="eval predict chat load export plan")

@@ -281,7 +281,7 @@ class ModelKeys(KeyGroup):
         return self.n_inner or 4 * self.n_embd
 
     def meaning(self, key: str) -> Any:
-        """A key's value, in one form for all the ways to say the same."""
+        """A key's value in a canonical form, for comparing models."""
         if key == "activation_function":
             return _SPELLINGS.get(self.activation_function, self.activation_function)
         if key == "moe_params":  # Its loss is a setting of training, like the learning rate.

@@ -120,7 +120,7 @@ class OptimizerKeys(KeyGroup):
 
     @property
     def fetches_weights(self) -> bool:
-        """Whether weights are brought to where they are used, a layer at a time."""
+        """Whether each layer's weights are gathered or copied to the device just before use."""
         return self.split_weights or self.offload
 
     def _check_optimizer(self) -> None:

@@ -36,7 +36,7 @@ class _Mark(NamedTuple):
 
 
 class LogHook(PeriodicHook):
-    """Loss, rate and norms are the step's own. Speed and shares are since the line before."""
+    """Logs the step's loss, rate and norms, and the speed and shares since the previous line."""
 
     def __init__(
         self,
