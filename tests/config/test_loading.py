@@ -10,6 +10,7 @@ from gptmesh.config import (
     is_run_folder,
     load_config,
     read_config_values,
+    resolve,
     shipped_configs,
     write_run_config,
 )
@@ -100,6 +101,28 @@ def test_given_values_win_over_defaults_and_are_checked_together_only_then(save,
     assert (given.config_dir, given.is_run_folder) == (str(tmp_path), False)
     config = given.build(n_head=2, n_embd=24)
     assert (config.n_head, config.n_embd) == (12, 24)
+
+
+@pytest.mark.parametrize(
+    ("purpose", "expected"),
+    [
+        ("fine-tune", (3, 99, 0, 0, 32, None, 2)),
+        ("resume", (3, 99, 4, 0, 32, None, 2)),
+        ("load", (3, 99, 4, 7, 64, None, 2)),
+    ],
+)
+def test_what_is_inherited_from_a_stored_model(purpose, expected, save):
+    stored = Config(n_layer=3, n_vocab=99, lora_rank=4, seed=7, n_ctx=64, mesh_shape="x:1", lr=5)
+    given = read_config_values(save('{"n_ctx": 32, "n_vocab": null, "lr": 1}'), ["lr=2"])
+    config = resolve(given, vars(stored), purpose)
+    keys = ("n_layer", "n_vocab", "lora_rank", "seed", "n_ctx", "mesh_shape", "lr")
+    assert tuple(getattr(config, key) for key in keys) == expected
+
+
+def test_a_length_that_is_overridden_replaces_the_files_other_one(save):
+    path = save('{"train_steps": 5, "train_epochs": 2}')
+    assert load_config(path, ["train_steps=7"]).train_epochs is None
+    assert "train_steps" not in read_config_values(path, ["train_epochs=3"]).values
 
 
 def test_a_run_folder_can_be_moved(tmp_path):

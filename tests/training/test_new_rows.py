@@ -132,6 +132,8 @@ def test_an_own_template_that_no_token_closes_gets_its_markers_only_for_conversa
     np.testing.assert_allclose(head[258], head[256], rtol=2**-7)
     (tmp_path / "text.txt").write_text("The cat sat. " * 100)
     assert settled(["text.txt"], init_from=base).tokenizer.n_vocab == 257
+    assert prepare(["chats.jsonl"], "chats", base).n_vocab == 259
+    assert prepare(["text.txt"], "text", base).n_vocab == 257
 
 
 @pytest.mark.parametrize("tokenizer", ["bytes", "chars"])

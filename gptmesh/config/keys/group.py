@@ -45,9 +45,15 @@ def key(
     A command that is not in `used_by` warns if the key is overridden. Where a config leaves the key
     out, `inherited_on` takes it from the stored model; a resume inherits all that a fine-tune does.
     """
-    listed = needs if isinstance(needs, tuple) else (needs,)
-    metadata = {"description": description, "section": section, "needs": listed, **marks}
-    metadata |= {"used_by": used_by.split(), "inherited_on": inherited_on}
+    assert set(used_by.split()) <= set(EVERY_COMMAND.split()), used_by
+    metadata = {
+        "description": description,
+        "section": section,
+        "needs": needs if isinstance(needs, tuple) else (needs,),
+        "used_by": used_by.split(),
+        "inherited_on": inherited_on,
+        **marks,
+    }
     return dataclasses.field(default=default, metadata=metadata)
 
 
