@@ -6,7 +6,7 @@ import itertools
 import json
 import logging
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, cast
 
 import numpy as np
@@ -21,17 +21,20 @@ from gptmesh.data.mixing import FileAfterFile, Rotation, Weighted
 from gptmesh.data.packing import ExampleRow, ExampleRows, Examples, Stored
 from gptmesh.data.record_index import Caches
 from gptmesh.data.record_set import RecordSet
-from gptmesh.data.rows import DATA_ORDER, Rows, StoredRows, rows_for_mode
+from gptmesh.data.rows import Rows, StoredRows, rows_for_mode
 from gptmesh.data.shuffle import mix
 from gptmesh.data.token_stream import TokenStream
 from gptmesh.data.vocabulary import Vocabulary
 from gptmesh.errors import InputError, option
+from gptmesh.objectives import objective_of
+from gptmesh.tokenizer.chat import with_chat_template
 from gptmesh.tokenizer.loading import load_tokenizer
 from gptmesh.tokenizer.tokenizer import Tokenizer
 from gptmesh.waiting import waiting
 
 _log = logging.getLogger(__name__)
 
+_DATA_ORDER = 3  # The version of the rules that cut data into rows. Checkpoints record it.
 _SHOWN_CHARACTERS = 600  # Of each trained or untrained stretch of the example that is shown.
 
 
@@ -70,11 +73,7 @@ class _OpenPart(NamedTuple):
 
 @waiting("Opening and indexing the records")
 def open_corpus(
-    config: Config,
-    caches: Caches,
-    eval_only: bool = False,
-    order: int = DATA_ORDER,
-    validation_folder: str | None = None,
+    config: Config, caches: Caches, eval_only: bool = False, validation_folder: str | None = None
 ) -> "Corpus":
     """Opens and checks `config.datasets`. Seek indexes are kept in the folders of `caches`.
 
@@ -100,13 +99,13 @@ def open_corpus(
             raise InputError(f'{dataset.origin}: has no training records. Give it a "path".')
         _require_fitting_shape(dataset, ref, config)
         records = RecordSet(files, vocabulary.n_vocab, vocabulary.eos_id, caches)
-        if stored := _stored_examples(dataset, records, config, order):
+        if stored := _stored_examples(dataset, records, config):
             examples = Examples(stored, 2 if _shape(dataset) == "preferences" else 1, config.n_ctx)
             if not len(examples.sizes):
                 raise InputError(f"{dataset.origin}: {examples.note_on_cuts()}")
             # In a mixture, an epoch does not end with a batch.
             batch_size = config.train_batch_size if n_trained == 1 else 1
-            pack, in_order = ref.mode != "slices" and _can_pack(config), config.reads_in_order
+            pack, in_order = ref.mode != "slices" and not config.mlm_training, config.reads_in_order
             planned = ExampleRows(examples, config.n_ctx, seed, batch_size, pack, in_order)
             return _OpenPart(dataset, ref, records, planned, examples.note_on_cuts())
         if config.reads_in_order and ref.mode == "slices":
@@ -124,7 +123,7 @@ def open_corpus(
                 f"{dataset.origin}: its texts hold end-of-text, so they cannot be kept apart. Drop "
                 'the mode, "mask_documents" and "pack_examples", or give conversations.'
             )
-        rows = rows_for_mode(records, dataset, ref, config.n_ctx, seed, order)
+        rows = rows_for_mode(records, dataset, ref, config.n_ctx, seed)
         return _OpenPart(dataset, ref, records, rows, None)
 
     train = []
@@ -141,7 +140,26 @@ def open_corpus(
                 )
             names = (f"{dataset.name}_{i}" if i > 1 else dataset.name for i in itertools.count(1))
             validation[next(name for name in names if name not in validation)] = part
-    return Corpus(config, vocabulary, train, validation, order)
+    return Corpus(config, vocabulary, train, validation)
+
+
+def check_data_order(memory: Mapping[str, Any], config: Config) -> None:
+    """For a run that resumes from a checkpoint with this memory."""
+    # Order 1 recorded only the data's fingerprint. An imported model has recorded neither.
+    order = memory.get("data_order", 1 if "data" in memory else _DATA_ORDER)
+    changed = ["`slices` and of prompts with completions"] * (order == 1)
+    changed += ["examples, which linear attention now packs"] * ("linear" in config.layer_attention)
+    if order in range(1, _DATA_ORDER) and changed:
+        _log.warning(
+            "This run began under data order %d, and goes on under order %d. That changes the "
+            "rows of %s. Some may repeat or be skipped.",
+            *(order, _DATA_ORDER, ", and of ".join(changed)),
+        )
+    if order not in range(1, _DATA_ORDER + 1):
+        raise InputError(
+            f"the run has data order {order}, and this gptmesh knows up to {_DATA_ORDER}. "
+            "Upgrade gptmesh."
+        )
 
 
 class Corpus:
@@ -153,12 +171,12 @@ class Corpus:
         vocabulary: Vocabulary,
         train: Sequence[_OpenPart],
         validation: dict[str, _OpenPart],
-        order: int,
     ) -> None:
         self._vocabulary, self._validation, self._n_ctx = vocabulary, validation, config.n_ctx
         self._batch_size, self._train_parts = config.train_batch_size, train
         parts = [*train, *validation.values()]
-        self._is_packed = _can_pack(config) and any(isinstance(x.rows, ExampleRows) for x in parts)
+        self._is_packed = any(isinstance(x.rows, ExampleRows) for x in parts)
+        self._is_packed &= not config.mlm_training
         self.has_text = not all(isinstance(part.rows, ExampleRows) for part in parts)
         self._masks_documents = config.mask_documents
         self._template_users = [p.dataset for p in parts if "chat_template" in _source(p.dataset)]
@@ -172,7 +190,7 @@ class Corpus:
         self.n_train_tokens = sum(part.records.n_tokens for part in train)
         content = json.dumps([self.eos_id, [part.records.checksums for part in train]])
         self.fingerprint = hashlib.sha256(content.encode()).hexdigest()[:32]
-        self.memory = {"data": self.fingerprint, "data_order": order}  # For each checkpoint.
+        self.memory = {"data": self.fingerprint, "data_order": _DATA_ORDER}  # For each checkpoint.
         # GPT-Neo's padding id may lie outside the vocabulary, where it has no embedding.
         padding = self.n_vocab if config.padding_id is None else config.padding_id
         self._padding = padding if padding < self.n_vocab else self.eos_id
@@ -190,18 +208,18 @@ class Corpus:
     def with_own_template(self, tokenizer: Tokenizer) -> Tokenizer:
         """The model's tokenizer, with the chat template that the data was prepared under."""
         for dataset in self._template_users:
-            if template_digest(tokenizer) is None:
-                stored = load_tokenizer(str(dataset.tokenizer)).settings.tokenizer_config
-                tokenizer = tokenizer.with_chat_template(stored["chat_template"])
+            if not tokenizer.has_chat_template:
+                stored = load_tokenizer(str(dataset.tokenizer)).chat_template
+                tokenizer = with_chat_template(tokenizer, stored)
             if template_digest(tokenizer) != _source(dataset)["chat_template"]:
                 raise InputError(
                     f"{dataset.origin}: was prepared under another chat template than the model's. "
                     'Prepare it again, or set "chat_template" to the file that was used.'
                 )
-        return tokenizer.with_chat_template() if self._template_users else tokenizer
+        return with_chat_template(tokenizer) if self._template_users else tokenizer
 
     def require_variables(self, variables: dict[str, Any]) -> None:
-        """The run's are those that it will be asked with."""
+        """The data must have been prepared with the template variables that the run will use."""
         for dataset in self._template_users:
             if (own := _source(dataset).get("chat_template_kwargs", {})) != variables:
                 raise InputError(
@@ -228,7 +246,7 @@ class Corpus:
             )
 
     def log_notes(self, tokenizer: Tokenizer | None) -> None:
-        """Says what the rows leave out, and what they lack for a model with this tokenizer."""
+        """Warns of cut examples, and of documents that lack this tokenizer's BOS token."""
         for kind, parts in (
             ("training", self._train_parts),
             ("validation", self._validation.values()),
@@ -236,21 +254,16 @@ class Corpus:
             for part in parts:
                 if part.note:
                     _log.warning("%s, %s: %s", part.dataset.name, kind, part.note)
-        if self.memory["data_order"] == 1 and any(
-            part.ref.mode == "slices" or part.records.has_unscored for part in self._train_parts
+        for origin in dict.fromkeys(
+            part.dataset.origin
+            for part in (*self._train_parts, *self._validation.values())
+            if isinstance(part.rows, ExampleRows) and _shape(part.dataset) == "text"
         ):
             _log.warning(
-                "This run keeps the data order that it began with, in which long prompts are not "
-                "cut and `slices` favours long documents. A new run has neither fault."
+                "%s: was prepared by an earlier version, whose runs let its examples see one "
+                "another. They are now kept apart, in another order, and take no mode but slices.",
+                origin,
             )
-        for part in self._train_parts:
-            if isinstance(part.rows, ExampleRows) and _shape(part.dataset) == "text":
-                _log.warning(
-                    "%s: was prepared by an earlier version, whose runs let its examples see one "
-                    "another. They are now kept apart, in another order, and take no mode but "
-                    "slices.",
-                    part.dataset.origin,
-                )
         if tokenizer is None:
             return
         for dataset in (p.dataset for p in self._train_parts if _shape(p.dataset) == "text"):
@@ -296,7 +309,7 @@ class Corpus:
                 if self._masking and isinstance(row, list) and tokens[0] not in self._marked_bos:
                     tokens = np.insert(tokens, 0, ~self._padding)[: len(padded)]
                 padded[: len(tokens)] = tokens
-        if self._masking:  # A row's first token belongs to the row before it, unless it is BOS.
+        if self._masking:  # A row's first token repeats the previous row's last, unless it is BOS.
             own = np.where(np.isin(marked[:, :1], self._marked_bos), marked[:, :-1], marked[:, 1:])
             return Batch(*self._masking.apply(own, masking_keys))
         return Batch(unmark(marked[:, :-1]), np.maximum(marked[:, 1:], -1))
@@ -322,18 +335,10 @@ def _shape(dataset: Dataset) -> str:
     return dataset.manifest.shape if dataset.manifest else "text"
 
 
-def _can_pack(config: Config) -> bool:
-    """If not, each example gets a row. DPO has two in one, so it refuses such a model."""
-    keeps_apart = "linear" not in config.layer_attention and not config.mlm_training
-    return keeps_apart or config.objective == "dpo"
-
-
-def _stored_examples(
-    dataset: Dataset, records: RecordSet, config: Config, order: int
-) -> Stored | None:
+def _stored_examples(dataset: Dataset, records: RecordSet, config: Config) -> Stored | None:
     if _shape(dataset) != "text":
         return Stored.one_a_record(records)
-    if order == 1 or config.mlm_training or not records.has_unscored:
+    if config.mlm_training or not records.has_unscored:
         return None
     stored = Stored.in_stream(TokenStream(records, False, dataset.bos_id))
     is_text = stored.n_prompt == 1  # Long texts among the prompts must not be cut like examples.
@@ -350,9 +355,10 @@ def _source(dataset: Dataset) -> dict[str, Any]:
 
 
 def _require_fitting_shape(dataset: Dataset, ref: DatasetRef, config: Config) -> None:
-    shape, wants_preferences = _shape(dataset), config.objective == "dpo"
+    shape, wants_preferences = _shape(dataset), objective_of(config).data_shape == "preferences"
     if wants_preferences and shape != "preferences":
-        fault = '"objective": "dpo" needs rows with "chosen" and "rejected". Give those, or use lm'
+        fault = f'"objective": "{config.objective}" needs rows with "chosen" and "rejected". '
+        fault += "Give those, or use lm"
     elif shape == "preferences" and not wants_preferences:
         fault = 'those need "objective": "dpo". Set that, or train the dpo config'
     elif shape == "preferences" and config.n_ctx < 2:

@@ -34,6 +34,7 @@ from gptmesh.data.readers.layout import Reading
 from gptmesh.errors import InputError, RunError, option
 from gptmesh.publishing import require_empty
 from gptmesh.tokenizer.builders import chars_tokenizer
+from gptmesh.tokenizer.chat import with_chat_template
 from gptmesh.tokenizer.loading import load_tokenizer
 from gptmesh.tokenizer.new_tokens import missing_markers, with_new_tokens
 from gptmesh.tokenizer.tokenizer import Tokenizer
@@ -163,7 +164,7 @@ def _open(inputs: Data, tokenizer: str | Tokenizer, recipe: Recipe) -> tuple[Dat
         loaded = load_tokenizer(given) if isinstance(given, str) else given
         if recipe.adds_tokens:
             return with_new_tokens(loaded, template, reading.new_tokens)
-        return loaded if template is None else loaded.with_chat_template(template)
+        return loaded if template is None else with_chat_template(loaded, template)
 
     # The characters are known only once the files are read, which needs the template.
     chosen = completed("bytes" if tokenizer == "chars" else tokenizer)

@@ -8,14 +8,14 @@ from gptmesh.config import SHAPE_KEYS, Config
 from gptmesh.config.messages import show, suggest
 from gptmesh.config.schema import check_keys
 from gptmesh.errors import InputError, for_caller, setting
-from gptmesh.interop.families import families
-from gptmesh.interop.families.conversions import layer_types
-from gptmesh.interop.families.family import Family, HfConfig
+from gptmesh.families import families
+from gptmesh.families.conversions import layer_types
+from gptmesh.families.family import GENERIC_TOKENIZER, Family, HfConfig
 from gptmesh.model.decoder import decoder_of
 from gptmesh.tokenizer.hf_files import SAMPLING_KEYS
 
-# Any family can hold these in its weights: as biases of zero, or as scaled queries. Our own entry
-# in their file says what they were.
+# Any family can hold these keys in its weights: as biases of zero, or as scaled queries. An export
+# records their values under this entry of config.json.
 _NOTE = "gptmesh"
 _BIASES = ("qkv_bias", "attn_out_bias", "mlp_bias")
 _SCALES = ("scale_attention", "attention_scale")
@@ -212,9 +212,10 @@ def _folded(model: Config, family: Family, theirs: Config) -> Config:
 
 def _folding(model: Config, fit: Fit) -> tuple[int, ...]:
     """What an export would change, gravest first."""
+    tokenizer = fit.family.tokenizer
     return (
         loses_qkv_bias(model, fit.theirs),
-        fit.family.imposes_tokenizer,
+        tokenizer.is_forced and tokenizer.name != GENERIC_TOKENIZER.name,  # Ids may change.
         fit.ours.layer_attention != model.layer_attention,
         fit.theirs.score_scale != model.score_scale,
         sum(spec.size for spec in decoder_of(fit.theirs).weight_specs.values()),

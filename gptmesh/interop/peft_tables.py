@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from gptmesh.config import Config
-from gptmesh.interop.families.family import Family, HfConfig
+from gptmesh.families.family import Family, HfConfig
 from gptmesh.interop.hf_tensors import hf_tensors
 from gptmesh.interop.safetensors_files import FLOAT_TYPES, TensorFiles
 from gptmesh.model.adapters import merge_adapters
@@ -23,6 +23,11 @@ _TENSORS = {
     ROWS: "base_model.model.{}.token_adapter.trainable_tokens_delta",
     WHOLE: "base_model.model.{}.weight",
 }
+
+
+def is_named_by(module: str, ending: Any) -> bool:
+    """PEFT's settings name a module by the last parts of its dotted path."""
+    return f".{module}".endswith(f".{ending}")
 
 
 def _modules(family: Family, theirs: Config, key: str) -> dict[str, str]:
@@ -120,4 +125,4 @@ class StoredTables:
 
 
 def _module(ending: Any, modules: Mapping[str, str]) -> str:
-    return next((x for x in modules if f".{x}".endswith(f".{ending}")), "")
+    return next((x for x in modules if is_named_by(x, ending)), "")

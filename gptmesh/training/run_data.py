@@ -7,7 +7,7 @@ from typing import NamedTuple
 from gptmesh import storage
 from gptmesh.cluster.job import Job
 from gptmesh.config import Config, read_json_object
-from gptmesh.data import Corpus, Reading, Recipe, order_of, prepare_once
+from gptmesh.data import Corpus, Reading, Recipe, check_data_order, prepare_once
 from gptmesh.data.datasets import find_datasets
 from gptmesh.data.manifest import MANIFEST, parse_manifest
 from gptmesh.data.preparation import discard_prepared
@@ -27,7 +27,7 @@ from gptmesh.runs.folder import (
 from gptmesh.runs.sources import StoredModel, require_same_shape
 from gptmesh.text_files import read_text
 from gptmesh.tokenizer import Tokenizer, load_tokenizer
-from gptmesh.tokenizer.chat import ChatTemplate
+from gptmesh.tokenizer.chat import ChatTemplate, with_chat_template
 from gptmesh.tokenizer.new_tokens import marker_ids
 from gptmesh.waiting import waiting
 
@@ -73,13 +73,14 @@ def open_run_data(
             lambda replace: prepare_once(eval_data, folder, encoder, 0.0, recipe, replace=replace),
             bool(resumed),
         )
+    check_data_order(resumed.memory if resumed else {}, config)
     with job.chief_first():
-        corpus = open_run_corpus(config, order=order_of(resumed.memory if resumed else {}))
+        corpus = open_run_corpus(config)
     tokenizer = _settle_tokenizer(corpus, source)
     _require_new_tokens(config, tokenizer, bool(resumed))
     rows = _Rows(set(), set())
     if tokenizer:
-        tokenizer = tokenizer if template is None else tokenizer.with_chat_template(template)
+        tokenizer = tokenizer if template is None else with_chat_template(tokenizer, template)
         tokenizer = corpus.with_own_template(tokenizer)
         corpus.require_variables(config.chat_template_kwargs.to_json())
     if tokenizer and not resumed:
@@ -200,7 +201,7 @@ def _with_run_tokenizer(
     if not resumes:
         tokenizer = _with_tokens_of_data(tokenizer, config)
     if template is not None:
-        tokenizer = tokenizer.with_chat_template(template)
+        tokenizer = with_chat_template(tokenizer, template)
     return source.with_tokenizer(tokenizer)
 
 
@@ -215,9 +216,9 @@ def _with_tokens_of_data(own: Tokenizer, config: Config) -> Tokenizer:
             # The template says which new token closes a turn, and so how its row starts.
             template = theirs.settings.tokenizer_config.get("chat_template")
             if isinstance(template, str) and not own.has_chat_template:
-                own = own.with_chat_template(template)
+                own = with_chat_template(own, template)
             elif "chat_template" in dataset.manifest.source and not config.chat_template:
-                own = own.with_chat_template()
+                own = with_chat_template(own)
     return own
 
 

@@ -141,7 +141,9 @@ class DataKeys(KeyGroup):
 
     train_batch_size: Size = key(16, "Sequences per update, over the whole mesh.", "Batches")
     eval_batch_size: Size = key(16, "Sequences scored at once.", used_by="eval load plan")
-    predict_batch_size: Size = key(8, "Prompts continued at once.", used_by="predict load plan")
+    predict_batch_size: Size = key(
+        8, "Prompts continued at once. The next starts when one ends.", used_by="predict load plan"
+    )
     remove_partial_sequences: Switch = key(
         False, "`predict` prints each continuation without its prompt."
     )

@@ -1,0 +1,212 @@
+"""A run's own evaluation: its validation sets and its `eval_tasks`."""
+
+import contextlib
+import functools
+import itertools
+import logging
+import tempfile
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from gptmesh.cluster.job import Job
+from gptmesh.config import Config
+from gptmesh.data import Corpus, Reading, Recipe, open_corpus, prepare
+from gptmesh.data.encoding import ExampleEncoder
+from gptmesh.data.readers.data_files import DataFiles
+from gptmesh.errors import InputError, setting
+from gptmesh.eval.documents import score_examples
+from gptmesh.eval.lambada import LAMBADA_METRICS, read_lambada, score_lambada
+from gptmesh.eval.metrics import Totals, add_up
+from gptmesh.eval.scoring import BATCH_TOKENS
+from gptmesh.language_model import LanguageModel
+from gptmesh.model.objective import Objective
+from gptmesh.objectives import objective_of
+from gptmesh.runs.best import chosen_metric
+from gptmesh.runs.folder import has_datasets, open_run_corpus
+from gptmesh.runs.sources import StoredModel
+from gptmesh.steps.rows import Rows
+from gptmesh.tokenizer.new_tokens import missing_markers
+from gptmesh.waiting import waiting
+
+logger = logging.getLogger(__name__)
+
+_SCORED = {
+    "text": "all of the text, with no chat template",
+    "completions": "the completions alone, each joined to its prompt with no chat template",
+    "conversations": "the assistant's turns alone, under the chat template",
+}
+
+
+def score_validation_sets(
+    model: LanguageModel, corpus: Corpus, most_batches: int | None
+) -> dict[str, float]:
+    """Metrics over all sets together and, if there are several, each set's own."""
+    totals: dict[str, dict[str, float]] = {}
+    objective = objective_of(model.config)
+    for name in corpus.eval_sets:
+        batches = functools.partial(_batches, corpus, name, model.config, most_batches)
+        if objective.has_own_validation:
+            rows = (Rows(x["tokens"], labels, x["positions"]) for x, labels in batches())
+            totals[name] = add_up(map(model.objective_sums, rows))
+            continue
+        found = model.estimator.evaluate(batches)
+        totals[name] = {k.removeprefix("total_"): x for k, x in found.items() if "total_" in k}
+        if not totals[name]["tokens"]:
+            raise InputError(f"{name}: its validation part has no token to score. Add more text.")
+    return _metrics_of_sets(objective, totals)
+
+
+def _metrics_of_sets(objective: Objective, totals: dict[str, dict[str, float]]) -> dict[str, float]:
+    def metrics_of(sums: dict[str, float]) -> dict[str, float]:
+        if not objective.has_own_validation:
+            return Totals(**sums).metrics()
+        count = sums[objective.unit]
+        return {name: sums[name] / count for name in objective.metrics} | {
+            objective.unit: int(count)
+        }
+
+    metrics = metrics_of(add_up(totals.values())) if totals else {}
+    for name, own in totals.items() if len(totals) > 1 else ():
+        metrics |= {f"{name}/{metric}": value for metric, value in metrics_of(own).items()}
+    return metrics
+
+
+def _batches(corpus: Corpus, name: str, config: Config, most: int | None) -> Iterator[Any]:
+    """In parts, so that a large `eval_batch_size` needs no more memory than a small one."""
+    rows = config.shards("batch") * max(1, BATCH_TOKENS // config.n_ctx)
+    for batch in itertools.islice(corpus.eval_batches(name, config.eval_batch_size), most):
+        for part in (slice(start, start + rows) for start in range(0, len(batch.tokens), rows)):
+            yield {key: x[part] for key, x in batch.features.items()}, batch.labels[part]
+
+
+class Validation:
+    """Reads its tasks at once, so that a bad file is found before any training."""
+
+    def __init__(
+        self, model: LanguageModel, corpus: Corpus | None, limit: int | None = None
+    ) -> None:
+        self._model, self._corpus, config = model, corpus, model.config
+        self._most_batches = limit or config.eval_steps or None
+        self._passages = []
+        if "lambada" in config.eval_tasks:
+            model.require_causal("be scored on LAMBADA")
+            with waiting(f"Reading {config.lambada_path}"):
+                self._passages = read_lambada(str(config.lambada_path), model.tokenizer, limit)
+
+    @classmethod
+    def of_run(cls, model: LanguageModel, limit: int | None = None) -> "Validation":
+        config, corpus = model.config, None
+        if has_datasets(config):
+            corpus = open_run_corpus(config, eval_only=True)
+        validation = cls(model, corpus, limit)
+        if not validation.has_data:
+            raise InputError(
+                f"{config.source}: has no validation data. Give --data FILE or --lambada FILE."
+            )
+        if corpus:
+            corpus.log_notes(tokenizer=None)
+        return validation
+
+    @property
+    def has_data(self) -> bool:
+        return bool((self._corpus and self._corpus.eval_sets) or self._passages)
+
+    def check_best_metric(self) -> None:
+        """Refuses, before any training, a `best_metric` that this will never measure."""
+        objective = objective_of(self._model.config)
+        sums = {"tokens": 1.0, "bytes": float(self._model.has_tokenizer)}
+        if objective.has_own_validation:
+            sums = dict.fromkeys([*objective.metrics, objective.unit], 1.0)
+        sets = self._corpus.eval_sets if self._corpus else []
+        example = _metrics_of_sets(objective, dict.fromkeys(sets, sums))
+        if self._passages:
+            example |= dict.fromkeys(LAMBADA_METRICS, 0.0)
+        chosen_metric(self._model.config, example)
+
+    def note_if_partial(self) -> None:
+        """Says so if the limit on the batches leaves some of the validation data out."""
+        corpus, size = self._corpus, self._model.config.eval_batch_size
+        if corpus is None or self._most_batches is None:
+            return
+        batches = (corpus.eval_batches(name, size) for name in corpus.eval_sets)
+        if any(next(itertools.islice(b, self._most_batches, None), None) for b in batches):
+            logger.info(
+                '"eval_steps" limits validation to %d batches; %s scores all.',
+                *(self._most_batches, setting("eval_steps", None)),
+            )
+
+    def __call__(self) -> dict[str, float]:
+        metrics = {}
+        if self._corpus:
+            metrics = score_validation_sets(self._model, self._corpus, self._most_batches)
+        if self._passages:
+            metrics |= score_lambada(self._model.scorer, self._passages)
+        return metrics
+
+
+def _score_files(
+    model: LanguageModel, data: Sequence[str], reading: Reading, limit: int | None
+) -> dict[str, float]:
+    """Scores the tokens that training on the same files would train."""
+    files = DataFiles(data, reading, model.tokenizer, to_score=True)
+    entries: Iterator[Any] = files.entries()
+    first = next(entries)
+    if first.shape == "preferences":
+        if objective_of(model.config).data_shape != first.shape:
+            raise InputError(
+                f"{first.origin}: holds a preference, which only a run that was trained on "
+                "preferences can score. Evaluate such a run, or give conversations or text."
+            )
+        return _score_preferences(model, data, reading, limit)
+    entries = itertools.islice(itertools.chain([first], entries), limit)
+    if first.shape == "text":
+        metrics = model.score("".join(entry.whole()) for entry in entries)
+    else:
+        encoded = ExampleEncoder(model.tokenizer, reading)(("", entry) for entry in entries)
+        examples = (tokens for *_, records in encoded for tokens in records)
+        metrics = score_examples(model.scorer, model.tokenizer, examples)
+    files.log_notes()
+    logger.info("Scored %s.", _SCORED[first.shape])
+    if first.shape == "conversations" and (markers := missing_markers(model.tokenizer)):
+        logger.warning(
+            "The model has no token %s, so its spelling was scored. To compare with a fine-tune, "
+            "which has one, go by that run's validation at step 0.",
+            markers[0],
+        )
+    return metrics
+
+
+def _score_preferences(
+    model: LanguageModel, data: Sequence[str], reading: Reading, most_batches: int | None
+) -> dict[str, float]:
+    """As a validation set, since the two sides of a pair must share a row."""
+    with tempfile.TemporaryDirectory() as folder:
+        prepare(data, folder, model.tokenizer, recipe=Recipe(reading, to_score=True))
+        config = model.config.replace(datasets=[folder])
+        corpus = open_corpus(config, None, eval_only=True, validation_folder=folder)
+        corpus.log_notes(tokenizer=None)
+        return score_validation_sets(model, corpus, most_batches)
+
+
+@waiting("Evaluating")
+def evaluate(
+    job: Job,
+    stored: StoredModel,
+    data: Sequence[str],
+    lambada: str | None,
+    limit: int | None,
+) -> dict[str, float]:
+    """Scores `data` and `lambada` or, with neither, the run's validation sets and tasks."""
+    metrics: dict[str, float] = {"step": stored.snapshot.step}
+    with contextlib.closing(LanguageModel.of(stored, job)) as model:
+        if data:
+            reading = Reading.of(model.config, needs_columns="columns" in stored.overridden)
+            metrics |= _score_files(model, data, reading, limit)
+        if lambada:
+            metrics |= model.lambada(lambada, limit)
+        if not data and not lambada:
+            validation = Validation.of_run(model, limit)
+            if not limit:
+                validation.note_if_partial()
+            metrics |= validation()
+    return metrics

@@ -1,0 +1,142 @@
+"""The model joined to TensorFlow tensors that hold its weights, ready to build mesh graphs."""
+
+import dataclasses
+import functools
+import logging
+from collections.abc import Mapping
+from typing import Any
+
+from gptmesh.config import Config
+from gptmesh.mesh.fetching import Fetcher, Storage
+from gptmesh.mesh.fused import Dims
+from gptmesh.mesh.packed import Packing
+from gptmesh.mesh.placement import PlacementMesh, unplaced_mesh
+from gptmesh.mesh.program import Program
+from gptmesh.mesh.shim import mtf, tf
+from gptmesh.mesh.variables import VariableStore, group_of, padded
+from gptmesh.mesh.weight_copies import cast_ahead, on_own_devices
+from gptmesh.model.decoder import Decoder, decoder_of
+from gptmesh.model.scope import Fetch, Scope, Tokens
+from gptmesh.model.weights import WeightSpec, weight_specs, without_adapters
+from gptmesh.optim.slots import replica_axis, weight_dims
+from gptmesh.runtime import sizes
+
+logger = logging.getLogger(__name__)
+
+
+@dataclasses.dataclass(frozen=True)
+class BoundModel:
+    config: Config
+    mesh: PlacementMesh
+    slices: Mapping[str, list[tf.Tensor]]  # Of each weight, one per device.
+    # For weights that are stored apart from where, or how, they are computed with.
+    fetch: Fetch | None = None
+    stored_dims: Mapping[str, Dims] = dataclasses.field(default_factory=dict)
+    reference: "BoundModel | None" = None  # The frozen model that the objective compares with.
+    n_reference_ids: int | None = None  # How many of this model's ids that one has, if not all.
+
+    @classmethod
+    def on_one_device(cls, config: Config, weights: Mapping[str, tf.Tensor]) -> "BoundModel":
+        slices = {name: [tf.convert_to_tensor(value)] for name, value in weights.items()}
+        return cls(config, unplaced_mesh(), slices)
+
+    @functools.cached_property
+    def decoder(self) -> Decoder:
+        return decoder_of(self.config)
+
+    @property
+    def n_vocab(self) -> int:
+        assert self.config.n_vocab is not None
+        return self.config.n_vocab
+
+    def begin(self) -> tuple[Program, Scope]:
+        """A new mesh graph with the model in it."""
+        program = Program(self.mesh)
+        return program, self.scope_in(program)
+
+    def scope_in(self, program: Program) -> Scope:
+        weights = {
+            name: program.take_slices(
+                self.slices[name], self.stored_dims.get(name) or padded(spec.dims, self.mesh)
+            )
+            for name, spec in self.decoder.weight_specs.items()
+        }
+        recomputes = self.config.recompute_grad or self.fetch is not None
+        return Scope(weights, self.config.precision, self.fetch, recomputes)
+
+    def without_adapters(self) -> "BoundModel":
+        """The base model, on the very same weights."""
+        return dataclasses.replace(self, config=without_adapters(self.config))
+
+    def take_rows(self, program: Program, x: tf.Tensor) -> mtf.Tensor:
+        """Imports [batch] or [batch, sequence] of any size, after `pad_rows`."""
+        dims = [("batch", self.mesh.size), ("sequence", self.config.n_ctx)][: x.shape.rank]
+        return program.take(_of_any_size(x), dims)
+
+    def take_column(self, program: Program, x: tf.Tensor) -> mtf.Tensor:
+        """Imports [batch] of any size as a sequence of one."""
+        return program.take(_of_any_size(x)[:, None], [("batch", self.mesh.size), ("sequence", 1)])
+
+    def take_tokens(self, program: Program, ids: tf.Tensor, start: Any = 0) -> Tokens:
+        """Imports [batch, sequence] of any size, whose first column is at position `start`."""
+        indices = start + tf.range(sizes(ids)[1])
+        return Tokens(
+            self.take_rows(program, ids),
+            self.take_rows(program, indices + tf.zeros_like(ids)),
+            program.take(_of_any_size(indices), [("sequence", self.config.n_ctx)]),
+        )
+
+    def pad_rows(self, x: tf.Tensor, value: int = 0) -> tf.Tensor:
+        """Adds rows until the mesh divides the batch."""
+        missing = -sizes(x)[0] % self.mesh.shards("batch")
+        return tf.pad(x, [[0, missing]] + [[0, 0]] * (x.shape.rank - 1), constant_values=value)
+
+
+def _of_any_size(x: tf.Tensor) -> tf.Tensor:
+    return tf.compat.v1.placeholder_with_default(x, [None] * x.shape.rank)
+
+
+def host_device(config: Config, mesh: PlacementMesh) -> str | None:
+    """With `offload`, the first CPU device that is not in the mesh."""
+    if not config.offload:
+        return None
+    return f"/device:CPU:{0 if mesh.on_gpus else len(mesh.devices)}"
+
+
+def packing_of(config: Config, spec: WeightSpec, frozen: bool = False) -> Packing | None:
+    if not spec.packable or (spec.trainable and not frozen):
+        return None
+    return Packing(config.weight_dtype, spec.output_axes or 1, transposed=spec.output_axes > 0)
+
+
+def bind_weights(
+    config: Config, store: VariableStore, mesh: PlacementMesh, frozen: bool = False
+) -> BoundModel:
+    """The model on the store's variables. If it is `frozen`, none of them will be trained."""
+    specs, store.host = weight_specs(config), host_device(config, mesh)
+    can_pack, slices = bool(mesh.kernels) and not config.fetches_weights, {}
+    is_narrow = config.rounds_weights and (frozen or config.lora_rank)
+    if is_narrow and not can_pack and not store.variables:
+        logger.warning(
+            'Weights are rounded to "weight_dtype" %s but held as float32, so it saves nothing: '
+            "it needs the native kernels, and neither split_weights nor offload.",
+            config.weight_dtype,
+        )
+    for name, spec in specs.items():
+        packing = packing_of(config, spec, frozen)
+        dims, packed = weight_dims(config, spec), can_pack and packing is not None
+        slices[name] = store.get(name, dims, mesh, packing, packed).read()
+    if mesh.on_gpus and not config.offload:
+        slices = {name: on_own_devices(mesh, own) for name, own in slices.items()}
+    if not config.fetches_weights:
+        if mesh.on_gpus:
+            cast_ahead(mesh, slices, tf.as_dtype(config.precision))
+        return BoundModel(config, mesh, slices)
+    fetcher = Fetcher()
+
+    def fetch_weight(name: str, stored: mtf.Tensor, after: mtf.Tensor) -> mtf.Tensor:
+        storage = Storage(replica_axis(config, specs[name]), store.host, group_of(name))
+        return fetcher.fetch(stored, after, padded(specs[name].dims, mesh), storage)
+
+    stored_dims = {name: store.variables[name].dims for name in specs}
+    return BoundModel(config, mesh, slices, fetch=fetch_weight, stored_dims=stored_dims)

@@ -1,0 +1,125 @@
+"""One training step: microbatches through the model, then the optimizer."""
+
+import dataclasses
+import functools
+
+from gptmesh.errors import InputError
+from gptmesh.mesh.dimensions import indices
+from gptmesh.mesh.gradients import OverlappedSums, sum_gradients
+from gptmesh.mesh.kernel import wait_for
+from gptmesh.mesh.microbatches import sum_over_microbatches
+from gptmesh.mesh.pending import finish_sums
+from gptmesh.mesh.program import slices_of
+from gptmesh.mesh.random import Noise, make_key
+from gptmesh.mesh.shim import mtf, tf
+from gptmesh.mesh.tiling import count_microbatches
+from gptmesh.mesh.variables import VariableStore
+from gptmesh.model.decoder import Decoder
+from gptmesh.model.objective import Microbatch, Prediction
+from gptmesh.model.scope import Scope, Tokens
+from gptmesh.objectives import objective_of
+from gptmesh.optim.combination import combine
+from gptmesh.optim.optimizer import Optimizer
+from gptmesh.optim.slots import scatter_axis
+from gptmesh.steps.binding import BoundModel, host_device
+from gptmesh.steps.rows import Rows
+
+
+def train_step(
+    bound: BoundModel, store: VariableStore, rows: Rows
+) -> tuple[tf.Operation, dict[str, tf.Tensor]]:
+    """The operation that takes a step, and that step's metrics. `rows` are this process's."""
+    global_step = tf.compat.v1.train.get_or_create_global_step()
+    step = tf.identity(global_step)
+    optimizer = Optimizer(bound.config, store, bound.mesh)
+    means, gradients = loss_and_gradients(bound, rows, step, optimizer.loss_scale)
+    update = optimizer.apply(gradients, means["loss"], step)
+    with tf.control_dependencies([update.operation]):
+        train_op = global_step.assign(step + 1).op
+    return train_op, {"step": step + 1, **means, **update.figures}
+
+
+def loss_and_gradients(
+    bound: BoundModel, rows: Rows, step: tf.Tensor, loss_scale: tf.Tensor
+) -> tuple[dict[str, tf.Tensor], dict[str, list[tf.Tensor]]]:
+    """The objective's mean metrics, and each device's slice of each scaled gradient."""
+    config, objective, labels, examples = (
+        bound.config,
+        objective_of(bound.config),
+        rows.labels,
+        rows.examples,
+    )
+    if examples is None and objective.data_shape:
+        raise InputError(f'the "objective" {config.objective} needs `positions` in its features.')
+    program, scope = bound.begin()
+    second = bound.reference and (bound.reference.decoder, bound.reference.scope_in(program))
+    dims = [
+        mtf.Dimension("batch", config.train_batch_size),
+        mtf.Dimension("sequence", config.n_ctx),
+    ]
+    columns = [x for x in (labels, rows.tokens, rows.plain_positions, examples) if x is not None]
+    # The count is known before the loop, so microbatches add up to the mean with no more scaling.
+    counted = objective.counted(labels, examples)
+    count = tf.maximum(
+        bound.mesh.sum_over_rows(tf.math.count_nonzero(counted, dtype=tf.float32)), 1.0
+    )
+    if (n_microbatches := count_microbatches(config)) > 1:
+        # Every rank must run the count's all-reduce before the loop's collectives.
+        columns = [wait_for(x, [count]) for x in columns]
+    batch = [program.take_own_rows(x, dims) for x in columns]
+    weight, scale = program.take(loss_scale / count), program.take(loss_scale)
+    drops = config.embed_dropout or config.attn_dropout or config.res_dropout or config.lora_dropout
+    key = program.take(
+        make_key(tf.constant(config.seed, tf.int64), step) if drops else tf.constant(0)
+    )
+
+    def microbatch(row_numbers: mtf.Tensor, *parts: mtf.Tensor) -> list[mtf.Tensor]:
+        """The sum of each of the objective's metrics, then each trainable weight's gradient."""
+        labels, ids, positions, *examples = parts
+        tokens = Tokens(ids, positions, indices(program.mesh, dims[1]), *examples)
+        balance = scale * (config.moe_params.moe_loss_coef / config.train_batch_size)
+        own = dataclasses.replace(scope, noise=Noise(key, {"batch": row_numbers}), balance=balance)
+        (prediction, trained), operations = program.mesh.graph.capture_operations(
+            lambda: _predict(bound.decoder, own, tokens)
+        )
+        reference = _predict(*second, tokens)[0] if second else None
+        if reference and bound.n_reference_ids:
+            reference = reference._replace(
+                head=reference.head._replace(n_vocab=bound.n_reference_ids)
+            )
+        results = objective.loss(Microbatch(tokens, labels, weight, prediction, reference))
+        sums, seeds = results[: len(objective.metrics)], list(results[len(objective.metrics) :])
+        weights = [scope.weights[name] for name in bound.decoder.trainable_names]
+        return [*sums, *mtf.gradients([prediction.hidden, trained], weights, seeds, operations)]
+
+    inputs = [indices(program.mesh, dims[0]), *batch]
+    mesh, names = bound.mesh, bound.decoder.trainable_names
+    is_combined = config.gradient_combination != "mean"
+    # FSDP sends each gradient as it is made, and other combinations need all of them first.
+    overlaps = mesh.replicas_span_processes and not (is_combined or config.fetches_weights)
+    results = sum_over_microbatches(
+        microbatch, inputs, n_microbatches, host_device(config, mesh), overlaps
+    )
+    terms = dict(zip([*objective.metrics, *names], results, strict=True))
+    sums = {name: functools.reduce(mtf.add, terms.pop(name)) for name in objective.metrics}
+    axes = {name: scatter_axis(config, bound.decoder.weight_specs[name]) for name in names}
+    own_counted = program.take_own_rows(counted, dims) if is_combined else None
+    overlapped = OverlappedSums(mesh, terms, axes) if overlaps else None
+    lowering = program.lower()
+    if overlapped:
+        gradients = overlapped.slices
+    else:
+        pending = {name: lowering.tensors[x] for name, [x] in terms.items()}
+        if is_combined:
+            by_device = slices_of(lowering, own_counted)
+            pending = combine(config, mesh, pending, by_device, count, loss_scale)
+        gradients = sum_gradients(mesh, pending, axes)
+    totals = finish_sums(mesh, {name: lowering.tensors[x] for name, x in sums.items()})
+    return {name: x[0] / count for name, x in totals.items()}, {n: gradients[n] for n in names}
+
+
+def _predict(decoder: Decoder, scope: Scope, tokens: Tokens) -> tuple[Prediction, mtf.Tensor]:
+    """Also gives the tensor that the output table's gradient belongs to."""
+    hidden = decoder(tokens, scope)
+    table, trained = decoder.output_table.read_to_train(scope, hidden)
+    return Prediction(hidden, table, decoder.head, decoder.output_table.trained_ids), trained
