@@ -11,12 +11,11 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from gptmesh.cluster.job import ONE_PROCESS
-from gptmesh.config import Config, read_config_values
+from gptmesh.config import Config, loading, read_config_values
 from gptmesh.config.schema import columns_given
-from gptmesh.config.unused import warn_of_unused_keys
 from gptmesh.data import Reading
 from gptmesh.data.readers.containers import Source, Table, without_nulls
-from gptmesh.errors import python_api, require_type, wrong_type
+from gptmesh.errors import require_type, wrong_type
 from gptmesh.report import summarize
 from gptmesh.runs import importing
 from gptmesh.runs.job import join_and_open, join_to_train
@@ -38,7 +37,6 @@ Data = Path | Sequence[Path] | Iterable[Mapping[str, Any]]
 logger = logging.getLogger(__name__)
 
 
-@python_api()
 @showing_messages()
 def train(
     model: Path | Mapping[str, Any],
@@ -60,12 +58,11 @@ def train(
     result = trainer.train(job, given, files, hooks, new, eval_data=held_out)
     if in_notebook() and job.is_chief:
         _log_summary(result)
-    if result.signal:  # The run is saved. Now the signal may do what the program expects of it.
+    if result.signal:  # The run is saved, so pass the signal on to the program's own handler.
         signal.raise_signal(result.signal)
     return result
 
 
-@python_api()
 @showing_messages()
 def train_tokenizer(
     data: Data,
@@ -81,7 +78,6 @@ def train_tokenizer(
     return write_new_tokenizer(files, int(vocab_size), path, Reading(_columns(columns, text_key)))
 
 
-@python_api()
 def load(model: Path, step: Step = "latest", **keys: Any) -> "LanguageModel":
     """A run or a Hugging Face model, to score and generate with."""
     name, overrides, step = _path("model", model), _as_overrides(keys), _step(step)
@@ -90,20 +86,18 @@ def load(model: Path, step: Step = "latest", **keys: Any) -> "LanguageModel":
 
     job, stored = join_and_open(name, overrides, step)
     loaded = LanguageModel.of(stored, job)
-    warn_of_unused_keys("load", overrides)
+    loading.warn_of_unused_keys("load", overrides)
     return loaded
 
 
-@python_api()
 def load_config(model: Path | Mapping[str, Any], overrides: Sequence[str] = ()) -> Config:
     """A validated config, after overrides such as "lr=0.001"."""
     texts = _items("overrides", overrides, 'a list such as ["lr=0.001"]')
     for number, text in enumerate(texts):
         require_type(f"overrides[{number}]", text, str, 'a string such as "lr=0.001"')
-    return read_config_values(_config(model), texts).build()
+    return loading.load_config(_config(model), texts)
 
 
-@python_api()
 def import_model(
     source: Path, output: Path, *, config: Path | None = None, resume: bool = False, **keys: Any
 ) -> None:
@@ -118,7 +112,6 @@ def import_model(
         import_checkpoint(*paths, _path("config", config), keep, overrides)
 
 
-@python_api()
 def export_model(
     model: Path,
     output: Path,
@@ -134,22 +127,21 @@ def export_model(
     require_type("dtype", dtype, str, 'a name such as "bfloat16"')
     stored = open_model(_path("model", model), overrides, _step(step), job=ONE_PROCESS)
     stored.export(format, folder, dtype)
-    warn_of_unused_keys("export", overrides)
+    loading.warn_of_unused_keys("export", overrides)
 
 
-@python_api()
 def keras_layer(model: Path, step: Step = "latest", **keys: Any) -> "GPTLayer":
     """A run or a Hugging Face model as a Keras layer."""
     overrides = _as_overrides(keys)
     stored = open_model(_path("model", model), overrides, _step(step), job=ONE_PROCESS)
     from gptmesh.interop.keras_layer import GPTLayer
 
-    warn_of_unused_keys("keras_layer", overrides)
+    loading.warn_of_unused_keys("keras_layer", overrides)
     return GPTLayer(stored.config, stored.snapshot.weights)
 
 
 def _log_summary(result: trainer.TrainResult) -> None:
-    summary = summarize(result.model_path, result.step).replace("--step best", 'step="best"')
+    summary = summarize(result.model_path, result.step)
     if result.stop_reason:
         summary += f"Stopped at step {result.step}: {result.stop_reason}."
     logger.info("%s", summary.rstrip())
@@ -189,7 +181,7 @@ def _columns(columns: Any, text_key: str) -> dict[str, str]:
 def _hooks(value: Sequence["Hook"]) -> list["Hook"]:
     hooks = _items("hooks", value, "a list of hooks")
     for number, hook in enumerate(hooks):
-        # Any of TensorFlow's session hooks will do, and asking this way does not import it.
+        # Accept any of TensorFlow's session hooks, without importing TensorFlow to check.
         if isinstance(hook, type) or not hasattr(hook, "after_run"):
             raise wrong_type(f"hooks[{number}]", hook, "an instance of a gptmesh.Hook")
     return hooks

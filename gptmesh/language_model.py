@@ -13,7 +13,7 @@ import numpy as np
 
 from gptmesh.cluster.job import Job
 from gptmesh.config import Config
-from gptmesh.errors import InputError, python_api, require_type, wrong_type
+from gptmesh.errors import InputError, require_type, wrong_type
 from gptmesh.estimator.decoding import SessionDevice
 from gptmesh.estimator.estimator import Estimator
 from gptmesh.estimator.model_fn import model_fn
@@ -94,7 +94,6 @@ class LanguageModel:
     def chat_template(self) -> ChatTemplate:
         return ChatTemplate.of(self.tokenizer, self.config.chat_template_kwargs.to_json())
 
-    @python_api()
     def logits(self, tokens: Sequence[Sequence[int]] | np.ndarray) -> np.ndarray:
         """Ids [batch, sequence] give float32 [batch, sequence, n_vocab]."""
         ids = self._checked(tokens)
@@ -102,20 +101,17 @@ class LanguageModel:
             raise InputError(f"{ids.shape[1]} tokens exceed the context of {self.config.n_ctx}.")
         return self._logits(ids)
 
-    @python_api()
     def score(self, documents: str | Iterable[str]) -> dict[str, float]:
         """Loss, perplexity, bits per byte and accuracy over all the documents together."""
         return score_documents(
             self.scorer, self.tokenizer_for_text, _strings("documents", documents)
         )
 
-    @python_api()
     def lambada(self, path: str, limit: int | None = None) -> dict[str, float]:
         return score_lambada(
             self.scorer, read_lambada(os.path.expanduser(path), self.tokenizer, limit)
         )
 
-    @python_api()
     def generate(
         self,
         prompts: str | Sequence[str],
@@ -134,7 +130,6 @@ class LanguageModel:
         encoded = enumerate(text_prompts(self.tokenizer_for_text, prompts))
         return list(self.iterate_samples(encoded, settings, stop, on_text, logprobs))
 
-    @python_api()
     def chat(
         self,
         messages: str | Messages,

@@ -10,10 +10,10 @@ import os
 import sys
 from collections.abc import Callable, Sequence
 
-from gptmesh import __version__
-from gptmesh.cli import arguments, early_check
+from gptmesh import __version__, storage
+from gptmesh.cli import arguments
 from gptmesh.cli.terminal import Parser, flush_or_discard, printable, write
-from gptmesh.errors import GptMeshError, InputError
+from gptmesh.errors import GptMeshError, InputError, naming_flags
 from gptmesh.neo import Translation, command_line
 
 COMMANDS = (
@@ -31,7 +31,7 @@ _BAD_NAMES = (errno.ENOENT, errno.EEXIST, errno.ENOTDIR)
 
 
 class _Messages(logging.Handler):
-    """A heading waits for the next message, so that input which is refused gets one line."""
+    """Holds a heading back until the next message, so that refused input prints only its error."""
 
     _heading = ""
 
@@ -84,13 +84,31 @@ def _dispatch(words: Translation) -> int | None:
         load_plugin(name)
     if hasattr(args, "overrides") and (columns := arguments.columns(args)):
         args.overrides = [*args.overrides, f"columns={json.dumps(columns)}"]
-    early_check.check_config(args)
+    _check_config_early(args)
     status = args.run(args)
-    if getattr(args, "overrides", None):  # Only now, so that refused input gets one line.
-        from gptmesh.config.unused import warn_of_unused_keys
+    if getattr(args, "overrides", None):  # Last, so that refused input prints only its error.
+        from gptmesh.config.loading import warn_of_unused_keys
 
         warn_of_unused_keys(args.command_name, args.overrides)
     return status
+
+
+def _check_config_early(args: argparse.Namespace) -> None:
+    """Refuses a bad config before the command loads its slow libraries."""
+    if not hasattr(args, "model"):
+        return
+    from gptmesh.config import parse_overrides, read_config_values, shipped_configs
+
+    if not os.path.isfile(args.model) and args.model not in shipped_configs():
+        parse_overrides(args.overrides)
+        return
+    given = read_config_values(args.model, args.overrides)
+    folder = given.model_path
+    # Otherwise more keys come from a run, from pretrained weights or from the planner.
+    others_may_add = storage.is_remote(folder) or os.path.exists(folder)
+    planned = any(vars(args).get(flag) for flag in ("auto", "devices"))
+    if not (others_may_add or planned or given.values.get("init_from")):
+        given.build()
 
 
 def run_command(command: Callable[[], int | None]) -> int:
@@ -100,12 +118,13 @@ def run_command(command: Callable[[], int | None]) -> int:
     logger.addHandler(messages)
     logger.propagate = False
     try:
-        status = command() or 0
+        with naming_flags():
+            status = command() or 0
         sys.stdout.flush()  # A result that cannot be written is a failure.
         return status
     except GptMeshError as error:
         return _fail(str(error), 2 if isinstance(error, InputError) else 1)
-    except BrokenPipeError:  # Whoever reads the output has seen enough.
+    except BrokenPipeError:  # The reader, such as `head`, has closed the pipe.
         return 141
     except OSError as error:
         where = f"{error.filename}: " if error.filename else ""

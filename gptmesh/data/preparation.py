@@ -5,7 +5,7 @@ import contextlib
 import dataclasses
 import itertools
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import Any, cast
 
 from tqdm import tqdm
@@ -31,9 +31,10 @@ from gptmesh.data.readers.documents import Document, Entry
 from gptmesh.data.readers.examples import Example
 from gptmesh.data.readers.inputs import Inputs, TextFiles, files_of_version_1
 from gptmesh.data.readers.layout import Reading
-from gptmesh.errors import InputError, RunError
+from gptmesh.errors import InputError, RunError, option
 from gptmesh.publishing import require_empty
 from gptmesh.tokenizer.builders import chars_tokenizer
+from gptmesh.tokenizer.chat import with_chat_template
 from gptmesh.tokenizer.loading import load_tokenizer
 from gptmesh.tokenizer.new_tokens import missing_markers, with_new_tokens
 from gptmesh.tokenizer.tokenizer import Tokenizer
@@ -48,8 +49,9 @@ class Recipe:
 
     reading: Reading = dataclasses.field(default_factory=Reading)
     chat_template: str | None = None  # A template's text.
-    new_tokens: Sequence[str] = ()
-    adds_own_markers: bool = False  # Those of the tokenizer's own template, for conversations.
+    adds_tokens: bool = (
+        True  # Whether the tokenizer gains the new tokens and markers that it lacks.
+    )
     to_score: bool = False  # A data set's folder gives a held-out split, not its training split.
 
 
@@ -71,8 +73,6 @@ def prepare(
     folder = os.fspath(output)
     if not 0 <= eval_fraction < 1:
         raise InputError(f"the eval fraction is {eval_fraction}. Make it 0 or more, and below 1.")
-    if record_tokens < 1:
-        raise InputError(f"a record cannot hold {record_tokens} tokens. Make it 1 or more.")
     require_not_unfinished(folder)
     require_empty(folder)
     files, chosen = _open(inputs, tokenizer, recipe)
@@ -131,7 +131,7 @@ def prepare_once(
         wanted = _describe_source(files, chosen, eval_fraction)
         if "chat_template" in made_from:
             wanted["chat_template"] = template_digest(chosen)
-        if is_outdated:  # It recorded less of how its rows were read, in other words.
+        if is_outdated:  # Older formats recorded fewer settings, under other names.
             wanted["text_key"] = files.reading.columns.get("text", "text")
             wanted |= {"preferred_shape": "preferences"} if files.reading.wants_pairs else {}
             wanted = {key: value for key, value in wanted.items() if key in made_from}
@@ -140,8 +140,8 @@ def prepare_once(
             what = " and ".join(changed).replace("_", " ")
             raise InputError(
                 f"{folder}: was prepared with a different {what}. To go on, give the same, or the "
-                "run folder with no --data. For other data, start afresh with --new, or fine-tune "
-                "this run with init_from."
+                f"run folder with no {option('data')}. For other data, start afresh with "
+                f"{option('new', True)}, or fine-tune this run with init_from."
             )
         if not (replace and (changed or is_outdated or chosen.bos_id != manifest.bos_id)):
             return manifest
@@ -158,27 +158,40 @@ def discard_prepared(folder: str) -> None:
 
 
 def _open(inputs: Data, tokenizer: str | Tokenizer, recipe: Recipe) -> tuple[DataFiles, Tokenizer]:
+    reading, template = recipe.reading, recipe.chat_template
+
     def completed(given: str | Tokenizer) -> Tokenizer:
         loaded = load_tokenizer(given) if isinstance(given, str) else given
-        return with_new_tokens(loaded, recipe.chat_template, recipe.new_tokens)
+        if recipe.adds_tokens:
+            return with_new_tokens(loaded, template, reading.new_tokens)
+        return loaded if template is None else with_chat_template(loaded, template)
 
     # The characters are known only once the files are read, which needs the template.
     chosen = completed("bytes" if tokenizer == "chars" else tokenizer)
-    reading = dataclasses.replace(recipe.reading, new_tokens=recipe.new_tokens)
     files = DataFiles(inputs, reading, chosen, recipe.to_score)
+    has_own_template = template is None and chosen.has_chat_template
     if (
-        recipe.adds_own_markers
-        and next(files.entries()).shape == "conversations"
-        and chosen.has_chat_template
+        recipe.adds_tokens
+        and has_own_template
+        and _teaches_template(files)
+        and (markers := missing_markers(chosen))
     ):
-        chosen = with_new_tokens(chosen, None, missing_markers(chosen))
+        chosen = with_new_tokens(chosen, None, markers)
+        files = DataFiles(inputs, reading, chosen, recipe.to_score)
     if tokenizer == "chars":
         with _progress_bar(files, "characters"):
             blocks = (
                 x for entry in files.entries(files.main + files.validation) for x in entry.whole()
             )
-            chosen = completed(chars_tokenizer(itertools.chain(recipe.chat_template or "", blocks)))
+            chosen = completed(chars_tokenizer(itertools.chain(template or "", blocks)))
     return files, chosen
+
+
+def _teaches_template(files: DataFiles) -> bool:
+    """Conversations do, and so does text that has been through the template already."""
+    shape = next(files.entries()).shape
+    is_formatted = bool(files.reading.special_tokens_in_text) and shape != "preferences"
+    return shape == "conversations" or is_formatted
 
 
 def _describe_source(files: DataFiles, tokenizer: Tokenizer, fraction: float) -> dict[str, Any]:
@@ -216,7 +229,7 @@ def _write_examples(
     tokenizer: Tokenizer,
     files: DataFiles,
 ) -> dict[str, Any]:
-    """Gives what the manifest's `source` says of them."""
+    """Returns the entries that they add to the manifest's `source`."""
     encode, n_trained = ExampleEncoder(tokenizer, files.reading), 0
     counts, firsts = collections.Counter[str](), dict[str, str]()
     for part, example, records in encode(examples):
@@ -287,7 +300,7 @@ def _progress_bar(files: DataFiles, label: str) -> Iterator[None]:
 
 @contextlib.contextmanager
 def _filling(folder: str) -> Iterator[None]:
-    """Flags the folder as unfinished meanwhile, and takes everything back after an error."""
+    """Flags the folder as unfinished meanwhile, and removes what was written after an error."""
     existed, flag = storage.exists(folder), storage.join(folder, UNFINISHED)
     try:
         storage.make_dirs(folder)

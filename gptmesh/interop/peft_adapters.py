@@ -15,7 +15,7 @@ import numpy as np
 from gptmesh import storage
 from gptmesh.config import SHAPE_KEYS, Config, read_json_object
 from gptmesh.config.messages import show
-from gptmesh.errors import InputError
+from gptmesh.errors import InputError, setting
 from gptmesh.families.family import Family, HfConfig
 from gptmesh.interop.hf_config import choose_family, from_hf_config
 from gptmesh.interop.hf_export import exported_context
@@ -94,8 +94,7 @@ def open_adapters(source: ModelSource) -> Pretrained:
         raise source.missing(ADAPTER_FILE, "Pickled adapters are never loaded: convert them.")
     files, of_base = TensorFiles([path]), read_json_object(base.config_path)
     tables = StoredTables(settings, files, *from_hf_config(of_base, base.config_path))
-    base.grown_vocab = tables.n_vocab
-    pretrained = open_hf_model(base, source.tokenizer_files(base))
+    pretrained = open_hf_model(base, source.tokenizer_files(base), tables.n_vocab)
     plain = Config.from_dict(pretrained.values, base.name)
     family, theirs = choose_family(plain)
     modules, frozen = _modules(family, theirs), GrownWeights(pretrained.weights, tables.n_vocab, {})
@@ -251,7 +250,7 @@ def _require_base(config: Config, weights: Weights, tokenizer: Tokenizer) -> Con
     name, advice = config.init_from, "Export it as hf"
     if not config.lora_rank:
         raise InputError(f'{config.source}: has no adapters ("lora_rank" is 0). {advice}.')
-    advice += ", or name its base as a Hugging Face model with --set init_from=NAME."
+    advice += f", or name its base as a Hugging Face model with {setting('init_from', 'NAME')}."
     is_gone = name and os.path.isabs(name) and not os.path.isdir(name)
     if not name or is_gone or storage.exists(storage.join(name, "checkpoints")):
         raise InputError(

@@ -12,7 +12,7 @@ from gptmesh import storage
 from gptmesh.config import KEYS, SHAPE_KEYS, Config, read_config_values
 from gptmesh.config.messages import show
 from gptmesh.data.datasets import find_dataset, find_description
-from gptmesh.errors import InputError
+from gptmesh.errors import InputError, option, setting
 from gptmesh.interop.lazy_weights import LazyWeights
 from gptmesh.model.weights import Shape, weight_shapes
 from gptmesh.neo import DEFAULTS
@@ -47,7 +47,9 @@ def import_checkpoint(
     model = _open(source, config_file, overrides)
     has_slots = "wte/adam_m" in model.snapshot.weights.shapes
     if resume and not has_slots:
-        raise InputError(f"{source}: has no optimizer slots to resume with. Drop --resume.")
+        raise InputError(
+            f"{source}: has no optimizer slots to resume with. Drop {option('resume', True)}."
+        )
     return write_run(model, output, has_slots if resume is None else resume, overrides)
 
 
@@ -61,7 +63,7 @@ def _open(source: str, config_file: str, overrides: Sequence[str]) -> StoredMode
     if tokenizer.n_vocab > shapes["wte"][0]:
         raise InputError(
             f"{config_file}: its tokenizer has {tokenizer.n_vocab} ids, but the model only "
-            f"{shapes['wte'][0]}. Name the model's own with --set tokenizer=FILE."
+            f"{shapes['wte'][0]}. Name the model's own with {setting('tokenizer', 'FILE')}."
         )
     config = config.replace(n_vocab=shapes["wte"][0], eos_id=tokenizer.eos_id)
     return StoredModel(config, tokenizer, checkpoint)
@@ -83,9 +85,11 @@ def _tokenizer(config: Config, named: bool, n_vocab: int) -> Tokenizer:
     if n_vocab not in _GPT2_VOCABULARIES:
         raise InputError(
             f"{reason} The model's {n_vocab:,} ids are not GPT-2's, so name its tokenizer with "
-            "--set tokenizer=FILE."
+            f"{setting('tokenizer', 'FILE')}."
         )
-    logger.warning("%s Using GPT-2's tokenizer; --set tokenizer=FILE names another.", reason)
+    logger.warning(
+        "%s Using GPT-2's tokenizer; %s names another.", reason, setting("tokenizer", "FILE")
+    )
     return load_tokenizer("openai-community/gpt2")
 
 

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterable, Mapping
 from gptmesh import ownership, storage
 from gptmesh.cluster.job import Job
 from gptmesh.config import Config
+from gptmesh.config.keys.run import SIZE_METRICS
 from gptmesh.errors import InputError
 from gptmesh.runs.checkpoint import (
     Checkpoint,
@@ -38,7 +39,7 @@ def chosen_metric(config: Config, metrics: Mapping[str, float]) -> float:
 
 def basis(config: Config, metrics: Mapping[str, float]) -> list[float | str | None]:
     """What must be equal for two evaluations to be compared: the metric, and what was scored."""
-    return [config.best_metric, *map(metrics.get, ("tokens", "bytes", "lambada_passages"))]
+    return [config.best_metric, *map(metrics.get, SIZE_METRICS)]
 
 
 def improves(config: Config, value: float, best: float | None, by: float = 0.0) -> bool:
@@ -87,7 +88,7 @@ class BestKeeper:
                 self._export(best, config.export_on_best)
 
     def _is_new_best(self, step: int, value: float, metrics: Mapping[str, float]) -> bool:
-        """If it is, also removes any earlier copy of that step."""
+        """For a new best, also removes any earlier copy of that step."""
         config, best, record = self._config, self._settle(), None
         if best and basis(best.config, best.memory["metrics"]) == basis(config, metrics):
             # A step that is scored again, after a resume or on another mesh, is no better.
@@ -101,7 +102,7 @@ class BestKeeper:
         return better
 
     def _settle(self) -> Checkpoint | None:
-        """The newest is the best. Removes those that it has beaten, which a kill may have left."""
+        """Returns the best, which is the newest. Removes beaten ones that a kill left behind."""
         whole = []
         for step in self._kept.steps():
             try:
@@ -124,7 +125,7 @@ class BestKeeper:
         folder = storage.join(self._config.model_path, "best-export")
         name, marker = f"step-{best.step}", storage.join(folder, "best.json")
         finished = {"folder": name, "format": kind, "saved_at": best.saved_at}
-        is_own = ownership.is_own(folder, {})  # Behind a link may lie other runs' exports.
+        is_own = ownership.is_own(folder, {})  # A linked folder may hold other runs' exports.
         ownership.require_own(marker, ownership.BEST_NOTE)
         if not storage.exists(marker) or storage.read_json(marker) != finished:
             if is_own:

@@ -3,11 +3,12 @@
 import contextlib
 import logging
 import re
+from collections.abc import Iterator
 
 from gptmesh import ownership, storage
 from gptmesh.cluster.job import Job
 from gptmesh.config.run_folder import best_steps
-from gptmesh.errors import InputError
+from gptmesh.errors import InputError, option
 from gptmesh.runs.checkpoint import MANIFEST, Checkpoint, DamagedCheckpoint, remove_checkpoint
 from gptmesh.waiting import waiting
 
@@ -34,6 +35,12 @@ class Checkpoints:
         if self._name == "best":
             return best_steps(self._model_path)
         return list(filter(self.is_finished, self.begun_steps()))
+
+    def readable(self) -> Iterator[Checkpoint]:
+        """Those whose manifests read, newest first. Their arrays are not verified."""
+        for step in reversed(self.steps()):
+            with contextlib.suppress(DamagedCheckpoint):
+                yield Checkpoint(self.path(step))
 
     def verified(self, step: int, job: Job, weights_only: bool = False) -> Checkpoint:
         """The job's processes each check a share of it, and come to one verdict."""
@@ -70,7 +77,7 @@ class Checkpoints:
         if faults:
             raise InputError(
                 f"{faults[0]} No checkpoint in {self.folder} is whole. "
-                "Restore one from a copy, or train afresh with --new."
+                f"Restore one from a copy, or train afresh with {option('new', True)}."
             )
         return None
 
@@ -80,7 +87,7 @@ class Checkpoints:
         if checkpoint is None and storage.exists(self._latest_note):
             raise InputError(
                 f"{self.folder}: the run's checkpoints are gone. "
-                "Restore one from a copy, or train afresh with --new."
+                f"Restore one from a copy, or train afresh with {option('new', True)}."
             )
         return checkpoint
 

@@ -16,7 +16,7 @@ from gptmesh.config.run_folder import has_begun, is_claimed, is_starting
 from gptmesh.data import Corpus, open_corpus
 from gptmesh.data.manifest import INDEXES, MANIFEST, UNFINISHED
 from gptmesh.data.record_index import user_caches
-from gptmesh.errors import InputError
+from gptmesh.errors import InputError, option
 from gptmesh.runs import checkpoint
 from gptmesh.runs.links import LINKABLE, OWNER, lies_in, require_own_links
 from gptmesh.runs.lock import LEASE_FILE, LOCK_FILE, is_locked, lease_in, locked, under_lease
@@ -24,11 +24,14 @@ from gptmesh.waiting import waiting
 
 logger = logging.getLogger(__name__)
 
-_CLEARED_AT_A_START = ("reference", "best-export")  # So they cannot be links.
+_CLEARED_AT_A_START = (
+    "reference",
+    "best-export",
+)  # A new run clears these, so they cannot be links.
 _BEFORE_THE_CONFIG = (
     *("prepared-text", "prepared-validation", INDEXES, "reference", LOCK_FILE, ownership.CLAIM),
 )
-_MANIFESTS = (MANIFEST, checkpoint.MANIFEST)  # Each says that its folder is whole.
+_MANIFESTS = (MANIFEST, checkpoint.MANIFEST)  # Each marks its folder as complete.
 SHARING_SECONDS = 10.0  # How long a new file may take to show on another machine.
 
 
@@ -50,10 +53,16 @@ def has_datasets(config: Config) -> bool:
     return bool(config.datasets or storage.list_dir(text_folder(config.model_path)))
 
 
+def with_own_text(config: Config) -> Config:
+    """If it names no data sets, a copy that names the text prepared inside its run folder."""
+    if config.datasets or not has_datasets(config):
+        return config
+    return config.replace(datasets=[text_folder(config.model_path)])
+
+
 def open_run_corpus(config: Config, eval_only: bool = False) -> Corpus:
     """The config's data sets or, without any, the text that was prepared inside the run folder."""
-    if not config.datasets and has_datasets(config):
-        config = config.replace(datasets=[text_folder(config.model_path)])
+    config = with_own_text(config)
     own = [] if eval_only else [storage.join(config.model_path, INDEXES)]
     validation = validation_folder(config.model_path)
     given = validation if has_own_validation(config.model_path) else None
@@ -122,7 +131,7 @@ def _not_appearing(folder: str, names: Sequence[str]) -> list[str]:
 def require_usable(
     folder: str, also: Collection[str] = (), apart_from: Collection[str] = ()
 ) -> None:
-    """A run begins only where none of its names is taken, so all that later has one is its own."""
+    """A new run needs all its file names free, so that it can later treat them as its own."""
     if storage.kind(folder) and not storage.is_dir(folder):
         what = "a file" if storage.exists(folder) else "a link that leads nowhere"
         raise InputError(f'{folder}: is {what}. Set "model_path" to a folder.')
@@ -155,7 +164,7 @@ def _is_taken(folder: str, name: str) -> bool:
 def claimed(folder: str, new: bool, keep_text: bool, is_named: bool = False) -> Iterator[None]:
     """Holds the folder's lock. `new` moves its run aside, and back if the new one never starts.
 
-    A folder that `is_named` as the run may have no more of one than a config.
+    `is_named` says that the user gave this folder as MODEL, so it may hold a config.json already.
     """
     aside = _move_aside(folder) if new and is_claimed(folder) else None
     # A file called "checkpoint" marks TensorFlow's checkpoints.
@@ -179,7 +188,7 @@ def claimed(folder: str, new: bool, keep_text: bool, is_named: bool = False) -> 
 
 
 def settle_claim(folder: str) -> None:
-    """A run that has logged or saved needs no other proof that the folder is its own."""
+    """Removes the claim file once the run's logs or checkpoints show that the folder is a run."""
     if has_begun(folder):
         ownership.remove(storage.join(folder, ownership.CLAIM), ownership.EMPTY)
 
@@ -197,7 +206,7 @@ def _leave(folder: str, aside: str | None, existed: bool) -> None:
         _move_run(aside, run)
         logger.info("Moved it back.")
         return
-    # Text that was prepared stays for the next attempt, and so does the proof that it is ours.
+    # Prepared text stays for the next attempt, with the claim file that marks it as ours.
     if not any(_is_taken(folder, x) for x in storage.list_dir(folder) if x != ownership.CLAIM):
         ownership.remove(storage.join(folder, ownership.CLAIM), ownership.EMPTY)
     if not existed:
@@ -216,20 +225,20 @@ def _copy_prepared(source: str, target: str) -> None:
 
 
 def _behind_link(folder: str) -> str:
-    """A name by which the folder itself can be moved."""
+    """The real path if `folder` is a link, "." or "..", since those cannot be renamed."""
     local, folder = storage.on_disk(folder), folder.rstrip("/")
     is_indirect = storage.kind(folder) == "link" or os.path.basename(folder) in (".", "..")
     return os.path.realpath(local) if local and is_indirect else folder
 
 
 def _move_aside(folder: str) -> str:
-    run, local = _behind_link(folder), storage.on_disk(folder)
+    run, local, flag = _behind_link(folder), storage.on_disk(folder), option("new", True)
     if local is None and "/" not in run.partition("://")[2]:
-        raise InputError(f"{folder}: is a whole bucket, which --new cannot move. Choose a folder.")
+        raise InputError(f"{folder}: is a whole bucket, which {flag} cannot move. Choose a folder.")
     if local and (lies_in(os.getcwd(), folder) or os.path.ismount(os.path.realpath(local))):
         raise InputError(
-            f"{folder}: --new moves the whole run folder aside, and cannot move the working folder "
-            'or a mount point. Set "model_path" to a new folder.'
+            f"{folder}: {flag} moves the whole run folder aside, and cannot move the working "
+            'folder or a mount point. Set "model_path" to a new folder.'
         )
     aside = next(x for n in itertools.count(1) if not storage.kind(x := f"{run}.old-{n}"))
     _move_run(run, aside)

@@ -24,7 +24,7 @@ from gptmesh.waiting import waiting
 
 
 class FrozenBase:
-    """The stored base is referred to only once it is found equal to the weights in memory.
+    """A checkpoint refers to the stored base only if that equals the weights in memory.
 
     With `may_replace`, one that differs is written anew, unless a checkpoint still refers to it.
     """
@@ -84,12 +84,7 @@ class FrozenBase:
         return True
 
     def _is_needed(self) -> bool:
-        checkpoints = Checkpoints(self._config.model_path)
-        for step in checkpoints.steps():
-            with contextlib.suppress(DamagedCheckpoint):
-                if Checkpoint(checkpoints.path(step)).has_base:
-                    return True
-        return False
+        return any(x.has_base for x in Checkpoints(self._config.model_path).readable())
 
     def _write(self, pieces: Iterable[Piece]) -> int:
         write_checkpoint(

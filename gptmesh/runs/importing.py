@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from gptmesh import storage
 from gptmesh.cluster.job import ONE_PROCESS
 from gptmesh.config import parse_overrides, write_run_config
-from gptmesh.errors import InputError
+from gptmesh.errors import InputError, option
 from gptmesh.model.weights import weight_specs, whole
 from gptmesh.publishing import publishing, require_empty
 from gptmesh.runs.checkpoint import TOKENIZER, Snapshot, write_checkpoint
@@ -23,7 +23,7 @@ def import_model(source: str, output: str, resume: bool, overrides: Sequence[str
     if resume or storage.exists(storage.join(source, "checkpoint")):
         raise InputError(
             f"{source}: a GPT-Neo checkpoint needs its config, and only such a checkpoint can be "
-            "resumed. Add --config FILE, or drop --resume."
+            f"resumed. Add {option('config', 'FILE')}, or drop {option('resume', True)}."
         )
     model = open_model(source, overrides, job=ONE_PROCESS).merged()
     return write_run(model, output, resume, () if is_ours(source) else overrides)

@@ -57,7 +57,7 @@ def join_on(axes: Mapping[str, int]) -> Job:
 
 
 def has_devices_for(config: Config, job: Job) -> bool:
-    """A job's processes fix the number of their devices when they join."""
+    """Whether the job can run that mesh. Its number of devices was fixed when it joined."""
     same_size = not job.server or job.server.mesh_size == config.n_devices
     return same_size and _suits(config.mesh_axes, job.size)
 
@@ -74,7 +74,7 @@ def join_and_open(model: str, overrides: Sequence[str], step: Step) -> tuple[Job
     chosen, own = parse_overrides(overrides), {}
     if is_ours(model):
         given = read_config_values(model, overrides)
-        chosen = chosen if given.is_run_folder else given.values
+        chosen = given.chosen
         if "mesh_shape" not in chosen and is_run_folder(given.model_path):
             trained = load_config(given.model_path)
             if can_share(trained.mesh_axes, processes):

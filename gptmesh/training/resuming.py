@@ -1,4 +1,4 @@
-"""What may change when a run resumes, and what is said of it."""
+"""Which changes a resumed run refuses, and which it reports."""
 
 import dataclasses
 import json
@@ -10,7 +10,7 @@ from gptmesh.config import Config, ConfigValues
 from gptmesh.config.keys.data import DataKeys
 from gptmesh.config.keys.model import ModelKeys
 from gptmesh.config.keys.optimizer import OptimizerKeys
-from gptmesh.errors import InputError
+from gptmesh.errors import InputError, option
 from gptmesh.plan.search import PLANNED_KEYS
 from gptmesh.runs.checkpoint import Checkpoint
 from gptmesh.runs.links import lies_in
@@ -19,19 +19,19 @@ from gptmesh.tokenizer import Tokenizer, load_tokenizer
 
 logger = logging.getLogger(__name__)
 
-# These say how long to train, on which devices, or where the same data lies now.
-_CIRCUMSTANCES = {"train_steps", "train_epochs", "datasets", "tokenizer", "columns", *PLANNED_KEYS}
+# A finished run accepts changes to its length, its devices and the paths of its data.
+_MAY_CHANGE = {"train_steps", "train_epochs", "datasets", "tokenizer", "columns", *PLANNED_KEYS}
 _DECIDE_THE_WEIGHTS = {
     *(x.name for keys in (ModelKeys, OptimizerKeys, DataKeys) for x in dataclasses.fields(keys)),
     *("seed", "precision", "tf32", "weight_dtype"),
 } - {
     *("eval_batch_size", "predict_batch_size", "remove_partial_sequences", "entmax_sampling"),
-    "chat_template",  # It may only have moved.
+    "chat_template",  # The same file may have a new path.
 }
 
 
 def names_as_given(given: ConfigValues) -> dict[str, Any]:
-    """The config holds absolute paths, which change when the project's folder is renamed."""
+    """For a checkpoint's memory. Unlike the config's paths, they survive renaming the project."""
     return {AS_TYPED: {key: given.values.get(key) for key in ("init_from", "teacher")}}
 
 
@@ -43,7 +43,7 @@ def _is_the_same_name(checkpoint: Checkpoint, key: str, name: str) -> bool:
 def require_same_start(checkpoint: Checkpoint, folder: str, init_from: str | None) -> None:
     if not init_from or _is_the_same_name(checkpoint, "init_from", init_from):
         return
-    afresh = "" if lies_in(init_from, folder) else "add --new or "
+    afresh = "" if lies_in(init_from, folder) else f"add {option('new', True)} or "
     raise InputError(
         f'{checkpoint.folder}: did not start from "init_from" {init_from}. To go on with this run, '
         f"give {folder} in place of the config. To fine-tune that model, {afresh}choose another "
@@ -68,14 +68,14 @@ def require_same_run(
 
 
 def _require_same_tokenizer(config: Config, before: Config, own: Tokenizer | None) -> None:
-    """The key counts only for raw text, and may give another name for the same tokenizer."""
+    """The key applies only to raw text. Another name for the same tokenizer is accepted."""
     spec = config.tokenizer
     if config.datasets or config.init_from or own is None or spec == before.tokenizer:
         return
     if spec == "chars" or not load_tokenizer(spec).agrees_with(own):
         raise InputError(
             f'{config.model_path}: was trained with "tokenizer" {before.tokenizer}, not {spec}. '
-            "Set that again, or start afresh with --new."
+            f"Set that again, or start afresh with {option('new', True)}."
         )
 
 
@@ -113,14 +113,14 @@ def report_changes(config: Config, before: Config, has_other_data: bool) -> None
 
 def refuse_idle_changes(config: Config, before: Config, has_other_data: bool, ending: str) -> None:
     """For a run that takes no more steps. `ending` says why not, and how to go on."""
-    changed = [key for key in _changed_keys(config, before) if key not in _CIRCUMSTANCES]
+    changed = [key for key in _changed_keys(config, before) if key not in _MAY_CHANGE]
     wanted = [f'the new "{key}"' for key in changed if key in _DECIDE_THE_WEIGHTS]
     if not wanted and (has_other_data or _reads_other_rows(config, before)):
         wanted = ["the new data"]
     if wanted:
         raise InputError(
             f"{config.model_path}: nothing would be trained with {wanted[0]}. {ending} To train "
-            "again from the start, add --new."
+            f"again from the start, add {option('new', True)}."
         )
     for key in changed:
         logger.warning('"%s" has no effect: the run is over.', key)
