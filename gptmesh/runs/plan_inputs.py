@@ -77,7 +77,7 @@ def gpus_to_start_on(
 def sources_of_run(config: Config) -> Sources:
     """From the run's own copies, since the models that it started from may be gone."""
     kept = _newest(kept_reference(config.model_path)) if needs_second_model(config) else None
-    # DPO's reference holds the weights that the run started from; a teacher is another model.
+    # Without a teacher, the second model is a copy of the weights that the run started from.
     start = kept if kept and not config.teacher else _newest(Checkpoints(config.model_path))
     narrow = bool(start and matrices_fit_bfloat16(start.config, start))
     if kept and config.teacher:

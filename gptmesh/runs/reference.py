@@ -1,4 +1,4 @@
-"""A run's copy of its teacher or DPO reference, so that it resumes whatever becomes of the source.
+"""A run's copy of its objective's second model, so that it resumes whatever becomes of the source.
 
 Each checkpoint records a digest of those weights. If the copy is gone, only a source that has the
 same digest stands in for it.

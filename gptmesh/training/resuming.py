@@ -11,6 +11,7 @@ from gptmesh.config.keys.data import DataKeys
 from gptmesh.config.keys.model import ModelKeys
 from gptmesh.config.keys.optimizer import OptimizerKeys
 from gptmesh.errors import InputError, option
+from gptmesh.objectives import objective_of
 from gptmesh.plan.search import PLANNED_KEYS
 from gptmesh.runs.checkpoint import Checkpoint
 from gptmesh.runs.links import lies_in
@@ -57,8 +58,8 @@ def require_same_run(
     """`teacher` is the name as the user gave it."""
     before = checkpoint.config
     same_teacher = _is_the_same_name(checkpoint, "teacher", teacher) if teacher else True
-    objectives = {before.objective, config.objective}
-    if not same_teacher or (len(objectives) > 1 and objectives & {"dpo", "distill"}):
+    has_reference = any(objective_of(x).reference for x in (before, config))
+    if not same_teacher or (has_reference and before.objective != config.objective):
         raise InputError(
             f'{config.model_path}: was trained with another "objective" or "teacher". Set '
             'those again, or start another run with this one as "init_from".'

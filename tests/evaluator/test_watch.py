@@ -5,11 +5,11 @@ import pytest
 
 import gptmesh
 from gptmesh.config import write_run_config
+from gptmesh.evaluator import watch as watching
 from gptmesh.evaluator.watch import watch
 from gptmesh.runs.checkpoint import remove_checkpoint
 from gptmesh.runs.checkpoints import Checkpoints
 from gptmesh.runs.lock import locked
-from gptmesh.training import watch as watching
 from tests.helpers import logged, small_config, write_run_inputs
 
 pytestmark = pytest.mark.usefixtures("uncompiled")

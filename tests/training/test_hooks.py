@@ -12,8 +12,8 @@ from gptmesh import storage
 from gptmesh.cluster.job import ONE_PROCESS
 from gptmesh.data import prepare
 from gptmesh.estimator.hooks import base
+from gptmesh.evaluator import validation
 from gptmesh.runs.checkpoints import Checkpoints
-from gptmesh.training import validation
 from gptmesh.training.hooks.evaluation import EvaluationHook, extra_evaluation_steps
 from tests.helpers import TEXT, StopAt, after_each_step, logged, stored_arrays, write_run_inputs
 

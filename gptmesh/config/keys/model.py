@@ -202,10 +202,18 @@ class ModelKeys(KeyGroup):
         "from a `teacher`; or a plug-in's.",
         used_by="export plan",
     )
-    dpo_beta: Positive = key(0.1, "DPO's β: the higher, the nearer the reference model it stays.")
+    dpo_beta: Positive = key(
+        0.1,
+        "DPO's β: the higher, the nearer the reference model it stays.",
+        needs=other_key("objective", "dpo"),
+    )
     teacher: Name | None = key(None, "To distil from: a run, or a Hugging Face name or folder.")
-    distill_temperature: Positive = key(2.0, "Softens both models' distributions.")
-    distill_weight: Share = key(0.5, "The teacher's share of the loss; the rest is the labels'.")
+    distill_temperature: Positive = key(
+        2.0, "Softens both models' distributions.", needs=other_key("teacher")
+    )
+    distill_weight: Share = key(
+        0.5, "The teacher's share of the loss; the rest is the labels'.", needs=other_key("teacher")
+    )
     z_loss: NonNegative = key(
         0.0, "Weight of the squared log-normalizer in the training loss.", used_by="export plan"
     )
