@@ -103,7 +103,7 @@ def train_and_resume(config, arrays):
     with contextlib.closing(gptmesh.Estimator(gptmesh.model_fn, params)) as estimator:
         estimator.train(lambda: (counting_batch(config, step) for step in range(4)), [Recorder()])
         unbroken = stored_arrays(config.model_path)
-        estimator.restore(Checkpoints(config.model_path).open(2, ONE_PROCESS).snapshot())
+        estimator.runner.restore(Checkpoints(config.model_path).open(2, ONE_PROCESS).snapshot())
         estimator.train(lambda: (counting_batch(config, step) for step in (2, 3)), [Recorder()])
     assert losses[4:] == losses[2:4]
     return losses[:4], unbroken, stored_arrays(config.model_path)
