@@ -117,7 +117,9 @@ def decoder(weight_dtype: str) -> Generate:
     from gptmesh.sampling.options import SamplingOptions
 
     keys: dict[str, Any] = {} if weight_dtype == "auto" else {"weight_dtype": weight_dtype}
-    model = gptmesh.load(contender.SMOLLM, eos_id=None, **keys)
+    model = gptmesh.load(
+        contender.SMOLLM, eos_id=None, predict_batch_size=max(contender.DECODE_BATCHES), **keys
+    )
 
     def generate(prompts: np.ndarray, count: int) -> np.ndarray:
         options = SamplingOptions(max_tokens=count, temperature=0)

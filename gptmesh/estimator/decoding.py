@@ -1,90 +1,123 @@
 """The decoding engine's `Device`, on a TensorFlow session."""
 
+import dataclasses
 import uuid
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 import numpy as np
 
 from gptmesh.estimator.runner import Runner
 from gptmesh.mesh.native import runs_natively
+from gptmesh.mesh.packed import Packed
 from gptmesh.runtime import tf
 from gptmesh.sampling.engine import Step
 from gptmesh.sampling.filters import choose
 from gptmesh.sampling.options import OPTION_TYPES, SampledIds, SamplingOptions
 from gptmesh.steps import decode as steps
-from gptmesh.steps.binding import BoundModel
+from gptmesh.steps.binding import BoundModel, host_device
+
+
+class _Staged:
+    """A list of tensors for each device, which stays there from one run to the next.
+
+    One node gives a whole list, without a copy. A run that takes it is the tensors' only owner, and
+    so can update them in place, where the value of a variable would be copied first.
+    """
+
+    def __init__(self, devices: Sequence[str], types: Sequence[Any]) -> None:
+        self._types = types
+        self._areas = [(device, uuid.uuid4().hex) for device in devices]
+        # A scalar comes first, since a model may have no state and a list cannot be empty.
+        self._dtypes = [tf.float32, *(x.dtype for x in types)]
+
+    def put(self, lists: Sequence[Sequence[tf.Tensor]]) -> tf.Operation:
+        values = ({"values": [0.0, *own]} for own in lists)
+        return tf.group(self._on_each(tf.raw_ops.Stage, *values))
+
+    def clear(self) -> tf.Operation:
+        return tf.group(self._on_each(tf.raw_ops.StageClear))
+
+    def get(self, take: bool) -> list[list[tf.Tensor]]:
+        read = tf.raw_ops.Unstage if take else lambda **more: tf.raw_ops.StagePeek(index=0, **more)
+        lists = [own[1:] for own in self._on_each(read)]
+        for own in lists:
+            for x, of in zip(own, self._types, strict=True):
+                x.set_shape(of.shape)
+        return lists
+
+    def _on_each(self, operation: Any, *arguments: dict[str, Any]) -> list[Any]:
+        results = []
+        for index, (device, name) in enumerate(self._areas):
+            with tf.device(device):
+                own = arguments[index] if arguments else {"dtypes": self._dtypes}
+                results.append(operation(**own, shared_name=name))
+        return results
 
 
 class SessionDevice:
-    """Between runs, the state waits in a staging area on each device.
-
-    A run takes it out and puts the next one in. It is then the tensors' only owner, and so updates
-    them in place, where the value of a variable would be copied first.
-    """
+    """The weights are staged too, as reading them would add two nodes each to a token."""
 
     def __init__(self, runner: Runner, ids: SampledIds) -> None:
-        self._ids, self._name = ids, f"decoding_state/{uuid.uuid4().hex}"
+        self._ids, self.compiles = ids, not runs_natively(runner.params["config"])
         size, vector, matrix = (np.zeros([0] * rank, np.int32) for rank in range(3))
         step, options = Step(vector, vector, vector, vector, matrix), _as_arrays(SamplingOptions())
-        self.reset = runner.build("decoding", self._reset_step, size, size)
-        self.rearrange = runner.build("decoding", self._rearrange_step, vector, size)
-        self.prefill = runner.build("decoding", self._prefill_step, vector, matrix, vector, size)
-        self._decode = runner.build("decoding", self._decode_step, step, options, False)
-        self.compiles = not runs_natively(runner.params["config"])
+        self.allocate = runner.build("decoding", self._allocate, size, size)
+        self.free = runner.build("decoding", self._free)
+        self.rearrange = runner.build("decoding", self._rearrange, vector, size)
+        self.prefill = runner.build("decoding", self._prefill, vector, matrix, vector, size)
+        self._run_decode = runner.build("decoding", self._decode, step, options, False)
 
     def decode(
         self, step: Step, options: SamplingOptions, logprobs: bool
     ) -> tuple[np.ndarray, np.ndarray]:
-        return self._decode(step, _as_arrays(options), logprobs)[:2]
+        return self._run_decode(step, _as_arrays(options), logprobs)[:2]
 
-    def _reset_step(self, model: BoundModel, *sizes: tf.Tensor) -> tf.Operation:
-        dtypes = _dtypes(model)
-        cleared = model.mesh.on_each_device(
-            lambda _: tf.raw_ops.StageClear(dtypes=dtypes, shared_name=self._name)
-        )
-        with tf.control_dependencies(cleared):
-            return self._put(model, steps.init_state(model, *sizes))
+    def _allocate(self, model: BoundModel, *sizes: tf.Tensor) -> tf.Operation:
+        devices, host = model.mesh.devices, host_device(model.config, model.mesh)
+        weights = [
+            [x.data if isinstance(x, Packed) else x for x in own]
+            for own in zip(*model.slices.values(), strict=True)
+        ]
+        self._weights = _Staged([host or device for device in devices], weights[0])
+        self._state = _Staged(devices, steps.state_types(model))
+        with tf.control_dependencies([self._free(model)]):  # A run that failed may have left some.
+            state = steps.init_state(model, *sizes)
+            return tf.group(self._weights.put(weights), self._state.put(state))
 
-    def _rearrange_step(self, model: BoundModel, *inputs: tf.Tensor) -> tf.Operation:
-        return self._put(model, steps.rearrange(model, self._take(model), *inputs))
+    def _free(self, _: BoundModel) -> tf.Operation:
+        return tf.group(self._weights.clear(), self._state.clear())
 
-    def _prefill_step(self, model: BoundModel, *inputs: tf.Tensor) -> tf.Operation:
-        return self._put(model, steps.prefill(model, self._take(model), *inputs))
+    def _rearrange(self, model: BoundModel, *inputs: tf.Tensor) -> tf.Operation:
+        return self._state.put(steps.rearrange(model, self._state.get(take=True), *inputs))
 
-    def _decode_step(
+    def _prefill(self, model: BoundModel, *inputs: tf.Tensor) -> tf.Operation:
+        model, state = self._on_staged_weights(model), self._state.get(take=True)
+        return self._state.put(steps.prefill(model, state, *inputs))
+
+    def _decode(
         self, model: BoundModel, step: Step, options: Mapping[str, tf.Tensor], logprobs: tf.Tensor
     ) -> tuple[tf.Tensor, tf.Tensor, tf.Operation]:
-        logits, state = steps.decode(model, self._take(model), step.tokens, step.positions)
+        model, state = self._on_staged_weights(model), self._state.get(take=True)
+        logits, state = steps.decode(model, state, step.tokens, step.positions)
         tokens = choose(logits, step.seen, step.n_sampled, step.numbers, options, self._ids)
         scores = tf.cond(
             logprobs,
             lambda: tf.gather(tf.nn.log_softmax(logits), tokens, batch_dims=1),
             lambda: tf.zeros_like(tokens, tf.float32),
         )
-        return tokens, scores, self._put(model, state)
+        return tokens, scores, self._state.put(state)
 
-    def _take(self, model: BoundModel) -> steps.State:
-        dtypes, types = _dtypes(model), steps.state_types(model)
-
-        def take(_: int) -> list[tf.Tensor]:
-            _, *tensors = tf.raw_ops.Unstage(dtypes=dtypes, shared_name=self._name)
-            for x, of in zip(tensors, types, strict=True):
-                x.set_shape(of.shape)
-            return tensors
-
-        return model.mesh.on_each_device(take)
-
-    def _put(self, model: BoundModel, state: steps.State) -> tf.Operation:
-        return tf.group(
-            model.mesh.on_each_device(
-                lambda i: tf.raw_ops.Stage(values=[0.0, *state[i]], shared_name=self._name)
-            )
-        )
-
-
-def _dtypes(model: BoundModel) -> list[tf.DType]:
-    """A scalar comes first, since a model may have no state and a staged tuple cannot be empty."""
-    return [tf.float32, *(of.dtype for of in steps.state_types(model))]
+    def _on_staged_weights(self, model: BoundModel) -> BoundModel:
+        staged = zip(*self._weights.get(take=False), strict=True)
+        slices = {
+            name: [
+                dataclasses.replace(old, data=x) if isinstance(old, Packed) else x
+                for old, x in zip(own, next(staged), strict=True)
+            ]
+            for name, own in model.slices.items()
+        }
+        return dataclasses.replace(model, slices=slices)
 
 
 def _as_arrays(options: SamplingOptions) -> dict[str, np.ndarray]:

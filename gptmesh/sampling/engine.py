@@ -43,7 +43,9 @@ class Device(Protocol):
 
     compiles: bool  # Whether each new shape costs a compilation.
 
-    def reset(self, n_slots: int, capacity: int) -> None: ...
+    def allocate(self, n_slots: int, capacity: int) -> None: ...
+
+    def free(self) -> None: ...
 
     def rearrange(self, sources: np.ndarray, capacity: int) -> None: ...
 
@@ -135,7 +137,7 @@ class Engine:
         held, self._shards = self._n_rows, [[] for _ in self._shards]
         self._n_rows = self._capacity = 0
         if held and free_memory:
-            self._device.reset(0, 0)
+            self._device.free()
 
     def _admit(self, sample: Sample, options: SamplingOptions) -> None:
         if not options.max_tokens:
@@ -196,7 +198,7 @@ class Engine:
             ]
         sources = np.array([[slot.row for slot in shard] for shard in self._shards], np.int32)
         if not self._n_rows:
-            self._device.reset(n_rows, capacity)
+            self._device.allocate(n_rows, capacity)
         elif (n_rows, capacity) != (self._n_rows, self._capacity) or (
             sources != range(n_rows)
         ).any():

@@ -59,7 +59,10 @@ def test_predict_takes_prompts_from_anywhere_and_prints_them_in_order(
         json.loads(x) for x in cli(*arguments, "--prompt", "cat", *files, "--json")[1].splitlines()
     ]
     assert [line["prompt"] for line in lines] == ["cat", "The\ndog", "a", ""]
-    assert list(lines[0]) == ["prompt", "text", "tokens", "finish_reason"] and len(lines[0]["tokens"]) == 9
+    assert (
+        list(lines[0]) == ["prompt", "text", "tokens", "finish_reason"]
+        and len(lines[0]["tokens"]) == 9
+    )
     texts = [f"{line['prompt']}{line['text']}\n" for line in lines]
     assert cli(*arguments, "--prompt", "cat", *files)[1] == "\n".join(texts)
     monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(b"cat\n")))

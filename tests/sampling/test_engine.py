@@ -28,7 +28,10 @@ class ListDevice:
         self.n_shards, self.recurrent = n_shards, recurrent
         self.n_prefilled, self.n_steps, self.shapes = 0, 0, set()
 
-    def reset(self, n_slots, capacity):
+    def free(self):
+        self.rows = None
+
+    def allocate(self, n_slots, capacity):
         self.rows, self.capacity = [["stale"] for _ in range(n_slots * self.n_shards)], capacity
 
     def of_shard(self, slots, index):
