@@ -2,12 +2,13 @@
 
 import contextlib
 import types
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from gptmesh.runtime import tf
 
 # isort: split
+from tensorflow.core.protobuf.config_pb2 import CallableOptions
 from tensorflow.python.distribute.cluster_resolver import slurm_cluster_resolver
 from tensorflow.python.framework import config, ops
 from tensorflow.python.ops.resource_variable_ops import BaseResourceVariable
@@ -76,6 +77,31 @@ def set_op_determinism(on: bool) -> None:
 def abandon_session(session: tf.compat.v1.Session) -> None:
     """Makes `close` return at once, without waiting for the calls that are running."""
     session._closed = True
+
+
+def session_callable(
+    session: tf.compat.v1.Session, feeds: Sequence[tf.Tensor], outputs: Sequence[Any]
+) -> Callable[..., list[Any]]:
+    """From arrays of the feeds' types to the outputs' values, of which an operation's is None.
+
+    `session.run` spends most of a millisecond in Python, which is a tenth of a decoded token.
+    """
+    tensors = [x for x in outputs if tf.is_tensor(x)]
+    options = CallableOptions(
+        feed=[x.name for x in feeds],
+        fetch=[x.name for x in tensors],
+        target=[x.name for x in outputs if not tf.is_tensor(x)],
+    )
+    run, are_tensors = (
+        session._make_callable_from_options(options),
+        list(map(tf.is_tensor, outputs)),
+    )
+
+    def call(*arrays: Any) -> list[Any]:
+        values = iter(run(*arrays))
+        return [next(values) if is_tensor else None for is_tensor in are_tensors]
+
+    return call
 
 
 def slurm_hosts(node_list: str) -> list[str]:

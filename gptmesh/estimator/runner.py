@@ -1,9 +1,10 @@
 """One graph and one session, in which every step shares one copy of the weights."""
 
 import contextlib
+import functools
 import gc
 import sys
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -14,7 +15,7 @@ from gptmesh.mesh.session import open_session
 from gptmesh.mesh.variables import VariableStore
 from gptmesh.runs.checkpoint import Piece, Snapshot
 from gptmesh.runtime import tf
-from gptmesh.tf_private import abandon_session
+from gptmesh.tf_private import abandon_session, session_callable
 from gptmesh.waiting import waiting
 
 
@@ -28,10 +29,10 @@ class Inputs:
             return tf.compat.v1.placeholder(np.asarray(value).dtype, [None] * np.ndim(value))
 
         self.tensors = tf.nest.map_structure(placeholder, example)
-        self._leaves, self._has_run = _leaves(self.tensors), False
+        self.leaves, self._has_run = _leaves(self.tensors), False
 
     def feed(self, arrays: Any) -> dict[tf.Tensor, Any]:
-        return dict(zip(self._leaves, _leaves(arrays), strict=True))
+        return dict(zip(self.leaves, _leaves(arrays), strict=True))
 
     def announcing(self, what: str) -> contextlib.AbstractContextManager[Any]:
         """For a run on these inputs. Only the first is announced, as it is the one to compile."""
@@ -59,7 +60,15 @@ class Runner:
             inputs = Inputs(examples)
             model, hooks = bind_model(self.params, reference=reference)
             outputs = step(model, *inputs.tensors)
-        return lambda *arrays: self.run(outputs, inputs, arrays, hooks)
+        leaves, dtypes = tf.nest.flatten(outputs), [x.dtype.as_numpy_dtype for x in inputs.leaves]
+        prepared = functools.cache(lambda: session_callable(self.session, inputs.leaves, leaves))
+
+        def run(*arrays: Any) -> Any:
+            values = list(map(np.asarray, _leaves(arrays), dtypes))
+            found = self._checked(inputs, values, hooks, lambda: prepared()(*values))
+            return tf.nest.pack_sequence_as(outputs, found)
+
+        return run
 
     @contextlib.contextmanager
     def building(self, purpose: str) -> Iterator[None]:
@@ -81,13 +90,20 @@ class Runner:
                 hook.after_create_session(self.session, None)
 
     def run(self, outputs: Any, inputs: Inputs, arrays: Any, hooks: Sequence[Any] = ()) -> Any:
-        """For a batch that every process has whole. `hooks` first load any missing weights."""
         feeds = inputs.feed(arrays)
+        return self._checked(
+            inputs, feeds.values(), hooks, lambda: self.session.run(outputs, feeds)
+        )
+
+    def _checked(
+        self, inputs: Inputs, values: Iterable[Any], hooks: Sequence[Any], run: Callable[[], Any]
+    ) -> Any:
+        """Every process must have the same `values`. `hooks` first load any missing weights."""
         with self.job.depending_on_others():
-            self.job.require_same_input(feeds.values())
+            self.job.require_same_input(values)
             self.start(hooks)
             with inputs.announcing("the first batch"):
-                return self.session.run(outputs, feeds)
+                return run()
 
     def restore(self, snapshot: Snapshot) -> None:
         """Makes later calls use these weights."""
