@@ -35,7 +35,8 @@ def questions(count: int) -> list[str]:
 
 
 CASES = {
-    "mixed lengths": (questions(128), ["--chat", "--max-tokens", "80", "--temperature", "0"]),
+    "start-up": (["Hello"], ["--max-tokens", "1"]),
+    "mixed lengths": (questions(256), ["--chat", "--max-tokens", "80", "--temperature", "0"]),
     "eight samples": ([topics["types"][:4000]] * 8, ["--max-tokens", "16"]),
 }
 

@@ -24,7 +24,7 @@ from gptmesh.sampling.options import SampledIds, SamplingOptions
 # A prefill pass reads at most about this many tokens in each shard, which bounds its memory.
 _PREFILL_TOKENS = 1024
 # A shared beginning is rounded down to this, so that more prompts go on from the same position.
-_PREFIX_UNIT = 16
+_PREFIX_UNIT = 8
 _WIDTH_UNIT, _CAPACITY_UNIT = 8, 128
 
 
