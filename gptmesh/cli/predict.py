@@ -1,15 +1,14 @@
 """`gptmesh predict`."""
 
 import argparse
-import collections
 import contextlib
 import dataclasses
 import itertools
 import json
 import logging
 import sys
-from collections.abc import Iterator, Mapping
-from typing import TYPE_CHECKING, Any
+from collections.abc import Iterable, Iterator, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from gptmesh.cli import arguments, terminal
 from gptmesh.cli.job import in_job
@@ -19,7 +18,7 @@ from gptmesh.waiting import waiting
 
 if TYPE_CHECKING:
     from gptmesh.data.readers.prompts import GivenPrompt
-    from gptmesh.language_model import Generation, LanguageModel
+    from gptmesh.language_model import LanguageModel
     from gptmesh.runs.sources import StoredModel
     from gptmesh.sampling.prompts import Prompt
 
@@ -107,35 +106,29 @@ def run(args: argparse.Namespace) -> None:
         from gptmesh.language_model import LanguageModel
 
     with contextlib.closing(LanguageModel.of(stored, job)) as model:
-        printer = Printer(echo=not model.config.remove_partial_sequences)
-        rows: collections.deque[GivenPrompt] = collections.deque()
-
-        def encoded() -> Iterator[tuple[GivenPrompt, "Prompt"]]:
-            for chunk in chunks:
-                yield from [(x, _encoded(model, x, args.system, options.max_tokens)) for x in chunk]
-
-        def begin(number: int, pair: tuple[GivenPrompt, "Prompt"]) -> tuple[int, "Prompt"]:
+        # A chunk is encoded whole, so that a short file is refused before anything is printed.
+        encoded = (
+            [(x, _encoded(model, x, args.system, options)) for x in chunk] for chunk in chunks
+        )
+        prompts = (_Numbered(n, *x) for n, x in enumerate(itertools.chain.from_iterable(encoded)))
+        printer = Printer()
+        for is_text, group in itertools.groupby(prompts, lambda x: isinstance(x.given.asked, str)):
+            own = options
+            if not is_text:
+                given = given_options(args) | {"max_tokens": options.max_tokens}
+                own = answer_options(model.tokenizer, given)
             if args.json:
-                rows.append(pair[0])
+                _print_json(model, group, own, args)
             else:
-                printer.begin(pair[1].text if isinstance(pair[0].asked, str) else "")
-            return number, pair[1]
-
-        by_kind = itertools.groupby(enumerate(encoded()), lambda x: isinstance(x[1][0].asked, str))
-        for is_text, group in by_kind:
-            given = given_options(args) | {"max_tokens": options.max_tokens}
-            for sample in model.iterate_samples(
-                itertools.starmap(begin, group),
-                options if is_text else answer_options(model.tokenizer, given),
-                args.stop,
-                None if args.json else printer.on_text,
-                args.logprobs,
-            ):
-                if args.json:
-                    terminal.write(_json_line(sample, rows.popleft().fields))
-                else:
-                    printer.end()
+                echo = is_text and not model.config.remove_partial_sequences
+                printer.print(model, ((x.number, x.prompt) for x in group), own, args.stop, echo)
     job.barrier()
+
+
+class _Numbered(NamedTuple):
+    number: int
+    given: "GivenPrompt"
+    prompt: "Prompt"
 
 
 def _read_prompts(args: argparse.Namespace, stored: "StoredModel") -> Iterator["GivenPrompt"]:
@@ -166,7 +159,7 @@ def _read_prompts(args: argparse.Namespace, stored: "StoredModel") -> Iterator["
 
 
 def _encoded(
-    model: "LanguageModel", given: "GivenPrompt", system: str | None, max_tokens: int
+    model: "LanguageModel", given: "GivenPrompt", system: str | None, options: SamplingOptions
 ) -> "Prompt":
     from gptmesh.sampling.prompts import chat_prompt, text_prompts
     from gptmesh.tokenizer.messages import with_system
@@ -175,42 +168,61 @@ def _encoded(
         return text_prompts(model.tokenizer_for_text, [given.asked])[0]
     template, messages = model.chat_template, with_system(given.asked, system)
     try:
-        limits = model.config.n_ctx, max_tokens
+        limits = model.config.n_ctx, options.max_tokens
         return chat_prompt(template, messages, given.tools, *limits, given.variables)[0]
     except InputError as error:
         raise InputError(f"{given.origin}: {error}") from None
 
 
-def _json_line(generation: "Generation", fields: Mapping[str, Any]) -> str:
+def _print_json(
+    model: "LanguageModel",
+    prompts: Iterable[_Numbered],
+    options: SamplingOptions,
+    args: argparse.Namespace,
+) -> None:
     """A field with one of the sample's names is kept as `row_NAME`, unless it is the prompt."""
-    sample = {name: value for name, value in vars(generation).items() if value is not None}
-    others = {
-        f"row_{name}" if name in sample else name: value
-        for name, value in fields.items()
-        if name not in sample or value != sample["prompt"]
-    }
-    return json.dumps(sample | others) + "\n"
+    asked, answered = itertools.tee(prompts)
+    pairs = ((x.number, x.prompt) for x in asked)
+    samples = model.iterate_samples(pairs, options, args.stop, logprobs=args.logprobs)
+    for sample, row in zip(samples, answered, strict=True):
+        line = {name: value for name, value in vars(sample).items() if value is not None}
+        others = {
+            f"row_{name}" if name in line else name: value
+            for name, value in row.given.fields.items()
+            if name not in line or value != sample.prompt
+        }
+        terminal.write(json.dumps(line | others) + "\n")
 
 
 class Printer:
     """Prints samples in their prompts' order: the oldest unfinished one as it is made."""
 
-    def __init__(self, echo: bool = True) -> None:
-        self._echo, self._n_ended = echo, 0
-        self._unprinted: collections.deque[list[str]] = collections.deque()
+    def __init__(self) -> None:
+        self._current = 0
+        self._unprinted: dict[int, list[str]] = {}
 
-    def begin(self, prompt: str) -> None:
-        is_first = not (self._n_ended or self._unprinted)
-        self._unprinted.append(["" if is_first else "\n", prompt if self._echo else ""])
+    def print(
+        self,
+        model: "LanguageModel",
+        prompts: Iterable[tuple[int, "Prompt"]],
+        options: SamplingOptions,
+        stop: Sequence[str] = (),
+        echo: bool = True,
+    ) -> None:
+        """The prompts' numbers count from 0, over all calls."""
 
-    def on_text(self, number: int, piece: str) -> None:
-        pieces = self._unprinted[number - self._n_ended]
-        pieces.append(piece)
-        if number == self._n_ended:
-            terminal.write_sample("".join(pieces))
-            pieces.clear()
+        def begun() -> Iterator[tuple[int, "Prompt"]]:
+            for number, prompt in prompts:
+                self._unprinted[number] = ["\n" if number else "", prompt.text if echo else ""]
+                yield number, prompt
 
-    def end(self) -> None:
-        self.on_text(self._n_ended, "\n")
-        self._unprinted.popleft()
-        self._n_ended += 1
+        for _ in model.iterate_samples(begun(), options, stop, self._add):
+            self._add(self._current, "\n")
+            del self._unprinted[self._current]
+            self._current += 1
+
+    def _add(self, number: int, piece: str) -> None:
+        self._unprinted[number].append(piece)
+        if number == self._current:
+            terminal.write_sample("".join(self._unprinted[number]))
+            self._unprinted[number].clear()

@@ -9,6 +9,7 @@ import tempfile
 from gptmesh.cli import arguments, terminal
 from gptmesh.cli.predict import Printer
 from gptmesh.cli.train import show_result
+from gptmesh.sampling.options import SamplingOptions
 from gptmesh.waiting import waiting
 
 HELP = "Train a small model on Python's own source, evaluate it and print a sample."
@@ -24,6 +25,7 @@ def run(args: argparse.Namespace) -> int:
     from gptmesh.language_model import LanguageModel
     from gptmesh.runs.job import join_to_train
     from gptmesh.runs.sources import open_model
+    from gptmesh.sampling.prompts import text_prompts
     from gptmesh.training.trainer import train
 
     given = read_config_values("quickstart", args.overrides)
@@ -39,10 +41,8 @@ def run(args: argparse.Namespace) -> int:
     terminal.write("\nA sample:\n\n")
     stored = open_model(result.model_path, job=job)
     with contextlib.closing(LanguageModel.of(stored, job)) as model:
-        printer = Printer()
-        printer.begin("def ")
-        model.generate("def ", on_text=printer.on_text, max_tokens=300, temperature=0.7, top_k=20)
-        printer.end()
+        options = SamplingOptions(max_tokens=300, temperature=0.7, top_k=20)
+        Printer().print(model, enumerate(text_prompts(model.tokenizer, ["def "])), options)
     terminal.write(
         f'\nFor more: gptmesh predict {shlex.quote(result.model_path)} --prompt "class "\n'
     )

@@ -10,7 +10,8 @@ from gptmesh.mesh.pending import Key, finish_sums, partial_sum, pending_parts
 from gptmesh.mesh.placement import PlacementMesh, cut, mesh_axis_of, pad_to_cut
 from gptmesh.mesh.shim import mtf, tf
 
-# Nothing hides the last bucket, so there should be several. But each costs a round trip.
+# The last bucket's all-reduce overlaps no computation, so buckets are small. Each costs a round
+# trip, so they are not tiny.
 _BUCKETS = 12
 _SMALLEST_BUCKET = 2**18
 

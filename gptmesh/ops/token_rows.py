@@ -42,7 +42,7 @@ def table_gradient(table: mtf.Tensor, trained: TrainedIds, summed: Dims) -> list
 class ChangedTable:
     """A slice whose rows at `indices` have `change` added, without a copy of the table.
 
-    TensorFlow's operations see the sum. Places outside the slice belong to other devices.
+    TensorFlow's operations see the sum. Indices outside the slice belong to other devices.
     """
 
     base: tf.Tensor | Packed
