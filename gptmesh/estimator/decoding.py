@@ -8,7 +8,6 @@ from typing import Any
 import numpy as np
 
 from gptmesh.estimator.runner import Runner
-from gptmesh.mesh.native import runs_natively
 from gptmesh.mesh.packed import Packed
 from gptmesh.runtime import tf
 from gptmesh.sampling.engine import Step
@@ -59,7 +58,7 @@ class SessionDevice:
     """The weights are staged too, as reading them would add two nodes each to a token."""
 
     def __init__(self, runner: Runner, ids: SampledIds) -> None:
-        self._ids, self.compiles = ids, not runs_natively(runner.params["config"])
+        self._ids = ids
         size, vector, matrix = (np.zeros([0] * rank, np.int32) for rank in range(3))
         step, options = Step(vector, vector, vector, vector, matrix), _as_arrays(SamplingOptions())
         self.allocate = runner.build("decoding", self._allocate, size, size)
@@ -74,6 +73,8 @@ class SessionDevice:
         return self._run_decode(step, _as_arrays(options), logprobs)[:2]
 
     def _allocate(self, model: BoundModel, *sizes: tf.Tensor) -> tf.Operation:
+        """It is built first, and also learns from the bound model what the other steps need."""
+        self.n_shards, self.compiles = model.mesh.shards("batch"), not model.mesh.kernels
         devices, host = model.mesh.devices, host_device(model.config, model.mesh)
         weights = [
             [x.data if isinstance(x, Packed) else x for x in own]

@@ -41,6 +41,7 @@ class Step(NamedTuple):
 class Device(Protocol):
     """Holds the state, and runs the functions of `steps/decode.py` on it."""
 
+    n_shards: int  # Of the batch.
     compiles: bool  # Whether each new shape costs a compilation.
 
     def allocate(self, n_slots: int, capacity: int) -> None: ...
@@ -89,7 +90,7 @@ class Engine:
         self._config, self._ids, self._device = config, ids, device
         self._can_rewind = decoder_of(config).can_rewind
         self._sizes_per_doubling = 2 if device.compiles else 8
-        self._shards: list[list[_Slot]] = [[] for _ in range(config.shards("batch"))]
+        self._shards: list[list[_Slot]] = [[] for _ in range(device.n_shards)]
         self._n_rows = self._capacity = 0
         self._in_use = threading.Lock()
 

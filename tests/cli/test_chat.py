@@ -182,6 +182,8 @@ def test_in_a_terminal_ctrl_c_ends_an_answer_and_ctrl_d_the_chat(tmp_path):
     arguments = command("chat", folder, "--temperature", 0, "--max-tokens", 60_000)
     keyboard, terminal = pty.openpty()
     streams = {"stdin": terminal, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+    # A shell makes its background jobs, as this test may be, ignore Ctrl-C.
+    streams["preexec_fn"] = lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)
     with subprocess.Popen(arguments, bufsize=0, **streams) as chat, contextlib.ExitStack() as stack:
         stack.callback(chat.kill)
         os.write(keyboard, b"Why\n")

@@ -10,7 +10,7 @@ import pytest
 from gptmesh.errors import InputError
 from gptmesh.sampling.engine import Engine, Sample
 from gptmesh.sampling.options import SampledIds, SamplingOptions
-from tests.helpers import on_mesh, small_config
+from tests.helpers import small_config
 
 IDS = SampledIds(count=37, entmax=False, start=1, eos=(0,), bos=1)
 
@@ -64,8 +64,8 @@ class ListDevice:
 
 
 def engine_of(n_slots=8, n_shards=1, n_ctx=4096, kind="global", ids=IDS):
-    keys = {"attention_types": [[[kind], 2]], "train_batch_size": n_shards, "n_ctx": n_ctx}
-    config = small_config(**keys, predict_batch_size=n_slots, **on_mesh(f"x:{n_shards} batch:x"))
+    keys = {"attention_types": [[[kind], 2]], "n_ctx": n_ctx}
+    config = small_config(**keys, predict_batch_size=n_slots)
     device = ListDevice(n_shards, kind == "linear")
     return Engine(config, ids, device), device
 
