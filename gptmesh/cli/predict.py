@@ -95,22 +95,25 @@ def run(args: argparse.Namespace) -> None:
         with open_input(path) if path != "-" else contextlib.nullcontext():
             pass
     job, stored = join_and_open(args.model, args.overrides, args.step)
-    unread = _read_prompts(args, stored)
+    refusals: list[InputError] = []
+    unread = _until_refused(_read_prompts(args, stored), refusals)
 
     def next_chunk() -> list[GivenPrompt]:
         chunk = job.from_chief("the prompts", lambda: list(itertools.islice(unread, _CHUNK)))
         return [GivenPrompt(*prompt) for prompt in chunk]  # Other processes are sent lists.
 
     chunks = itertools.chain([next_chunk()], iter(next_chunk, []))
+    _raise_any(refusals)
     with waiting("Importing Mesh TensorFlow"):
         from gptmesh.language_model import LanguageModel
 
     with contextlib.closing(LanguageModel.of(stored, job)) as model:
-        # A chunk is encoded whole, so that a short file is refused before anything is printed.
-        encoded = (
-            [(x, _encoded(model, x, args.system, options)) for x in chunk] for chunk in chunks
-        )
-        prompts = (_Numbered(n, *x) for n, x in enumerate(itertools.chain.from_iterable(encoded)))
+        numbered = enumerate(itertools.chain.from_iterable(chunks))
+        encoded = (_Numbered(n, x, _encoded(model, x, args.system, options)) for n, x in numbered)
+        prompts = _until_refused(encoded, refusals)
+        # The first chunk is checked whole, so a short file is refused before anything is printed.
+        prompts = itertools.chain(list(itertools.islice(prompts, _CHUNK)), prompts)
+        _raise_any(refusals)
         printer = Printer()
         for is_text, group in itertools.groupby(prompts, lambda x: isinstance(x.given.asked, str)):
             own = options
@@ -122,7 +125,21 @@ def run(args: argparse.Namespace) -> None:
             else:
                 echo = is_text and not model.config.remove_partial_sequences
                 printer.print(model, ((x.number, x.prompt) for x in group), own, args.stop, echo)
+    _raise_any(refusals)
     job.barrier()
+
+
+def _until_refused(items: Iterator[Any], refusals: list[InputError]) -> Iterator[Any]:
+    """Ends at a bad row, and puts its error off until the rows before it are answered."""
+    try:
+        yield from items
+    except InputError as refusal:
+        refusals.append(refusal)
+
+
+def _raise_any(refusals: list[InputError]) -> None:
+    for refusal in refusals[-1:]:  # Reading runs ahead of encoding, so the last is the earliest.
+        raise refusal
 
 
 class _Numbered(NamedTuple):

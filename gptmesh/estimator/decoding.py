@@ -9,6 +9,7 @@ import numpy as np
 
 from gptmesh.estimator.runner import Runner
 from gptmesh.mesh.packed import Packed
+from gptmesh.mesh.weight_copies import casts_of, note_cast
 from gptmesh.runtime import tf
 from gptmesh.sampling.engine import Step
 from gptmesh.sampling.filters import choose
@@ -80,6 +81,9 @@ class SessionDevice:
             [x.data if isinstance(x, Packed) else x for x in own]
             for own in zip(*model.slices.values(), strict=True)
         ]
+        # On a GPU, their 16-bit copies follow them.
+        self._cast = [index for index, x in enumerate(weights[0]) if casts_of(x)]
+        weights = [[*own, *(casts_of(own[index])[0] for index in self._cast)] for own in weights]
         self._weights = _Staged([host or device for device in devices], weights[0])
         self._state = _Staged(devices, steps.state_types(model))
         with tf.control_dependencies([self._free(model)]):  # A run that failed may have left some.
@@ -110,7 +114,11 @@ class SessionDevice:
         return tokens, scores, self._state.put(state)
 
     def _on_staged_weights(self, model: BoundModel) -> BoundModel:
-        staged = zip(*self._weights.get(take=False), strict=True)
+        weights = self._weights.get(take=False)
+        for own in weights:
+            for index, copy in zip(self._cast, own[len(model.slices) :], strict=True):
+                note_cast(own[index], copy)
+        staged = zip(*weights, strict=True)
         slices = {
             name: [
                 dataclasses.replace(old, data=x) if isinstance(old, Packed) else x

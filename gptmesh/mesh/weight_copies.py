@@ -24,11 +24,18 @@ def cast_ahead(mesh: PlacementMesh, weights: Slices, dtype: tf.DType) -> None:
         return
     for x in (x for own in weights.values() for x in own if x.shape.rank > 1):
         with tf.device(x.device):
-            x.graph.add_to_collection((_COLLECTION, x.name, dtype), tf.cast(x, dtype))
+            note_cast(x, tf.cast(x, dtype))
+
+
+def note_cast(weight: tf.Tensor, copy: tf.Tensor) -> None:
+    weight.graph.add_to_collection((_COLLECTION, weight.name), copy)
+
+
+def casts_of(weight: tf.Tensor) -> list[tf.Tensor]:
+    is_in_graph = tf.is_symbolic_tensor(weight)
+    return weight.graph.get_collection((_COLLECTION, weight.name)) if is_in_graph else []
 
 
 def cast_weight(weight: tf.Tensor, dtype: tf.DType) -> tf.Tensor:
-    if tf.is_symbolic_tensor(weight):
-        for made in weight.graph.get_collection((_COLLECTION, weight.name, dtype)):
-            return made
-    return tf.cast(weight, dtype)
+    made = [x for x in casts_of(weight) if x.dtype == dtype]
+    return made[0] if made else tf.cast(weight, dtype)

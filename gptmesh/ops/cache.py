@@ -15,6 +15,17 @@ from gptmesh.ops.heads import heads_first
 from gptmesh.runtime import sizes
 
 
+def _to_store(k: tf.Tensor, v: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+    """Moves a NaN or infinity from the value to the key.
+
+    A slot keeps its last sample's entries. A mask hides a key, but 0 times such a value is NaN.
+    """
+    is_finite = tf.math.is_finite(v)
+    return tf.where(is_finite, k, tf.cast(float("nan"), k.dtype)), tf.where(
+        is_finite, v, tf.zeros_like(v)
+    )
+
+
 def _extend_cache(
     k: tf.Tensor, v: tf.Tensor, keys: tf.Tensor, values: tf.Tensor, indices: tf.Tensor
 ) -> list[tf.Tensor]:
@@ -25,7 +36,7 @@ def _extend_cache(
             input=cache, value=heads_first(x), begin=begin, end=end, strides=[1] * 3, **whole_axes
         )
 
-    keys, values = write(keys, k), write(values, v)
+    keys, values = map(write, (keys, values), _to_store(k, v))
     return [heads_first(keys), heads_first(values), tf.range(sizes(keys)[2]), keys, values]
 
 
@@ -70,6 +81,7 @@ def _attend_to_cache(
 
 def _cached_attention(*slices: tf.Tensor, window: int, scale: float) -> list[tf.Tensor]:
     q, k, v, keys, values, positions = slices
+    k, v = _to_store(k, v)
     cache = write_token(keys, k, positions), write_token(values, v, positions)
     return [*_attend_to_cache(q, *cache, positions, window=window, scale=scale), *cache]
 

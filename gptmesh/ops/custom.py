@@ -80,6 +80,9 @@ def _attention(
     visible = (distance >= 0 if causal else tf.ones_like(distance, tf.bool))[None, None]
     for document in documents:
         visible &= tf.equal(document[:, None, :, None], document[:, None, None, :])
+    if causal:  # In a prefill, later keys are another sample's, and need not be finite.
+        is_written = (key_indices <= query_indices[-1])[:, None, None]
+        k, v = (tf.where(is_written, x, tf.zeros_like(x)) for x in (k, v))
     context = AttentionContext(visible, distance, to_float32(numbers)[:, None, None], **settings)
     return _mix(call, q, heads_first(k), heads_first(v), context)
 

@@ -113,13 +113,13 @@ def test_a_file_of_any_length_streams_through(cli, model, tmp_path, monkeypatch)
     for line in whole:
         assert line["finish_reason"] == ("length" if len(line["tokens"]) == 4 else "stop")
         assert len(line["logprobs"]) == len(line["tokens"])
-    monkeypatch.setattr("gptmesh.cli.predict._CHUNK", 8)
+    monkeypatch.setattr("gptmesh.cli.predict._CHUNK", 7)
     with open(path, "a") as file:
         file.write("{\n")
     status, output, errors = cli(*command, "--set=predict_batch_size=3")
     tokens = [json.loads(line)["tokens"] for line in output.splitlines()]
     assert status and "line 41" in errors
-    assert len(tokens) > 30 and tokens == [line["tokens"] for line in whole[: len(tokens)]]
+    assert tokens == [line["tokens"] for line in whole]
 
 
 def test_samples_are_printed_in_order_whichever_ends_first(cli, model):

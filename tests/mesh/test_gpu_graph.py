@@ -6,6 +6,7 @@ import pytest
 import gptmesh
 from benchmarks.graph_size import training_graph
 from gptmesh.cluster.job import ONE_PROCESS
+from gptmesh.estimator.decoding import SessionDevice
 from gptmesh.mesh import session
 from gptmesh.mesh.placement import PlacementMesh
 from gptmesh.mesh.variables import VariableStore
@@ -204,8 +205,13 @@ def test_decoding_casts_weights_once_and_gives_the_processors_tokens(
         loops = [function.graph for function in graph._functions.values()]
         return narrowed_weights([op for loop in loops for op in loop.get_operations()], config)
 
+    def casts_for_a_token():
+        return narrowed_weights(ancestors(steps[-1][0].op), config)
+
+    steps, build = [], SessionDevice._decode
+    monkeypatch.setattr(SessionDevice, "_decode", lambda *x: steps.append(build(*x)) or steps[-1])
     expected = sample()
-    assert casts_in_loops()
+    assert casts_in_loops() and casts_for_a_token()
     with_stand_ins(monkeypatch)
-    assert casts_in_loops() == []
     assert sample() == expected
+    assert casts_in_loops() == casts_for_a_token() == []

@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 
 from gptmesh.errors import InputError
+from gptmesh.sampling.engine import Sample
 from gptmesh.sampling.options import SamplingOptions
 from tests.helpers import language_model, on_mesh, random_weights, sampled, small_config
 from tests.sampling.checks import assert_decoding_equals_the_full_pass, full_pass
@@ -142,6 +143,22 @@ def test_streamed_pieces_make_up_the_text_and_a_stop_string_ends_it(byte_model):
     [cut] = byte_model.generate("a", max_tokens=60, stop=stop)
     assert cut.text == whole.text.partition(stop)[0] and len(cut.tokens) < 60
     assert (whole.finish_reason, cut.finish_reason, cut.logprobs) == ("length", "stop", None)
+
+
+@pytest.mark.usefixtures("uncompiled")
+@pytest.mark.parametrize("kernels", ["native_kernels", "tensorflow_kernels"])
+def test_a_sample_that_overflows_does_not_spoil_the_next_in_its_slot(kernels, request):
+    request.getfixturevalue(kernels)
+    kinds = [[["global", "linear"], 1]]
+    config = CONFIG.replace(predict_batch_size=1, no_weight_tie=True, attention_types=kinds)
+    arrays = random_weights(config, std=0.5)
+    arrays["wte"][36], arrays["head"][36] = np.nan, 0
+    model, options = language_model(config, arrays), SamplingOptions(4, temperature=0)
+    prompts = [[1] * 9 + [36, 2], [3, 4], [1, 36, 36], [5]]
+    samples = list(model.sample(map(Sample, prompts, range(4)), options, logprobs=True))
+    assert np.isnan([x.logprobs for x in samples[::2]]).all()
+    expected = [greedy_by_the_documented_rule(x, 4, config, arrays) for x in prompts[1::2]]
+    assert [x.tokens for x in samples[1::2]] == expected
 
 
 def test_a_model_with_no_state_decodes():
