@@ -39,7 +39,7 @@ class BuildWithKernels(build_py):
             if not KERNELS["is_current"](in_place):
                 KERNELS["build"](in_place if self.editable_mode else built)
             elif not self.editable_mode:
-                for path in KERNELS["products"](in_place):
+                for path in KERNELS["built_files"](in_place):
                     shutil.copy(path, built)
         except (KERNELS["BuildError"], OSError) as error:
             print(f"warning: the native kernels were not built: {error}", file=sys.stderr)

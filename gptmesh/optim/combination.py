@@ -14,7 +14,7 @@ from gptmesh.mesh.placement import PlacementMesh
 from gptmesh.mesh.shim import mtf, tf
 from gptmesh.model.weights import weight_specs
 from gptmesh.optim.norms import clipping_factor
-from gptmesh.optim.tasks import PerDevice
+from gptmesh.optim.parameter import PerDevice
 
 logger = logging.getLogger(__name__)
 

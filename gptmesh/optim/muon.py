@@ -3,39 +3,16 @@
 import collections
 import math
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple
 
 from gptmesh.config import Config
 from gptmesh.mesh.placement import PlacementMesh, cut, join
 from gptmesh.mesh.xla import compiled
-from gptmesh.optim.parameter import Parameter
-from gptmesh.optim.slots import matrix_axes
-from gptmesh.optim.tasks import PerDevice, Step, Task, run_tasks
+from gptmesh.optim.parameter import Parameter, PerDevice, Step, Tensors, map_slices
+from gptmesh.optim.slots import matrix_axes, matrix_shape
 from gptmesh.runtime import tf
 
 _NEWTON_SCHULZ = (3.4445, -4.7750, 2.0315)
 _SMALLEST_NORM = 1e-7
-
-
-class _Matrix(NamedTuple):
-    inputs: int
-    outputs: int
-    axes: tuple[int, ...]  # The weight's axes that make up one matrix.
-
-    @classmethod
-    def of(cls, parameter: Parameter) -> "_Matrix":
-        axes, shape = matrix_axes(parameter.spec), parameter.spec.shape
-        assert axes is not None
-        inputs, outputs = (math.prod(shape[i] for i in side) for side in (axes.rows, axes.columns))
-        return cls(inputs, outputs, axes.rows + axes.columns)
-
-    @property
-    def sides(self) -> tuple[int, int]:
-        return min(self.inputs, self.outputs), max(self.inputs, self.outputs)
-
-
-def numbers(config: Config, schedule: tf.Tensor, n_updates: tf.Tensor) -> list[tf.Tensor]:
-    return [config.muon_lr * schedule]
 
 
 def _nesterov(step: Step, gradient: tf.Tensor, m: tf.Tensor, *, beta: float) -> list[tf.Tensor]:
@@ -74,46 +51,38 @@ def _descend(
     return [tf.where(step.apply, weight - change, weight)]
 
 
-def update(
-    config: Config, mesh: PlacementMesh, step: Step, arguments: Mapping[Parameter, list[PerDevice]]
-) -> list[list[PerDevice]]:
-    matrices = {parameter: _Matrix.of(parameter) for parameter in arguments}
-    tasks = [
-        Task(parameter.split, [gradient, m], {"beta": config.muon_momentum}, call=None)
-        for parameter, (gradient, _, m) in arguments.items()
-    ]
-    ahead, momenta = zip(*run_tasks(mesh, _nesterov, step, tasks), strict=True)
-    directions = _directions(config, mesh, matrices, dict(zip(arguments, ahead, strict=True)))
-    tasks = []
-    for parameter, (_, weight, _) in arguments.items():
-        matrix = matrices[parameter]
-        scale = math.sqrt(max(1, matrix.outputs / matrix.inputs))
-        settings = {"scale": scale, "decay": parameter.decay}
-        tasks.append(Task(parameter.split, [directions[parameter], weight], settings, call=None))
-    weights = run_tasks(mesh, _descend, step, tasks)
-    return [[weight, m] for [weight], m in zip(weights, momenta, strict=True)]
+def update(config: Config, mesh: PlacementMesh, step: Step, arguments: Tensors) -> Tensors:
+    def of_descent(parameter: Parameter) -> dict[str, float]:
+        inputs, outputs = matrix_shape(parameter.spec)
+        return {"scale": math.sqrt(max(1, outputs / inputs)), "decay": parameter.decay}
+
+    own, beta = {p: [g, m] for p, (g, _, m) in arguments.items()}, {"beta": config.muon_momentum}
+    momenta = map_slices(mesh, _nesterov, step, own, lambda _: beta, by_block=False)
+    directions = _directions(config, mesh, {p: ahead for p, (ahead, _) in momenta.items()})
+    own = {p: [directions[p], weight] for p, (_, weight, _) in arguments.items()}
+    weights = map_slices(mesh, _descend, step, own, of_descent, by_block=False)
+    return {p: [*weights[p], m] for p, (_, m) in momenta.items()}
 
 
 def _directions(
-    config: Config,
-    mesh: PlacementMesh,
-    matrices: Mapping[Parameter, _Matrix],
-    ahead: Mapping[Parameter, PerDevice],
+    config: Config, mesh: PlacementMesh, ahead: Mapping[Parameter, PerDevice]
 ) -> dict[Parameter, PerDevice]:
     """All-gathers each split matrix, orthogonalizes it on one device, and splits it again."""
-    chains, wholes, split_along = collections.defaultdict(list), {}, {}
-    for parameter, matrix in matrices.items():
-        names, x = [dim.name for dim in parameter.split.dims], ahead[parameter]
-        split_along[parameter] = [(i, names[i]) for i in matrix.axes if mesh.shards(names[i]) > 1]
+    batches, wholes, split_along = collections.defaultdict(list), {}, {}
+    for parameter, x in ahead.items():
+        names, matrix = [dim.name for dim in parameter.split.dims], matrix_axes(parameter.spec)
+        assert matrix is not None
+        axes, sides = matrix.rows + matrix.columns, sorted(matrix_shape(parameter.spec))
+        split_along[parameter] = [(i, names[i]) for i in axes if mesh.shards(names[i]) > 1]
         for axis, name in split_along[parameter]:
             x = join(mesh, x, axis, name, parameter.spec.shape[axis])
-        wholes[parameter] = parameter.split.joined(matrix.axes)
+        wholes[parameter] = parameter.split.joined(axes)
         for location in wholes[parameter].slices:
-            chains[matrix.sides, location.device].append((parameter, location, x[location.owner]))
+            batches[tuple(sides), location.device].append((parameter, location, x[location.owner]))
     found = {}
-    for (_, device), members in chains.items():
+    for (_, device), members in batches.items():
         parameters, locations, tensors = zip(*members, strict=True)
-        shapes = tuple((matrices[p].inputs, matrices[p].outputs) for p in parameters)
+        shapes = tuple(matrix_shape(p.spec) for p in parameters)
         with tf.device(device):
             results = _orthogonalize(tensors, shapes=shapes, steps=config.muon_steps)
         for parameter, location, x in zip(parameters, locations, results, strict=True):

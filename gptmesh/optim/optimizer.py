@@ -10,18 +10,17 @@ from gptmesh.mesh.pending import split_axes
 from gptmesh.mesh.placement import PlacementMesh
 from gptmesh.mesh.variables import VariableStore, group_of
 from gptmesh.model.weights import weight_specs
-from gptmesh.optim import adafactor, adamw, custom, guard, muon
+from gptmesh.optim import rules
 from gptmesh.optim.norms import clipping_factor, squared_norms
-from gptmesh.optim.parameter import Parameter
-from gptmesh.optim.resuming import FIRST_UPDATE
+from gptmesh.optim.parameter import Parameter, PerDevice, Step
+from gptmesh.optim.resuming import COUNTERS
 from gptmesh.optim.schedule import rate_share
-from gptmesh.optim.tasks import PerDevice, Step
 from gptmesh.runtime import tf
 
-# Each has `numbers`, which change from step to step, and `update`.
-_RULES = {"adam": adamw, "adafactor": adafactor, "muon": muon}
 # Up to this many weights are updated all at once. More go block by block, to save memory.
 ROUND_ELEMENTS = 2**22
+GROWTH_INTERVAL = 1000  # Steps without an overflow, after which float16's loss scale doubles.
+_LARGEST_SCALE = 2.0**24
 
 
 class Update(NamedTuple):
@@ -37,16 +36,11 @@ class Optimizer:
             for name, spec in weight_specs(config).items()
             if spec.trainable
         ]
-        self._scalars = {
-            name: store.get(name, (), mesh).slices[0].variable
-            for name in (*guard.INITIAL_STATE, FIRST_UPDATE)
-        }
-        self._state = {name: variable.value() for name, variable in self._scalars.items()}
-
-    @property
-    def loss_scale(self) -> tf.Tensor:
-        """What the loss is to be multiplied by before its gradients are taken."""
-        return guard.loss_scale(self._config, self._state)
+        self._counters = {name: store.get(name, (), mesh).slices[0].variable for name in COUNTERS}
+        self._state = {name: variable.value() for name, variable in self._counters.items()}
+        self._scales = config.precision == "float16"
+        # What the loss is to be multiplied by before its gradients are taken.
+        self.loss_scale = self._state["guard/loss_scale"] if self._scales else tf.constant(1.0)
 
     def apply(self, gradients: Mapping[str, PerDevice], loss: tf.Tensor, step: tf.Tensor) -> Update:
         """Takes each device's slice of each gradient. With ZeRO-1, it is sharded like the slots.
@@ -60,16 +54,16 @@ class Optimizer:
         norm = tf.sqrt(tf.reduce_sum(squares)) / scale
         finite = tf.math.is_finite(norm) & tf.math.is_finite(loss)
         share, clip = rate_share(config, step), clipping_factor(norm, config.gradient_clipping)
-        uncounted = self._state["guard/skipped_steps"] + self._state[FIRST_UPDATE]
+        uncounted = self._state["guard/skipped_steps"] + self._state["guard/first_update"]
         n_updates = tf.cast(step, tf.float64) + 1 - tf.cast(uncounted, tf.float64)
         steps: dict[str, Step] = {}
         for rule in dict.fromkeys(parameter.rule for parameter in self._parameters):
-            own = _RULES.get(rule, custom).numbers(config, share, n_updates)
+            own = rules.numbers(config, rule, share, n_updates)
             numbers = tf.stack([tf.cast(clip / scale, tf.float64), *own])
             steps[rule] = Step(tf.cast(numbers, tf.float32), finite)
-        state = guard.next_state(config, self._state, finite)
+        state = self._next_state(finite)
         with tf.control_dependencies(self._update(gradients, steps)):
-            writes = [self._scalars[name].assign(value) for name, value in state.items()]
+            writes = [self._counters[name].assign(value) for name, value in state.items()]
         metrics = {
             "lr": tf.cast(config.lr * share, tf.float32),
             "grad_norm": norm,
@@ -77,13 +71,28 @@ class Optimizer:
             "skipped_steps": state["guard/skipped_steps"],
             "skipped_in_a_row": state["guard/skipped_in_a_row"],
         }
-        if config.precision == "float16":
+        if self._scales:
             metrics["loss_scale"] = scale
         if config.log_grads:
             norms = tf.unstack(tf.sqrt(squares) / scale)
             named = zip(self._parameters, norms, strict=True)
             metrics |= {f"grad_norm/{parameter.name}": x for parameter, x in named}
         return Update(tf.group(writes), metrics)
+
+    def _next_state(self, finite: tf.Tensor) -> dict[str, tf.Tensor]:
+        """The loss scale halves at an overflow, and doubles after a long stretch without one."""
+        state = self._state
+        scale, steps = state["guard/loss_scale"], state["guard/steps_at_scale"] + 1
+        grow = steps >= GROWTH_INTERVAL
+        if self._scales:
+            factor = tf.where(finite, tf.where(grow, 2.0, 1.0), 0.5)
+            scale = tf.clip_by_value(scale * factor, 1.0, _LARGEST_SCALE)
+        return {
+            "guard/skipped_steps": state["guard/skipped_steps"] + tf.where(finite, 0.0, 1.0),
+            "guard/skipped_in_a_row": tf.where(finite, 0.0, state["guard/skipped_in_a_row"] + 1),
+            "guard/steps_at_scale": tf.where(finite & ~grow, steps, 0.0),
+            "guard/loss_scale": scale,
+        }
 
     def _update(
         self, gradients: Mapping[str, PerDevice], steps: Mapping[str, Step]
@@ -98,9 +107,8 @@ class Optimizer:
                 with tf.control_dependencies(joins[-at_once]):
                     step = Step(tf.identity(step.numbers), step.apply)
             arguments = {p: p.arguments(gradients[p.name]) for p in parameters}
-            results = _RULES.get(rule, custom).update(self._config, self._mesh, step, arguments)
-            pairs = zip(parameters, results, strict=True)
-            done = list(dict.fromkeys(x for p, result in pairs for x in p.write(result)))
+            results = rules.update(self._config, self._mesh, rule, step, arguments)
+            done = list(dict.fromkeys(x for p, result in results.items() for x in p.write(result)))
             writes += done
             joins += [done] if joined else []
         return writes

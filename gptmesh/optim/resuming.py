@@ -7,13 +7,18 @@ import numpy as np
 
 from gptmesh.config import Config
 from gptmesh.model.weights import Region, Weights, weight_specs
-from gptmesh.optim.guard import INITIAL_STATE
 from gptmesh.optim.slots import slot_dims
 
 logger = logging.getLogger(__name__)
 
-# How many updates had been made when the slots were last zero.
-FIRST_UPDATE = "guard/first_update"
+# Saved with the slots. These are the values of a new run.
+COUNTERS = {
+    "guard/skipped_steps": 0.0,
+    "guard/skipped_in_a_row": 0.0,
+    "guard/steps_at_scale": 0.0,
+    "guard/loss_scale": 2.0**15,
+    "guard/first_update": 0.0,  # How many updates had been made when the slots were last zero.
+}
 
 
 def starting_values(
@@ -26,10 +31,10 @@ def starting_values(
         for slot in (slot_dims(config, spec) if spec.trainable and training else ())
     ]
     held = stored.shapes
-    values = {name: value for name, value in INITIAL_STATE.items() if name not in held}
+    values = {name: value for name, value in COUNTERS.items() if name not in held}
     if any(name not in held for name in slots):
         skipped = stored.read("guard/skipped_steps") if "guard/skipped_steps" in held else 0
-        values |= dict.fromkeys(slots, 0.0) | {FIRST_UPDATE: step - float(skipped)}
+        values |= dict.fromkeys(slots, 0.0) | {"guard/first_update": step - float(skipped)}
         if step:
             logger.warning(
                 'Step %d was not saved with the slots that "opt_name" %s now needs. The weights, '

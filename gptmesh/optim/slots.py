@@ -1,5 +1,6 @@
 """What the optimizer keeps for each weight, and under which dimensions. Needs no TensorFlow."""
 
+import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -31,6 +32,13 @@ def matrix_axes(spec: WeightSpec) -> MatrixAxes | None:
     axes = tuple(range(len(spec.dims)))
     first_row, first_column = int(spec.dims[0][0] == "experts"), -(spec.output_axes or 1)
     return MatrixAxes(axes[:first_row], axes[first_row:first_column], axes[first_column:])
+
+
+def matrix_shape(spec: WeightSpec) -> tuple[int, ...]:
+    """The inputs and outputs of one matrix in the stack."""
+    axes = matrix_axes(spec)
+    assert axes is not None
+    return tuple(math.prod(spec.shape[i] for i in side) for side in (axes.rows, axes.columns))
 
 
 def rule_for(config: Config, spec: WeightSpec) -> str:

@@ -12,8 +12,8 @@ from gptmesh.kernels import operation
 from gptmesh.mesh.random import Dropout, Noise, dropout_mask
 from gptmesh.mesh.shim import tf
 from gptmesh.ops.activations import ACTIVATIONS
-from gptmesh.optim.adamw import _adamw, _native_adamw
-from gptmesh.optim.tasks import Step
+from gptmesh.optim.parameter import Step
+from gptmesh.optim.rules import _adamw, _native_adamw
 from tests import reference_model
 from tests.kernels.harness import BUILDS, Inputs, assert_close, check, load, run, sizes
 

@@ -5,7 +5,7 @@ import math
 import numpy as np
 import pytest
 
-from gptmesh.optim import guard
+from gptmesh.optim import optimizer
 from gptmesh.optim.schedule import rate_share
 from gptmesh.runtime import tf
 from tests.helpers import assert_all_close, on_mesh, random_weights, small_config
@@ -76,7 +76,7 @@ def test_wsd_holds_the_rate_and_then_falls_in_a_line_to_the_final_share():
 
 
 def test_the_loss_scale_halves_on_overflow_and_doubles_after_a_calm_stretch(monkeypatch):
-    monkeypatch.setattr(guard, "GROWTH_INTERVAL", 2)
+    monkeypatch.setattr(optimizer, "GROWTH_INTERVAL", 2)
     config = CONFIG.replace(precision="float16")
     weights = random_weights(config)
     overflow = {name: x * np.inf for name, x in weights.items()}
