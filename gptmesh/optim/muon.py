@@ -71,7 +71,6 @@ def _directions(
     batches, wholes, split_along = collections.defaultdict(list), {}, {}
     for parameter, x in ahead.items():
         names, matrix = [dim.name for dim in parameter.split.dims], matrix_axes(parameter.spec)
-        assert matrix is not None
         axes, sides = matrix.rows + matrix.columns, sorted(matrix_shape(parameter.spec))
         split_along[parameter] = [(i, names[i]) for i in axes if mesh.shards(names[i]) > 1]
         for axis, name in split_along[parameter]:

@@ -97,7 +97,7 @@ def _adafactor_of(config: Config, parameter: Parameter) -> dict[str, Hashable]:
         size = math.prod(parameter.spec.shape[axis] for axis in axes)
         return _Span(axes, tuple(parameter.split.dims[axis] for axis in axes), size)
 
-    axes = matrix_axes(parameter.spec)
+    axes = matrix_axes(parameter.spec) if parameter.spec.decays else None
     return {
         "whole": span(axes.rows + axes.columns if axes else tuple(range(len(parameter.spec.dims)))),
         "factors": axes and (span(axes.rows), span(axes.columns)),

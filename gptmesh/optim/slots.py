@@ -25,10 +25,8 @@ class MatrixAxes(NamedTuple):
     columns: tuple[int, ...]
 
 
-def matrix_axes(spec: WeightSpec) -> MatrixAxes | None:
-    """None for a gain or a bias."""
-    if not spec.decays:
-        return None
+def matrix_axes(spec: WeightSpec) -> MatrixAxes:
+    """Of a weight that decays. The others are gains and biases."""
     axes = tuple(range(len(spec.dims)))
     first_row, first_column = int(spec.dims[0][0] == "experts"), -(spec.output_axes or 1)
     return MatrixAxes(axes[:first_row], axes[first_row:first_column], axes[first_column:])
@@ -37,7 +35,6 @@ def matrix_axes(spec: WeightSpec) -> MatrixAxes | None:
 def matrix_shape(spec: WeightSpec) -> tuple[int, ...]:
     """The inputs and outputs of one matrix in the stack."""
     axes = matrix_axes(spec)
-    assert axes is not None
     return tuple(math.prod(spec.shape[i] for i in side) for side in (axes.rows, axes.columns))
 
 
@@ -83,9 +80,9 @@ def slot_dims(config: Config, spec: WeightSpec) -> dict[str, NamedShape]:
     if rule != "adafactor":
         return {f"{rule}_{slot}": dims for slot in registered("optimizer")[rule].slots}
     slots = {"adafactor_m": dims} if config.beta1 else {}
-    axes = matrix_axes(spec)
-    if axes is None:
+    if not spec.decays:
         return slots | {"adafactor_v": dims}
+    axes = matrix_axes(spec)
     return slots | {
         "adafactor_rows": tuple(dims[axis] for axis in axes.stack + axes.rows),
         "adafactor_columns": tuple(dims[axis] for axis in axes.stack + axes.columns),

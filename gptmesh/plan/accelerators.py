@@ -1,4 +1,4 @@
-"""Published figures of accelerators. docs/planning.md names their sources."""
+"""Published specifications of accelerators. docs/planning.md names their sources."""
 
 from typing import NamedTuple
 

@@ -3,13 +3,16 @@
 import dataclasses
 import math
 from collections.abc import Iterable
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
-from gptmesh.config import DIMENSIONS, Config
+from gptmesh.config import Config
 from gptmesh.mesh.tiling import Tiling, count_microbatches
 from gptmesh.model.layers.base import NamedShape
+from gptmesh.plan.hardware import Hardware
 
 FLOAT = 4
+# The computation that traffic may overlap. The last microbatch's backward pass counts apart.
+Phase = Literal["forward", "backward", "last backward"]
 
 
 class Transfer(NamedTuple):
@@ -19,6 +22,7 @@ class Transfer(NamedTuple):
     hops: float = 0  # Messages that it waits for, one after another.
     axes: frozenset[str] = frozenset()  # Of the mesh. With none, it is a copy to or from the host.
     all_to_all: bool = False  # Straight to each of the others, not around a ring.
+    overlaps: Phase | None = None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -31,20 +35,17 @@ class Work:
     def sent(self) -> float:
         return sum(transfer.sent for transfer in self.transfers)
 
+    def during(self, phase: Phase) -> "Work":
+        """This traffic, sent while the device computes."""
+        return Work(transfers=tuple(one._replace(overlaps=phase) for one in self.transfers))
+
     def __add__(self, other: "Work") -> "Work":
-        return Work(
-            self.flops + other.flops,
-            self.streamed + other.streamed,
-            self.transfers + other.transfers,
-        )
+        transfers = self.transfers + other.transfers
+        return Work(self.flops + other.flops, self.streamed + other.streamed, transfers)
 
     def __mul__(self, times: float) -> "Work":
         transfers = (t._replace(sent=t.sent * times, hops=t.hops * times) for t in self.transfers)
         return Work(self.flops * times, self.streamed * times, tuple(transfers))
-
-
-def total(works: Iterable[Work]) -> Work:
-    return sum(works, Work())
 
 
 def names(dims: NamedShape) -> list[str]:
@@ -62,25 +63,17 @@ class Cost:
 
     def __add__(self, other: "Cost") -> "Cost":
         """One after the other."""
-        return Cost(
-            self.kept + other.kept,
-            max(self.scratch, other.scratch),
-            self.forward + other.forward,
-            self.backward + other.backward,
-        )
+        kept, scratch = self.kept + other.kept, max(self.scratch, other.scratch)
+        return Cost(kept, scratch, self.forward + other.forward, self.backward + other.backward)
 
 
 class Slices:
     """The sizes on one device, for one microbatch."""
 
-    def __init__(self, config: Config, widens_sums: bool = False, gpu_memory: int = 0) -> None:
-        """With `widens_sums`, 16-bit activations are all-reduced as float32, as on a TPU."""
-        self.devices, axes = config.n_devices, config.mesh_axes
-        self._shards = dict.fromkeys(DIMENSIONS, 1)
-        self._shards |= {name: axes[axis] for name, axis in config.layout_rules.items()}
-        self._rules, self.tiling = config.layout_rules, Tiling(gpu_memory)
-        self._on_gpus = gpu_memory > 0
-        self.n_ctx, self.n_embd = config.n_ctx, config.n_embd
+    def __init__(self, config: Config, hardware: Hardware) -> None:
+        self.config, self.hardware, self._rules = config, hardware, config.layout_rules
+        self._shards = {name: config.mesh_axes[axis] for name, axis in self._rules.items()}
+        self.tiling, self.n_ctx = Tiling(hardware.memory if hardware.is_gpu else 0), config.n_ctx
         self.microbatches = count_microbatches(config)
         self.rows = config.train_batch_size // self.shards("batch") // self.microbatches
         self.tokens = self.rows * self.size("sequence", config.n_ctx)
@@ -88,7 +81,6 @@ class Slices:
         assert config.n_vocab is not None
         self.vocab = self.size("vocab", config.n_vocab)
         self.itemsize = FLOAT if config.precision == "float32" else 2
-        self._sum_itemsize = FLOAT if widens_sums else self.itemsize
         # The bytes of the residual stream, and of a branch's input or output.
         self.stream = self.tokens * self.embd * FLOAT
         self.branch = self.tokens * self.embd * self.itemsize
@@ -102,32 +94,29 @@ class Slices:
     def elements(self, dims: NamedShape) -> int:
         return math.prod(self.size(name, whole) for name, whole in dims)
 
-    def pieces(self, dims: NamedShape) -> int:
-        """Into how many slices the layout cuts these dimensions."""
-        return self.shards(*names(dims))
-
-    def all_gather(self, n_bytes: float, *split: str) -> Work:
-        """Of a tensor of that size in all, among the devices that split these dimensions."""
-        return self._collective(n_bytes, split, all_to_all=False)
+    def share_held(self, dims: NamedShape) -> float:
+        """In shared memory a slice is stored once, and each of its holders counts a share."""
+        shared = self.hardware.shared_cores
+        return self.shards(*names(dims)) / self.config.n_devices if shared else 1
 
     def all_reduce(self, n_bytes: float, *split: str, itemsize: float = FLOAT) -> Work:
         """Sums of 16-bit numbers are made in float32, and then gathered in 16 bits."""
-        scatter = self.reduce_scatter(
-            n_bytes, *split, itemsize=itemsize, all_to_all=itemsize < FLOAT
-        )
+        scatter = self.reduce_scatter(n_bytes, split, itemsize, all_to_all=itemsize < FLOAT)
         return scatter + self.all_gather(n_bytes, *split)
 
     def sum_activations(self, elements: float, *split: str) -> Work:
-        return self.all_reduce(elements * self._sum_itemsize, *split, itemsize=self._sum_itemsize)
+        itemsize = FLOAT if self.hardware.name == "tpu" else self.itemsize
+        return self.all_reduce(elements * itemsize, *split, itemsize=itemsize)
 
     def reduce_scatter(
-        self, n_bytes: float, *split: str, itemsize: float, all_to_all: bool
+        self, n_bytes: float, split: Iterable[str], itemsize: float, all_to_all: bool
     ) -> Work:
-        if self._on_gpus:  # NCCL's goes around a ring, in float32.
+        if self.hardware.is_gpu:  # NCCL's goes around a ring, in float32.
             n_bytes, all_to_all = n_bytes * FLOAT / itemsize, False
-        return self._collective(n_bytes, split, all_to_all)
+        return self.all_gather(n_bytes, *split, all_to_all=all_to_all)
 
-    def _collective(self, n_bytes: float, split: tuple[str, ...], all_to_all: bool) -> Work:
+    def all_gather(self, n_bytes: float, *split: str, all_to_all: bool = False) -> Work:
+        """Of a tensor of that size in all, among the devices that split these dimensions."""
         n = self.shards(*split)
         if n == 1:
             return Work()

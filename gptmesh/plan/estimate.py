@@ -2,28 +2,21 @@
 
 import dataclasses
 import functools
-from typing import NamedTuple
+import math
+from collections.abc import Mapping
 
 from gptmesh.config import Config
 from gptmesh.errors import InputError
 from gptmesh.model.decoder import decoder_of
 from gptmesh.model.weights import without_adapters
 from gptmesh.objectives import needs_second_model, objective_of, placed_beside
-from gptmesh.plan import state
-from gptmesh.plan.cost import FLOAT, Slices, Work
+from gptmesh.plan.cost import FLOAT, Phase, Slices, Transfer, Work
 from gptmesh.plan.hardware import Hardware
-from gptmesh.plan.layer_costs import blocks_cost, cost, flops_per_token, loss_cost, reference_cost
-from gptmesh.plan.links import transfer_seconds
+from gptmesh.plan.layer_costs import blocks_cost, cost, loss_cost, reference_cost
+from gptmesh.plan.state import Inventory
 
 # A choice leaves this much of the memory for the estimate's error and for other programs.
 HEADROOM = 0.15
-
-
-class Overlap(NamedTuple):
-    """Traffic, and the arithmetic that goes on meanwhile."""
-
-    traffic: Work
-    arithmetic: Work
 
 
 @dataclasses.dataclass(frozen=True)
@@ -38,7 +31,7 @@ class Estimate:
     activations: int
     peak: int  # Includes the runtime. If devices share a process, it is the whole process's.
     work: Work  # All of a step's.
-    overlaps: tuple[Overlap, ...]
+    phases: Mapping[Phase, Work]  # The arithmetic that traffic can overlap.
 
     @property
     def fits(self) -> bool:
@@ -63,27 +56,15 @@ class Estimate:
         if not self.hardware.has_own_process or self.config.shards("batch") == 1:
             return 0.0
         hidden, send_rate = 0.0, self.hardware.send_rate
-        for traffic, arithmetic in self.overlaps:
-            on_processor = traffic.sent / send_rate if send_rate else 0
-            hidden += min(
-                self._computing(arithmetic), max(0, self._sending(traffic) - on_processor)
-            )
+        for phase, arithmetic in self.phases.items():
+            traffic = Work(transfers=tuple(x for x in self.work.transfers if x.overlaps == phase))
+            on_wire = self._sending(traffic) - (traffic.sent / send_rate if send_rate else 0)
+            hidden += min(self._computing(arithmetic), max(0, on_wire))
         return hidden
 
     @functools.cached_property
     def seconds(self) -> float:
         return self.compute_seconds + self.traffic_seconds - self.hidden_seconds
-
-    @property
-    def tokens_per_second(self) -> float:
-        return self.config.train_batch_size * self.config.n_ctx / self.seconds
-
-    @property
-    def share_of_peak(self) -> float:
-        """Model FLOPs utilization (MFU): the useful arithmetic over the most the devices can do."""
-        config, hardware = self.config, self.hardware
-        peak = hardware.peak(config.precision) * (1 if hardware.shared_cores else config.n_devices)
-        return self.tokens_per_second * flops_per_token(config) / peak
 
     def _computing(self, work: Work) -> float:
         hardware, devices = self.hardware, self.config.n_devices
@@ -97,9 +78,35 @@ class Estimate:
         return seconds * devices * hardware.shared_cores / busy_cores / efficiency
 
     def _sending(self, work: Work) -> float:
-        return sum(
-            transfer_seconds(t, self.config.mesh_axes, self.hardware) for t in work.transfers
-        )
+        mesh = self.config.mesh_axes
+        return sum(transfer_seconds(transfer, mesh, self.hardware) for transfer in work.transfers)
+
+
+def transfer_seconds(transfer: Transfer, mesh: Mapping[str, int], hardware: Hardware) -> float:
+    """Links inside a node and between nodes work at once, so the slower kind sets the time."""
+    if not transfer.axes:
+        return transfer.sent / (hardware.host_bandwidth or hardware.bandwidth)
+    members = math.prod(mesh[axis] for axis in transfer.axes)
+    near = _members_in_a_node(transfer.axes, mesh, hardware.devices_per_node or 0)
+    if near == members:
+        inside, between = 1.0, 0.0
+    elif transfer.all_to_all:
+        inside, between = (near - 1) / (members - 1), (members - near) / (members - 1)
+    else:  # A ring leaves each node once, over the network links of all its members there.
+        inside, between = float(near > 1), 1 / near
+    network = hardware.network_bandwidth or hardware.bandwidth
+    per_byte = max(inside / hardware.bandwidth, between / network)
+    return transfer.sent * per_byte + transfer.hops * hardware.latency
+
+
+def _members_in_a_node(axes: frozenset[str], mesh: Mapping[str, int], per_node: int) -> int:
+    """A node holds consecutive devices, and the last axis runs fastest. With 0, it holds all."""
+    members, room = 1, per_node
+    for axis, size in reversed(list(mesh.items())):
+        inside = math.gcd(size, room)
+        members *= inside if axis in axes else 1
+        room = room // size if inside == size else 1
+    return members
 
 
 class Planner:
@@ -109,14 +116,12 @@ class Planner:
         self.hardware = hardware
         self._decoder, self._objective = decoder_of(config), objective_of(config)
         sources = config.sources
-        self._inventory = state.Inventory(config, hardware, sources.start_fits_bfloat16)
+        self._inventory = Inventory(config, sources.start_fits_bfloat16)
         self._second = (sources.teacher or config) if needs_second_model(config) else None
         if self._second:
-            narrow = (
-                sources.teacher_fits_bfloat16 if config.teacher else sources.start_fits_bfloat16
-            )
+            fits = sources.teacher_fits_bfloat16 if config.teacher else sources.start_fits_bfloat16
             second = placed_beside(self._second, config.replace(mesh_shape=None, layout=None))
-            self._second_inventory = state.Inventory(second, hardware, narrow, is_second=True)
+            self._second_inventory = Inventory(second, fits, is_second=True)
 
     def can_lay_out(self, config: Config) -> bool:
         """The layout splits a teacher too, whose sizes it may not divide."""
@@ -125,29 +130,24 @@ class Planner:
         except InputError:
             return False
 
-    def _slices(self, config: Config) -> Slices:
-        gpu_memory = self.hardware.memory if self.hardware.is_gpu else 0
-        return Slices(config, self.hardware.name == "tpu", gpu_memory)
-
     def estimate(self, config: Config) -> Estimate:
-        on = self._slices(config)
-        shared = self.hardware.shared_cores is not None
-        decoder, held = self._decoder, self._inventory.state(config, on)
+        hardware, decoder, on = self.hardware, self._decoder, Slices(config, self.hardware)
+        held = self._inventory.state(on)
         body = blocks_cost(decoder, on, config.recompute_grad or config.fetches_weights)
         whole = body + cost(decoder.embedding, on) + cost(decoder.final_norm, on)
         whole += loss_cost(self._objective, decoder, on)
         second = without_adapters(config)
         if self._second:
             second = placed_beside(self._second, config)
-            held = held.with_second(self._second_inventory.state(second, self._slices(second)))
+            held.add(self._second_inventory.state(Slices(second, hardware)))
         if self._objective.reference:
-            whole += reference_cost(decoder_of(second), self._slices(second))
+            whole += reference_cost(decoder_of(second), Slices(second, hardware))
         work = whole.forward + whole.backward
         activations = whole.kept + whole.scratch
         # The output table's gradient is held from the loss until the embedding's is added to it.
         table = 0 if decoder.has_frozen_table else on.vocab * on.embd * FLOAT
         # Offloaded state leaves a GPU. A CPU has nowhere else to put it.
-        here = self.hardware.is_cpu or not config.offload
+        here = hardware.is_cpu or not config.offload
         gradients = held.gradients * here
         if on.microbatches > 1:  # Accumulated gradients are held for the whole step.
             work += Work(streamed=3 * held.gradients)
@@ -158,20 +158,19 @@ class Planner:
         has_room = on.tiling.has_room_for_16_bit_copy(held.weights)
         if has_room and on.itemsize < FLOAT and not config.fetches_weights:
             device += held.weights * on.itemsize / FLOAT  # The copy that is cast once a step.
-        working = max(passes + held.fetched_bytes, gradients + held.update_bytes * here)
-        device += working * self.hardware.slack
-        peak = self.hardware.runtime + device * (on.devices if shared else 1)
+        working = max(passes + held.fetched, gradients + held.scratch * here)
+        device += working * hardware.slack
+        peak = hardware.runtime + device * (config.n_devices if hardware.shared_cores else 1)
         sizes = held.weights, held.slots, held.gradients, activations, peak
         weights, slots, gradients, activations, peak = map(round, sizes)
-        work = work * on.microbatches + held.update
-        work += (held.hidden + held.exposed).of_step(on.microbatches)
+        work = work * on.microbatches + held.work
         # No gradient can be sent before the last block has made its own.
         backward = body.backward * (1 - 1 / config.n_layer)
-        overlaps = (
-            Overlap(held.hidden.forward * on.microbatches, body.forward * on.microbatches),
-            Overlap(held.hidden.backward * on.microbatches, backward * on.microbatches),
-            Overlap(held.hidden.buckets, backward),
-        )
+        phases: dict[Phase, Work] = {
+            "forward": body.forward * on.microbatches,
+            "backward": backward * on.microbatches,
+            "last backward": backward,
+        }
         return Estimate(
-            config, self.hardware, weights, slots, gradients, activations, peak, work, overlaps
+            config, hardware, weights, slots, gradients, activations, peak, work, phases
         )

@@ -17,8 +17,9 @@ _SPARE_DEVICES = 16
 _CORE_FLOPS = 60e9
 _CORE_MEMORY_BANDWIDTH = 10e9
 _CORE_SEND_RATE = 1e9
-# The runtime and the slack are fitted to measured peaks. Without native kernels, the runtime
-# includes XLA's compiler, and threads that share an operation wait for one another at its end.
+# The runtime's size and the fragmentation factor, `slack`, are fitted to measured peak memory: see
+# benchmarks/planning.py. Without native kernels, the runtime includes XLA's compiler, and threads
+# that share an operation wait for one another at its end.
 _ON_NATIVE_KERNELS = {"runtime": 730 * MIB, "slack": 1.2}
 _ON_TENSORFLOW = {"runtime": 970 * MIB, "slack": 1.4, "thread_efficiency": 0.9}
 
@@ -42,9 +43,7 @@ class Hardware:
     devices_per_node: int | None = None  # If None, all links are alike.
     network_bandwidth: float | None = None  # Its share of its node's links to the other nodes.
     host_bandwidth: float | None = None  # For `offload`, where that is not `bandwidth`.
-    send_rate: float | None = (
-        None  # On a CPU, the bytes sent for each second taken from arithmetic.
-    )
+    send_rate: float | None = None  # On a CPU: bytes sent for each second taken from arithmetic.
     # The published FLOP/s, if there are any.
     peak_flops: float | None = None
     peak_half_flops: float | None = None
@@ -167,14 +166,12 @@ def described(
     hardware = _with_links(hardware, bandwidth, network_bandwidth)
     if hardware.peak_half_flops:  # Its 16-bit rate does not follow from its float32 one.
         half_flops = half_flops or hardware.sustained("bfloat16")
-    flops = flops or hardware.flops
+    flops, speedup = flops or hardware.flops, hardware.half_precision_speedup
     hardware = dataclasses.replace(
         hardware,
         memory=int(memory or hardware.memory),
         flops=flops,
-        half_precision_speedup=half_flops / flops
-        if half_flops
-        else hardware.half_precision_speedup,
+        half_precision_speedup=half_flops / flops if half_flops else speedup,
         memory_bandwidth=memory_bandwidth or hardware.memory_bandwidth,
     )
     return hardware, devices or (None if hardware.shared_cores else 1)

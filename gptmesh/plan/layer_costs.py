@@ -12,7 +12,7 @@ from gptmesh.config import Config
 from gptmesh.model.decoder import Decoder, decoder_of
 from gptmesh.model.layers.attention import Attention, Mixer
 from gptmesh.model.layers.base import Layer, WeightSpec
-from gptmesh.model.layers.blocks import Block, Branch
+from gptmesh.model.layers.blocks import Branch
 from gptmesh.model.layers.custom import CustomLayer
 from gptmesh.model.layers.linear import Matrix
 from gptmesh.model.layers.mlps import Experts, Mlp
@@ -20,7 +20,7 @@ from gptmesh.model.layers.norms import Cast, HeadNorm, Norm
 from gptmesh.model.layers.positions import Embedding, LearnedPositions
 from gptmesh.model.layers.softmax import CachingMixer, CustomMixer, SoftmaxMixer
 from gptmesh.model.objective import Objective
-from gptmesh.plan.cost import FLOAT, Cost, Slices, Work, names, total
+from gptmesh.plan.cost import FLOAT, Cost, Slices, Work, names
 
 _CHUNK = 64  # Assumed of a mixer whose state has a fixed size.
 
@@ -59,7 +59,8 @@ def _keys_seen(mixer: Mixer, n_ctx: int) -> float:
 
 def blocks_cost(decoder: Decoder, on: Slices, recomputes: bool) -> Cost:
     again, whole = recomputes or decoder.reversible, Cost()
-    for block, count in _distinct(decoder).items():
+    distinct = collections.Counter(dataclasses.replace(block, name="") for block in decoder.blocks)
+    for block, count in distinct.items():
         one = cost(block, on)
         whole += Cost(
             count * (on.stream if again else one.kept),
@@ -69,10 +70,6 @@ def blocks_cost(decoder: Decoder, on: Slices, recomputes: bool) -> Cost:
         )
     # Reversible blocks keep the last two streams, and carry a gradient for each.
     return dataclasses.replace(whole, kept=4 * on.stream) if decoder.reversible else whole
-
-
-def _distinct(decoder: Decoder) -> collections.Counter[Block]:
-    return collections.Counter(dataclasses.replace(block, name="") for block in decoder.blocks)
 
 
 def reference_cost(decoder: Decoder, on: Slices) -> Cost:
@@ -133,11 +130,10 @@ def _positions(layer: LearnedPositions, on: Slices) -> Cost:
 @_own_cost.register
 def _branch(layer: Branch, on: Slices) -> Cost:
     # Matmuls of one input add up their gradients before they all-reduce them.
-    shared = {(m.inputs, on.pieces(m.outputs)): m for _, m in layer.body.find(Matrix)}
-    sums = total(
-        on.sum_activations(on.tokens * on.elements(m.inputs), *names(m.outputs))
-        for m in shared.values()
-    )
+    shared = {(m.inputs, on.shards(*names(m.outputs))): m for _, m in layer.body.find(Matrix)}
+    sums = Work()
+    for matrix in shared.values():
+        sums += on.sum_activations(on.tokens * on.elements(matrix.inputs), *names(matrix.outputs))
     passes = Work(streamed=2 * on.stream + on.branch)
     return Cost(on.stream if layer.gain else 0, 0, passes, passes + sums)
 
@@ -200,7 +196,7 @@ def _experts(layer: Experts, on: Slices) -> Cost:
 def _custom_layer(layer: CustomLayer, on: Slices) -> Cost:
     """As if each token met each matrix once. The backward pass runs the function again."""
     matrices = [weight.spec for weight in layer.weights if weight.spec.output_axes]
-    x = on.tokens * on.n_embd
+    x = on.tokens * on.config.n_embd
     inner = (x + on.tokens * sum(spec.shape[-1] for spec in matrices)) * FLOAT
     run = Work(flops=2 * on.tokens * sum(spec.size for spec in matrices), streamed=2 * inner)
     gather = on.all_gather(x * on.itemsize, "embd")

@@ -10,16 +10,18 @@ from gptmesh.cluster.members import find_cluster
 from gptmesh.config import Config
 from gptmesh.errors import InputError, setting
 from gptmesh.mesh import tpu
-from gptmesh.plan import hardware, layouts, search, units
-from gptmesh.plan.advice import flags, how_to_fit
+from gptmesh.mesh.tiling import divisors
+from gptmesh.plan import hardware, search, units
 from gptmesh.plan.estimate import Planner
-from gptmesh.plan.gpu_count import gpus_worth_using
-from gptmesh.plan.hardware import Hardware
+from gptmesh.plan.layer_costs import flops_per_token
 
 logger = logging.getLogger(__name__)
 
 # What `--auto_layout` and `--auto_layout_and_mesh_shape` leave to the planner.
 Auto = Literal["layout", "mesh"]
+# A GPU's share of a step. An H100 needs about 15 ms for this in float32. Below that, launching
+# kernels and collectives is assumed to take as long as the arithmetic.
+_LEAST_FLOPS = 1e12
 
 
 def fit_for_training(config: Config, auto: Auto | None = None) -> Config:
@@ -30,8 +32,12 @@ def fit_for_training(config: Config, auto: Auto | None = None) -> Config:
     if available.is_gpu and devices and is_free and find_cluster().size == 1:
         devices = gpus_worth_using(config, devices)
     if auto:
-        config = _planned(config, auto, available, devices)
-        logger.info("Planned: %s", shlex.join(flags(given, config)) or "as in the config")
+        if is_free:
+            ranked = search.best_layouts(config, available, devices)
+        else:
+            ranked = search.rank(config, available, search.on_own_mesh(config))
+        config = search.require_one(ranked, config, devices).config
+        logger.info("Planned: %s", shlex.join(search.flags(given, config)) or "as in the config")
     elif config.mesh_shape is None:
         config = search.with_default_mesh(config, available, devices)
     check_machine(config)
@@ -39,9 +45,24 @@ def fit_for_training(config: Config, auto: Auto | None = None) -> Config:
     if not estimate.fits:
         logger.warning(
             "Training needs about %s of memory, and there is %s. %s",
-            *(units.size(estimate.peak), units.size(available.memory), how_to_fit(given, estimate)),
+            *(units.size(estimate.peak), units.size(available.memory)),
+            search.how_to_fit(given, estimate),
         )
     return config
+
+
+def gpus_worth_using(config: Config, visible: int) -> int:
+    """The most that divide the batch and are kept busy, or more if the model needs their memory."""
+    flops = flops_per_token(config) * config.train_batch_size * config.n_ctx
+    busy = [n for n in divisors(config.train_batch_size) if n <= min(visible, flops / _LEAST_FLOPS)]
+    least = min(visible, search.required_replicas(config) or max(busy, default=1))
+    for count in range(least, visible):
+        ranked = search.best_layouts(config, hardware.own_gpus(), count)
+        if any(estimate.fits_with_headroom for estimate in ranked):
+            why = 'more would not share this batch well. "mesh_shape" overrides it.'
+            logger.info("Using %d of %d GPUs: %s", count, visible, why)
+            return count
+    return visible
 
 
 def can_drive(n_devices: int) -> bool:
@@ -72,7 +93,7 @@ def check_machine(config: Config) -> None:
         )
 
 
-def _available(asked_for: int) -> tuple[Hardware, int | None]:
+def _available(asked_for: int) -> tuple[hardware.Hardware, int | None]:
     """This job's hardware, and its number of devices unless one process may choose that."""
     processes = find_cluster().size
     if on_tpu := tpu.current():
@@ -83,11 +104,3 @@ def _available(asked_for: int) -> tuple[Hardware, int | None]:
         return hardware.this_machine(), None
     per_process = max(1, asked_for // processes)
     return hardware.cpu_cluster(devices_per_process=per_process), processes
-
-
-def _planned(config: Config, auto: Auto, available: Hardware, devices: int | None) -> Config:
-    if auto == "layout" and config.mesh_shape is not None:
-        ranked = search.rank(Planner(config, available), layouts.on_own_mesh(config))
-    else:
-        ranked = search.best_layouts(config, available, devices)
-    return search.require_one(ranked, config, devices).config

@@ -1,16 +1,22 @@
 """Choosing a layout, and the settings that make it fit. By rule, never by timing, so it repeats."""
 
 import contextlib
-from collections.abc import Iterable, Iterator
+import itertools
+import json
+import math
+import shlex
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from gptmesh.config import Config
 from gptmesh.errors import InputError
 from gptmesh.mesh.native import runs_natively
 from gptmesh.mesh.tiling import count_microbatches, divisors
+from gptmesh.model.weights import count_parameters
+from gptmesh.plan import units
+from gptmesh.plan.cost import FLOAT
 from gptmesh.plan.estimate import Estimate, Planner
-from gptmesh.plan.hardware import Hardware
-from gptmesh.plan.layouts import on_any_mesh, required_replicas
+from gptmesh.plan.hardware import Hardware, cpu_cluster
 
 # The keys that a plan may change. None of them changes the result.
 PLANNED_KEYS = (
@@ -21,15 +27,82 @@ PLANNED_KEYS = (
 _AMPLE_MICROBATCH_TOKENS = 4096
 # The native kernels' threads share their work out as they go, which beats replicas on a few cores.
 _CORES_PER_DEVICE = 8
+_MOST_DEVICES = 4096  # That advice goes up to.
+# What a mesh axis can be used for: data, sequence, or two kinds of tensor parallelism.
+# The dimensions of one use never meet in an operation, and so can share the axis.
+_USES = {
+    "data": ("batch",),
+    "context": ("sequence",),
+    "width": ("embd",),
+    "model": ("heads", "intermediate_expanded", "experts", "vocab"),
+}
 
 
-def rank(planner: Planner, configs: Iterable[Config]) -> list[Estimate]:
-    """Each layout at its best: those that fit by speed, then the rest by memory."""
-    possible = filter(planner.can_lay_out, configs)
-    return sorted((make_fit(planner, config) for config in possible), key=_sort_key)
+def _on_any_mesh(config: Config, devices: int) -> Iterator[Config]:
+    """Each way to share the devices out among the uses."""
+    for sizes in _factorizations(devices, len(_USES)):
+        axes = {use: size for use, size in zip(_USES, sizes, strict=True) if size > 1}
+        uses = {axis: axis for axis in axes}
+        if sizes[0] == devices:  # As the default mesh is written.
+            axes, uses = {"all": devices}, {"all": "data"}
+        mesh_shape = ",".join(f"{axis}:{size}" for axis, size in axes.items())
+        yield from _laid_out(config, mesh_shape, axes, uses)
 
 
-def make_fit(planner: Planner, config: Config) -> Estimate:
+def on_own_mesh(config: Config) -> list[Config]:
+    """Each way to give the config's axes a use. Some are left idle only if they must be."""
+    shape, axes = config.mesh_shape, config.mesh_axes
+    for n_used in range(min(len(axes), len(_USES)), -1, -1):
+        found: list[Config] = []
+        for used in itertools.combinations(axes, n_used):
+            for uses in itertools.permutations(_USES, n_used):
+                found += _laid_out(config, shape, axes, dict(zip(used, uses, strict=True)))
+        if found:
+            return found
+    return []
+
+
+def _factorizations(number: int, count: int) -> Iterator[tuple[int, ...]]:
+    if count == 1:
+        yield (number,)
+        return
+    for first in reversed(divisors(number)):
+        yield from ((first, *rest) for rest in _factorizations(number // first, count - 1))
+
+
+def _laid_out(
+    config: Config, mesh_shape: str | None, axes: Mapping[str, int], uses: Mapping[str, str]
+) -> Iterator[Config]:
+    """The config with each axis put to its use, if that is legal."""
+    sizes, rules = config.dimension_sizes(), []
+    for axis, use in uses.items():
+        split = [name for name in _USES[use] if name in sizes and sizes[name] % axes[axis] == 0]
+        if not split:
+            return
+        split += ["vocab"] if "vocab" in _USES[use] else []  # It is padded to fit.
+        rules += [f"{name}:{axis}" for name in split]
+    replicas = math.prod(axes[axis] for axis, use in uses.items() if use == "data")
+    if required_replicas(config) in (None, replicas):
+        with contextlib.suppress(InputError):
+            yield config.replace(mesh_shape=mesh_shape, layout=",".join(rules) or None)
+
+
+def required_replicas(config: Config) -> int | None:
+    """The number of replicas, if the result depends on it and the config fixes it."""
+    if config.replica_weights:
+        return len(config.replica_weights)
+    depends = config.gradient_combination != "mean" and config.mesh_shape is not None
+    return config.shards("batch") if depends else None
+
+
+def rank(config: Config, hardware: Hardware, layouts: Iterable[Config]) -> list[Estimate]:
+    """Each of a config's layouts at its best: those that fit by speed, then the rest by memory."""
+    planner = Planner(config, hardware)
+    possible = filter(planner.can_lay_out, layouts)
+    return sorted((_make_fit(planner, layout) for layout in possible), key=_sort_key)
+
+
+def _make_fit(planner: Planner, config: Config) -> Estimate:
     """The fastest settings that fit the config's layout, or else the leanest.
 
     Ways to save memory that the config already turns on are kept.
@@ -77,8 +150,7 @@ def _largest_microbatch(planner: Planner, config: Config) -> Estimate:
 def best_layouts(config: Config, hardware: Hardware, devices: int | None) -> list[Estimate]:
     """Ranks every mesh of `devices` or, if that is None, of any count that divides the cores."""
     counts = _device_counts(config, hardware, devices)
-    configs = (found for count in counts for found in on_any_mesh(config, count))
-    return rank(Planner(config, hardware), configs)
+    return rank(config, hardware, (x for count in counts for x in _on_any_mesh(config, count)))
 
 
 def with_default_mesh(config: Config, hardware: Hardware, devices: int | None) -> Config:
@@ -86,9 +158,8 @@ def with_default_mesh(config: Config, hardware: Hardware, devices: int | None) -
     planner = Planner(config, hardware)
     counts = _device_counts(config, hardware, devices)
     if hardware.shared_cores and runs_natively(config):
-        counts = [n for n in counts if n * _CORES_PER_DEVICE <= hardware.shared_cores] or counts[
-            -1:
-        ]
+        few = [count for count in counts if count * _CORES_PER_DEVICE <= hardware.shared_cores]
+        counts = few or counts[-1:]
     for count in counts:
         if config.train_batch_size % count == 0 and required_replicas(config) in (None, count):
             replicas = config.replace(mesh_shape=f"all:{count}", layout="batch:all")
@@ -132,3 +203,39 @@ def require_one(ranked: list[Estimate], config: Config, devices: int | None) -> 
 def changes(before: Config, after: Config) -> dict[str, Any]:
     values = {key: getattr(after, key) for key in PLANNED_KEYS}
     return {key: value for key, value in values.items() if value != getattr(before, key)}
+
+
+def flags(before: Config, after: Config) -> list[str]:
+    """The arguments that turn one config into the other."""
+    return [
+        word
+        for key, value in changes(before, after).items()
+        for word in ("--set", f"{key}={value if isinstance(value, str) else json.dumps(value)}")
+    ]
+
+
+def how_to_fit(given: Config, estimate: Estimate) -> str:
+    """The least change that will do: of settings, else of layout, else of the number of devices."""
+    config, hardware = estimate.config, estimate.hardware
+
+    def fitting_layout(devices: int) -> Estimate | None:
+        return next((x for x in best_layouts(config, hardware, devices) if x.fits), None)
+
+    tuned = _make_fit(Planner(config, hardware), config)
+    if found := tuned if tuned.fits else fitting_layout(config.n_devices):
+        needs = units.size(found.peak)
+        return f"With {shlex.join(flags(given, found.config))} it needs about {needs}."
+    devices = 2 ** config.n_devices.bit_length()
+    if hardware.shared_cores:
+        hardware, devices = cpu_cluster(hardware.memory), 2
+    least = FLOAT * (count_parameters(config) + count_parameters(config, trainable_only=True))
+    while devices <= _MOST_DEVICES:
+        worth_searching = least / devices + hardware.runtime < hardware.memory
+        if worth_searching and (found := fitting_layout(devices)):
+            kind = "processes" if hardware.is_cpu else "devices"
+            return (
+                f"It fits on {devices} {kind} with that much memory each, with "
+                f"{shlex.join(flags(given, found.config))}."
+            )
+        devices *= 2
+    return "No layout fits it in that much memory. Use a smaller model or context."

@@ -8,12 +8,10 @@ from typing import Any
 from gptmesh.config import Config
 from gptmesh.mesh.tiling import count_microbatches
 from gptmesh.model.weights import count_parameters
-from gptmesh.plan import units
-from gptmesh.plan.advice import flags, how_to_fit
+from gptmesh.plan import search, units
 from gptmesh.plan.estimate import Estimate, Planner
 from gptmesh.plan.hardware import Hardware
 from gptmesh.plan.layer_costs import flops_per_token
-from gptmesh.plan.search import PLANNED_KEYS, best_layouts, require_one, with_default_mesh
 
 Plan = dict[str, Any]
 _LAYOUTS_SHOWN = 4
@@ -21,10 +19,10 @@ _LAYOUTS_SHOWN = 4
 
 def make_plan(config: Config, hardware: Hardware, devices: int | None) -> Plan:
     """`devices` may be None for logical devices of one process, whose number is then chosen."""
-    ranked = best_layouts(config, hardware, devices)
+    ranked = search.best_layouts(config, hardware, devices)
     if config.mesh_shape is None or devices not in (None, config.n_devices):
-        require_one(ranked, config, devices)
-    laid_out = config if config.mesh_shape else with_default_mesh(config, hardware, devices)
+        search.require_one(ranked, config, devices)
+    laid_out = config if config.mesh_shape else search.with_default_mesh(config, hardware, devices)
     own = Planner(config, hardware).estimate(laid_out)
     tokens, per_token = config.train_batch_size * config.n_ctx, flops_per_token(config)
     return {
@@ -39,16 +37,18 @@ def make_plan(config: Config, hardware: Hardware, devices: int | None) -> Plan:
         "devices": devices,
         "hardware": dataclasses.asdict(hardware),
         "config": _layout(own, []),
-        "best": [_layout(one, flags(config, one.config)) for one in ranked[:_LAYOUTS_SHOWN]],
-        "advice": None if own.fits else how_to_fit(config, own),
+        "best": [_layout(x, search.flags(config, x.config)) for x in ranked[:_LAYOUTS_SHOWN]],
+        "advice": None if own.fits else search.how_to_fit(config, own),
     }
 
 
 def _layout(estimate: Estimate, arguments: list[str]) -> dict[str, Any]:
-    config = estimate.config
+    config, hardware = estimate.config, estimate.hardware
+    speed = config.train_batch_size * config.n_ctx / estimate.seconds
+    peak = hardware.peak(config.precision) * (1 if hardware.shared_cores else config.n_devices)
     run_seconds = None if config.train_epochs else estimate.seconds * config.train_steps
     return {
-        **{key: getattr(config, key) for key in PLANNED_KEYS},
+        **{key: getattr(config, key) for key in search.PLANNED_KEYS},
         "devices": config.n_devices,
         "microbatches": count_microbatches(config),
         "flags": arguments,
@@ -63,8 +63,8 @@ def _layout(estimate: Estimate, arguments: list[str]) -> dict[str, Any]:
         "traffic_seconds": estimate.traffic_seconds,
         "hidden_seconds": estimate.hidden_seconds,
         "step_seconds": estimate.seconds,
-        "tokens_per_second": estimate.tokens_per_second,
-        "share_of_peak": estimate.share_of_peak,
+        "tokens_per_second": speed,
+        "share_of_peak": speed * flops_per_token(config) / peak,  # Model FLOPs utilization (MFU).
         "run_seconds": run_seconds,
         "device_hours": run_seconds and run_seconds / 3600 * config.n_devices,
     }

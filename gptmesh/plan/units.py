@@ -31,7 +31,7 @@ def duration(seconds: float) -> str:
 
 
 def rounded(amount: float) -> str:
-    """To three figures, which is more than a projection has."""
+    """To three significant digits, which is more than a projection has."""
     return f"{float(f'{amount:.3g}'):,.15g}"
 
 

@@ -21,7 +21,7 @@ from gptmesh.config.schema import Sources
 from gptmesh.kernels.packing import fits_bfloat16
 from gptmesh.model.weights import Weights, weight_specs, whole, without_adapters
 from gptmesh.objectives import needs_second_model
-from gptmesh.plan.gpu_count import gpus_worth_using
+from gptmesh.plan.mesh_choice import gpus_worth_using
 from gptmesh.runs.checkpoint import Checkpoint, DamagedCheckpoint
 from gptmesh.runs.checkpoints import Checkpoints
 from gptmesh.runs.reference import kept_reference

@@ -9,9 +9,8 @@ import pytest
 
 from gptmesh.model.weights import weight_specs
 from gptmesh.plan.cost import Transfer
-from gptmesh.plan.estimate import Planner
+from gptmesh.plan.estimate import Planner, transfer_seconds
 from gptmesh.plan.hardware import described, named
-from gptmesh.plan.links import transfer_seconds
 from tests.helpers import on_mesh, small_config
 
 
