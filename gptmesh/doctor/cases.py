@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import ml_dtypes
 import numpy as np
@@ -9,7 +10,8 @@ import numpy as np
 from gptmesh import ops
 from gptmesh.kernels.operation import ACTIVATIONS
 from gptmesh.mesh.dimensions import indices
-from gptmesh.mesh.program import Program
+from gptmesh.mesh.placement import PlacementMesh
+from gptmesh.mesh.program import Program, slices_of
 from gptmesh.mesh.random import Dropout, Noise
 from gptmesh.mesh.shim import mtf, tf
 
@@ -76,6 +78,20 @@ def _shape(dims: str) -> mtf.Shape:
 Case = Callable[[Inputs], Sequence[mtf.Tensor]]
 
 
+def run_case(case: Case, mesh: PlacementMesh, precision: str, dtype: tf.DType) -> dict[str, Any]:
+    """Its results and gradients on a mesh of one device, by name."""
+    program = Program(mesh)
+    make = Inputs(program, precision, dtype)
+    first, *others = case(make)
+    results = {"the result": first} | {f"result {n}": x for n, x in enumerate(others, 2)}
+    if make.trained:
+        upstream = make.normal(first.shape.dims, first.dtype)
+        gradients = mtf.gradients([first], list(make.trained.values()), [upstream])
+        results |= zip((f"the gradient of {name}" for name in make.trained), gradients, strict=True)
+    lowering = program.lower(kept=list(results.values()))
+    return {name: slices_of(lowering, x)[0] for name, x in results.items()}
+
+
 def _matmul(make: Inputs) -> list[mtf.Tensor]:
     x, weight = make.activation("x", f"{_ROWS} embd"), make.weight("weight", "embd hidden", 0.1)
     y = ops.add_bias(ops.dense(x, weight), [make.weight("bias", "hidden")])
@@ -103,25 +119,13 @@ def _gate(make: Inputs) -> list[mtf.Tensor]:
     return [ops.gate(x, gates, [], ops.activation("silu"))]
 
 
-def _gain(make: Inputs) -> list[mtf.Tensor]:
-    return [ops.amplify(make.weight("x", "batch embd"), make.weight("gain", ""))]
-
-
-def _embedding(make: Inputs) -> list[mtf.Tensor]:
-    return [ops.lookup(make.weight("table", "vocab embd"), make.integers(_ROWS, 0, 99))]
-
-
-def _dropout(make: Inputs) -> list[mtf.Tensor]:
-    return [ops.drop(make.weight("x", f"{_ROWS} embd"), make.dropout())]
-
-
 def _rope(make: Inputs) -> list[mtf.Tensor]:
     angles = ops.angles(make.integers(_ROWS, 0, 50), tuple(0.5**n for n in range(12)), 1.0)
     return [ops.rotate(make.activation("x", f"{_ROWS} heads features"), angles)]
 
 
-def _attend(make: Inputs, heads: Sequence[mtf.Tensor], masked: bool = False) -> ops.Attended:
-    q, k, v = heads
+def _attend(make: Inputs, heads: Sequence[mtf.Tensor] = (), masked: bool = False) -> ops.Attended:
+    q, k, v = heads or make.heads()
     return ops.attention(
         *(q, k, v, indices(make.mesh, q.shape[1])),
         documents=ops.number_documents(make.integers(_ROWS, 0, 40), 0) if masked else None,
@@ -132,9 +136,9 @@ def _attend(make: Inputs, heads: Sequence[mtf.Tensor], masked: bool = False) -> 
     )
 
 
-def _memory_attention(make: Inputs) -> list[mtf.Tensor]:
+def _learned_keys(make: Inputs) -> list[mtf.Tensor]:
     heads = make.heads()
-    k, v = (make.weight(f"memory {x}", "heads=kv_heads cached features") for x in "kv")
+    k, v = (make.weight(f"learned {x}", "heads=kv_heads cached features") for x in "kv")
     return [ops.attend_to_learned_keys(_attend(make, heads), heads[0], k, v, 0.2, Dropout())]
 
 
@@ -163,11 +167,9 @@ def _loss(
 
 
 def _distillation(make: Inputs) -> list[mtf.Tensor]:
-    student, teacher, rule = make.output_layer(), make.output_layer(), (_HEAD, _HEAD, 2.0, 0.5)
-    labels, weight = make.labels(), make.normal("")
-    return list(
-        ops.distillation_loss(student, teacher, labels, weight, ops.Distilling(*rule), None)
-    )
+    student, teacher = make.output_layer(), make.output_layer()
+    labels, weight, rule = make.labels(), make.normal(""), ops.Distilling(_HEAD, _HEAD, 2.0, 0.5)
+    return list(ops.distillation_loss(student, teacher, labels, weight, rule, None))
 
 
 def _scores(make: Inputs) -> list[mtf.Tensor]:
@@ -183,15 +185,15 @@ CASES: dict[str, Case] = {
     "RMSNorm": functools.partial(_norm, centred=False),
     **{name: functools.partial(_activation, name=name) for name in ACTIVATIONS},
     "SwiGLU": _gate,
-    "ReZero": _gain,
-    "embedding": _embedding,
-    "dropout": _dropout,
+    "ReZero": lambda make: [ops.amplify(make.weight("x", "batch embd"), make.weight("gain", ""))],
+    "embedding": lambda make: [
+        ops.lookup(make.weight("table", "vocab embd"), make.integers(_ROWS, 0, 99))
+    ],
+    "dropout": lambda make: [ops.drop(make.weight("x", f"{_ROWS} embd"), make.dropout())],
     "RoPE": _rope,
-    "attention": lambda make: _attend(make, make.heads()),
-    "attention with a window, documents and dropout": lambda make: _attend(
-        make, make.heads(), masked=True
-    ),
-    "attention to learned keys": _memory_attention,
+    "attention": _attend,
+    "attention with a window, documents and dropout": functools.partial(_attend, masked=True),
+    "attention to learned keys": _learned_keys,
     "attention to a KV cache": _cached_attention,
     "mixture of experts": _experts,
     "cross-entropy": functools.partial(_loss, criterion=ops.CrossEntropy(_HEAD, 0.01)),

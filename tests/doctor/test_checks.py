@@ -12,9 +12,9 @@ import pytest
 from gptmesh import storage
 from gptmesh.cluster.collectives import Group
 from gptmesh.cluster.job import ONE_PROCESS, join
-from gptmesh.doctor import checkup, collectives, folder, layouts, operations
+from gptmesh.doctor import checkup, correctness, speed
+from gptmesh.doctor.base import Finding
 from gptmesh.doctor.cases import CASES
-from gptmesh.doctor.findings import Finding
 from gptmesh.kernels.operation import Kernels
 from gptmesh.mesh.placement import PlacementMesh
 from gptmesh.runs import folder as run_folder
@@ -53,7 +53,7 @@ def test_it_passes_on_the_kernels_that_gpus_use(cli, tmp_path, tensorflow_kernel
 
 
 def test_a_failure_is_shown_with_its_advice_and_ends_with_1(cli, tmp_path, monkeypatch):
-    for name in ("check_operations", "check_layouts", "measure_products"):
+    for name in ("check_operations", "check_layouts", "measure_matmuls"):
         monkeypatch.setattr(checkup, name, lambda job: Finding("fine"))
     (tmp_path / "file").touch()
     status, report, _ = cli("doctor", "--folder", tmp_path / "file/runs")
@@ -62,8 +62,8 @@ def test_a_failure_is_shown_with_its_advice_and_ends_with_1(cli, tmp_path, monke
 
 
 def test_a_lock_that_does_not_hold_is_found(tmp_path, monkeypatch):
-    monkeypatch.setattr(folder, "locked", lambda _: contextlib.nullcontext())
-    [problem] = folder.check_folder(ONE_PROCESS, str(tmp_path)).problems
+    monkeypatch.setattr(checkup, "locked", lambda _: contextlib.nullcontext())
+    [problem] = checkup.check_folder(ONE_PROCESS, str(tmp_path)).problems
     assert "its lock was granted twice" in problem
 
 
@@ -88,9 +88,9 @@ def break_kernel(monkeypatch, broken):
 def test_a_kernel_that_is_off_by_a_thousandth_is_named(
     kernel, case, result, monkeypatch, native_kernels
 ):
-    monkeypatch.setattr(operations, "CASES", {name: CASES[name] for name in (case, "RMSNorm")})
+    monkeypatch.setattr(correctness, "CASES", {name: CASES[name] for name in (case, "RMSNorm")})
     break_kernel(monkeypatch, kernel)
-    problems = operations.check_operations(ONE_PROCESS).problems
+    problems = correctness.check_operations(ONE_PROCESS).problems
     assert problems[0].startswith(f"{case} in float32 on CPU:0: {result} is off by")
     assert "RMSNorm" not in str(problems)
 
@@ -102,7 +102,7 @@ def test_a_split_layout_that_trains_differently_is_named(monkeypatch):
         return usual(mesh, mesh.LaidOutTensor(x.to_laid_out_tensor().tensor_list[::-1]), *axes)
 
     monkeypatch.setattr(PlacementMesh, "allconcat", in_reverse)
-    [problem] = layouts.check_layouts(ONE_PROCESS).problems
+    [problem] = correctness.check_layouts(ONE_PROCESS).problems
     assert problem.startswith("FSDP: loss at step 1 is off by")
 
 
@@ -114,23 +114,23 @@ def break_things_in_turn(name):
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(Group, "concat", lambda *arguments: usual(*arguments)[::-1])
-        check("order", collectives.check_order)
+        check("order", correctness.check_collectives)
     with pytest.MonkeyPatch.context() as patch:
         reduce = Group.reduce
         patch.setattr(Group, "reduce", lambda *x: reduce(*x) + tf.cast(job.rank, x[1].dtype))
-        check("sums", collectives.check_order)
+        check("sums", correctness.check_collectives)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(operations, "CASES", {})
-        patch.setattr(operations, "kernels_name", lambda: ("avx2", "avx512")[job.rank])
-        check("kernels", operations.check_operations)
+        patch.setattr(correctness, "CASES", {})
+        patch.setattr(correctness, "kernels_name", lambda: ("avx2", "avx512")[job.rank])
+        check("kernels", correctness.check_operations)
     storage.make_dirs(own := f"{name}/disk{job.rank}")
     os.chdir(own)
     run_folder.SHARING_SECONDS = 0.5
-    check("folder", folder.check_folder, "runs")
+    check("folder", checkup.check_folder, "runs")
     if job.is_chief:  # The job's network is its own.
         limit = "tbf rate 5mbps burst 128k latency 1s"
         subprocess.check_call(f"tc qdisc add dev lo root {limit}".split())
-    check("link", collectives.check_links, 1e7)
+    check("link", speed.check_links, 1e7)
 
 
 @pytest.mark.slow
