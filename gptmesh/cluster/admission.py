@@ -6,32 +6,43 @@ later, it gets through. While a connection is open, nobody else can have its add
 
 A request carries a ticket, the peer's own reading of its clock, and counts for a second from then.
 So a request cannot be replayed, and an entry ends soon after its connection is made.
+
+An address alone proves nothing: until a process starts, any user of its machine can take its port.
 """
 
 import collections
 import contextlib
+import ctypes
 import errno
 import hmac
+import ipaddress
 import itertools
 import json
+import os
 import secrets
 import select
 import socket
+import sys
+import tempfile
 import threading
 import time
 from collections.abc import Sequence
 from typing import Any
 
-from gptmesh.cluster.connections import address_of, resolve, unanswered_connections
-from gptmesh.cluster.firewall import Port
-from gptmesh.cluster.job_key import ADVICE, KEY_FILE, job_key, new_key
-from gptmesh.cluster.members import ALLOW_VARIABLE, Cluster
-from gptmesh.cluster.socket_filter import MAX_CONNECTIONS, Address, Connection
-from gptmesh.errors import InputError
+import psutil
+
+from gptmesh.cluster.firewall import MAX_CONNECTIONS, Address, Connection, Port
+from gptmesh.cluster.members import ALLOW_VARIABLE, KEY_VARIABLE, Cluster
+from gptmesh.errors import InputError, RunError
 
 TICKET_SECONDS = 1.0
-_POLL_SECONDS = 0.1
+_POLL_SECONDS, _PROBE_SECONDS = 0.1, 1.0
 _SIGNATURE_BYTES = 32
+_TCP_INFO, _SYN_SENT = 11, 2
+_KEY_FILE = "~/.gptmesh-key"
+_SHORTEST = 16
+_ADVICE = f"Give every process the same secret of {_SHORTEST} or more characters in {KEY_VARIABLE}"
+_probing: set[int] = set()  # Descriptors that only ask whether a port is closed.
 
 Endpoint = tuple[Address, int]
 
@@ -39,9 +50,15 @@ Endpoint = tuple[Address, int]
 class Admission:
     def __init__(self, cluster: Cluster, port: Port, patience: float) -> None:
         """`patience` is how long the hosts' names may take to appear."""
-        self._cluster, self._port, self._key = cluster, port, _key_for(port)
+        self._cluster, self._port = cluster, port
+        try:
+            self._key = job_key()
+        except InputError:
+            if not port.trusted:
+                raise
+            self._key = new_key().encode()  # Enough for peers that are trusted without one.
         self._name = secrets.token_hex(16)  # Nothing that was meant for an earlier process counts.
-        hosts = {host: resolve(host, patience) for host in set(cluster.hosts)}
+        hosts = {host: _resolve(host, patience) for host in set(cluster.hosts)}
         self._ranks = {
             (address, number): rank
             for rank, (host, number) in enumerate(zip(cluster.hosts, cluster.ports, strict=True))
@@ -66,7 +83,7 @@ class Admission:
         for rank in sorted(self._with_other_key & self._absent):
             raise InputError(
                 f"process {rank} ({self._cluster.addresses[rank]}) has another key, so nothing "
-                f"shows that it is yours. {ADVICE}, or copy {KEY_FILE} to every machine. If you "
+                f"shows that it is yours. {_ADVICE}, or copy {_KEY_FILE} to every machine. If you "
                 f"trust all users of those machines, list their addresses in {ALLOW_VARIABLE}."
             )
         return sorted(self._absent)
@@ -87,7 +104,7 @@ class Admission:
     def _ask_for_own_connections(self) -> None:
         wanted: dict[Endpoint, list[Any]] = collections.defaultdict(list)
         wanted |= {peer: [] for peer, rank in self._ranks.items() if rank in self._absent}
-        for source, destination, source_port, port in unanswered_connections():
+        for source, destination, source_port, port in _unanswered_connections():
             is_own_host = destination.is_loopback and port in self._cluster.ports
             if (destination, port) in self._ranks or is_own_host:
                 wanted[destination, port].append([str(source), source_port])
@@ -145,13 +162,35 @@ class Admission:
             self._attached = wanted
 
 
-def _key_for(port: Port) -> bytes:
+def new_key() -> str:
+    return secrets.token_hex(32)
+
+
+def job_key() -> bytes:
+    """From the environment, or else from the user's home, which a cluster's machines share."""
+    given = os.environ.get(KEY_VARIABLE)
+    key = (os.fsencode(given) if given else _key_at_home()).strip()
+    if len(key) < _SHORTEST:
+        raise InputError(f"{KEY_VARIABLE if given else _KEY_FILE}: is too short. {_ADVICE}.")
+    return key
+
+
+def _key_at_home() -> bytes:
+    home, path = os.path.expanduser("~"), os.path.expanduser(_KEY_FILE)
     try:
-        return job_key()
-    except InputError:
-        if not port.trusted:
-            raise
-        return new_key().encode()  # Enough for peers that are trusted without one.
+        if not os.path.lexists(path):
+            # All processes may try at once. Only one link succeeds, and its file is whole by then.
+            with tempfile.NamedTemporaryFile("w", dir=home, prefix=".gptmesh-") as draft:
+                print(new_key(), file=draft, flush=True)
+                os.fsync(draft.fileno())
+                with contextlib.suppress(FileExistsError):
+                    os.link(draft.name, path)
+        with open(path, "rb") as file:
+            if os.fstat(file.fileno()).st_mode & 0o077:
+                raise InputError(f"{path}: other users can open it. Delete it, to get a new one.")
+            return file.read(4096)
+    except OSError as error:
+        raise InputError(f"{path}: cannot be made or read ({error.strerror}). {_ADVICE}.") from None
 
 
 def _bound(port: Port) -> socket.socket:
@@ -166,3 +205,65 @@ def _bound(port: Port) -> socket.socket:
         raise port.in_use() if error.errno in (errno.EADDRINUSE, errno.EACCES) else error from None
     own.setblocking(False)
     return own
+
+
+def address_of(text: str) -> Address:
+    address = ipaddress.ip_address(text.partition("%")[0])
+    return getattr(address, "ipv4_mapped", None) or address
+
+
+def _resolve(host: str, patience: float) -> set[Address]:
+    deadline = time.monotonic() + patience
+    while True:
+        try:
+            answers = socket.getaddrinfo(host.strip("[]"), None, type=socket.SOCK_STREAM)
+            return {address_of(str(address[0])) for *_, address in answers}
+        except socket.gaierror as error:  # A container's name may appear only once it has started.
+            if time.monotonic() > deadline:
+                problem = f"this host of the job has no address ({error.strerror})"
+                raise RunError(f"{host}: {problem}. Check its name.") from None
+            time.sleep(1)
+
+
+def _unanswered_connections() -> list[Connection]:
+    """This process's whose SYN has had no reply yet, whichever library opened them."""
+    if sys.platform != "linux":
+        return []
+    # Not through `socket` objects, which may change the flags of another library's socket. PyDLL
+    # keeps the GIL, which a busy main thread is slow to give back.
+    getsockopt, state, size = ctypes.PyDLL(None).getsockopt, ctypes.c_uint8(), ctypes.c_uint32(1)
+    option = socket.IPPROTO_TCP, _TCP_INFO, ctypes.byref(state), ctypes.byref(size)
+    # psutil reads the whole machine's connections, which takes too long to do all the time.
+    own = map(int, os.listdir("/proc/self/fd"))
+    waiting = {fd for fd in own if not getsockopt(fd, *option) and state.value == _SYN_SENT}
+    waiting -= _probing
+    return [
+        Connection(address_of(x.laddr.ip), address_of(x.raddr.ip), x.laddr.port, x.raddr.port)
+        for x in (psutil.Process().net_connections("tcp") if waiting else ())
+        if x.fd in waiting and x.status == psutil.CONN_SYN_SENT
+    ]
+
+
+def is_closed(address: str) -> bool:
+    """Whether the host says that nothing listens there. A guarded port says nothing."""
+    host, _, port = address.rpartition(":")
+    with contextlib.suppress(OSError):
+        targets = socket.getaddrinfo(host.strip("[]"), int(port), type=socket.SOCK_STREAM)
+        return {_refuses(family, target) for family, *_, target in targets} - {None} == {True}
+    return False
+
+
+def _refuses(family: int, target: Any) -> bool | None:
+    """None if there is no way to that address."""
+    with socket.socket(family) as probe:
+        _probing.add(probe.fileno())
+        try:
+            probe.settimeout(_PROBE_SECONDS)
+            probe.connect(target)
+        except (ConnectionRefusedError, TimeoutError) as error:
+            return isinstance(error, ConnectionRefusedError)
+        except OSError:
+            return None
+        finally:
+            _probing.discard(probe.fileno())
+    return False

@@ -63,11 +63,11 @@ class Group:
         """Of floats [members, n], gives the i-th member the float32 total of everyone's row i."""
         with tf.device(self._device):
             if self._uses_nccl:
-                # Never an all-to-all: TensorFlow's divides the buffer by the number of this
-                # process's GPUs, not of the group's, and so sends all of it to itself.
+                # Never an all-to-all: on GPUs, TensorFlow's does not reach other processes. It
+                # divides the buffer among this process's GPUs, and so sends all of it to itself.
                 reduce = _reducing(tf.raw_ops.CollectiveReduceScatterV2, kind)
                 return tf.reshape(self._exchange(reduce, tf.cast(x, tf.float32), 1), [-1])
-            # TensorFlow's own does not serve processors. This sends just as much.
+            # TensorFlow has no reduce-scatter on CPUs. An all-to-all sends the same bytes.
             rows = self._exchange(tf.raw_ops.CollectiveAllToAllV2, x, self.size)
             combine = {"SUM": tf.reduce_sum, "MAX": tf.reduce_max, "MIN": tf.reduce_min}[kind]
             return combine(tf.cast(rows, tf.float32), 0)

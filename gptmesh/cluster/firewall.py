@@ -1,33 +1,57 @@
 """Closing a process's port to all but the connections that it is told to admit.
 
 TensorFlow's server listens on every interface, and runs any graph that it is sent. So a decoy
-socket shares its port through SO_REUSEPORT, and a program tells Linux which of the two gets each
-new connection.
+socket shares its port through SO_REUSEPORT, and a classic BPF program tells Linux which of the two
+gets each new connection.
 
 A filter on the server's own socket would come too late, since gRPC listens as soon as it has one.
-Recent kernels also refuse such a filter to ordinary users.
+Recent versions of Linux also refuse such a filter to ordinary users.
 """
 
 import contextlib
+import ctypes
 import dataclasses
 import errno
 import ipaddress
 import logging
 import os
 import socket
+import struct
 import sys
 from collections.abc import Collection, Iterator
+from typing import NamedTuple
 
 import psutil
 
 from gptmesh.cluster.members import ALLOW_VARIABLE
-from gptmesh.cluster.socket_filter import Connection, Network, attach, program_for
 from gptmesh.errors import InputError, RunError
 
 logger = logging.getLogger(__name__)
 
-_IP_MINTTL, _IPV6_MINHOPCOUNT = 21, 73
+Address = ipaddress.IPv4Address | ipaddress.IPv6Address
+Network = ipaddress.IPv4Network | ipaddress.IPv6Network
+Instruction = tuple[int, int, int, int]  # Operation, jump if true, jump if false, operand.
+
+MAX_CONNECTIONS = 96  # At a time. Older versions of Linux give a program 20 KB.
+
 _REUSE_PORT = "TF_GRPC_REUSE_PORT"
+_IP_MINTTL, _IPV6_MINHOPCOUNT, _SO_ATTACH_REUSEPORT_CBPF = 21, 73, 51
+_LOAD_WORD, _LOAD_BYTE, _LOAD_STORED, _STORE = 0x20, 0x30, 0x60, 0x02
+_AND, _JUMP, _JUMP_IF_EQUAL, _RETURN = 0x54, 0x05, 0x15, 0x06
+_IP_HEADER = 2**32 - 0x100000  # SKF_NET_OFF: loads from here on read the packet's IP header.
+_ALL_BITS = 2**32 - 1
+# The program returns a socket's index, and sockets are numbered as they begin to listen.
+_TO_DECOY, _TO_SERVER = (_RETURN, 0, 0, 0), (_RETURN, 0, 0, 1)
+# In an IP header without options, both addresses and both TCP ports are consecutive. For each
+# version: their offset, their words, and the offset and value of the byte that means no options.
+_HEADERS = {4: (12, 3, 0, 0x45), 6: (8, 9, 6, socket.IPPROTO_TCP)}
+
+
+class Connection(NamedTuple):
+    source: Address
+    destination: Address
+    source_port: int
+    destination_port: int
 
 
 @dataclasses.dataclass
@@ -58,7 +82,7 @@ class Port:
         """In place of those that were admitted before. Established ones go on."""
         for descriptor in self.decoys:
             with socket.socket(fileno=os.dup(descriptor)) as decoy:
-                attach(decoy, program_for(self.trusted, connections))
+                attach(decoy, self.trusted, connections)
 
 
 def trusted_networks() -> list[Network]:
@@ -111,7 +135,7 @@ def _diverted(port: Port) -> Iterator[None]:
         for decoy in decoys.values():
             decoy.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEPORT, 1)
             decoy.listen(0)
-            attach(decoy, program_for(port.trusted))
+            attach(decoy, port.trusted)
         decoy_files = {os.fstat(decoy.fileno()).st_ino for decoy in decoys.values()}
         if _REUSE_PORT not in os.environ:
             stack.callback(os.environ.pop, _REUSE_PORT)
@@ -135,3 +159,51 @@ def _bind_decoy(decoy: socket.socket, number: int) -> None:
         decoy.setsockopt(socket.IPPROTO_IPV6, socket.IPV6_V6ONLY, 0)
     decoy.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
     decoy.bind(("", number))
+
+
+def attach(
+    decoy: socket.socket, networks: Collection[Network], connections: Collection[Connection] = ()
+) -> None:
+    """From now on, the server gets only these very connections, and those from these networks."""
+    version_4, version_6 = (_checks(version, networks, connections) for version in _HEADERS)
+    program = [
+        (_LOAD_BYTE, 0, 0, _IP_HEADER),
+        (_AND, 0, 0, 0xF0),  # The upper four bits are the IP version.
+        (_JUMP_IF_EQUAL, 1, 0, 0x40),
+        (_JUMP, 0, 0, len(version_4)),
+        *version_4,
+        *version_6,
+    ]
+    code = ctypes.create_string_buffer(b"".join(struct.pack("HBBI", *x) for x in program))
+    described = struct.pack("HP", len(program), ctypes.addressof(code))
+    decoy.setsockopt(socket.SOL_SOCKET, _SO_ATTACH_REUSEPORT_CBPF, described)
+
+
+def _checks(
+    version: int, networks: Collection[Network], connections: Collection[Connection]
+) -> list[Instruction]:
+    start, n_words, offset, plain = _HEADERS[version]
+    program = []
+    for word in range(n_words):  # Once, since a load from the packet takes much room.
+        program += [(_LOAD_WORD, 0, 0, _IP_HEADER + start + 4 * word), (_STORE, 0, 0, word)]
+    for network in (x for x in networks if x.version == version):
+        program += _admit_if_equal(network.network_address.packed, network.netmask.packed)
+    # Refuse packets with IP options, whose bytes would be read as the ports.
+    program += [(_LOAD_BYTE, 0, 0, _IP_HEADER + offset), (_JUMP_IF_EQUAL, 1, 0, plain), _TO_DECOY]
+    for source, destination, *ports in (x for x in connections if x.source.version == version):
+        wanted = source.packed + destination.packed + struct.pack(">HH", *ports)
+        program += _admit_if_equal(wanted, b"\xff" * len(wanted))
+    return [*program, _TO_DECOY]
+
+
+def _admit_if_equal(wanted: bytes, mask: bytes) -> list[Instruction]:
+    """Compares the stored words from the first on, and falls through if any differs."""
+    words, masks = (struct.unpack(f">{len(x) // 4}I", x) for x in (wanted, mask))
+    program = [_TO_SERVER]
+    for index in reversed(range(len(words))):
+        program[:0] = [
+            (_LOAD_STORED, 0, 0, index),
+            *[(_AND, 0, 0, masks[index])] * (masks[index] != _ALL_BITS),
+            (_JUMP_IF_EQUAL, 0, len(program), words[index]),
+        ]
+    return program

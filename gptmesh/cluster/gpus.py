@@ -1,5 +1,6 @@
 """The GPUs that this process may use."""
 
+import contextlib
 import functools
 import logging
 import os
@@ -24,7 +25,7 @@ class Gpu(NamedTuple):
     memory: int | None  # In bytes. One that shares the host's memory reports none.
 
 
-def installed_gpus() -> tuple[Gpu, ...]:
+def _installed() -> tuple[Gpu, ...]:
     """This machine's, hidden or not, as nvidia-smi lists them. It needs no TensorFlow."""
     tool = shutil.which("nvidia-smi")
     return _listed_by(tool) if tool else ()
@@ -41,27 +42,21 @@ def _listed_by(tool: str) -> tuple[Gpu, ...]:
 
 def gpu_memory() -> int | None:
     """The bytes of this machine's smallest GPU, if they are known."""
-    return min((gpu.memory for gpu in installed_gpus() if gpu.memory), default=None)
+    return min((gpu.memory for gpu in _installed() if gpu.memory), default=None)
 
 
 def count_gpus() -> int:
     """Loads TensorFlow and starts CUDA, but only on a machine that has a GPU driver."""
     if not _may_have_gpus():
         return 0
-    count = _count_in_tensorflow()
-    if not count and (idle := unhidden_gpus()):
+    if not (count := _count_in_tensorflow()) and (idle := unhidden_gpus()):
         _warn_once_of_unusable(idle[0].name)
     return count
 
 
-def count_gpus_apart() -> int:
-    """Asks another process, so that this one may still choose its GPUs or deal them out."""
-    return _count_apart(os.environ.get(VISIBLE)) if _may_have_gpus() else 0
-
-
 def unhidden_gpus() -> tuple[Gpu, ...]:
     """The installed ones, unless CUDA_VISIBLE_DEVICES hides them all."""
-    installed, first = installed_gpus(), os.environ.get(VISIBLE, "0").split(",")[0].strip()
+    installed, first = _installed(), os.environ.get(VISIBLE, "0").split(",")[0].strip()
     # CUDA reads the list up to the first entry that is no GPU's number or UUID.
     is_gpu = int(first) < len(installed) if first.isdecimal() else first[:4] in ("GPU-", "MIG-")
     return installed if is_gpu else ()
@@ -95,17 +90,10 @@ def _count_apart(visible: str | None) -> int:
 
 def _output_of(command: Sequence[str]) -> str:
     """Nothing, if it fails."""
-    try:
-        return subprocess.run(
-            command,
-            stdin=subprocess.DEVNULL,
-            capture_output=True,
-            text=True,
-            check=True,
-            timeout=300,
-        ).stdout
-    except (OSError, subprocess.SubprocessError):
-        return ""
+    with contextlib.suppress(OSError, subprocess.SubprocessError):
+        null = subprocess.DEVNULL
+        return subprocess.check_output(command, stdin=null, stderr=null, text=True, timeout=300)
+    return ""
 
 
 @functools.cache
@@ -121,8 +109,9 @@ def _warn_once_of_unusable(name: str) -> None:
 
 
 def visible_gpus() -> list[str]:
-    """Their names for CUDA, which is not started in this process."""
-    count, listed = count_gpus_apart(), os.environ.get(VISIBLE)
+    """Their names for CUDA. Another process counts them, so that this one may still choose."""
+    count = _count_apart(os.environ.get(VISIBLE)) if _may_have_gpus() else 0
+    listed = os.environ.get(VISIBLE)
     return listed.split(",")[:count] if listed else [str(number) for number in range(count)]
 
 
@@ -140,8 +129,8 @@ def choose_gpus(ids: Sequence[str], apart: bool = False) -> None:
     names = dict(enumerate(listed.split(","))) if listed is not None else {}
     chosen = [str(n) if listed is None else names.get(n, "-1") for n in numbers]
     os.environ[VISIBLE] = ",".join(chosen) or "-1"
-    count = count_gpus_apart if apart else count_gpus
-    if len(set(numbers)) < len(numbers) or count() < len(numbers):
+    count = len(visible_gpus()) if apart else count_gpus()
+    if len(set(numbers)) < len(numbers) or count < len(numbers):
         raise InputError(
             f"--gpu_ids: TensorFlow does not see {len(numbers)} different GPUs as {' '.join(ids)}. "
             "Check nvidia-smi and the installation of tensorflow[and-cuda], or drop the flag."

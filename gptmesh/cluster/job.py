@@ -15,7 +15,6 @@ from gptmesh.cluster.members import ALONE, Cluster, find_cluster
 from gptmesh.errors import InputError, RunError, setting
 
 if TYPE_CHECKING:
-    from gptmesh.cluster.liveness import Watchdog
     from gptmesh.cluster.server import Server
 
 T = TypeVar("T")
@@ -27,7 +26,6 @@ class Job:
 
     cluster: Cluster
     server: "Server | None" = None
-    watchdog: "Watchdog | None" = None
 
     @staticmethod
     def of(params: Mapping[str, Any]) -> "Job":
@@ -47,26 +45,15 @@ class Job:
     def is_chief(self) -> bool:
         return self.cluster.is_chief
 
-    @contextlib.contextmanager
-    def depending_on_others(self) -> Iterator[None]:
+    def depending_on_others(self) -> contextlib.AbstractContextManager[None]:
         """Within the block, another process's death or a second stop signal ends this one."""
-        if self.watchdog is None or self.watchdog.armed:
-            yield
-            return
-        from gptmesh.cluster.server import PEER_ERRORS
-
-        try:
-            with self.watchdog.watching():
-                yield
-        except PEER_ERRORS:
-            raise self.watchdog.explain_broken_connection() from None
+        return self.server.watchdog.watching() if self.server else contextlib.nullcontext()
 
     def gather(self, topic: str, value: T) -> list[T]:
         """Each process's JSON value, in the order of ranks."""
         if self.server is None:
             return [value]
-        with self.depending_on_others():
-            gathered = self.server.gather(json.dumps([topic, value]).encode())
+        gathered = self.server.gather(json.dumps([topic, value]).encode())
         messages = [json.loads(message) for message in gathered]
         if len(topics := sorted({topic for topic, _ in messages})) > 1:
             raise RunError(
@@ -77,8 +64,7 @@ class Job:
 
     def anyone(self, condition: bool) -> bool:
         """Whether it holds in any process. This is the cheapest call, fit for every step."""
-        with self.depending_on_others():
-            return bool(self.server.maximum(int(condition))) if self.server else condition
+        return bool(self.server.maximum(int(condition))) if self.server else condition
 
     def from_chief(self, topic: str, make: Callable[[], T]) -> T:
         """Only the chief calls `make`. The others wait for its result."""
@@ -109,17 +95,14 @@ class Job:
         """For a batch that every process reads whole, each from its own machine's files."""
         if self.server:
             checksums = [zlib.crc32(np.ascontiguousarray(array).tobytes()) for array in arrays]
-            self.require_same(
-                "a batch", {"the text that they read": zlib.crc32(repr(checksums).encode())}
-            )
+            checksum = zlib.crc32(repr(checksums).encode())
+            self.require_same("a batch", {"the text that they read": checksum})
 
     def barrier(self) -> None:
         """Waits for all the other ranks, after which this one may exit."""
-        if self.server and self.watchdog:
+        if self.server:
             self.gather("the end", None)
-            # A second barrier, so that no rank exits while another still reads the first.
-            with self.watchdog.paused():
-                self.server.exit_barrier()
+            self.server.exit_barrier()  # So that no rank exits while another still reads that.
 
 
 ONE_PROCESS = Job(ALONE)
@@ -152,21 +135,15 @@ def join(axes: Mapping[str, int]) -> Job:
     if _joined is None:
         from gptmesh.cluster.server import Server
 
-        # isort: split
-        from gptmesh.cluster.liveness import Watchdog
-
         size = math.prod(axes.values()) if axes else found.size * max(1, count_gpus())
-        server, watchdog = Server(found, size), Watchdog(found)
-        _joined = job = Job(found, server, watchdog)
-        watchdog.start(server.admission.absent)
-        with job.depending_on_others():
-            server.connect_to_all()
+        server = Server(found, size)
+        _joined = job = Job(found, server)
+        server.connect_to_all()
         if (ranks := job.gather("the ranks", job.rank)) != list(range(job.size)):
             raise RunError(
                 f"the processes were gathered in the order {ranks}, which would shuffle results. "
                 "Give all the same list of addresses and the same version of TensorFlow."
             )
-        job.require_same(
-            "devices", {"the number of devices": size, "the use of GPUs": count_gpus() > 0}
-        )
+        facts = {"the number of devices": size, "the use of GPUs": count_gpus() > 0}
+        job.require_same("devices", facts)
     return _joined

@@ -15,7 +15,7 @@ from collections.abc import Sequence
 from typing import IO, TypeVar
 
 from gptmesh.cluster import gpus
-from gptmesh.cluster.job_key import new_key
+from gptmesh.cluster.admission import new_key
 from gptmesh.cluster.machine import cpus_by_core
 from gptmesh.cluster.members import KEY_VARIABLE, Cluster
 from gptmesh.errors import InputError
@@ -46,11 +46,30 @@ def launch(command: Sequence[str], count: int, restarts: int = 0) -> int:
         for process in running:
             process.send_signal(number)
 
+    def run_once(key: str) -> int:
+        running.clear()
+        with contextlib.ExitStack() as stack:
+            logs = [None, *(stack.enter_context(tempfile.TemporaryFile()) for _ in range(1, count))]
+            for cluster, log in zip(local_clusters(count), logs, strict=True):
+                if received:
+                    return 1
+                running.append(stack.enter_context(_start(command, cluster, key, visible, log)))
+                stack.callback(running[-1].kill)
+            index = _wait_for_first_failure(running)
+            status, log = running[index].returncode, logs[index]
+            if status < 0 and not received:
+                _log(logging.WARNING, f"Process {index} was ended by: {signal.strsignal(-status)}.")
+            if status and log:
+                log.seek(0)
+                for line in log.read().decode(errors="replace").splitlines():
+                    _log(logging.INFO, f"process {index}: {line}")
+            return status
+
     with catching_stop_signals(forward):
         for attempt in range(restarts + 1):
             if attempt:
                 _log(logging.WARNING, f"Starting again ({attempt} of {restarts}).")
-            status = _run_once(command, count, visible, running, received)
+            status = run_once(new_key())
             if received and status:
                 return 128 + received[0]
             if status in (0, _BAD_INPUT, _OUTPUT_CLOSED, *_INTERRUPTED):
@@ -75,45 +94,14 @@ def local_clusters(count: int) -> list[Cluster]:
     return [Cluster(addresses, index) for index in range(count)]
 
 
-def _run_once(
-    command: Sequence[str],
-    count: int,
-    visible: Sequence[str],
-    running: list["subprocess.Popen[bytes]"],
-    received: Sequence[int],
-) -> int:
-    running.clear()
-    key = new_key()
-    with contextlib.ExitStack() as stack:
-        logs = [None, *(stack.enter_context(tempfile.TemporaryFile()) for _ in range(count - 1))]
-        for cluster, log in zip(local_clusters(count), logs, strict=True):
-            if received:
-                return 1
-            running.append(stack.enter_context(_start(command, cluster, key, visible, log)))
-            stack.callback(running[-1].kill)
-        index = _wait_for_first_failure(running)
-        status, log = running[index].returncode, logs[index]
-        if status < 0 and not received:
-            _log(logging.WARNING, f"Process {index} was ended by: {signal.strsignal(-status)}.")
-        if status and log:
-            log.seek(0)
-            for line in log.read().decode(errors="replace").splitlines():
-                _log(logging.INFO, f"process {index}: {line}")
-        return status
-
-
 def _log(level: int, message: str) -> None:
     with contextlib.suppress(OSError):  # A closed pipe or a full disk must not prevent a restart.
         logger.log(level, "%s", message)
 
 
 def _start(
-    command: Sequence[str],
-    cluster: Cluster,
-    key: str,
-    visible: Sequence[str],
-    log: IO[bytes] | None,
-) -> "subprocess.Popen[bytes]":
+    command: Sequence[str], cluster: Cluster, key: str, visible: list[str], log: IO[bytes] | None
+) -> subprocess.Popen[bytes]:
     environment = os.environ | {"TF_CONFIG": cluster.to_tf_config(), KEY_VARIABLE: key}
     if visible:
         environment[gpus.VISIBLE] = ",".join(equal_share(visible, cluster.index, cluster.size))
@@ -132,12 +120,12 @@ def _start(
 
 
 def _bind_child(cpus: set[int]) -> None:
-    """Pins the child to its cores, and has the kernel kill it if the launcher dies."""
+    """Pins the child to its cores, and has Linux kill it if the launcher dies."""
     os.sched_setaffinity(0, cpus)
     ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
 
 
-def _wait_for_first_failure(processes: Sequence["subprocess.Popen[bytes]"]) -> int:
+def _wait_for_first_failure(processes: Sequence[subprocess.Popen[bytes]]) -> int:
     """The rank whose exit status is the job's: one that failed, or else the chief."""
     while True:
         statuses = [process.poll() for process in processes]

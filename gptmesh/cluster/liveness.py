@@ -14,9 +14,10 @@ from typing import NoReturn
 
 import grpc
 
-from gptmesh.cluster.connections import is_closed
+from gptmesh.cluster.admission import is_closed
 from gptmesh.cluster.members import ALLOW_VARIABLE, Cluster
 from gptmesh.errors import RunError
+from gptmesh.runtime import tf
 from gptmesh.signals import SAME_SIGNAL_SECONDS
 
 logger = logging.getLogger(__name__)
@@ -26,6 +27,8 @@ SILENCE_SECONDS = 60  # A link that is down for a shorter time ends no job.
 _POLL_SECONDS, _ANSWER_SECONDS = 1.0, 3.0
 _UNWIND_SECONDS = 3.0  # For the main thread to end the process in its own way first.
 _NO_ANSWER = (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.DEADLINE_EXCEEDED)
+# What a session raises when its connection to another process breaks.
+_PEER_ERRORS = (tf.errors.UnavailableError, tf.errors.AbortedError, tf.errors.CancelledError)
 _OPTIONS = [
     ("grpc.enable_http_proxy", 0),
     ("grpc.initial_reconnect_backoff_ms", 200),
@@ -76,6 +79,9 @@ class Watchdog:
 
     @contextlib.contextmanager
     def watching(self) -> Iterator[None]:
+        if self.armed:
+            yield
+            return
         in_main_thread = threading.current_thread() is threading.main_thread()
         if in_main_thread:
             earlier = signal.set_wakeup_fd(self._signal_writer.fileno())
@@ -84,26 +90,21 @@ class Watchdog:
         self.armed, self._signalled_at = True, None
         try:
             yield
+        except _PEER_ERRORS:
+            self.armed = False
+            raise RunError(f"{self._why_a_connection_broke()} {_RESTART}") from None
         finally:
             self.armed = False
             if in_main_thread:
                 signal.set_wakeup_fd(earlier)
 
-    @contextlib.contextmanager
-    def paused(self) -> Iterator[None]:
-        armed, self.armed = self.armed, False
-        try:
-            yield
-        finally:
-            self.armed = armed
-
-    def explain_broken_connection(self) -> RunError:
+    def _why_a_connection_broke(self) -> str:
         time.sleep(_POLL_SECONDS)  # A dying process closes its connections before its port.
         if ended := self._ended(self._others):
-            return RunError(self._has_ended(ended[0]))
-        return RunError(
+            return self._has_ended(ended[0])
+        return (
             "a connection between the job's processes broke, though none is known to have ended. "
-            f"Check the network. {_RESTART}"
+            "Check the network."
         )
 
     def _watch_ranks(self, probes: dict[int, grpc.UnaryUnaryMultiCallable]) -> None:
@@ -116,13 +117,10 @@ class Watchdog:
             ended = self._ended([rank for rank in silent if waited[rank] > _UNWIND_SECONDS])
             lost = [rank for rank in silent if waited[rank] > SILENCE_SECONDS]
             if ended and self.armed:
-                _exit(self._has_ended(ended[0]), 1)
+                _exit(self._has_ended(ended[0]))
             if lost and self.armed:
-                _exit(
-                    f"no answer from {self._name(lost[0])} for {SILENCE_SECONDS} s. Either the "
-                    f"network is down, or that process or its machine is. {_RESTART}",
-                    1,
-                )
+                silence = f"no answer from {self._name(lost[0])} for {SILENCE_SECONDS} s."
+                _exit(f"{silence} Either the network is down, or that process or its machine is.")
 
     def _watch_signals(self) -> None:
         """A first SIGTERM or Ctrl-C asks for a save. A second ends a process wherever it waits."""
@@ -136,7 +134,7 @@ class Watchdog:
                 time.sleep(_UNWIND_SECONDS)
                 if self.armed and self._signalled_at is not None:
                     name = signal.Signals(number).name
-                    _exit(f"stopped by a second signal, {name}. {_RESTART}", 128 + number)
+                    _exit(f"stopped by a second signal, {name}.", 128 + number)
 
     def _probes(self, ranks: Sequence[int]) -> dict[int, grpc.UnaryUnaryMultiCallable]:
         """A server's network threads answer this call, even while all its others are computing."""
@@ -151,10 +149,8 @@ class Watchdog:
 
     def _has_ended(self, rank: int) -> str:
         if rank == 0:  # The chief also ends when it finds that another rank has.
-            return (
-                f"the chief, {self._name(0)}, has ended; see its output for the cause. {_RESTART}"
-            )
-        return f"{self._name(rank)} has ended. {_RESTART}"
+            return f"the chief, {self._name(0)}, has ended; see its output for the cause."
+        return f"{self._name(rank)} has ended."
 
     def _name(self, rank: int) -> str:
         return f"process {rank} ({self._cluster.addresses[rank]})"
@@ -165,7 +161,7 @@ def _silent(probes: dict[int, grpc.UnaryUnaryMultiCallable]) -> list[int]:
     return [rank for rank, call in calls.items() if call.code() in _NO_ANSWER]
 
 
-def _exit(message: str, status: int) -> NoReturn:
+def _exit(message: str, status: int = 1) -> NoReturn:
     with contextlib.suppress(OSError):  # Nobody may be reading any more.
-        os.write(2, f"error: {message}\n".encode())
+        os.write(2, f"error: {message} {_RESTART}\n".encode())
     os._exit(status)

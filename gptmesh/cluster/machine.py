@@ -38,7 +38,7 @@ def _cgroups(controller: str) -> Iterator[Path]:
 
 
 def usable_cores() -> int:
-    """Physical cores: a second thread on a core does not speed up matrix products."""
+    """Physical cores: a second thread on a core does not speed up matmuls."""
     limits = [psutil.cpu_count(logical=False) or os.cpu_count() or 1]
     for group in _cgroups("cpu"):
         version_1 = _read(group / "cpu.cfs_quota_us") + _read(group / "cpu.cfs_period_us")

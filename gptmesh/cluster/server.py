@@ -4,21 +4,18 @@ import contextlib
 import os
 import socket
 import sys
+from typing import Any
 
 import numpy as np
 
 from gptmesh.cluster.admission import Admission
 from gptmesh.cluster.collectives import Group, Order
-from gptmesh.cluster.firewall import Port, guarding, trusted_networks
-from gptmesh.cluster.gpu_session import new_session
-from gptmesh.cluster.liveness import JOIN_SECONDS, SILENCE_SECONDS
+from gptmesh.cluster.firewall import MAX_CONNECTIONS, Port, guarding, trusted_networks
+from gptmesh.cluster.liveness import JOIN_SECONDS, SILENCE_SECONDS, Watchdog
 from gptmesh.cluster.members import Cluster
-from gptmesh.cluster.session_settings import session_settings
-from gptmesh.cluster.socket_filter import MAX_CONNECTIONS
+from gptmesh.cluster.sessions import new_session, session_settings
 from gptmesh.runtime import quietly, tf
 
-# What a session raises when its connection to another process breaks.
-PEER_ERRORS = (tf.errors.UnavailableError, tf.errors.AbortedError, tf.errors.CancelledError)
 # Peers are answered on the threads that run operations, so without spare ones nothing would be sent
 # during the arithmetic.
 _THREADS_FOR_TRAFFIC = 2
@@ -42,38 +39,34 @@ class Server:
     """
 
     def __init__(self, cluster: Cluster, mesh_size: int) -> None:
-        self.cluster, self.mesh_size = cluster, mesh_size
+        self.cluster, self.mesh_size, self.watchdog = cluster, mesh_size, Watchdog(cluster)
         tasks = _task_numbers(cluster.size)
-        task = tasks[cluster.index]
-        self._settings = session_settings(mesh_size // cluster.size)
-        self._settings.device_filters.append(f"/job:worker/replica:0/task:{task}")
-        self._settings.use_per_session_threads = False  # The server has the threads.
-        if self._settings.inter_op_parallelism_threads:  # With 0, there is one for each core.
-            self._settings.inter_op_parallelism_threads += _THREADS_FOR_TRAFFIC
-        self._settings.isolate_session_state = True
-        self._settings.experimental.collective_group_leader = (
-            f"/job:worker/replica:0/task:{tasks[0]}"
-        )
-        self._settings.experimental.recv_buf_max_chunk = -1  # Not in pieces of 4 KiB.
+        task, prefix = tasks[cluster.index], "/job:worker/replica:0/task:"
+        self._settings = settings = session_settings(mesh_size // cluster.size)
+        settings.device_filters.append(f"{prefix}{task}")
+        settings.use_per_session_threads = False  # The server has the threads.
+        if settings.inter_op_parallelism_threads:  # With 0, there is one for each core.
+            settings.inter_op_parallelism_threads += _THREADS_FOR_TRAFFIC
+        settings.isolate_session_state = True
+        settings.experimental.collective_group_leader = f"{prefix}{tasks[0]}"
+        settings.experimental.recv_buf_max_chunk = -1  # Not in pieces of 4 KiB.
         os.environ.setdefault("no_grpc_proxy", ",".join(sorted(set(cluster.hosts))))
         # A call waits for a link that is down. The watchdog decides when to give up.
         os.environ.setdefault("GRPC_FAIL_FAST", "false")
         jobs = {"worker": dict(zip(tasks, cluster.addresses, strict=True))}
         port = Port(cluster.addresses[cluster.index], trusted_networks())
-        self.admission = Admission(cluster, port, JOIN_SECONDS)
+        self._admission = Admission(cluster, port, JOIN_SECONDS)
         with guarding(port):
             try:
                 with quietly():
-                    self._server = tf.distribute.Server(
-                        jobs, "worker", task, "grpc", self._settings
-                    )
+                    self._server = tf.distribute.Server(jobs, "worker", task, "grpc", settings)
             except tf.errors.UnknownError:
                 raise port.in_use() from None
         if sys.platform == "linux":
             # gRPC drops a connection after 20 s without an acknowledgement. 0 lifts that limit.
             for listener in port.listeners():
                 listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, 0)
-        self.admission.start()
+        self._admission.start()
         self._build_messages()
 
     def open_session(self, graph: tf.Graph, tf32: bool = False) -> tf.compat.v1.Session:
@@ -81,24 +74,32 @@ class Server:
         return new_session(self._server.target, graph, self._settings, tf32)
 
     def connect_to_all(self) -> None:
-        """At once, since each connection takes a second, and they would open one after another."""
+        """Waits for the other processes to start."""
+        self.watchdog.start(self._admission.absent)
+        # Each connection takes a second to open, so open them all at once.
         if self.cluster.size <= MAX_CONNECTIONS:
             # TensorFlow runs an all-to-all only beside another collective.
-            self._session.run([self._from_everyone, self._maximum], {self._number: 0})
+            self._run([self._from_everyone, self._maximum], {self._number: 0})
 
     def maximum(self, number: int) -> int:
-        return int(self._session.run(self._maximum, {self._number: number}))
+        return int(self._run(self._maximum, {self._number: number}))
 
     def gather(self, message: bytes) -> list[bytes]:
         """Each rank's message, in the order of ranks. A message must not end in a zero byte."""
         padded = message.ljust(8 * self.maximum(len(message) // 8 + 1), b"\0")
-        words = self._session.run(self._gathered, {self._words: np.frombuffer(padded, "<i8")})
+        words = self._run(self._gathered, {self._words: np.frombuffer(padded, "<i8")})
         return [row.tobytes().rstrip(b"\0") for row in words.astype("<i8")]
 
     def exit_barrier(self) -> None:
         """A barrier that ignores failure, since a rank that has passed it may exit at once."""
+        armed, self.watchdog.armed = self.watchdog.armed, False
         with contextlib.suppress(tf.errors.OpError):
             self._session.run(self._exit_barrier, {self._number: 0})
+        self.watchdog.armed = armed
+
+    def _run(self, fetches: Any, feeds: dict[tf.Tensor, Any]) -> Any:
+        with self.watchdog.watching():
+            return self._session.run(fetches, feeds)
 
     def _build_messages(self) -> None:
         members = [(index, "/device:CPU:0") for index in range(self.cluster.size)]

@@ -18,7 +18,7 @@ from gptmesh.mesh.session import make_mesh
 from gptmesh.mesh.variables import VariableStore
 from gptmesh.mesh.xla import without_xla
 from gptmesh.model.initial import InitialWeights
-from gptmesh.optim.resuming import starting_values
+from gptmesh.optim.optimizer import starting_values
 from gptmesh.runtime import tf
 from gptmesh.steps.binding import bind_weights
 from gptmesh.steps.rows import Rows

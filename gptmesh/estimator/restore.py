@@ -12,7 +12,7 @@ from gptmesh.estimator.tpu import on_tpu
 from gptmesh.mesh.session import make_mesh
 from gptmesh.mesh.variables import VariableStore
 from gptmesh.objectives import needs_second_model, objective_of
-from gptmesh.optim.resuming import starting_values
+from gptmesh.optim.optimizer import starting_values
 from gptmesh.runs.reference import DIGEST, Reference, digest_of, open_reference
 from gptmesh.runs.sources import check_shapes, starting_point
 from gptmesh.runtime import tf

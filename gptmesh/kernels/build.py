@@ -4,17 +4,17 @@ setup.py runs this file before gptmesh is installed, so it imports only the stan
 """
 
 import argparse
+import contextlib
 import hashlib
-import importlib.util
 import os
 import platform
 import shlex
-import shutil
 import subprocess
 import sys
 import tempfile
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
+from importlib.util import find_spec
 from pathlib import Path
 
 PACKAGE = Path(__file__).parent
@@ -30,7 +30,7 @@ _FLAGS = [
     # Multiplications and additions may fuse, but no sum is reordered and NaNs are kept.
     *("-ffp-contract=fast", "-fno-math-errno", "-fno-strict-aliasing"),
 ]
-STRICT_FLAGS = ["-Wall", "-Wextra", "-Wshadow", "-Werror"]
+_STRICT_FLAGS = ["-Wall", "-Wextra", "-Wshadow", "-Werror"]
 _STAMP = "sources.sha256"
 
 
@@ -51,24 +51,13 @@ def library_path(folder: Path, name: str) -> Path:
 def system_compiler() -> list[str] | None:
     """The first that can build a program against the C library."""
     named = [shlex.split(os.environ["CC"])] if os.environ.get("CC") else []
+    program = b"#include <pthread.h>\nint main(void) { return 0; }\n"
     for compiler in (*named, ["cc"], ["gcc"], ["clang"]):
-        if shutil.which(compiler[0]) and _works(compiler):
-            return compiler
+        with tempfile.TemporaryDirectory() as folder, contextlib.suppress(OSError):
+            command = [*compiler, "-x", "c", "-", "-o", os.path.join(folder, "probe")]
+            if subprocess.run(command, input=program, capture_output=True).returncode == 0:
+                return compiler
     return None
-
-
-def _works(compiler: Sequence[str]) -> bool:
-    with tempfile.TemporaryDirectory() as folder:
-        command = [*compiler, "-x", "c", "-", "-o", os.path.join(folder, "probe")]
-        program = b"#include <pthread.h>\nint main(void) { return 0; }\n"
-        return subprocess.run(command, input=program, capture_output=True).returncode == 0
-
-
-def _compilers() -> list[list[str]]:
-    found = [compiler] if (compiler := system_compiler()) else []
-    if importlib.util.find_spec("ziglang"):
-        found.append([sys.executable, "-m", "ziglang", "cc", "-mcpu=baseline"])
-    return found
 
 
 def _digest() -> str:
@@ -90,8 +79,9 @@ def is_current(folder: Path) -> bool:
 
 
 def build(folder: Path, flags: Sequence[str] = ()) -> None:
+    zig = [sys.executable, "-m", "ziglang", "cc", "-mcpu=baseline"]
     failure = BuildError("there is no C compiler")
-    for compiler in _compilers():
+    for compiler in filter(None, [system_compiler(), zig if find_spec("ziglang") else None]):
         try:
             return _build_with([*compiler, *_FLAGS, *flags], folder)
         except BuildError as error:
@@ -130,7 +120,7 @@ def main() -> None:
     parser.add_argument("--strict", action="store_true", help="treat warnings as errors")
     strict = parser.parse_args().strict
     try:
-        build(PACKAGE, STRICT_FLAGS if strict else ())
+        build(PACKAGE, _STRICT_FLAGS if strict else ())
     except (BuildError, OSError) as error:
         sys.exit(f"error: {error}\n`pip install ziglang` brings a compiler that builds them.")
 

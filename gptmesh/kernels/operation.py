@@ -41,10 +41,8 @@ class Kernels:
         given = {name: x for name, x in inputs.items() if x is not None}
         tensors = [x.handle if isinstance(x, tf.Variable) else x for x in given.values()]
         settings["threads"] = self.threads
-        attributes = {
-            name: tf.compat.v1.AttrValue()
-            for name in ("signature", "settings", "input_types", "output_types")
-        }
+        names = "signature", "settings", "input_types", "output_types"
+        attributes = {name: tf.compat.v1.AttrValue() for name in names}
         attributes["signature"].s = " ".join([kernel, *given, *settings]).encode()
         doubles = struct.pack(f"{len(settings)}d", *settings.values())
         attributes["settings"].list.i.extend(struct.unpack(f"{len(settings)}q", doubles))

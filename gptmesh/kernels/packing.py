@@ -28,7 +28,7 @@ def _quantize(matrix: np.ndarray, blocks: np.ndarray) -> None:
     padded = np.zeros((*blocks.shape, INT8_BLOCK), np.float32)
     padded.reshape(len(matrix), -1)[:, : matrix.shape[1]] = matrix
     scales = np.abs(padded).max(-1) / np.float32(127)
-    # A scale keeps 16 bits, so its products with int8 are exact and repacking changes nothing.
+    # A scale keeps 16 bits, so multiplying by int8 is exact and repacking changes nothing.
     scales = np.where(scales < np.finfo(np.float32).tiny, np.float32(0), scales)
     scales = ((scales.view(np.uint32) + 0x80) & 0xFFFFFF00).view(np.float32)
     with np.errstate(invalid="ignore"):  # A block that is not finite keeps that in its scale.

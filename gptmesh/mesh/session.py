@@ -4,10 +4,9 @@ import logging
 from collections.abc import Mapping
 
 from gptmesh.cluster import machine
-from gptmesh.cluster.gpu_session import new_session
 from gptmesh.cluster.gpus import count_gpus, gpu_memory
 from gptmesh.cluster.job import Job
-from gptmesh.cluster.session_settings import session_settings
+from gptmesh.cluster.sessions import new_session, session_settings
 from gptmesh.config import Config
 from gptmesh.errors import InputError
 from gptmesh.kernels.operation import Kernels, register

@@ -13,7 +13,7 @@ from gptmesh.mesh.pending import finish_sums, partial_sum, pending_parts, split_
 from gptmesh.mesh.placement import PlacementMesh
 from gptmesh.mesh.shim import mtf, tf
 from gptmesh.model.weights import weight_specs
-from gptmesh.optim.norms import clipping_factor
+from gptmesh.optim.optimizer import clipping_factor
 from gptmesh.optim.parameter import PerDevice
 
 logger = logging.getLogger(__name__)

@@ -1,22 +1,43 @@
-"""From gradients to new weights: clip, skip what is not finite, update."""
+"""From gradients to new weights: clip, skip what is not finite, and update at the scheduled rate."""
 
 import collections
+import logging
 import math
-from collections.abc import Mapping
-from typing import NamedTuple
+from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple, TypeVar
+
+import numpy as np
 
 from gptmesh.config import Config
+from gptmesh.mesh.packed import Packed
 from gptmesh.mesh.pending import split_axes
 from gptmesh.mesh.placement import PlacementMesh
-from gptmesh.mesh.variables import VariableStore, group_of
-from gptmesh.model.weights import weight_specs
+from gptmesh.mesh.variables import Split, VariableStore, group_of
+from gptmesh.model.weights import Region, Weights, weight_specs
 from gptmesh.optim import rules
-from gptmesh.optim.norms import clipping_factor, squared_norms
 from gptmesh.optim.parameter import Parameter, PerDevice, Step
-from gptmesh.optim.resuming import COUNTERS
-from gptmesh.optim.schedule import rate_share
+from gptmesh.optim.slots import slot_dims
 from gptmesh.runtime import tf
 
+logger = logging.getLogger(__name__)
+
+_Split = TypeVar("_Split", bound=Split)
+
+# The counters that are saved with the slots. These are the values of a new run.
+_COUNTERS = {
+    "guard/skipped_steps": 0.0,
+    "guard/skipped_in_a_row": 0.0,
+    "guard/steps_at_scale": 0.0,
+    "guard/loss_scale": 2.0**15,
+    "guard/first_update": 0.0,  # How many updates had been made when the slots were last zero.
+}
+# The share of the decay that is still to come, given its progress from 0 to 1.
+_REMAINING = {
+    "cosine": lambda progress: (1 + tf.cos(math.pi * progress)) / 2,
+    "linear": lambda progress: 1 - progress,
+    "wsd": lambda progress: 1 - progress,
+    "none": tf.ones_like,
+}
 # Up to this many weights are updated all at once. More go block by block, to save memory.
 ROUND_ELEMENTS = 2**22
 GROWTH_INTERVAL = 1000  # Steps without an overflow, after which float16's loss scale doubles.
@@ -36,7 +57,7 @@ class Optimizer:
             for name, spec in weight_specs(config).items()
             if spec.trainable
         ]
-        self._counters = {name: store.get(name, (), mesh).slices[0].variable for name in COUNTERS}
+        self._counters = {name: store.get(name, (), mesh).slices[0].variable for name in _COUNTERS}
         self._state = {name: variable.value() for name, variable in self._counters.items()}
         self._scales = config.precision == "float16"
         # What the loss is to be multiplied by before its gradients are taken.
@@ -124,3 +145,67 @@ class Optimizer:
     def _is_joined(self, parameter: Parameter) -> bool:
         is_split = bool(split_axes(self._mesh, parameter.split.dims))
         return parameter.split is not parameter.weight or (parameter.rule == "muon" and is_split)
+
+
+def rate_share(config: Config, step: tf.Tensor) -> tf.Tensor:
+    """The schedule: the share of the peak rate, as a float64, after `step` finished steps."""
+    done, end = tf.cast(step, tf.float64), config.lr_decay_end or config.train_steps
+    start = end * (1 - config.lr_decay_share) if config.lr_decay == "wsd" else 0
+    progress = tf.clip_by_value((done - start) / max(1, end - start), 0.0, 1.0)
+    final = config.lr_final_share
+    warm_up = tf.minimum((done + 1) / max(1, config.warmup_steps), 1.0)
+    return (final + (1 - final) * _REMAINING[config.lr_decay](progress)) * warm_up
+
+
+def squared_norms(mesh: PlacementMesh, tensors: Mapping[_Split, Sequence[tf.Tensor]]) -> tf.Tensor:
+    """One number per tensor, given as one part for each of its split's `slices`.
+
+    Each element counts once, however many devices and processes hold it.
+    """
+    sums, shares, owners = [], [], []
+    for index, (split, parts) in enumerate(tensors.items()):
+        for held, part in zip(split.slices, parts, strict=True):
+            with tf.device(held.device):
+                x = part.as_stored() if isinstance(part, Packed) else part
+                if mesh.kernels:
+                    sums += mesh.kernels.run("sum_squares", {"x": x}, [(tf.float32, [])])
+                else:
+                    sums.append(2 * tf.nn.l2_loss(x))
+            shares.append(1 / held.copies)
+            owners.append(index)
+    squares = tf.math.unsorted_segment_sum(tf.stack(sums) * shares, owners, len(tensors))
+    return mesh.sum_over_processes(squares)
+
+
+def clipping_factor(norm: tf.Tensor, limit: float | None) -> tf.Tensor:
+    return limit / tf.maximum(norm, limit) if limit else tf.ones_like(norm)
+
+
+def starting_values(
+    config: Config, stored: Weights, step: int, training: bool
+) -> Callable[[str, Region], np.ndarray]:
+    """Reads `stored`, which is from `step`. If it lacks any slot, all of them start afresh."""
+    slots = [
+        f"{name}/{slot}"
+        for name, spec in weight_specs(config).items()
+        for slot in (slot_dims(config, spec) if spec.trainable and training else ())
+    ]
+    held = stored.shapes
+    values = {name: value for name, value in _COUNTERS.items() if name not in held}
+    if any(name not in held for name in slots):
+        skipped = stored.read("guard/skipped_steps") if "guard/skipped_steps" in held else 0
+        values |= dict.fromkeys(slots, 0.0) | {"guard/first_update": step - float(skipped)}
+        if step:
+            logger.warning(
+                'Step %d was not saved with the slots that "opt_name" %s now needs. The weights, '
+                "the step and the schedule go on; the optimizer's means start again from zero.",
+                step,
+                config.opt_name,
+            )
+
+    def read(name: str, region: Region) -> np.ndarray:
+        if name in held and name not in values:
+            return stored.read(name, region)
+        return np.array(values.get(name, 0.0), np.float32)
+
+    return read

@@ -11,11 +11,10 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from gptmesh.cluster import admission, firewall, job_key
-from gptmesh.cluster.admission import Admission
-from gptmesh.cluster.connections import is_closed
+from gptmesh.cluster import admission, firewall
+from gptmesh.cluster.admission import Admission, is_closed
+from gptmesh.cluster.firewall import MAX_CONNECTIONS, Connection
 from gptmesh.cluster.launcher import local_clusters
-from gptmesh.cluster.socket_filter import MAX_CONNECTIONS, Connection
 from gptmesh.errors import InputError, RunError
 from tests.processes import wait_until
 
@@ -186,12 +185,12 @@ def test_processes_that_start_at_once_make_one_key_that_only_the_user_reads(tmp_
     monkeypatch.delenv("GPTMESH_KEY")
     monkeypatch.setenv("HOME", str(tmp_path))
     with ThreadPoolExecutor(8) as pool:
-        [key] = {future.result() for future in [pool.submit(job_key.job_key) for _ in range(8)]}
+        [key] = {future.result() for future in [pool.submit(admission.job_key) for _ in range(8)]}
     [file] = tmp_path.iterdir()
     assert len(key) == 64 and file.stat().st_mode & 0o777 == 0o600
     file.chmod(0o640)
     with pytest.raises(InputError, match="other users can open it"):
-        job_key.job_key()
+        admission.job_key()
     monkeypatch.setenv("HOME", str(tmp_path / "missing"))
     with pytest.raises(InputError, match="GPTMESH_KEY"):
-        job_key.job_key()
+        admission.job_key()

@@ -5,7 +5,7 @@ import os
 import pytest
 
 from gptmesh.cli import doctor, train
-from gptmesh.cluster import gpu_session, gpus
+from gptmesh.cluster import gpus, sessions
 from gptmesh.runtime import tf
 from gptmesh.tf_private import op_determinism_is_on
 from tests.helpers import write_run_inputs
@@ -101,7 +101,7 @@ def test_determinism_and_tf32_are_set_only_during_our_own_calls(tf32):
     with tf.Graph().as_default() as graph:
         during = tf.numpy_function(switches, [], [tf.bool, tf.bool])
         failing = tf.debugging.check_numerics(float("nan"), "")
-    with gpu_session.new_session("", graph, settings, tf32) as session:
+    with sessions.new_session("", graph, settings, tf32) as session:
         assert session.run(during) == [True, tf32]
         with pytest.raises(tf.errors.InvalidArgumentError):
             session.run(failing)

@@ -6,7 +6,7 @@ import itertools
 import pytest
 
 from benchmarks.graph_size import count_nodes, training_graph
-from gptmesh.cluster import session_settings
+from gptmesh.cluster import sessions
 from gptmesh.errors import InputError
 from gptmesh.mesh import buckets, session
 from gptmesh.runtime import tf
@@ -100,7 +100,7 @@ def test_gpus_hold_the_slices_and_processes_speak_nccl_in_one_order(monkeypatch)
 
 
 def test_a_session_has_as_many_gpus_as_its_mesh_or_is_refused(monkeypatch):
-    monkeypatch.setattr(session_settings, "count_gpus", lambda: 2)
-    assert session_settings.session_settings(2).device_count["GPU"] == 2
+    monkeypatch.setattr(sessions, "count_gpus", lambda: 2)
+    assert sessions.session_settings(2).device_count["GPU"] == 2
     with pytest.raises(InputError, match="needs 4 devices in this process, which sees 2 GPUs"):
-        session_settings.session_settings(4)
+        sessions.session_settings(4)

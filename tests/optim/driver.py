@@ -9,8 +9,7 @@ from gptmesh.mesh.session import session_config
 from gptmesh.mesh.shim import mtf
 from gptmesh.mesh.variables import VariableStore
 from gptmesh.model.weights import weight_specs
-from gptmesh.optim.optimizer import Optimizer
-from gptmesh.optim.resuming import starting_values
+from gptmesh.optim.optimizer import Optimizer, starting_values
 from gptmesh.optim.slots import scatter_axis
 from gptmesh.runtime import tf
 from tests.helpers import cpu_mesh, snapshot_of

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from gptmesh.optim import optimizer
-from gptmesh.optim.schedule import rate_share
+from gptmesh.optim.optimizer import rate_share
 from gptmesh.runtime import tf
 from tests.helpers import assert_all_close, on_mesh, random_weights, small_config
 from tests.optim.driver import only, optimize

@@ -12,7 +12,7 @@ from gptmesh.config import Config
 from gptmesh.mesh.session import make_mesh
 from gptmesh.mesh.variables import VariableStore
 from gptmesh.model.weights import weight_specs
-from gptmesh.optim.norms import squared_norms
+from gptmesh.optim.optimizer import squared_norms
 from gptmesh.runs.checkpoint import Piece, Snapshot
 from gptmesh.runtime import tf
 

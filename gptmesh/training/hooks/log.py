@@ -14,7 +14,7 @@ from gptmesh.cluster.machine import memory_in_use
 from gptmesh.config import Config
 from gptmesh.estimator.hooks.base import Every, Hook, PeriodicHook
 from gptmesh.estimator.hooks.state import TrainState
-from gptmesh.optim.schedule import rate_share
+from gptmesh.optim.optimizer import rate_share
 from gptmesh.plan.layer_costs import flops_per_token
 from gptmesh.runs.journal import Journal
 from gptmesh.runtime import tf
