@@ -119,7 +119,7 @@ class Admission:
 
     def _send(self, message: dict[str, Any], target: Any) -> None:
         content = json.dumps(message).encode()
-        with contextlib.suppress(OSError):  # The other peers may still be within reach.
+        with contextlib.suppress(OSError):  # The other peers may still be reachable.
             self._socket.sendto(self._signature(content) + content, target)
 
     def _signature(self, content: bytes) -> bytes:
@@ -129,10 +129,10 @@ class Admission:
         datagram, sender = self._socket.recvfrom(1 << 16)
         signature, content = datagram[:_SIGNATURE_BYTES], datagram[_SIGNATURE_BYTES:]
         if not hmac.compare_digest(signature, self._signature(content)):
-            self._note_other_key((address_of(sender[0]), sender[1]))
+            self._note_other_key((_address_of(sender[0]), sender[1]))
             return
         message = json.loads(content)
-        peer = address_of(message["peer"][0]), message["peer"][1]
+        peer = _address_of(message["peer"][0]), message["peer"][1]
         if "sources" in message:
             self._admit(peer, message["sources"], message["ticket"])
             reply = {"asker": message["asker"], "peer": message["peer"]}
@@ -150,7 +150,7 @@ class Admission:
     def _admit(self, own: Endpoint, sources: Sequence[Any], ticket: Any) -> None:
         if ticket and ticket[0] == self._name:
             for source, source_port in sources:
-                connection = Connection(address_of(source), own[0], source_port, own[1])
+                connection = Connection(_address_of(source), own[0], source_port, own[1])
                 self._admitted[connection] = ticket[1] + TICKET_SECONDS
 
     def _attach(self) -> None:
@@ -207,7 +207,7 @@ def _bound(port: Port) -> socket.socket:
     return own
 
 
-def address_of(text: str) -> Address:
+def _address_of(text: str) -> Address:
     address = ipaddress.ip_address(text.partition("%")[0])
     return getattr(address, "ipv4_mapped", None) or address
 
@@ -217,7 +217,7 @@ def _resolve(host: str, patience: float) -> set[Address]:
     while True:
         try:
             answers = socket.getaddrinfo(host.strip("[]"), None, type=socket.SOCK_STREAM)
-            return {address_of(str(address[0])) for *_, address in answers}
+            return {_address_of(str(address[0])) for *_, address in answers}
         except socket.gaierror as error:  # A container's name may appear only once it has started.
             if time.monotonic() > deadline:
                 problem = f"this host of the job has no address ({error.strerror})"
@@ -226,19 +226,19 @@ def _resolve(host: str, patience: float) -> set[Address]:
 
 
 def _unanswered_connections() -> list[Connection]:
-    """This process's whose SYN has had no reply yet, whichever library opened them."""
+    """Those of this process whose SYN has had no reply yet, whichever library opened them."""
     if sys.platform != "linux":
         return []
-    # Not through `socket` objects, which may change the flags of another library's socket. PyDLL
-    # keeps the GIL, which a busy main thread is slow to give back.
-    getsockopt, state, size = ctypes.PyDLL(None).getsockopt, ctypes.c_uint8(), ctypes.c_uint32(1)
+    # Not through `socket` objects, which may change the flags of another library's socket. A call
+    # through `pythonapi` keeps the GIL, which a busy main thread is slow to give back.
+    getsockopt, state, size = ctypes.pythonapi.getsockopt, ctypes.c_uint8(), ctypes.c_uint32(1)
     option = socket.IPPROTO_TCP, _TCP_INFO, ctypes.byref(state), ctypes.byref(size)
-    # psutil reads the whole machine's connections, which takes too long to do all the time.
     own = map(int, os.listdir("/proc/self/fd"))
     waiting = {fd for fd in own if not getsockopt(fd, *option) and state.value == _SYN_SENT}
     waiting -= _probing
+    # psutil reads the whole machine's connections, which takes too long to do all the time.
     return [
-        Connection(address_of(x.laddr.ip), address_of(x.raddr.ip), x.laddr.port, x.raddr.port)
+        Connection(_address_of(x.laddr.ip), _address_of(x.raddr.ip), x.laddr.port, x.raddr.port)
         for x in (psutil.Process().net_connections("tcp") if waiting else ())
         if x.fd in waiting and x.status == psutil.CONN_SYN_SENT
     ]

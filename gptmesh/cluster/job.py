@@ -102,7 +102,7 @@ class Job:
         """Waits for all the other ranks, after which this one may exit."""
         if self.server:
             self.gather("the end", None)
-            self.server.exit_barrier()  # So that no rank exits while another still reads that.
+            self.server.exit_barrier()  # So that none exits while another is still in the gather.
 
 
 ONE_PROCESS = Job(ALONE)

@@ -102,23 +102,22 @@ def check_operations(job: Job) -> Finding:
 
 def _compare(case: Case, precision: str, mesh: PlacementMesh) -> str | None:
     """The reference is plain TensorFlow on the processor, in float32, from the same inputs."""
+    plain = PlacementMesh({"all": 1}, {}, [_PROCESSOR])
     with new_session() as session:
         with tf.device(mesh.devices[0]):
             tensors = run_case(case, mesh, precision, tf.as_dtype(precision))
         with tf.device(_PROCESSOR), without_xla():
-            reference = run_case(
-                case, PlacementMesh({"all": 1}, {}, [_PROCESSOR]), precision, tf.float32
-            )
+            reference = run_case(case, plain, precision, tf.float32)
         found, expected = session.run([tensors, reference])
     return _first_difference(found, expected, TOLERANCES[precision])
 
 
 def _compare_steps(mesh: PlacementMesh) -> str | None:
-    config = _small_model(1)
+    config, plain = _small_model(1), PlacementMesh({"all": 1}, {}, [_PROCESSOR])
     with new_session() as session:
         found = _take_steps(config, mesh, session)
     with new_session() as session, without_xla():
-        expected = _take_steps(config, PlacementMesh({"all": 1}, {}, [_PROCESSOR]), session)
+        expected = _take_steps(config, plain, session)
     return _first_difference(found, expected, _STEP_TOLERANCE)
 
 

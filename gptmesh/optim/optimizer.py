@@ -1,4 +1,4 @@
-"""From gradients to new weights: clip, skip what is not finite, and update at the scheduled rate."""
+"""From gradients to new weights: clip, skip what is not finite, update at the scheduled rate."""
 
 import collections
 import logging
@@ -136,7 +136,7 @@ class Optimizer:
 
     def _rounds(self) -> list[tuple[str, list[Parameter]]]:
         """The parameters that are updated together, with their rule."""
-        small = sum(math.prod(p.spec.shape) for p in self._parameters) <= ROUND_ELEMENTS
+        small = sum(p.spec.size for p in self._parameters) <= ROUND_ELEMENTS
         rounds = collections.defaultdict(list)
         for parameter in self._parameters:
             rounds[parameter.rule, small or group_of(parameter.name)].append(parameter)

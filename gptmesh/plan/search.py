@@ -27,7 +27,7 @@ PLANNED_KEYS = (
 _AMPLE_MICROBATCH_TOKENS = 4096
 # The native kernels' threads share their work out as they go, which beats replicas on a few cores.
 _CORES_PER_DEVICE = 8
-_MOST_DEVICES = 4096  # That advice goes up to.
+_MOST_DEVICES = 4096  # `how_to_fit` looks no further.
 # What a mesh axis can be used for: data, sequence, or two kinds of tensor parallelism.
 # The dimensions of one use never meet in an operation, and so can share the axis.
 _USES = {
