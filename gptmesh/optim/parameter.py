@@ -125,9 +125,10 @@ def _update(
     settings: tuple[tuple[tuple[str, Hashable], ...], ...],
 ) -> tuple[tf.Tensor, list[list[tf.Tensor | None]]]:
     results, writes = [], []
+    yields_sums = inspect.isgeneratorfunction(function)
     for arguments, own_settings in zip(members, settings, strict=True):
         values = function(step, *map(tf.convert_to_tensor, arguments), **dict(own_settings))
-        kept = _write(arguments, run_alone(values) if inspect.isgenerator(values) else values)
+        kept = _write(arguments, run_alone(values) if yields_sums else values)
         writes += [x for x in kept if isinstance(x, tf.Operation)]
         results.append([None if isinstance(x, tf.Operation) else x for x in kept])
     with tf.control_dependencies(writes):
