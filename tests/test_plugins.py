@@ -14,6 +14,7 @@ import gptmesh
 from gptmesh.config import plugins
 from gptmesh.runtime import tf
 from tests import reference_model
+from tests.families.checks import check_family
 from tests.helpers import (
     assert_all_close,
     counting_batch,
@@ -25,7 +26,6 @@ from tests.helpers import (
     train_steps,
     write_run_inputs,
 )
-from tests.interop.families.checks import check_family
 
 pytestmark = pytest.mark.usefixtures("uncompiled")
 

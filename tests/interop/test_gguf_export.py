@@ -13,8 +13,8 @@ from tokenizers import Regex, decoders, models, normalizers, pre_tokenizers
 import gptmesh
 from gptmesh.interop.gguf_tokenizer import _PRE_TOKENIZERS
 from gptmesh.interop.hf_import import open_hf_model
+from tests.families.checks import their_model
 from tests.interop import llama_cpp
-from tests.interop.families.checks import their_model
 from tests.interop.tiny_models import edit_json, refusal, save_their_model, their_logits
 
 PROMPT = "Once upon a time, in 1859"

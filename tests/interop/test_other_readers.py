@@ -13,8 +13,8 @@ import transformers
 
 import gptmesh
 from gptmesh.errors import InputError
+from tests.families.checks import their_model
 from tests.interop import llama_cpp
-from tests.interop.families.checks import their_model
 from tests.interop.tiny_models import edit_json, save_their_model, their_logits
 from tests.tokenizer.hf_folders import byte_level, random_texts, save_tokenizer, spaced, write_files
 

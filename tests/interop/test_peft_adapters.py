@@ -15,9 +15,9 @@ from gptmesh.families import built_in_families
 from gptmesh.model.weights import weight_specs
 from gptmesh.runs.sources import StoredModel, open_model
 from gptmesh.tokenizer.new_tokens import with_new_tokens
+from tests.families import checks
 from tests.helpers import snapshot_of
 from tests.interop import tiny_models
-from tests.interop.families import checks
 from tests.interop.tiny_models import TOKENS, edit_json, refusal, save_their_model, their_logits
 from tests.sizes import sized
 

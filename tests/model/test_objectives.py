@@ -13,6 +13,7 @@ from gptmesh.interop.hf_import import open_hf_model
 from gptmesh.model.weights import weight_shapes, without_adapters
 from gptmesh.runs.reference import keep_reference
 from gptmesh.steps.rows import Rows
+from tests.families.checks import their_model
 from tests.helpers import (
     assert_all_close,
     gradients,
@@ -23,7 +24,6 @@ from tests.helpers import (
     snapshot_of,
     train_steps,
 )
-from tests.interop.families.checks import their_model
 from tests.interop.tiny_models import save_their_model
 from tests.reference_model import adapted, reference_logits
 from tests.sizes import sized

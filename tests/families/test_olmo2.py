@@ -1,6 +1,6 @@
 import pytest
 
-from tests.interop.families.checks import check_family
+from tests.families.checks import check_family
 
 
 @pytest.mark.parametrize(

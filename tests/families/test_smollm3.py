@@ -1,6 +1,6 @@
 import pytest
 
-from tests.interop.families.checks import check_family
+from tests.families.checks import check_family
 
 NOPE = {"no_rope_layer_interval": 2}
 

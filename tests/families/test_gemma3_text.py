@@ -4,7 +4,7 @@ import transformers
 from gptmesh.config import Config
 from gptmesh.interop.hf_export import export_hf
 from gptmesh.interop.hf_import import open_hf_model
-from tests.interop.families.checks import (
+from tests.families.checks import (
     assert_refused_by_name,
     check_family,
     imported_values,

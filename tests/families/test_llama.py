@@ -1,6 +1,6 @@
 import pytest
 
-from tests.interop.families.checks import check_family, imported_values
+from tests.families.checks import check_family, imported_values
 
 LLAMA3 = {
     "rope_type": "llama3",

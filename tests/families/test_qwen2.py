@@ -1,6 +1,6 @@
 import pytest
 
-from tests.interop.families.checks import check_family, imported_values
+from tests.families.checks import check_family, imported_values
 
 WINDOW = {"use_sliding_window": True, "sliding_window": 5, "max_window_layers": 1}
 

@@ -4,7 +4,7 @@ from gptmesh.config import Config
 from gptmesh.errors import InputError
 from gptmesh.interop.hf_export import check_hf_export
 from gptmesh.interop.hf_import import open_hf_model
-from tests.interop.families.checks import assert_refused_by_name, check_family, their_model
+from tests.families.checks import assert_refused_by_name, check_family, their_model
 from tests.interop.tiny_models import save_their_model
 
 

@@ -1,6 +1,6 @@
 import pytest
 
-from tests.interop.families.checks import assert_refused_by_name, check_family
+from tests.families.checks import assert_refused_by_name, check_family
 
 SHAPE = {"num_key_value_heads": ..., "head_dim": ..., "num_attention_heads": 2, "hidden_size": 48}
 

@@ -1,6 +1,6 @@
 import pytest
 
-from tests.interop.families.checks import assert_refused_by_name, check_family
+from tests.families.checks import assert_refused_by_name, check_family
 
 
 @pytest.mark.parametrize(

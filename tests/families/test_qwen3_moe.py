@@ -1,6 +1,6 @@
 import pytest
 
-from tests.interop.families.checks import check_family
+from tests.families.checks import check_family
 
 EXPERTS = {"num_experts": 30, "num_experts_per_tok": 3, "moe_intermediate_size": 11}
 
