@@ -16,8 +16,7 @@ import numpy as np
 import gptmesh
 from gptmesh.cluster.job import ONE_PROCESS
 from gptmesh.config import Config
-from gptmesh.interop.lazy_weights import LazyWeights
-from gptmesh.model.weights import weight_specs
+from gptmesh.model.weights import LazyWeights, weight_specs
 from gptmesh.runs.checkpoint import Snapshot
 from gptmesh.runs.checkpoints import Checkpoints
 from gptmesh.tokenizer import load_tokenizer

@@ -1,10 +1,12 @@
 """Writes a model as one file that llama.cpp runs, a tensor at a time."""
 
+import contextlib
 import dataclasses
+import json
 import logging
 import math
-from collections.abc import Callable, Mapping
-from typing import NoReturn
+from collections.abc import Mapping
+from typing import Any, NoReturn
 
 import gguf
 import numpy as np
@@ -16,13 +18,13 @@ from gptmesh.config.nested import RotaryScaling
 from gptmesh.errors import InputError
 from gptmesh.families import families
 from gptmesh.families.family import Gguf
-from gptmesh.interop.gguf_sampling import add_sampling
 from gptmesh.interop.gguf_tokenizer import add_tokenizer
 from gptmesh.interop.hf_export import check_hf_export, exported_context, tensor_maker
 from gptmesh.interop.hf_tensors import hf_tensors
 from gptmesh.interop.safetensors_files import narrowed
 from gptmesh.model.layers.positions import Rotary
 from gptmesh.model.weights import Weights
+from gptmesh.sampling.options import other_settings, valid_defaults
 from gptmesh.tokenizer import Tokenizer
 
 logger = logging.getLogger(__name__)
@@ -32,6 +34,19 @@ _TYPES = {
     "bfloat16": (Type.BF16, gguf.LlamaFileType.MOSTLY_BF16),
     "float16": (Type.F16, gguf.LlamaFileType.MOSTLY_F16),
     "q8_0": (Type.Q8_0, gguf.LlamaFileType.MOSTLY_Q8_0),
+}
+# Our sampling options, and llama.cpp's names for them.
+_SAMPLING_NAMES = {
+    "temperature": "temp",
+    "top_k": "top_k",
+    "top_p": "top_p",
+    "repetition_penalty": "penalty_repeat",
+}
+# Settings that llama.cpp's converter copies by name, with their types.
+_COPIED: dict[str, type] = {
+    **dict.fromkeys(("min_p", "xtc_probability", "xtc_threshold", "penalty_repeat"), float),
+    **{"mirostat": int, "mirostat_tau": float, "mirostat_eta": float},
+    **{"penalty_last_n": int, "sequence": str},
 }
 
 
@@ -64,11 +79,11 @@ def export_gguf(
             writer.add_uint32(f"gptmesh.{name}", step)
     _add_sizes(writer, theirs)
     context = exported_context(config, tokenizer)
-    notes = _add_context(writer, support, theirs, context)
-    notes += add_sampling(writer, tokenizer.settings.generation_config or {}, context)
+    _add_context(writer, support, theirs, context)
+    _add_sampling(writer, tokenizer.settings.generation_config or {}, context)
     extra = _add_rope(writer, support, theirs)
     assert theirs.n_vocab is not None
-    notes += add_tokenizer(writer, tokenizer, theirs.n_vocab)
+    add_tokenizer(writer, tokenizer, theirs.n_vocab)
 
     # llama.cpp adds no offset to a norm's gain. The queries make up for its scale of the scores.
     family = dataclasses.replace(family, gain_offset=0.0)
@@ -90,26 +105,15 @@ def export_gguf(
         their_name = name if name in extra else names.get_name(name, (".weight", ".bias"))
         assert their_name
         writer.add_tensor_info(their_name, shape, np.dtype(np.float32), size, raw_dtype=kind)
-    _write(writer, list(shapes), read, dtype)
-    for note in notes:
-        logger.warning("%s", note)
-
-
-def _write(
-    writer: gguf.GGUFWriter, names: list[str], read: Callable[[str], np.ndarray], dtype: str
-) -> None:
-    try:
+    with contextlib.closing(writer):
         writer.write_header_to_file()
         writer.write_kv_data_to_file()
         writer.write_ti_data_to_file()
-        for name in names:
-            values = read(name)
-            if (own := _dtype_of(values.shape, dtype)) == "q8_0":
-                writer.write_tensor_data(gguf.quantize(np.ascontiguousarray(values), Type.Q8_0))
+        for name, shape in shapes.items():
+            if (own := _dtype_of(shape, dtype)) == "q8_0":
+                writer.write_tensor_data(gguf.quantize(np.ascontiguousarray(read(name)), Type.Q8_0))
             else:
-                writer.write_tensor_data(narrowed(name, values, own))
-    finally:
-        writer.close()
+                writer.write_tensor_data(narrowed(name, read(name), own))
 
 
 def _dtype_of(shape: tuple[int, ...], dtype: str) -> str:
@@ -145,10 +149,9 @@ def _add_sizes(writer: gguf.GGUFWriter, config: Config) -> None:
         writer.add_final_logit_softcapping(config.logit_soft_cap)
 
 
-def _add_context(writer: gguf.GGUFWriter, support: Gguf, config: Config, context: int) -> list[str]:
+def _add_context(writer: gguf.GGUFWriter, support: Gguf, config: Config, context: int) -> None:
     """Where llama.cpp has no local layers, it is right only up to the window's length."""
     is_local, window = [x == "local" for x in config.layer_attention], config.local_attention_radius
-    notes = []
     if any(is_local) and support.has_local_layers:
         layers = range(1, config.n_layer + 1)
         period = (*is_local, False).index(False) + 1
@@ -158,13 +161,13 @@ def _add_context(writer: gguf.GGUFWriter, support: Gguf, config: Config, context
         writer.add_sliding_window_pattern(period)
         writer.add_rope_freq_base_swa(config.rotary_base_local or config.rotary_base)
     elif any(is_local) and window < context:
-        notes.append(
-            f"llama.cpp ignores this model's sliding window, so the file's context is {window} "
-            f"tokens, not {context}. Do not run it with a longer one."
+        logger.warning(
+            "llama.cpp ignores this model's sliding window, so the file's context is %d tokens, "
+            "not %d. Do not run it with a longer one.",
+            *(window, context),
         )
         context = window
     writer.add_context_length(context)
-    return notes
 
 
 def _add_rope(writer: gguf.GGUFWriter, support: Gguf, config: Config) -> dict[str, np.ndarray]:
@@ -191,3 +194,29 @@ def _add_rope(writer: gguf.GGUFWriter, support: Gguf, config: Config) -> dict[st
     writer.add_rope_scaling_type(gguf.RopeScalingType(scaling.rope_type))
     writer.add_rope_scaling_factor(scaling.factor)
     return {}
+
+
+def _add_sampling(writer: gguf.GGUFWriter, generation: Mapping[str, Any], context: int) -> None:
+    """The sampling defaults in generation_config.json."""
+    defaults, left_out = valid_defaults(generation)
+    values = {
+        theirs: defaults[ours] for ours, theirs in _SAMPLING_NAMES.items() if ours in defaults
+    }
+    if values.get("penalty_repeat", 1) != 1:
+        values["penalty_last_n"] = context  # Or it would look at the last 64 tokens alone.
+    for name, kind in _COPIED.items():
+        if _is_of_kind(generation.get(name), kind):
+            values[name] = generation[name]
+        elif generation.get(name) is not None:
+            left_out.append(name)
+    for name, value in values.items():
+        getattr(writer, f"add_sampling_{name}")(value)
+    left_out += [name for name in other_settings(generation) if name not in _COPIED]
+    if names := ", ".join(map(json.dumps, left_out)):
+        logger.warning("The file cannot hold the %s of generation_config.json.", names)
+
+
+def _is_of_kind(value: Any, kind: type) -> bool:
+    if kind is str:
+        return isinstance(value, str) and bool(value)
+    return type(value) in (int, kind) and abs(value) < 2**31

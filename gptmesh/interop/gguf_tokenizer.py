@@ -6,16 +6,20 @@ matches none of its choices is refused.
 
 import contextlib
 import json
+import logging
 from collections.abc import Mapping
 from typing import Any, NoReturn
 
 import gguf
 from gguf import TokenType
 
+from gptmesh.config.messages import show
 from gptmesh.errors import InputError
 from gptmesh.tokenizer import Tokenizer
 from gptmesh.tokenizer.chat import ChatTemplate
 from gptmesh.tokenizer.end_tokens import EndTokens, exported_template
+
+logger = logging.getLogger(__name__)
 
 Step = Mapping[str, Any]  # Of a normalizer or pre-tokenizer, as tokenizer.json holds it.
 
@@ -46,8 +50,8 @@ _ALWAYS_STOP = (
 )
 
 
-def add_tokenizer(writer: gguf.GGUFWriter, tokenizer: Tokenizer, n_vocab: int) -> list[str]:
-    """Gives notes on what llama.cpp still does differently."""
+def add_tokenizer(writer: gguf.GGUFWriter, tokenizer: Tokenizer, n_vocab: int) -> None:
+    """Warns of what llama.cpp still does differently."""
     layout = json.loads(tokenizer.to_json())
     model = layout["model"]
     if model.get("type", "BPE") != "BPE":
@@ -65,13 +69,14 @@ def add_tokenizer(writer: gguf.GGUFWriter, tokenizer: Tokenizer, n_vocab: int) -
         tokens[added["id"]] = added["content"]
         types[added["id"]] = TokenType.CONTROL if added["special"] else TokenType.USER_DEFINED
     merges = [tuple(m.split(" ") if isinstance(m, str) else m) for m in model["merges"]]
+    first = _first_id_of_chats(tokenizer)
     if any(step["type"] == "ByteLevel" for step in _steps(layout["pre_tokenizer"])):
-        notes = _add_byte_level(writer, layout, merges)
+        _add_byte_level(writer, layout, merges)
     else:
-        notes = _add_sentencepiece(writer, layout, merges, tokens, types, tokenizer)
+        _add_sentencepiece(writer, layout, merges, tokens, types, first)
     writer.add_token_list(tokens)
     writer.add_token_types([int(kind) for kind in types])
-    return notes + _add_special_tokens(writer, tokenizer, tokens)
+    _add_special_tokens(writer, tokenizer, tokens, first)
 
 
 def _refuse(reason: str) -> NoReturn:
@@ -89,7 +94,7 @@ def _steps(step: Step | None) -> list[Step]:
     return [x for part in step.get("normalizers", step.get("pretokenizers")) for x in _steps(part)]
 
 
-def _add_byte_level(writer: gguf.GGUFWriter, layout: Step, merges: list[Any]) -> list[str]:
+def _add_byte_level(writer: gguf.GGUFWriter, layout: Step, merges: list[Any]) -> None:
     normalizers = [step["type"] for step in _steps(layout["normalizer"])]
     if normalizers not in ([], ["NFC"]):
         _refuse(f"normalizes text by {', '.join(normalizers)}")
@@ -104,8 +109,7 @@ def _add_byte_level(writer: gguf.GGUFWriter, layout: Step, merges: list[Any]) ->
     # llama.cpp needs one merge at least. Byte-level text never holds this character.
     writer.add_token_merges([" ".join(pair) for pair in merges or [(_SPACE, _SPACE)]])
     if normalizers:
-        return ["llama.cpp does not normalize text, so give it Unicode's composed form (NFC)."]
-    return []
+        logger.warning("llama.cpp does not normalize text, so give it composed Unicode (NFC).")
 
 
 def _split_of(step: Step) -> str | None:
@@ -124,9 +128,9 @@ def _add_sentencepiece(
     merges: list[Any],
     tokens: list[str],
     types: list[TokenType],
-    tokenizer: Tokenizer,
-) -> list[str]:
-    """Corrects `types` too."""
+    first: int | None,
+) -> None:
+    """Corrects `types` too. `first` is the id that begins a chat."""
     model, scheme = layout["model"], _prefix_scheme(layout)
     if not model.get("byte_fallback") or not _BYTES.issubset(model["vocab"]):
         _refuse("has no token for each byte")
@@ -150,16 +154,14 @@ def _add_sentencepiece(
     writer.add_tokenizer_model("llama")
     writer.add_token_scores([-float(ranks.get(token, len(merges))) for token in tokens])
     # llama.cpp puts a space before the text and after each special token, or nowhere.
-    first = _first_id_of_chats(tokenizer) if scheme == "first" else None
-    if first is not None and types[first] in (TokenType.CONTROL, TokenType.USER_DEFINED):
-        writer.add_add_space_prefix(False)
-        return ["In llama.cpp, begin a prompt with a space, unless the chat template writes it."]
+    opens_chats = first is not None and types[first] in (TokenType.CONTROL, TokenType.USER_DEFINED)
+    if scheme == "first" and opens_chats:
+        logger.warning("In llama.cpp, begin a prompt with a space, unless the template writes it.")
+        scheme = "never"
     writer.add_add_space_prefix(scheme != "never")
-    if scheme == "first":
-        return ["Unlike this model's tokenizer, llama.cpp adds a space after a special token."]
-    if scheme == "always":
-        return ["Unlike this model's tokenizer, llama.cpp adds a space before a leading space."]
-    return []
+    if scheme in ("first", "always"):
+        where = "after a special token" if scheme == "first" else "before a leading space"
+        logger.warning("Unlike this model's tokenizer, llama.cpp adds a space %s.", where)
 
 
 def _prefix_scheme(layout: Step) -> str:
@@ -184,9 +186,9 @@ def _first_id_of_chats(tokenizer: Tokenizer) -> int | None:
 
 
 def _add_special_tokens(
-    writer: gguf.GGUFWriter, tokenizer: Tokenizer, tokens: list[str]
-) -> list[str]:
-    named, notes = tokenizer.named_tokens(), []
+    writer: gguf.GGUFWriter, tokenizer: Tokenizer, tokens: list[str], first: int | None
+) -> None:
+    named = tokenizer.named_tokens()
     bos, eos = tokenizer.bos_id, tokenizer.id_of(named["eos_token"])
     if bos is None:
         bos = tokenizer.id_of(named.get("bos_token", ""))
@@ -195,23 +197,16 @@ def _add_special_tokens(
     writer.add_eos_token_id(eos)
     # llama.cpp puts BOS before every prompt or before none.
     adds_bos = tokenizer.bos_id is not None
-    if adds_bos and _first_id_of_chats(tokenizer) not in (None, bos):
+    if adds_bos and first not in (None, bos):
         adds_bos = False
-        notes.append(
-            f"In llama.cpp, begin a prompt that is no chat with {json.dumps(tokens[bos])}."
-        )
+        logger.warning("In llama.cpp, begin a prompt that is no chat with %s.", show(tokens[bos]))
     writer.add_add_bos_token(adds_bos)
     writer.add_add_eos_token(False)
     theirs = {"bos_token": tokens[bos], "eos_token": tokens[eos]}
     if template := exported_template(tokenizer, theirs):
         writer.add_chat_template(template)
-    return notes + _add_other_end_tokens(writer, EndTokens.of(tokenizer), eos, tokens)
-
-
-def _add_other_end_tokens(
-    writer: gguf.GGUFWriter, end_tokens: EndTokens, eos: int, tokens: list[str]
-) -> list[str]:
-    """GGUF has two more keys for end tokens. A turn's end comes first, then a tool call's."""
+    # GGUF has two more keys for end tokens. A turn's end comes first, then a tool call's.
+    end_tokens = EndTokens.of(tokenizer)
     setters = [writer.add_eom_token_id, writer.add_eot_token_id]
     if end_tokens.of_turns:
         setters.pop()(end_tokens.of_turns[0])
@@ -223,5 +218,4 @@ def _add_other_end_tokens(
     for add, token in zip(setters, others, strict=False):
         add(token)
     if left_out := ", ".join(json.dumps(tokens[token]) for token in others[len(setters) :]):
-        return [f"llama.cpp does not stop at {left_out}: a GGUF file holds no more end tokens."]
-    return []
+        logger.warning("llama.cpp does not stop at %s: GGUF holds no more end tokens.", left_out)

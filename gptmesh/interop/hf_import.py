@@ -13,8 +13,7 @@ from gptmesh.config.messages import show
 from gptmesh.errors import InputError
 from gptmesh.interop.hf_config import as_it_was_exported, from_hf_config
 from gptmesh.interop.hf_source import ModelSource
-from gptmesh.interop.hf_tensors import HfTensor, head_name, hf_tensors, value_change
-from gptmesh.interop.lazy_weights import LazyWeights
+from gptmesh.interop.hf_tensors import HfTensor, hf_tensors, value_change
 from gptmesh.interop.safetensors_files import (
     FLOAT_TYPES,
     INDEX_FILE,
@@ -22,9 +21,10 @@ from gptmesh.interop.safetensors_files import (
     TensorFiles,
     shard_names,
 )
-from gptmesh.model.weights import Weights, weight_shapes
+from gptmesh.model.weights import LazyWeights, Weights, weight_shapes
 from gptmesh.tokenizer import Tokenizer
-from gptmesh.tokenizer.hf_files import Locate
+from gptmesh.tokenizer.hf_files import Locate, read_hf_tokenizer
+from gptmesh.tokenizer.loading import naming
 
 # Older files store each layer's causal mask, or its rotary frequencies, beside its weights.
 _CONSTANT = re.compile(r".*\.((attn|attention)\.(masked_)?bias|rotary_emb\.inv_freq)")
@@ -40,24 +40,35 @@ class Pretrained:
 
 
 def open_hf_model(
-    model: str | ModelSource, tokenizer_files: Locate | None = None, grown_vocab: int = 0
+    source: ModelSource, tokenizer_files: Locate | None = None, grown_vocab: int = 0
 ) -> Pretrained:
     """Checks the model's config, tokenizer and tensor shapes. Weights are read on demand.
 
     With adapters that have added tokens, the tokenizer may have up to `grown_vocab` ids.
     """
-    source = ModelSource(model) if isinstance(model, str) else model
     settings = read_json_object(source.config_path)
     family, theirs = from_hf_config(settings, source.config_path)
     # The tokenizer comes first, so that a model that we cannot use is not downloaded.
     assert theirs.n_vocab is not None
-    tokenizer = source.tokenizer(max(theirs.n_vocab, grown_vocab), theirs.n_ctx, tokenizer_files)
+    n_vocab, locate = max(theirs.n_vocab, grown_vocab), tokenizer_files or source.fetch
+    with naming(source.name):
+        tokenizer = read_hf_tokenizer(locate, n_vocab=n_vocab, n_ctx=theirs.n_ctx)
+    if tokenizer.n_vocab > n_vocab:
+        raise InputError(
+            f"{source.name}: its tokenizer has {tokenizer.n_vocab} ids, but the model only "
+            f"{n_vocab}. Use the tokenizer that the model was trained with."
+        )
+    if tokenizer.n_put_before > 1:
+        raise InputError(
+            f"{source.name}: its tokenizer puts {tokenizer.n_put_before} tokens before each "
+            "text, and gptmesh can put only one. Use another model."
+        )
     tensors, files = hf_tensors(family, theirs), TensorFiles(_weight_files(source))
-    stored_names = _match_tensors(tensors, files, family.prefix, head_name(family), source.name)
+    stored = _match_tensors(tensors, files, family.prefix, f"{family.head}.weight", source.name)
     holders = collections.defaultdict(list)  # One tensor for a weight, or one for each expert.
     for name, tensor in tensors.items():
         for part in tensor.parts:
-            holders[part.weight].append((tensor, part, stored_names[name]))
+            holders[part.weight].append((tensor, part, stored[name]))
     config = as_it_was_exported(theirs, settings)
 
     def load(weight: str) -> np.ndarray:
@@ -81,19 +92,11 @@ def open_hf_model(
 def _weight_files(source: ModelSource) -> list[str]:
     if single := source.fetch(SINGLE_FILE):
         return [single]
-    index = source.fetch(INDEX_FILE)
-    if index is None:
-        raise source.missing(
-            SINGLE_FILE,
-            "Pickled weights (pytorch_model.bin) are never loaded: convert them to safetensors.",
-        )
-    paths = []
-    for name in shard_names(index):
-        path = source.fetch(name)
-        if path is None:
-            raise source.missing(name, "Its index names that file: fetch the model again.")
-        paths.append(path)
-    return paths
+    if not (index := source.fetch(INDEX_FILE)):
+        advice = "Pickles (pytorch_model.bin) are never loaded: convert them to safetensors."
+        raise source.missing(SINGLE_FILE, advice)
+    advice = "Its index names that file: fetch the model again."
+    return [source.require(name, advice) for name in shard_names(index)]
 
 
 def _match_tensors(

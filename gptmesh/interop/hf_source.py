@@ -1,39 +1,28 @@
-"""A Hugging Face model's files, in a local folder or fetched one by one from the hub."""
+"""A Hugging Face model or its adapters, in a local folder or on the hub."""
 
 import functools
 import os
-from pathlib import Path
 
 from gptmesh import storage
 from gptmesh.config import read_json_object
 from gptmesh.errors import InputError
-from gptmesh.hub import HubModel
 from gptmesh.interop.safetensors_files import INDEX_FILE, SINGLE_FILE
-from gptmesh.tokenizer import Tokenizer
-from gptmesh.tokenizer.hf_files import Locate, read_hf_tokenizer
-from gptmesh.tokenizer.loading import require_known_to_lack
+from gptmesh.tokenizer.hf_files import Locate
+from gptmesh.tokenizer.loading import ModelFiles
 
 ADAPTER_CONFIG = "adapter_config.json"
 
 
-class ModelSource:
-    """`folder` holds the config, and every file for which `fetch` has returned a path."""
-
-    def __init__(self, name_or_folder: str) -> None:
-        self.name = self.folder = name_or_folder
-        self._commit: str | None = None
-        self._hub = HubModel(self.name, "no such folder")
-        if storage.is_remote(self.name):
-            raise InputError(f"{self.name}: is remote. Copy the model to a local folder first.")
-        self._is_local = os.path.exists(self.name)
-        config_path = self.fetch("config.json") or self.fetch(ADAPTER_CONFIG)
-        if config_path is None:
+class ModelSource(ModelFiles):
+    def __init__(self, name: str) -> None:
+        if storage.is_remote(name):
+            raise InputError(f"{name}: is remote. Copy the model to a local folder first.")
+        super().__init__(name)
+        if not (path := self.fetch("config.json") or self.fetch(ADAPTER_CONFIG)):
             raise self.missing("config.json", "Give a Hugging Face model's name or folder.")
-        self.config_path = config_path
-        if not self._is_local:
-            self.folder = os.path.dirname(config_path)
-            # The cache names a snapshot after its commit. Keep to it, even if the branch moves.
-            self._commit = os.path.basename(self.folder)
+        self.config_path = path
+        # The cache names a snapshot after its commit. Keep to it, even if the branch moves.
+        self._commit = os.path.basename(os.path.dirname(path))
 
     @functools.cached_property
     def adapter_config_path(self) -> str | None:
@@ -77,44 +66,3 @@ class ModelSource:
             return own or base.fetch(file)
 
         return locate
-
-    def fetch(self, file: str) -> str | None:
-        """The local path of one of the model's files; None if it is not to be had."""
-        if self._is_local:
-            path = os.path.join(self.folder, file)
-            return path if os.path.isfile(path) else None
-        return self._hub.fetch(file, self._commit)
-
-    def tokenizer(self, n_vocab: int, n_ctx: int, files: Locate | None = None) -> Tokenizer:
-        """The tokenizer of a model of that size, with all that an export writes back."""
-        fetch = functools.cache(files or self.fetch)
-        if not (fetch("tokenizer.json") or (fetch("vocab.json") and fetch("merges.txt"))):
-            raise self.missing("tokenizer.json", "Save the model's tokenizer beside its weights.")
-        try:
-            tokenizer = read_hf_tokenizer(fetch, n_vocab=n_vocab, n_ctx=n_ctx)
-        except InputError as error:
-            is_named = str(error).startswith((self.name, self.folder))
-            raise InputError(str(error) if is_named else f"{self.name}: {error}") from None
-        if tokenizer.n_vocab > n_vocab:
-            raise InputError(
-                f"{self.name}: its tokenizer has {tokenizer.n_vocab} ids, but the model only "
-                f"{n_vocab}. Use the tokenizer that the model was trained with."
-            )
-        if not fetch("tokenizer_config.json") and self._hub.trouble:
-            cache = Path(self.folder).parents[2]  # Above the model and its snapshots.
-            require_known_to_lack(self.name, "tokenizer_config.json", self._hub.trouble, cache)
-        if tokenizer.n_put_before > 1:
-            raise InputError(
-                f"{self.name}: its tokenizer puts {tokenizer.n_put_before} tokens before each "
-                "text, and gptmesh can put only one. Use another model."
-            )
-        return tokenizer
-
-    def missing(self, files: str, advice: str) -> InputError:
-        """The error for needed files that `fetch` did not find."""
-        if self._hub.trouble:
-            return InputError(
-                f"{self.name}: is not a local folder, its {files} is not in the cache, and the "
-                f"Hugging Face hub {self._hub.trouble}. Check the name and the network."
-            )
-        return InputError(f"{self.name}: has no {files}. {advice}")

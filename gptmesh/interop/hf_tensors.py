@@ -43,10 +43,8 @@ class HfTensor:
     def join(self, arrays: list[np.ndarray]) -> np.ndarray:
         rows = self.parts[0].shape[:-1]
         grouped = [array.reshape(*rows, self.groups, -1) for array in arrays]
-        joined = (np.concatenate(grouped, -1) if len(grouped) > 1 else grouped[0]).reshape(
-            *rows, -1
-        )
-        return joined.T if self.transposed else joined
+        joined = np.concatenate(grouped, -1) if len(grouped) > 1 else grouped[0]
+        return joined.reshape(*rows, -1).T if self.transposed else joined.reshape(*rows, -1)
 
     def take(self, part: Part, tensor: np.ndarray) -> np.ndarray:
         joined = tensor.T if self.transposed else tensor
@@ -55,10 +53,6 @@ class HfTensor:
         splits = list(itertools.accumulate(x.shape[-1] // self.groups for x in self.parts))
         pieces = np.split(joined.reshape(*part.shape[:-1], self.groups, -1), splits, -1)
         return pieces[self.parts.index(part)].reshape(part.shape)
-
-
-def head_name(family: Family) -> str:
-    return f"{family.head}.weight"
 
 
 def hf_tensors(family: Family, theirs: Config) -> dict[str, HfTensor]:
@@ -84,7 +78,7 @@ def hf_tensors(family: Family, theirs: Config) -> dict[str, HfTensor]:
 def _their_name(family: Family, path: str, source: str) -> tuple[str, str]:
     """The key of a weight in the family's table of names, and the name of its tensor."""
     if path == "head":
-        return path, head_name(family)
+        return path, f"{family.head}.weight"
     match = re.fullmatch(rf"(?:h(\d+)/)?(.+?)(?:/({'|'.join(_ROLES)}))?", path)
     assert match
     index, layer, role = match.groups()

@@ -2,6 +2,9 @@
 
 Where a family joins q, k and v in one matrix, PEFT has one adapter for it and we have three. Going
 in, they share its A. Going out, their A's are stacked and their B's lie along a diagonal.
+
+Of the token tables, PEFT stores the trained values, where we store the change. AutoPeftModel grows
+the base's tables to fit the tokenizer.
 """
 
 import logging
@@ -22,20 +25,24 @@ from gptmesh.interop.hf_export import exported_context
 from gptmesh.interop.hf_import import Pretrained, open_hf_model
 from gptmesh.interop.hf_source import ADAPTER_CONFIG, ModelSource
 from gptmesh.interop.hf_tensors import HfTensor, Part, hf_tensors, value_change
-from gptmesh.interop.lazy_weights import LazyWeights
-from gptmesh.interop.peft_tables import ROWS, WHOLE, StoredTables, exported_tables, is_named_by
 from gptmesh.interop.safetensors_files import FLOAT_TYPES, TensorFiles, write_tensor_file
-from gptmesh.model.adapters import other_base_weight
+from gptmesh.model.adapters import merge_adapters, other_base_weight
 from gptmesh.model.decoder import decoder_of
 from gptmesh.model.layers.linear import Linear
-from gptmesh.model.new_rows import TABLES, GrownWeights
-from gptmesh.model.weights import Weights, weight_specs, without_adapters
+from gptmesh.model.new_rows import TABLES, GrownWeights, read_rows
+from gptmesh.model.weights import LazyWeights, Weights, weight_specs, without_adapters
 from gptmesh.tokenizer import Tokenizer
 from gptmesh.tokenizer.hf_files import write_hf_tokenizer
 
 logger = logging.getLogger(__name__)
 
 ADAPTER_FILE = "adapter_model.safetensors"
+ROWS, WHOLE = "trainable_token_indices", "modules_to_save"
+_HEAD = "lm_head"  # In every family since transformers 5, whatever its files call it.
+_TABLE_TENSORS = {
+    ROWS: "base_model.model.{}.token_adapter.trainable_tokens_delta",
+    WHOLE: "base_model.model.{}.weight",
+}
 # Settings that are read here, that the tensors' names repeat, or that change no result. Any other
 # must be off, so that one which PEFT adds later is refused too.
 _UNDERSTOOD = (
@@ -90,13 +97,11 @@ def open_adapters(source: ModelSource) -> Pretrained:
     if settings.get("use_rslora"):
         alpha *= math.sqrt(rank)  # rsLoRA divides by the rank's square root, not by the rank.
     base = source.base()
-    if not (path := source.fetch(ADAPTER_FILE)):
-        raise source.missing(ADAPTER_FILE, "Pickled adapters are never loaded: convert them.")
-    files, of_base = TensorFiles([path]), read_json_object(base.config_path)
-    tables = StoredTables(settings, files, *from_hf_config(of_base, base.config_path))
+    path = source.require(ADAPTER_FILE, "Pickled adapters are never loaded: convert them.")
+    family, theirs = from_hf_config(read_json_object(base.config_path), base.config_path)
+    tables = _StoredTables(settings, files := TensorFiles([path]), family, theirs)
     pretrained = open_hf_model(base, source.tokenizer_files(base), tables.n_vocab)
     plain = Config.from_dict(pretrained.values, base.name)
-    family, theirs = choose_family(plain)
     modules, frozen = _modules(family, theirs), GrownWeights(pretrained.weights, tables.n_vocab, {})
     stored = _match_modules(files, modules, settings, path, tables.names)
     holders = {
@@ -105,16 +110,15 @@ def open_adapters(source: ModelSource) -> Pretrained:
         for part in modules[module].parts
         for half in ("lora_a", "lora_b")
     }
-    values = (
-        pretrained.values
-        | tables.values
-        | {
-            "lora_rank": rank,
-            "lora_alpha": alpha,
-            "lora_targets": sorted({name.split("/")[-2] for name in holders}),
-            "init_from": base.name,
-        }
-    )
+    values = pretrained.values | {
+        "init_from": base.name,
+        "n_vocab": tables.n_vocab,
+        "lora_rank": rank,
+        "lora_alpha": alpha,
+        "lora_targets": sorted({name.split("/")[-2] for name in holders}),
+        "lora_token_ids": tables.ids,
+        "train_embeddings": tables.are_whole,
+    }
     shapes = {name: spec.shape for name, spec in weight_specs(Config.from_dict(values)).items()}
 
     def load(name: str) -> np.ndarray:
@@ -157,7 +161,7 @@ def _match_modules(
     expected: dict[str, tuple[int, ...]] = {}
     for module, tensor in modules.items():
         shapes = _their_shapes(module, tensor, settings.get("r"))
-        listed = not isinstance(targets, list) or any(is_named_by(module, x) for x in targets)
+        listed = not isinstance(targets, list) or any(_is_named_by(module, x) for x in targets)
         if listed and not files.shapes.keys().isdisjoint(shapes):
             found.append(module)
             expected |= shapes
@@ -178,7 +182,7 @@ def _match_modules(
 
 
 def export_peft(
-    config: Config, weights: Weights, tokenizer: Tokenizer, output: str, dtype: str = "float32"
+    config: Config, weights: Weights, tokenizer: Tokenizer, output: str, dtype: str
 ) -> Family:
     """Gives the base's family."""
     base = _require_base(config, weights, tokenizer)
@@ -192,29 +196,22 @@ def export_peft(
     # All get the rank that the joined ones need, since few servers read PEFT's `rank_pattern`.
     own_rank, most_parts = config.lora_rank, max(len(x.parts) for x in modules.values())
     rank, alpha = own_rank * most_parts, (config.lora_alpha or own_rank) * most_parts
-    shapes = {module: _their_shapes(module, x, rank) for module, x in modules.items()}
-    holders = {name: modules[module] for module in modules for name in shapes[module]}
-
-    of_tables, tables = exported_tables(config, weights, family, theirs)
-
-    def make(name: str) -> np.ndarray:
-        if name in tables:
-            return tables[name]
-        tensor = holders[name]
+    tensors: dict[str, np.ndarray] = {}
+    for module, tensor in modules.items():
         a = np.zeros((rank, tensor.parts[0].shape[0]), np.float32)
         b = [np.zeros((rank, part.shape[1]), np.float32) for part in tensor.parts]
         for i, part in enumerate(tensor.parts):
             if _our_name(part, "lora_a") in specs:
                 rows = slice(i * own_rank, (i + 1) * own_rank)
                 down, up = (weights.read(_our_name(part, x)) for x in ("lora_a", "lora_b"))
-                factor, _ = value_change(family, base, theirs, part.weight)
                 a[rows], b[i][rows] = down.reshape(-1, own_rank).T, up.reshape(own_rank, -1)
-                b[i] *= factor
-        return a if ".lora_A." in name else _as_b(tensor, rank).join(b)
-
-    all_shapes = {name: shape for pair in shapes.values() for name, shape in pair.items()}
-    all_shapes |= {name: values.shape for name, values in tables.items()}
-    write_tensor_file(storage.join(output, ADAPTER_FILE), all_shapes, make, dtype)
+                b[i] *= value_change(family, base, theirs, part.weight)[0]
+        name_of_a, name_of_b = _their_shapes(module, tensor, rank)
+        tensors |= {name_of_a: a, name_of_b: _as_b(tensor, rank).join(b)}
+    of_tables, tables = _exported_tables(config, weights, family, theirs)
+    tensors |= tables
+    shapes = {name: values.shape for name, values in tensors.items()}
+    write_tensor_file(storage.join(output, ADAPTER_FILE), shapes, tensors.__getitem__, dtype)
     write_hf_tokenizer(output, tokenizer, family, exported_context(config, tokenizer))
     settings: dict[str, Any] = {
         "peft_type": "LORA",
@@ -234,13 +231,12 @@ def export_peft(
 
 def _targets(modules: list[str], tensors: list[str]) -> list[str]:
     """The shortest endings of the modules' names that match no other module."""
-    others = [name.removesuffix(".weight") for name in tensors]
-    others = [name for name in others if name not in modules]
+    others = {name.removesuffix(".weight") for name in tensors}.difference(modules)
 
     def ending(module: str) -> str:
         words = module.split(".")
         endings = (".".join(words[-count:]) for count in range(1, len(words) + 1))
-        return next(x for x in endings if not any(is_named_by(name, x) for name in others))
+        return next(x for x in endings if not any(_is_named_by(name, x) for name in others))
 
     return sorted(set(map(ending, modules)))
 
@@ -283,3 +279,90 @@ def _require_base(config: Config, weights: Weights, tokenizer: Tokenizer) -> Con
             list(tokenizer.eos_ids),
         )
     return base
+
+
+def _is_named_by(module: str, ending: Any) -> bool:
+    """PEFT's settings name a module by the last parts of its dotted path."""
+    return f".{module}".endswith(f".{ending}")
+
+
+def _table_modules(family: Family, theirs: Config, key: str) -> dict[str, str]:
+    """Our table for each of their modules. PEFT ties rows by itself, but not whole tables."""
+    modules = {next(iter(hf_tensors(family, theirs))).removesuffix(".weight"): "wte"}
+    if theirs.no_weight_tie or key == WHOLE:
+        modules[_HEAD] = "head" if theirs.no_weight_tie else "wte"
+    return modules
+
+
+def _exported_tables(
+    config: Config, weights: Weights, family: Family, theirs: Config
+) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
+    """The settings, and the tensors."""
+    merged, ids = merge_adapters(config, weights)[1], config.lora_token_ids
+    key = WHOLE if config.train_embeddings else ROWS
+    if key == ROWS and not ids:
+        return {}, {}
+    modules = _table_modules(family, theirs, key)
+    values = {
+        table: merged.read(table) if key == WHOLE else read_rows(merged, table, ids)
+        for table in set(modules.values())
+    }
+    setting = list(modules) if key == WHOLE else dict.fromkeys(modules, ids)
+    return {key: setting}, {
+        _TABLE_TENSORS[key].format(x): values[table] for x, table in modules.items()
+    }
+
+
+class _StoredTables:
+    """What a PEFT folder holds of the token tables: `names` are its tensors, and `ids` its rows."""
+
+    def __init__(self, settings: HfConfig, files: TensorFiles, family: Family, theirs: Config):
+        assert theirs.n_vocab is not None
+        self._files, self.are_whole = files, bool(settings.raw(WHOLE))
+        key = WHOLE if self.are_whole else ROWS
+        modules = _table_modules(family, theirs, key)
+        found = _trained_tables(settings, list(modules))
+        self.names = [_TABLE_TENSORS[key].format(module) for module in found]
+        self.ids = sorted({i for ids in found.values() for i in ids})
+        sizes = [n for name in self.names for n in files.shapes.get(name, ())[:1] if self.are_whole]
+        self.n_vocab = max([theirs.n_vocab, *sizes, *(i + 1 for i in self.ids)])
+        self._stored: dict[str, tuple[str, list[int]]] = {}  # By our table: a tensor, and its ids.
+        for name, (module, ids) in zip(self.names, found.items(), strict=True):
+            shape = (self.n_vocab if self.are_whole else len(ids), theirs.n_embd)
+            if files.shapes.get(name) != shape or files.dtypes[name] not in FLOAT_TYPES:
+                settings.refuse(key, f'{show(shape)} floats in "{name}"')
+            first, _ = self._stored.setdefault(modules[module], (name, ids))
+            if first != name and not np.array_equal(files.read(first), files.read(name)):
+                settings.refuse(key, "tied tables that are still equal")
+        n_new = min(sum(i >= theirs.n_vocab for i in found.get(x, ())) for x in modules)
+        if not self.are_whole and n_new < self.n_vocab - theirs.n_vocab:
+            settings.refuse(key, "a row in each table for every id that the base lacks")
+
+    def change(self, table: str, base: Weights) -> np.ndarray:
+        name, ids = self._stored.get(table, ("", []))
+        if self.are_whole:
+            return np.asarray(self._files.read(name).astype(np.float32) - base.read(table))
+        change = np.zeros((len(self.ids), base.shapes[table][1]), np.float32)
+        if ids:
+            values = self._files.read(name).astype(np.float32)
+            change[np.searchsorted(self.ids, ids)] = values - read_rows(base, table, ids)
+        return change
+
+
+def _trained_tables(settings: HfConfig, modules: list[str]) -> dict[str, list[int]]:
+    """The modules that the settings name, each with its rows' ids. A whole table has none."""
+
+    def module(ending: Any) -> str:
+        return next((x for x in modules if _is_named_by(x, ending)), "")
+
+    rows = settings.raw(ROWS) or {}
+    if whole := settings.raw(WHOLE):
+        if rows or not isinstance(whole, list) or set(map(module, whole)) != set(modules):
+            settings.refuse(WHOLE, f'both token tables there, and no "{ROWS}"')
+        return {name: [] for name in modules}
+    found = {module(x): rows[x] for x in rows} if isinstance(rows, dict) else {modules[0]: rows}
+    for name, ids in found.items():
+        are_ids = isinstance(ids, list) and all(type(i) is int and i >= 0 for i in ids)
+        if not name or not are_ids or len(set(ids)) < len(ids):
+            settings.refuse(ROWS, f"distinct ids for {' and '.join(modules)}")
+    return found

@@ -83,8 +83,6 @@ class TensorFiles:
 
 @contextlib.contextmanager
 def _open(path: str) -> Iterator[Any]:
-    if not os.path.isfile(path):
-        raise InputError(f"{path}: this weights file is missing. Fetch the model again.")
     try:
         with safetensors.safe_open(path, framework="numpy") as file:
             yield file
@@ -105,19 +103,21 @@ def write_tensors(
     shapes: Mapping[str, Shape],
     make: Callable[[str], np.ndarray],
     shard_bytes: int,
-    dtype: str = "float32",
+    dtype: str,
 ) -> None:
     """Writes tensors, holding one at a time. One larger than a shard gets its own."""
-    sizes = {name: _size(shape, dtype) for name, shape in shapes.items()}
-    shards = _pack(sizes, shard_bytes)
-    files: dict[str, str] = {}
-    for number, names in enumerate(shards, 1):
-        file = f"model-{number:05}-of-{len(shards):05}.safetensors"
-        path = storage.join(folder, file if len(shards) > 1 else SINGLE_FILE)
-        write_tensor_file(path, {name: shapes[name] for name in names}, make, dtype)
-        files |= dict.fromkeys(names, file)
-    if len(shards) > 1:
-        index = {"metadata": {"total_size": sum(sizes.values())}, "weight_map": files}
+    from huggingface_hub import split_state_dict_into_shards_factory
+
+    split = split_state_dict_into_shards_factory(
+        dict(shapes),
+        get_storage_size=lambda shape: _size(shape, dtype),
+        filename_pattern="model{suffix}.safetensors",
+        max_shard_size=shard_bytes,
+    )
+    for file, names in split.filename_to_tensors.items():
+        write_tensor_file(storage.join(folder, file), {x: shapes[x] for x in names}, make, dtype)
+    if split.is_sharded:
+        index = {"metadata": split.metadata, "weight_map": split.tensor_to_filename}
         storage.write_json(storage.join(folder, INDEX_FILE), index)
 
 
@@ -154,14 +154,10 @@ def _size(shape: Shape, dtype: str) -> int:
 def _header(shapes: Mapping[str, Shape], dtype: str) -> bytes:
     """Written here because the library takes a file's tensors only all at once."""
     entries: dict[str, Any] = {"__metadata__": {"format": "pt"}}
-    end = 0
+    code, end = _WRITTEN_TYPES[dtype][0], 0
     for name, shape in shapes.items():
         start, end = end, end + _size(shape, dtype)
-        entries[name] = {
-            "dtype": _WRITTEN_TYPES[dtype][0],
-            "shape": shape,
-            "data_offsets": [start, end],
-        }
+        entries[name] = {"dtype": code, "shape": shape, "data_offsets": [start, end]}
     text = json.dumps(entries, separators=(",", ":")).encode()
     text += b" " * (-len(text) % 8)  # Aligns the values, for readers that map the file.
     return struct.pack("<Q", len(text)) + text
@@ -172,15 +168,3 @@ def _write_values(output: IO[bytes], name: str, tensor: np.ndarray, dtype: str) 
     height = math.ceil(_BAND_ELEMENTS / math.prod(tensor.shape[1:]))
     for top in range(0, len(tensor), height):
         output.write(narrowed(name, tensor[top : top + height], dtype).ravel().view(np.uint8).data)
-
-
-def _pack(sizes: Mapping[str, int], limit: int) -> list[list[str]]:
-    shards: list[list[str]] = []
-    room = 0
-    for name, size in sizes.items():
-        if size > room:
-            shards.append([])
-            room = limit
-        shards[-1].append(name)
-        room -= size
-    return shards

@@ -1,4 +1,4 @@
-"""Folding LoRA adapters, and trained rows of tokens, into the weights that they stand beside."""
+"""LoRA adapters and trained rows of tokens: merging them into their base, and stacking them."""
 
 import numpy as np
 
@@ -6,8 +6,16 @@ from gptmesh.config import Config
 from gptmesh.model.decoder import decoder_of
 from gptmesh.model.layers.linear import Linear
 from gptmesh.model.layers.tables import TokenTable
-from gptmesh.model.new_rows import TABLES, GrownWeights
-from gptmesh.model.weights import Region, Weights, weight_shapes, whole, without_adapters
+from gptmesh.model.new_rows import TABLES, GrownWeights, read_rows
+from gptmesh.model.weights import (
+    LazyWeights,
+    Region,
+    Weights,
+    weight_shapes,
+    weight_specs,
+    whole,
+    without_adapters,
+)
 
 
 class _MergedWeights:
@@ -53,10 +61,8 @@ def other_base_weight(
     `slack` is the share of a weight's largest element by which they may differ, unless rounded.
     """
     assert config.n_vocab is not None
-    grown, slack = (
-        GrownWeights(base, config.n_vocab, {}),
-        1 / 127 if config.rounds_weights else slack,
-    )
+    grown = GrownWeights(base, config.n_vocab, {})
+    slack = 1 / 127 if config.rounds_weights else slack
     for name, shape in weight_shapes(config).items():
         held = grown.shapes.get(name, ())
         if held[1:] != shape[1:] or held < shape:  # The context may have been shortened.
@@ -70,3 +76,44 @@ def other_base_weight(
         if distance.max() > slack * np.abs(theirs).max():
             return name
     return None
+
+
+def stack_adapters(
+    lower: Config, lower_weights: Weights, upper: Config, upper_weights: Weights
+) -> tuple[Config, Weights]:
+    """Two runs' adapters as one, where the upper was trained on the lower's merged weights."""
+    targets = lower.lora_targets and upper.lora_targets
+    config = upper.replace(
+        init_from=lower.init_from,
+        lora_rank=lower.lora_rank + upper.lora_rank,
+        lora_alpha=None,
+        lora_targets=targets and sorted({*(lower.lora_targets or ()), *targets}),
+        lora_token_ids=[*lower.lora_token_ids, *upper.lora_token_ids],
+        train_embeddings=lower.train_embeddings or upper.train_embeddings,
+        weight_dtype=lower.weight_dtype if lower.rounds_weights else upper.weight_dtype,
+    )
+    assert config.n_vocab is not None
+    shapes = {name: spec.shape for name, spec in weight_specs(config).items()}
+    base = GrownWeights(lower_weights, config.n_vocab, {})
+    final = merge_adapters(upper, upper_weights)[1]
+
+    def share(name: str, axis: int, run: Config, weights: Weights) -> np.ndarray:
+        """One run's part of A or B, whose rank is at `axis`. Its scale goes into its B."""
+        shape = list(shapes[name])
+        shape[axis] = rank = run.lora_rank
+        part = weights.read(name) if name in weights.shapes else np.zeros(shape, np.float32)
+        return part * np.float32((run.lora_alpha or rank) / rank if name.endswith("b") else 1)
+
+    def load(name: str) -> np.ndarray:
+        if name.endswith(("/lora_a", "/lora_b")):
+            axis = 0 if name.endswith("b") else -1
+            runs = (lower, lower_weights), (upper, upper_weights)
+            return np.concatenate([share(name, axis, *run) for run in runs], axis)
+        if name in TABLES or (table := name.removesuffix("_change")) not in TABLES:
+            return base.read(name)
+        if config.train_embeddings:
+            return np.asarray(final.read(table) - base.read(table))
+        ids = config.lora_token_ids
+        return np.asarray(read_rows(final, table, ids) - read_rows(base, table, ids))
+
+    return config, LazyWeights(shapes, load)

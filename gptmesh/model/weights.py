@@ -1,6 +1,7 @@
 """A model's weights by name, and how any store of them is read. Needs no TensorFlow."""
 
-from collections.abc import Mapping
+import functools
+from collections.abc import Callable, Mapping
 from typing import Protocol
 
 import numpy as np
@@ -19,6 +20,20 @@ class Weights(Protocol):
 
     def read(self, name: str, region: Region | None = None) -> np.ndarray:
         """One array, or the part of it under `region`: a slice with both bounds per axis."""
+
+
+class LazyWeights:
+    """`load` gives a weight's elements in our order, in any shape and floating type."""
+
+    def __init__(self, shapes: Mapping[str, Shape], load: Callable[[str], np.ndarray]) -> None:
+        self.shapes = shapes
+        # The devices of a mesh ask for one weight's slices in a row.
+        self._load = functools.lru_cache(maxsize=1)(load)
+
+    def read(self, name: str, region: Region | None = None) -> np.ndarray:
+        values = self._load(name).reshape(self.shapes[name])
+        # Keep the stored memory order, since packing would transpose a matrix back.
+        return np.array(values[region or ...], np.float32)
 
 
 def weight_specs(config: Config) -> Mapping[str, WeightSpec]:

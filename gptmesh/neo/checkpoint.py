@@ -13,8 +13,7 @@ from gptmesh.config import KEYS, SHAPE_KEYS, Config, read_config_values
 from gptmesh.config.messages import show
 from gptmesh.data.datasets import find_dataset, find_description
 from gptmesh.errors import InputError, option, setting
-from gptmesh.interop.lazy_weights import LazyWeights
-from gptmesh.model.weights import Shape, weight_shapes
+from gptmesh.model.weights import LazyWeights, Shape, weight_shapes
 from gptmesh.neo import DEFAULTS
 from gptmesh.publishing import require_empty
 from gptmesh.runs.checkpoint import Snapshot

@@ -24,10 +24,9 @@ from gptmesh.config import (
 )
 from gptmesh.errors import InputError, option
 from gptmesh.interop.formats import export
-from gptmesh.model.adapters import merge_adapters, other_base_weight
+from gptmesh.model.adapters import merge_adapters, other_base_weight, stack_adapters
 from gptmesh.model.initial import InitialWeights
 from gptmesh.model.new_rows import with_new_rows
-from gptmesh.model.stacking import stack_adapters
 from gptmesh.model.weights import Weights, weight_specs
 from gptmesh.runs.checkpoint import Checkpoint, Snapshot
 from gptmesh.runs.checkpoints import Checkpoints

@@ -1,5 +1,6 @@
 """Conversations to ids under a model's chat template, to be answered or to be trained on."""
 
+import contextlib
 import functools
 import itertools
 import logging
@@ -10,10 +11,16 @@ from typing import Any, NamedTuple
 
 from gptmesh.errors import InputError, setting
 from gptmesh.tokenizer import jinja_sandbox
-from gptmesh.tokenizer.framing import ANSWER, FOLLOW_UP, PROBE, Framing, find_framing
+from gptmesh.tokenizer.framing import (
+    ANSWER,
+    FOLLOW_UP,
+    PROBE,
+    Framing,
+    find_framing,
+    template_error,
+)
 from gptmesh.tokenizer.messages import Message, Tools, normalized, normalized_tools
-from gptmesh.tokenizer.offsets import WHOLE_CHARACTERS, encode_pair, ids_of
-from gptmesh.tokenizer.span_ids import Ids, Marked, encode_examples
+from gptmesh.tokenizer.span_ids import Marked, encode_examples
 from gptmesh.tokenizer.special_tokens import Markers
 from gptmesh.tokenizer.tokenizer import Tokenizer
 
@@ -109,7 +116,7 @@ class ChatTemplate:
             Conversation(normalized(messages), [], normalized_tools(tools), variables)
         )
         text = self._run(given.messages, given.tools, add_generation_prompt, given.variables)
-        return list(ids_of(self._markers.with_placeholders(text), self._encode).tolist())
+        return list(*self._markers.encoder.ids([self._markers.with_placeholders(text)]))
 
     def encode_for_training(self, conversations: Sequence[Conversation]) -> list[list[Marked]]:
         """Each conversation's training examples.
@@ -122,13 +129,11 @@ class ChatTemplate:
         ]
         cut = self._ask(jobs)
         texts = [[*map(self._markers.with_placeholders, example)] for own in cut for example in own]
-        encoded = iter(encode_examples(texts, self._markers.pattern, self._encode_all))
+        encoded = iter(encode_examples(texts, self._markers))
         records = [[x for some in itertools.islice(encoded, len(own)) for x in some] for own in cut]
         end_tokens = {*self.closing_ids, *self._tokenizer.eos_ids}
         if any(record[-1] not in end_tokens for own in records for record in own):
-            raise InputError(
-                f"the chat template gives a turn no end token. Use {_another_template()}"
-            )
+            raise template_error("gives a turn no end token")
         return records
 
     def render_for_encoding(self, messages: Messages, continue_last: bool = False) -> str:
@@ -143,9 +148,7 @@ class ChatTemplate:
         if continue_last:
             text, found, rest = text.rpartition(ANSWER)
             if not found:
-                raise InputError(
-                    f"the chat template leaves out the last message. Use {_another_template()}"
-                )
+                raise template_error("leaves out the last message")
             text = text if rest.startswith(" ") else text.rstrip()  # The template trims messages.
         return self._markers.with_break(text, _BREAK)
 
@@ -155,15 +158,13 @@ class ChatTemplate:
 
     def encode_rendered(self, text: str) -> list[int]:
         """The ids of a text from `render_for_encoding`."""
-        return list(ids_of(self._with_placeholders(text), self._encode).tolist())
+        return list(*self._markers.encoder.ids([self._with_placeholders(text)]))
 
     def encode_pair(self, rendered: str, completion: str) -> tuple[list[int], int]:
         """Like `Tokenizer.encode_pairs`, for a text from `render_for_encoding` and a plain one."""
-        prompt = self._with_placeholders(rendered)
-        rest = self._markers.with_placeholders(
-            self._markers.escaped(completion, self._assistants_own)
-        )
-        return encode_pair(prompt, rest, self._encode)
+        escaped = self._markers.escaped(completion, self._assistants_own)
+        pair = self._with_placeholders(rendered), self._markers.with_placeholders(escaped)
+        return next(self._markers.encoder.pairs([pair]))
 
     def _with_placeholders(self, rendered: str) -> str:
         return self._markers.with_placeholders(rendered).replace(_BREAK, "")
@@ -177,12 +178,8 @@ class ChatTemplate:
     @functools.cached_property
     def _assistants_own(self) -> frozenset[str]:
         """The markers that an answer may hold, such as <think>: all but those around turns."""
-        framing = (
-            *self.framing.markers,
-            *self.framing.turns.end_tokens,
-            self._variables.get("bos_token"),
-        )
-        return frozenset(self._ids).difference(framing)
+        around_turns = self.framing.markers.union(self.framing.turns.end_tokens)
+        return frozenset(self._ids) - around_turns - {self._variables.get("bos_token")}
 
     def _escaped(self, conversation: Conversation) -> Conversation:
         escape, turns = self._markers.escaped, []
@@ -242,59 +239,47 @@ class ChatTemplate:
         try:
             return jinja_sandbox.run(jobs, self._now)
         except jinja_sandbox.TemplateFailure as failure:
-            is_probe = jobs[0].variables["messages"][:1] == PROBE[:1]
-            fix = ". Use" if is_probe else ". Change the conversation, or use"
-            fix = ", or use" if failure.gives_fix else fix
-            raise InputError(f"the chat template {failure}{fix} {_another_template()}") from None
+            raise template_error(str(failure)) from None
         except TypeError as error:
             raise InputError(
                 f"the conversation is not plain data ({error}). Give only what JSON can hold."
             ) from None
 
-    def _encode(self, text: str) -> Any:
-        return self._encode_batch(self._markers.encoder.encode_batch, [text])[0]
 
-    def _encode_all(self, texts: Sequence[str]) -> list[Ids]:
-        short = [text for text in texts if len(text) <= WHOLE_CHARACTERS]
-        encoded = iter(self._encode_batch(self._markers.encoder.encode_batch_fast, short))
-        return [
-            Ids("i", next(encoded).ids)
-            if len(text) <= WHOLE_CHARACTERS
-            else Ids("i", ids_of(text, self._encode).tobytes())
-            for text in texts
-        ]
+@functools.lru_cache(maxsize=1)
+def working_template(tokenizer: Tokenizer) -> ChatTemplate | None:
+    """Its template without variables, for looking at. None if it has none, or one that fails."""
+    with contextlib.suppress(InputError):
+        if (template := ChatTemplate.of(tokenizer)).framing:
+            return template
+    return None
 
-    def _encode_batch(self, encode: Any, texts: list[str]) -> Any:
-        try:
-            return encode(texts, add_special_tokens=False)
-        except Exception:
-            self._tokenizer.refuse_unknown_character(
-                [self._markers.pattern.sub("", "".join(texts))]
-            )
-            raise
+
+def with_template_text(tokenizer: Tokenizer, template: str | None) -> Tokenizer:
+    # An export must give the template the same `bos_token` and `eos_token` as training does.
+    config = tokenizer.settings.tokenizer_config | {"bos_token": None} | tokenizer.named_tokens()
+    if template is not None:
+        if not template.strip():
+            raise InputError('"chat_template" is an empty file. Name a Jinja template.')
+        config["chat_template"] = template
+    return tokenizer.with_settings(tokenizer_config=config)
 
 
 def with_chat_template(tokenizer: Tokenizer, template: str | None = None) -> Tokenizer:
     """A tokenizer that keeps `template`, or its own, and ends samples at its closing token."""
-    changed = tokenizer.with_template_text(template)
-    return changed.with_end_tokens(ChatTemplate.of(changed).closing_ids)
+    changed = with_template_text(tokenizer, template)
+    return changed.with_settings(eos_ids=changed.end_ids(*ChatTemplate.of(changed).closing_ids))
 
 
 def _by_name(stored: Any) -> dict[str, str]:
     """tokenizer_config.json holds one template, or several with names."""
-    try:
+    with contextlib.suppress(KeyError, TypeError, ValueError):
         if isinstance(stored, list):
             stored = {entry["name"]: entry["template"] for entry in stored}
         sources = {"default": stored} if isinstance(stored, str) else dict(stored)
         if "default" in sources and all(isinstance(text, str) for text in sources.values()):
             return sources
-    except (KeyError, TypeError, ValueError):
-        pass
     raise InputError(
         'the tokenizer has no chat template named "default". '
         f"Name a Jinja file with {setting('chat_template', 'FILE')}."
     )
-
-
-def _another_template() -> str:
-    return f"another template: {setting('chat_template', 'FILE')}."

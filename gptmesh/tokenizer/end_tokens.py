@@ -6,8 +6,7 @@ import re
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from gptmesh.errors import InputError
-from gptmesh.tokenizer.chat import ChatTemplate
+from gptmesh.tokenizer.chat import working_template
 from gptmesh.tokenizer.tokenizer import Tokenizer
 
 logger = logging.getLogger(__name__)
@@ -19,24 +18,16 @@ class EndTokens(NamedTuple):
 
     @classmethod
     def of(cls, tokenizer: Tokenizer) -> "EndTokens":
-        of_turns = _closing_ids(tokenizer)
-        return cls(
-            tuple(dict.fromkeys((tokenizer.eos_id, *tokenizer.eos_ids, *of_turns))), of_turns
-        )
-
-
-def _closing_ids(tokenizer: Tokenizer) -> tuple[int, ...]:
-    # If the user chose an end-of-text token, it replaces all the others.
-    if not tokenizer.has_chat_template or tokenizer.eos_id not in tokenizer.settings.eos_ids:
-        return ()
-    try:
-        if closing_ids := ChatTemplate.of(tokenizer).closing_ids:
-            return tuple(closing_ids)
-        reason = "the chat template closes an answer with no token of its own."
-    except InputError as error:
-        reason = str(error)
-    logger.warning("The export may not stop at the end of a turn: %s", reason)
-    return ()
+        of_turns: tuple[int, ...] = ()
+        # If the user chose an end-of-text token, it replaces all the others.
+        if tokenizer.has_chat_template and tokenizer.eos_id in tokenizer.settings.eos_ids:
+            template = working_template(tokenizer)
+            if not (of_turns := template.closing_ids if template else ()):
+                fault = "closes an answer with no token of its own" if template else "fails"
+                logger.warning(
+                    "The export may not stop at the end of a turn: the chat template %s.", fault
+                )
+        return cls(tokenizer.end_ids(*of_turns), of_turns)
 
 
 def exported_template(tokenizer: Tokenizer, theirs: Mapping[str, Any]) -> Any:

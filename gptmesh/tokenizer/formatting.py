@@ -1,12 +1,10 @@
 """Detects text that spells special tokens, as when a chat template was already applied to it."""
 
-import contextlib
 import logging
 import re
 from collections.abc import Iterable, Sequence
 
-from gptmesh.errors import InputError
-from gptmesh.tokenizer.chat import ChatTemplate
+from gptmesh.tokenizer.chat import working_template
 from gptmesh.tokenizer.messages import Message
 from gptmesh.tokenizer.special_tokens import any_of
 from gptmesh.tokenizer.tokenizer import Tokenizer
@@ -19,10 +17,8 @@ class Formatting:
 
     def __init__(self, tokenizer: Tokenizer | None, new_tokens: Sequence[str]) -> None:
         markers, header = frozenset[str](), ""
-        with contextlib.suppress(InputError):  # Plain text needs no working template.
-            if tokenizer:
-                framing = ChatTemplate.of(tokenizer).framing
-                markers, header = framing.markers, framing.before_answer
+        if tokenizer and (template := working_template(tokenizer)):  # Plain text needs none.
+            markers, header = template.framing.markers, template.framing.before_answer
         headers = [header] * any(marker in header for marker in markers)
         self._in_text, self._in_file = (any_of([*x, *new_tokens]) for x in (markers, headers))
         self._header, self._markers = any_of(headers), markers

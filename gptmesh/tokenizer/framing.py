@@ -64,6 +64,12 @@ class Framing(NamedTuple):
     sample: str
 
 
+def template_error(fault: str) -> InputError:
+    return InputError(
+        f"the chat template {fault}. To use another, give {setting('chat_template', 'FILE')}."
+    )
+
+
 def find_framing(
     render: Render, source: str, marker: re.Pattern[str], end_tokens: Collection[str], eos: str
 ) -> Framing:
@@ -71,10 +77,7 @@ def find_framing(
     prompted, answered = render(PROBE[:1], None, True), render(PROBE[:2], None, False)
     continued = render(PROBE, None, False)
     if not (QUESTION in prompted and ANSWER in answered and ANSWER in continued):
-        raise InputError(
-            'the chat template leaves out the "content" of messages. '
-            f"Use another template: {setting('chat_template', 'FILE')}."
-        )
+        raise template_error('leaves out the "content" of messages')
     at_end = answered.partition(ANSWER)[2]
     in_between = continued.partition(ANSWER)[2].partition(FOLLOW_UP)[0]
     # Several markers may follow an answer. The end is the model's own end token, if that always

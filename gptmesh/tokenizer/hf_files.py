@@ -60,18 +60,12 @@ SAMPLING_KEYS = ("do_sample", "temperature", "top_k", "top_p", "repetition_penal
 
 
 def read_hf_tokenizer(
-    locate: Locate,
-    eos_id: int | None = None,
-    *,
-    n_vocab: int | None = None,
-    n_ctx: int = 0,
+    locate: Locate, eos_id: int | None = None, *, n_vocab: int | None = None, n_ctx: int = 0
 ) -> Tokenizer:
     """`n_vocab` and `n_ctx` are the model's, and are given only if its weights are used too."""
     inner, text = _read_vocabulary(locate)
     model, generation = (_read(locate, name) for name in ("config.json", "generation_config.json"))
-    if not generation and not model.keys().isdisjoint(
-        SAMPLING_KEYS
-    ):  # Older models have them here.
+    if not generation and model.keys() & SAMPLING_KEYS:  # Older models have them here.
         generation = {key: model[key] for key in (*_ID_KEYS, *SAMPLING_KEYS) if key in model}
     options, added = _read_options(locate)
     if text is not None and n_vocab and (spare := _added_past_the_model(inner, n_vocab)):
@@ -79,9 +73,8 @@ def read_hf_tokenizer(
         layout["added_tokens"] = [x for x in layout["added_tokens"] if x["id"] not in spare]
         text = json.dumps(layout, ensure_ascii=False)
         inner, added = parse_tokenizer(text), spare | added  # `_add_tokens` warns of each.
-    named_class = str(options.get("tokenizer_class") or model.get("tokenizer_class") or "")
-    kind = _tokenizer_class(named_class, str(model.get("model_type")))
-    vocab = inner.get_vocab()
+    kind = _tokenizer_class(model, options)
+    require_ids_in_range(vocab := inner.get_vocab())
     defaults = {
         f"{role}_token": s for role, s in _DEFAULT_TOKENS.get(kind, {}).items() if s in vocab
     }
@@ -213,12 +206,11 @@ def _read_vocabulary(locate: Locate) -> tuple[tokenizers.Tokenizer, str | None]:
     """The tokenizer, and the text of its tokenizer.json if it has one."""
     if path := locate("tokenizer.json"):
         text = read_text(path)
-        inner = parse_tokenizer(text)
-        require_ids_in_range(inner.get_vocab())
-        return inner, text
+        return parse_tokenizer(text), text
     if not ((vocab_path := locate("vocab.json")) and (merges_path := locate("merges.txt"))):
         raise InputError(
-            "has neither tokenizer.json nor vocab.json with merges.txt. Check the name."
+            "has neither tokenizer.json nor vocab.json with merges.txt. Check the name, or save a "
+            "tokenizer there."
         )
     vocab, lines = storage.read_json(vocab_path), read_text(merges_path).split("\n")
     pairs = [line.partition(" ")[::2] for line in lines if line and not line.startswith("#version")]
@@ -228,7 +220,6 @@ def _read_vocabulary(locate: Locate) -> tuple[tokenizers.Tokenizer, str | None]:
         raise InputError(
             f"vocab.json and merges.txt are no tokenizer ({error}). Restore them from a copy."
         ) from None
-    require_ids_in_range(vocab)
     if END_OF_TEXT in vocab:
         inner.add_special_tokens([END_OF_TEXT])
     return inner, None
@@ -282,8 +273,9 @@ def _with_plain_tokens(options: dict[str, Any]) -> dict[str, Any]:
     return {k: plain(k, value) if _names_tokens(k) else value for k, value in options.items()}
 
 
-def _tokenizer_class(named: str, model_type: str) -> str:
-    family = families().get(model_type)
+def _tokenizer_class(model: Mapping[str, Any], options: Mapping[str, Any]) -> str:
+    named = str(options.get("tokenizer_class") or model.get("tokenizer_class") or "")
+    family = families().get(str(model.get("model_type")))
     own = family.tokenizer if family else GENERIC_TOKENIZER
     return named.removesuffix("Fast") if named and not own.is_forced else own.name
 
@@ -383,8 +375,5 @@ def _eos_ids(
     valid = set(vocab.values()) if trusted else {i for i, token in added.items() if token.special}
     of_model = [i for i in _declared_eos_ids(model, "config.json") if i in valid]
     others = [i for i in _declared_eos_ids(generation, "generation_config.json") if i in valid]
-    if not of_model and options.get("eos_token") in vocab:
-        of_model = [vocab[options["eos_token"]]]
-    if not of_model and (usual := usual_eos_id(vocab)) is not None:
-        of_model = [usual]
-    return tuple(dict.fromkeys(of_model + others))
+    named = vocab.get(options.get("eos_token"), usual_eos_id(vocab))
+    return tuple(i for i in dict.fromkeys([*(of_model or [named]), *others]) if i is not None)

@@ -31,10 +31,6 @@ _CHILD = "import runpy, sys; sys.path[:] = sys.argv[2:]; runpy.run_path(sys.argv
 class TemplateFailure(Exception):
     """Its message continues the sentence "The template ..."."""
 
-    def __init__(self, message: str, gives_fix: bool = False) -> None:
-        super().__init__(message)
-        self.gives_fix = gives_fix
-
 
 class Job(NamedTuple):
     template: str
@@ -99,7 +95,7 @@ def run(jobs: Sequence[Job], now: float) -> list[Any]:
     request = json.dumps([templates, numbered, now]).encode() + b"\n"
     results, failure = json.loads(_renderer(os.getpid()).ask(request))
     if failure:
-        raise TemplateFailure(*failure)
+        raise TemplateFailure(failure)
     return list(results)
 
 
@@ -126,7 +122,7 @@ def serve() -> None:
             own = {"messages": messages, "add_generation_prompt": prompted}
             text = str(compiled(template).render(variables | own))
             if len(text) > limit:
-                raise _TooLong(f"writes more than {limit:,} characters")
+                raise TemplateFailure(f"writes more than {limit:,} characters")
             return text
 
         if to_cut:
@@ -136,41 +132,31 @@ def serve() -> None:
     for line in sys.stdin.buffer:
         try:
             templates, jobs, now = json.loads(line)
-            clock = {"strftime_now": functools.partial(_strftime, now)}
+            clock = {"strftime_now": datetime.datetime.fromtimestamp(now).strftime}
             limit = OUTPUT_CHARACTERS + OUTPUT_PER_INPUT * len(line)
             results = [result_of(templates[i], x | clock, to_cut, limit) for i, x, to_cut in jobs]
             reply = json.dumps([results, None])
-        except spans["Unfit"] as error:
-            reply = json.dumps([None, [str(error), True]])
+        except (spans["Unfit"], TemplateFailure) as error:
+            reply = json.dumps([None, str(error)])
         except Exception as error:
-            reply = json.dumps([None, [_describe(error)]])
+            reply = json.dumps([None, _describe(error)])
         signal.setitimer(signal.ITIMER_PROF, 0)
         sys.stdout.buffer.write(reply.encode() + b"\n")
         sys.stdout.buffer.flush()
-
-
-class _TooLong(Exception):
-    pass
-
-
-def _strftime(now: float, pattern: str) -> str:
-    return datetime.datetime.fromtimestamp(now).strftime(pattern)
 
 
 def _describe(error: Exception) -> str:
     import jinja2.sandbox
 
     said = " ".join(str(error)[:300].split()).rstrip(".")
-    if isinstance(error, _TooLong):
-        return said
     if isinstance(error, MemoryError):
         return f"needs more than {MEMORY_BYTES >> 20} MB of memory"
     if isinstance(error, jinja2.TemplateSyntaxError):
         return f"is not valid Jinja at line {error.lineno} ({said})"
     if isinstance(error, jinja2.sandbox.SecurityError):
         return f"does what no template may ({said})"
-    if isinstance(error, TemplateFailure):
-        return f"refuses the conversation ({said})"
+    if type(error) is jinja2.TemplateError:
+        return f"refuses the conversation ({said}). Change the conversation"
     return f"fails ({type(error).__name__}: {said})"
 
 
@@ -202,7 +188,7 @@ def _environment() -> Any:
             return jinja2.nodes.Scope(body, lineno=line)
 
     def raise_exception(message: str) -> NoReturn:
-        raise TemplateFailure(message)
+        raise jinja2.TemplateError(message)
 
     def tojson(
         value: Any,

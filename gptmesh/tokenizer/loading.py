@@ -1,14 +1,15 @@
 """Finds a tokenizer by name: built in, in a file or folder, or on the Hugging Face hub."""
 
+import contextlib
 import re
-from pathlib import Path
+from collections.abc import Iterator
 
 from gptmesh import storage
 from gptmesh.errors import InputError
-from gptmesh.hub import HubModel
+from gptmesh.hub import HubModel, hub_errors
 from gptmesh.text_files import read_text
 from gptmesh.tokenizer.builders import bytes_tokenizer
-from gptmesh.tokenizer.hf_files import Locate, read_hf_tokenizer
+from gptmesh.tokenizer.hf_files import read_hf_tokenizer
 from gptmesh.tokenizer.settings import SETTINGS_FILE, read_settings
 from gptmesh.tokenizer.tokenizer import Tokenizer
 from gptmesh.waiting import waiting
@@ -17,7 +18,59 @@ BUILT_IN_TOKENIZERS = ("bytes", "chars")  # These names are never paths.
 # GPT-Neo's dataset configs use the short name, which the hub's cache keeps apart from the full one.
 _HUB_ALIASES = {"gpt2": "openai-community/gpt2"}
 _HUB_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*(?<!\.json)")
-_VOCABULARY_FILES = ("tokenizer.json", "vocab.json", "merges.txt")
+_NOT_LOCAL = "no such file or folder"
+# Without these, a tokenizer would load and differ. So their absence must be known, not assumed.
+_DECIDING_FILES = ("tokenizer.json", "tokenizer_config.json")
+
+
+class ModelFiles:
+    """A Hugging Face model's files, in a folder or fetched one by one from the hub."""
+
+    def __init__(self, name: str, prefers_cache: bool = False) -> None:
+        self.name, self.is_local, self._prefers_cache = name, storage.exists(name), prefers_cache
+        self._hub_name = _HUB_ALIASES.get(name, name) if prefers_cache else name
+        self._hub = HubModel(self._hub_name, _NOT_LOCAL)
+        self._commit: str | None = None
+
+    def fetch(self, file: str) -> str | None:
+        """The path of one of the files; None if it is not to be had."""
+        if self.is_local:
+            own = storage.join(self.name, file)
+            return own if storage.exists(own) and not storage.is_dir(own) else None
+        from huggingface_hub import try_to_load_from_cache
+
+        # The cache also remembers that a file does not exist, with an object that is no path.
+        with hub_errors(self.name, "model", _NOT_LOCAL):
+            cached = try_to_load_from_cache(self._hub_name, file, revision=self._commit)
+        if self._prefers_cache and cached is not None:
+            return cached if isinstance(cached, str) else None
+        path = self._hub.fetch(file, self._commit)
+        if not path and cached is None and self._hub.trouble and file in _DECIDING_FILES:
+            raise self.missing(file)
+        return path
+
+    def require(self, file: str, advice: str) -> str:
+        if path := self.fetch(file):
+            return path
+        raise self.missing(file, advice)
+
+    def missing(self, file: str, advice: str = "") -> InputError:
+        if self._hub.trouble:
+            return InputError(
+                f"{self.name}: is not a local folder, its {file} is not in the cache, and the "
+                f"Hugging Face hub {self._hub.trouble}. Check the name and the network."
+            )
+        return InputError(f"{self.name}: has no {file}. {advice}")
+
+
+@contextlib.contextmanager
+def naming(name: str) -> Iterator[None]:
+    """Begins each error's message with `name`, if it does not already."""
+    try:
+        yield
+    except InputError as error:
+        message = str(error)
+        raise InputError(message if message.startswith(name) else f"{name}: {message}") from None
 
 
 def load_tokenizer(spec: str, eos_id: int | None = None) -> Tokenizer:
@@ -27,22 +80,19 @@ def load_tokenizer(spec: str, eos_id: int | None = None) -> Tokenizer:
             'the "chars" tokenizer is made from a text. Run `gptmesh prepare --tokenizer chars`, '
             "and name the tokenizer.json that it writes."
         )
-    try:
+    with naming(spec):
         if spec == "bytes":
             return bytes_tokenizer(eos_id)
+        files = ModelFiles(spec, prefers_cache=True)
         if storage.is_dir(spec):
-            if _in_folder(spec, SETTINGS_FILE) and (path := _in_folder(spec, "tokenizer.json")):
+            if files.fetch(SETTINGS_FILE) and (path := files.fetch("tokenizer.json")):
                 return _from_file(path, eos_id)
-            return read_hf_tokenizer(lambda name: _in_folder(spec, name), eos_id)
-        if storage.exists(spec):
+            return read_hf_tokenizer(files.fetch, eos_id)
+        if files.is_local:
             return _from_file(spec, eos_id)
         if _HUB_NAME.fullmatch(spec):
             with waiting(f"Fetching the tokenizer of {spec}"):
-                return read_hf_tokenizer(_on_hub(spec), eos_id)
-    except InputError as error:
-        raise InputError(
-            str(error) if str(error).startswith(spec) else f"{spec}: {error}"
-        ) from None
+                return read_hf_tokenizer(files.fetch, eos_id)
     raise InputError(
         f"{spec}: no such tokenizer. Give bytes, chars, a tokenizer.json or a Hugging Face name."
     )
@@ -50,48 +100,3 @@ def load_tokenizer(spec: str, eos_id: int | None = None) -> Tokenizer:
 
 def _from_file(path: str, eos_id: int | None) -> Tokenizer:
     return Tokenizer.from_json(read_text(path), eos_id, read_settings(path))
-
-
-def require_known_to_lack(model: str, file: str, trouble: str, cache: Path | None = None) -> None:
-    """While the hub fails, only the cache can say that a model has no such file."""
-    import huggingface_hub
-
-    if huggingface_hub.try_to_load_from_cache(model, file, cache) is None:
-        raise InputError(
-            f"{model}: its {file}, with the special tokens and the chat template, is not in the "
-            f"cache, and the Hugging Face hub {trouble}. Check the network, or give a folder."
-        )
-
-
-def _in_folder(folder: str, name: str) -> str | None:
-    path = storage.join(folder, name)
-    return path if storage.exists(path) else None
-
-
-def _on_hub(spec: str) -> Locate:
-    import huggingface_hub
-
-    model = _HUB_ALIASES.get(spec, spec)
-    hub = HubModel(model, "no such file")
-
-    def locate(name: str) -> str | None:
-        # The cache also remembers that a file does not exist, with an object that is no path.
-        if (cached := huggingface_hub.try_to_load_from_cache(model, name)) is not None:
-            return cached if isinstance(cached, str) else None
-        try:
-            path = hub.fetch(name)
-        except InputError:
-            if name in _VOCABULARY_FILES:
-                raise
-            path, hub.trouble = None, "gives no answer"
-        if path is None and hub.trouble:
-            if name in _VOCABULARY_FILES:
-                raise InputError(
-                    f"is not a file here, and the Hugging Face hub {hub.trouble}. "
-                    "Check the name and the network, or give a tokenizer.json."
-                )
-            if name == "tokenizer_config.json":
-                require_known_to_lack(model, name, hub.trouble)
-        return path
-
-    return locate

@@ -1,13 +1,17 @@
 """Special tokens that are added for training: the user's, and a chat template's markers."""
 
-import contextlib
 import re
 from collections.abc import Sequence
 
 from tokenizers import AddedToken
 
 from gptmesh.errors import InputError
-from gptmesh.tokenizer.chat import ChatTemplate, with_chat_template
+from gptmesh.tokenizer.chat import (
+    ChatTemplate,
+    with_chat_template,
+    with_template_text,
+    working_template,
+)
 from gptmesh.tokenizer.tokenizer import Tokenizer
 
 # As in <<SYS>>, <|im_start|>, <start_of_turn>, [|user|], [/INST] and [gMASK].
@@ -35,21 +39,17 @@ def missing_markers(tokenizer: Tokenizer, template: str | None = None) -> list[s
     A chat model has learned its own template's markers as they are, so Llama 2's [INST] stays text.
     A model whose template closes a turn with no token does not count as a chat model.
     """
-    found = _MARKER.findall(ChatTemplate.of(tokenizer.with_template_text(template)).framing.sample)
-    known = []
-    with contextlib.suppress(InputError):  # It may have no template, or one that does not work.
-        if found and (own := ChatTemplate.of(tokenizer)).closing_ids:
-            known = _MARKER.findall(own.framing.sample)
+    found = _MARKER.findall(ChatTemplate.of(with_template_text(tokenizer, template)).framing.sample)
+    own = working_template(tokenizer) if found else None
+    known = _MARKER.findall(own.framing.sample) if own and own.closing_ids else []
     return [x for x in dict.fromkeys(found) if x not in known and tokenizer.id_of(x) is None]
 
 
 def marker_ids(tokenizer: Tokenizer, everywhere: bool = False) -> set[int]:
     """The tokens that its template writes around turns or, with `everywhere`, names at all."""
-    try:
-        template = ChatTemplate.of(tokenizer)
-        text = template.framing.sample + (template.source() if everywhere else "")
-    except InputError:
+    if not (template := working_template(tokenizer)):
         return set()
+    text = template.framing.sample + (template.source() if everywhere else "")
     return {
         token_id
         for token_id, token in tokenizer.added_tokens().items()

@@ -1,5 +1,6 @@
 """What a tokenizer needs beyond its `tokenizer.json`. It is stored with data sets and runs."""
 
+import contextlib
 import dataclasses
 from typing import Any
 
@@ -34,8 +35,7 @@ class Settings:
 
     @classmethod
     def from_dict(cls, fields: dict[str, Any]) -> "Settings":
-        settings = cls(**fields)
-        return dataclasses.replace(settings, eos_ids=tuple(settings.eos_ids))
+        return cls(**{**fields, "eos_ids": tuple(fields.get("eos_ids", ()))})
 
     def without_model(self) -> "Settings":
         return Settings(self.bos_id, self.eos_ids, self.tokenizer_config)
@@ -56,13 +56,11 @@ def read_settings(tokenizer_path: str) -> Settings | None:
     path = settings_path(tokenizer_path)
     if not storage.exists(path):
         return None
-    try:
+    with contextlib.suppress(KeyError, TypeError, ValueError):
         fields = dict(storage.read_json(path))
         require_known_version(path, fields.pop("format_version"), FORMAT_VERSION)
         settings = Settings.from_dict(fields)
         ids = [settings.bos_id or 0, *settings.eos_ids]
         if all(type(i) is int for i in ids) and isinstance(settings.tokenizer_config, dict):
             return settings
-    except (KeyError, TypeError, ValueError):
-        pass
     raise InputError(f"{path}: is not as gptmesh wrote it. Restore it from a copy.")

@@ -6,16 +6,17 @@ before it, and a prompt's ids are known without encoding the whole conversation 
 
 import array
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
+from gptmesh.tokenizer.pieces import Encoder
 from gptmesh.tokenizer.spans import Example
+from gptmesh.tokenizer.special_tokens import Markers
 
 Ids = array.array  # Of C ints: as quick to join as lists, and far smaller.
-EncodeAll = Callable[[Sequence[str]], list[Ids]]
 Marked = NDArray[np.int32]  # An id that is not trained is held as ~id.
 
 
@@ -28,17 +29,15 @@ class _Turn(NamedTuple):
     target: str
 
 
-def encode_examples(
-    examples: Sequence[Example], marker: re.Pattern[str], encode: EncodeAll
-) -> list[list[Marked]]:
+def encode_examples(examples: Sequence[Example], markers: Markers) -> list[list[Marked]]:
     """Each gives one array, and another wherever a prompt's last token would join its target."""
-    turns = [_turns(example, marker) for example in examples]
+    turns = [_turns(example, markers.pattern) for example in examples]
     # Many are repeated, such as system messages and headers.
-    texts = list(
-        {x: None for own in turns for t in own for x in (*t.context, t.header, t.answered)}
-    )
-    encoded = zip(texts, encode(texts), strict=True)
-    ids = {text: own[1:] if marker.match(text) else own for text, own in encoded}
+    texts = list({x for own in turns for t in own for x in (*t.context, t.header, t.answered)})
+    ids = {
+        text: Ids("i", own)[bool(markers.pattern.match(text)) :]
+        for text, own in zip(texts, markers.encoder.ids(texts), strict=True)
+    }
 
     def records(own: list[_Turn]) -> Iterator[Marked]:
         whole, spans = Ids("i"), []
@@ -49,7 +48,7 @@ def encode_examples(
             if answered[: len(header)] == header:
                 spans.append((len(whole) + len(header), len(whole) + len(answered)))
             else:
-                apart = whole + header + _continuation(turn.target, encode)
+                apart = whole + header + _continuation(turn.target, markers.encoder)
                 yield _marked(apart, [*spans, (len(whole) + len(header), len(apart))])
                 spans = []
             whole += answered
@@ -73,13 +72,13 @@ def _turns(example: Example, marker: re.Pattern[str]) -> list[_Turn]:
     return turns
 
 
-def _continuation(text: str, encode: EncodeAll) -> Ids:
+def _continuation(text: str, encoder: Encoder) -> Ids:
     """Encodes it after another character, since a tokenizer may add a space to a text's start."""
     for before in ("\n", "a", "0"):
-        alone, both = encode([before, before + text])
+        alone, both = (Ids("i", ids) for ids in encoder.ids([before, before + text]))
         if both[: len(alone)] == alone:
             return both[len(alone) :]
-    return encode([text])[0]
+    return Ids("i", *encoder.ids([text]))
 
 
 def _marked(ids: Ids, spans: list[tuple[int, int]]) -> Marked:

@@ -9,9 +9,11 @@ from typing import Any
 
 import tokenizers
 
+from gptmesh.tokenizer.pieces import Encoder
 
-def for_plain_text(inner: tokenizers.Tokenizer, layout_json: str) -> tokenizers.Tokenizer:
-    """A tokenizer with `inner`'s ids, for encoding only. It may be `inner` itself.
+
+def for_plain_text(inner: tokenizers.Tokenizer, layout_json: str) -> Encoder:
+    """An encoder with `inner`'s ids, which may take `inner` over.
 
     The library's `encode_special_tokens` only stops it from looking for the spellings first. The
     model can still arrive at one through its own vocabulary, also after normalizing "</S>".
@@ -20,7 +22,7 @@ def for_plain_text(inner: tokenizers.Tokenizer, layout_json: str) -> tokenizers.
     if reachable := {t.content for i, t in added.items() if _can_spell(inner, i, t)}:
         inner = _respelled(layout_json, {old: uuid.uuid4().hex for old in reachable})
     inner.encode_special_tokens = True
-    return for_encoding(inner)
+    return Encoder(inner)
 
 
 class Markers:
@@ -43,8 +45,8 @@ class Markers:
         self.pattern = any_of(self._placeholders.values())
 
     @functools.cached_property
-    def encoder(self) -> tokenizers.Tokenizer:
-        return for_encoding(_respelled(self._layout_json, self._placeholders))
+    def encoder(self) -> Encoder:
+        return Encoder(_respelled(self._layout_json, self._placeholders), self.pattern.pattern)
 
     def escaped(self, value: Any, keep: Collection[str] = ()) -> Any:
         """A copy of JSON-like data in which no marker is whole, but for those in `keep`."""
@@ -74,16 +76,6 @@ class Markers:
 def any_of(spellings: Collection[str]) -> re.Pattern[str]:
     longest_first = sorted(spellings, key=len, reverse=True)
     return re.compile("|".join(map(re.escape, longest_first)) or "(?!)")
-
-
-def for_encoding(inner: tokenizers.Tokenizer) -> tokenizers.Tokenizer:
-    # The post-processor would trim spaces off the tokens' offsets.
-    inner.post_processor = tokenizers.processors.Sequence([])
-    if isinstance(inner.model, tokenizers.models.BPE) and inner.model.unk_token is None:
-        # BPE drops a character that it lacks. With an unknown token that it lacks too, it raises
-        # an error instead.
-        inner.model.unk_token = "<|not in the vocabulary|>"
-    return inner
 
 
 def _can_spell(inner: tokenizers.Tokenizer, token_id: int, token: tokenizers.AddedToken) -> bool:

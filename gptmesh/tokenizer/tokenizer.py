@@ -8,7 +8,7 @@ import itertools
 import json
 import logging
 import re
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -17,15 +17,9 @@ from numpy.typing import NDArray
 
 from gptmesh import ownership
 from gptmesh.errors import InputError
-from gptmesh.tokenizer.offsets import (
-    WHOLE_CHARACTERS,
-    Located,
-    count_prompt_tokens,
-    encode_pair,
-    ids_of,
-)
+from gptmesh.tokenizer.pieces import Encoder
 from gptmesh.tokenizer.settings import SETTINGS_FILE, Settings, settings_path, write_settings
-from gptmesh.tokenizer.special_tokens import for_encoding, for_plain_text
+from gptmesh.tokenizer.special_tokens import for_plain_text
 
 logger = logging.getLogger(__name__)
 
@@ -65,11 +59,7 @@ class Tokenizer:
                 f"its post-processor or {SETTINGS_FILE} names an id that the tokenizer lacks. "
                 "Restore it from a copy."
             )
-        self.eos_id = _choose_eos_id(
-            self._vocab, next(iter(declared), None) if eos_id is None else eos_id
-        )
-        # An end-of-text token that the user chose replaces all the declared ones.
-        self.eos_ids = declared if self.eos_id in declared else (self.eos_id,)
+        self.eos_id = _choose_eos_id(self._vocab, eos_id, *declared)
         self.start_id = self.eos_id if self.bos_id is None else self.bos_id
         self.eos_token = str(inner.id_to_token(self.eos_id))
         changed = _mark_as_special(inner, self.eos_id) | _drop_encoding_options(inner)
@@ -85,10 +75,13 @@ class Tokenizer:
     ) -> "Tokenizer":
         return cls(parse_tokenizer(text), eos_id, text, settings)
 
-    def with_context(self, context: int) -> "Tokenizer":
+    def with_settings(self, **changes: Any) -> "Tokenizer":
         changed = copy.copy(self)
-        changed.settings = dataclasses.replace(self.settings, context=context)
+        changed.settings = dataclasses.replace(self.settings, **changes)
         return changed
+
+    def with_context(self, context: int) -> "Tokenizer":
+        return self.with_settings(context=context)
 
     def with_tokens(self, tokens: Sequence[tokenizers.AddedToken]) -> "Tokenizer":
         """One in which these have the next ids."""
@@ -104,32 +97,22 @@ class Tokenizer:
             )
         return changed
 
-    def with_end_tokens(self, ids: Iterable[int]) -> "Tokenizer":
-        """One whose samples end at these too."""
-        changed = copy.copy(self)
-        changed.eos_ids = tuple(dict.fromkeys((self.eos_id, *self.eos_ids, *ids)))
-        changed.settings = dataclasses.replace(self.settings, eos_ids=changed.eos_ids)
-        return changed
-
-    def with_template_text(self, template: str | None) -> "Tokenizer":
-        """Only stores the template. `chat.with_chat_template` also adds its end tokens."""
-        # An export must give the template the same `bos_token` and `eos_token` as training does.
-        config = self.settings.tokenizer_config | {"bos_token": None} | self.named_tokens()
-        if template is not None:
-            if not template.strip():
-                raise InputError('"chat_template" is an empty file. Name a Jinja template.')
-            config["chat_template"] = template
-        changed = copy.copy(self)
-        changed.settings = dataclasses.replace(self.settings, tokenizer_config=config)
-        return changed
-
     def for_text(self, with_special_tokens: bool | None) -> "Tokenizer":
         """With them, a special token's spelling in a text is that token."""
         if not with_special_tokens:
             return self
         changed = copy.copy(self)
-        changed._encoder = for_encoding(parse_tokenizer(self._json))  # noqa: SLF001
+        changed._encoder = Encoder(parse_tokenizer(self._json))  # noqa: SLF001
         return changed
+
+    @property
+    def eos_ids(self) -> tuple[int, ...]:
+        """An end-of-text token that the user chose replaces all the declared ones."""
+        return self.settings.eos_ids if self.eos_id in self.settings.eos_ids else (self.eos_id,)
+
+    def end_ids(self, *others: int) -> tuple[int, ...]:
+        """`eos_id`, and then the rest of `eos_ids` and `others`."""
+        return tuple(dict.fromkeys((self.eos_id, *self.eos_ids, *others)))
 
     @property
     def chat_template(self) -> Any:
@@ -160,8 +143,7 @@ class Tokenizer:
         """Writes the settings beside it, unless there are none and it needs none."""
         settings = self.settings.without_model()
         if settings != Settings() or self.n_put_before:
-            eos_ids = tuple(dict.fromkeys((self.eos_id, *self.eos_ids)))
-            write_settings(path, dataclasses.replace(settings, eos_ids=eos_ids))
+            write_settings(path, dataclasses.replace(settings, eos_ids=self.end_ids()))
         else:
             ownership.make_room(settings_path(path), ownership.VERSIONED)
         ownership.replace(path, self.to_json().encode(), ownership.FILE)
@@ -180,14 +162,10 @@ class Tokenizer:
 
         gptmesh 0.1.0 stored a Hugging Face tokenizer without those outside its tokenizer.json.
         """
-        if self.fingerprint == other.fingerprint:
-            return True
         fewer, more = sorted((self, other), key=lambda tokenizer: tokenizer.n_vocab)
-        return self.eos_id == other.eos_id and more._is_extension_of(fewer._vocab)  # noqa: SLF001
-
-    def _is_extension_of(self, vocab: dict[str, int]) -> bool:
-        added, extra = self._inner.get_added_tokens_decoder(), self._vocab.keys() - vocab.keys()
-        return vocab.items() <= self._vocab.items() and all(self._vocab[x] in added for x in extra)
+        common, vocab, added = fewer._vocab, more._vocab, more.added_tokens()  # noqa: SLF001
+        is_within = self.eos_id == other.eos_id and common.items() <= vocab.items()
+        return is_within and all(vocab[token] in added for token in vocab.keys() - common.keys())
 
     def with_bos(self, ids: Sequence[int]) -> list[int]:
         """A text's ids as the model reads them."""
@@ -198,50 +176,17 @@ class Tokenizer:
 
     def encode_batch(self, texts: Sequence[str]) -> list[list[int]]:
         """Encodes on all cores, and adds no BOS or other special token."""
-        if any(len(text) > WHOLE_CHARACTERS for text in texts):
-            return [ids_of(text, self._encode_whole).tolist() for text in texts]
-        return [encoding.ids for encoding in self._run(self._encoder.encode_batch_fast, texts)]
+        return [list(ids) for ids in self._encoder.ids(texts)]
 
     def encode_pairs(self, pairs: Sequence[tuple[str, str]]) -> list[tuple[list[int], int]]:
         """For each (prompt, completion): the ids of the two as one text, and the prompt's count.
 
         A token that straddles the boundary belongs to the completion.
         """
-        texts, prompts = ["".join(pair) for pair in pairs], [prompt for prompt, _ in pairs]
-        if any(len(text) > WHOLE_CHARACTERS for text in texts):
-            return [encode_pair(*pair, self._encode_whole) for pair in pairs]
-        wholes = self._run(self._encoder.encode_batch, texts)
-        return [
-            (whole.ids, count_prompt_tokens(Located.of(whole), len(prompt), np.array(alone)))
-            for whole, prompt, alone in zip(
-                wholes, prompts, self.encode_batch(prompts), strict=True
-            )
-        ]
-
-    def _encode_whole(self, text: str) -> tokenizers.Encoding:
-        return self._run(self._encoder.encode_batch, [text])[0]
-
-    def _run(
-        self, encode: Callable[..., list[tokenizers.Encoding]], texts: Sequence[str]
-    ) -> list[tokenizers.Encoding]:
-        try:
-            return encode(list(texts), add_special_tokens=False)
-        except Exception:
-            self.refuse_unknown_character(texts)
-            raise
+        return list(self._encoder.pairs(pairs))
 
     def encode_to_arrays(self, texts: Sequence[str]) -> list[NDArray[np.int32]]:
         return [np.fromiter(ids, np.int32, len(ids)) for ids in self.encode_batch(texts)]
-
-    def refuse_unknown_character(self, texts: Sequence[str]) -> None:
-        for character in dict.fromkeys("".join(texts)):
-            try:
-                self._encoder.encode(character, add_special_tokens=False)
-            except Exception:
-                raise InputError(
-                    f"the tokenizer has no token for {character!r} (U+{ord(character):04X}). "
-                    "Remove it from the text, or use a tokenizer that covers it."
-                ) from None
 
     def decode(self, ids: Iterable[int]) -> str:
         """Ids past the vocabulary, which a larger model can produce, give no text."""
@@ -363,8 +308,8 @@ def _drop_encoding_options(inner: tokenizers.Tokenizer) -> bool:
     return had_any
 
 
-def _choose_eos_id(vocab: dict[str, int], eos_id: int | None) -> int:
-    eos_id = usual_eos_id(vocab) if eos_id is None else eos_id
+def _choose_eos_id(vocab: dict[str, int], *choices: int | None) -> int:
+    eos_id = next((x for x in choices if x is not None), usual_eos_id(vocab))
     if eos_id is None:
         raise InputError(
             f"the tokenizer has no end-of-text token such as {END_OF_TEXT}. "

@@ -10,10 +10,15 @@ import transformers
 import gptmesh
 from gptmesh.config import Config
 from gptmesh.interop.hf_export import export_hf
-from gptmesh.interop.hf_import import open_hf_model
 from gptmesh.mesh.xla import without_xla
 from tests.helpers import assert_all_close, gradients, on_mesh
-from tests.interop.tiny_models import edit_json, refusal, save_their_model, their_logits
+from tests.interop.tiny_models import (
+    edit_json,
+    open_pretrained,
+    refusal,
+    save_their_model,
+    their_logits,
+)
 
 N_CTX, N_VOCAB = 22, 263
 MESHES = [
@@ -77,7 +82,7 @@ def _check_inference(theirs, source, mesh, tokens):
 
 
 def _check_gradients(theirs, source, mesh, tokens, folder):
-    pretrained = open_hf_model(source)
+    pretrained = open_pretrained(source)
     config = Config.from_dict(pretrained.values | mesh | {"train_batch_size": len(tokens)})
     arrays = {name: pretrained.weights.read(name) for name in pretrained.weights.shapes}
     batch = {"tokens": tokens[:, :-1]}, tokens[:, 1:]
@@ -91,7 +96,7 @@ def _check_gradients(theirs, source, mesh, tokens, folder):
     # Their gradients get our names by being saved and imported as if they were weights.
     holder = type(theirs)(theirs.config)
     holder.load_state_dict({k: x.grad for k, x in theirs.named_parameters(remove_duplicate=False)})
-    imported = open_hf_model(save_their_model(holder, folder)).weights
+    imported = open_pretrained(save_their_model(holder, folder)).weights
     offset = theirs.config.model_type == "gemma3_text"
     expected = {x: imported.read(x) - (offset and x.endswith("/g")) for x in imported.shapes}
     assert_all_close(found, expected, rtol=1e-4, atol=1e-5)
@@ -99,7 +104,7 @@ def _check_gradients(theirs, source, mesh, tokens, folder):
 
 
 def _check_export(theirs, source, folder, tokens):
-    pretrained = open_hf_model(source)
+    pretrained = open_pretrained(source)
     config = Config.from_dict(pretrained.values)
     export_hf(config, pretrained.weights, pretrained.tokenizer, str(folder))
     again, report = transformers.AutoModelForCausalLM.from_pretrained(
@@ -107,14 +112,14 @@ def _check_export(theirs, source, folder, tokens):
     )
     assert not any(report.values()) and type(again) is type(theirs)
     np.testing.assert_allclose(their_logits(again, tokens), their_logits(theirs, tokens), atol=1e-5)
-    assert open_hf_model(str(folder)).values == pretrained.values
+    assert open_pretrained(str(folder)).values == pretrained.values
 
 
 def imported_values(family, folder, settings={}, **edits):  # noqa: B006
     """Our keys, after `edits` to the config.json that transformers wrote."""
     save_their_model(their_model(family, **settings), folder)
     edit_json(folder / "config.json", **edits)
-    return open_hf_model(str(folder)).values
+    return open_pretrained(str(folder)).values
 
 
 def assert_refused_by_name(family, folder, key, value, settings={}):  # noqa: B006

@@ -3,13 +3,13 @@ import transformers
 
 from gptmesh.config import Config
 from gptmesh.interop.hf_export import export_hf
-from gptmesh.interop.hf_import import open_hf_model
 from tests.families.checks import (
     assert_refused_by_name,
     check_family,
     imported_values,
     their_model,
 )
+from tests.interop.tiny_models import open_pretrained
 from tests.tokenizer import hf_folders
 
 LAYERS = {"sliding_window": 5, "layer_types": ["sliding_attention", "full_attention"]}
@@ -61,7 +61,7 @@ def test_an_image_token_past_the_models_vocabulary_is_left_out(tmp_path, caplog)
     inner.add_special_tokens([image])
     their_model("gemma3_text", vocab_size=n_vocab, eos_token_id=2).save_pretrained(source)
     hf_folders.save_tokenizer(source, inner, extra_special_tokens={"image_token": image})
-    ours = open_hf_model(str(source))
+    ours = open_pretrained(str(source))
     assert ours.tokenizer.n_vocab == n_vocab and caplog.text.count(f"'{image}' is left out") == 1
     export_hf(Config.from_dict(ours.values), ours.weights, ours.tokenizer, str(tmp_path / "out"))
     for folder in (source, tmp_path / "out"):

@@ -3,9 +3,8 @@ import pytest
 from gptmesh.config import Config
 from gptmesh.errors import InputError
 from gptmesh.interop.hf_export import check_hf_export
-from gptmesh.interop.hf_import import open_hf_model
 from tests.families.checks import assert_refused_by_name, check_family, their_model
-from tests.interop.tiny_models import save_their_model
+from tests.interop.tiny_models import open_pretrained, save_their_model
 
 
 @pytest.mark.parametrize(
@@ -24,7 +23,7 @@ def test_layers_that_would_make_it_another_family_are_refused(tmp_path):
 
 
 def test_a_window_that_only_a_short_fine_tune_never_reached_is_kept(tmp_path):
-    source = open_hf_model(save_their_model(their_model("mistral", sliding_window=8), tmp_path))
+    source = open_pretrained(save_their_model(their_model("mistral", sliding_window=8), tmp_path))
     short = Config.from_dict(source.values | {"n_ctx": 8, "family": "llama"})
     assert check_hf_export(short, source.tokenizer.with_context(8))[0].model_type == "llama"
     with pytest.raises(InputError, match='cannot hold "attention_types"'):

@@ -12,7 +12,6 @@ import gptmesh
 from gptmesh.config import SHAPE_KEYS, Config
 from gptmesh.families.conversions import ACTIVATIONS
 from gptmesh.interop.hf_export import export_hf
-from gptmesh.interop.hf_import import open_hf_model
 from gptmesh.mesh.xla import without_xla
 from gptmesh.tokenizer import load_tokenizer
 from tests.helpers import language_model
@@ -21,6 +20,7 @@ from tests.interop.tiny_models import (
     TOKENS,
     as_weights,
     edit_json,
+    open_pretrained,
     our_logits,
     random_arrays,
     refusal,
@@ -89,7 +89,7 @@ def test_transformers_gives_an_exported_models_logits(architecture, changes, tmp
 @pytest.mark.parametrize(("architecture", "settings"), THEIRS)
 def test_every_variant_is_imported_right(architecture, settings, tmp_path):
     theirs = their_model(architecture, **settings)
-    ours = open_hf_model(save_their_model(theirs, tmp_path))
+    ours = open_pretrained(save_their_model(theirs, tmp_path))
     logits = our_logits(Config.from_dict(ours.values), ours.weights)
     np.testing.assert_allclose(logits, their_logits(theirs), atol=1e-5)
 
@@ -100,7 +100,7 @@ def test_every_variant_is_exported_right_and_comes_back(architecture, changes, t
     assert theirs.config.model_type == architecture
     expected = our_logits(config, as_weights(arrays))
     np.testing.assert_allclose(their_logits(theirs), expected, atol=1e-5)
-    back = open_hf_model(str(tmp_path))
+    back = open_pretrained(str(tmp_path))
     shape = {key: getattr(config, key) for key in SHAPE_KEYS}
     assert back.values == shape | {"eos_id": 256, "family": architecture}
     for name, array in arrays.items():
@@ -125,7 +125,7 @@ def test_a_folder_from_transformers_4_reads_the_same(folder):
     path = folder / "model.safetensors"
     frequencies = {"model.layers.0.self_attn.rotary_emb.inv_freq": np.ones(4, np.float32)}
     safetensors.numpy.save_file(safetensors.numpy.load(path.read_bytes()) | frequencies, path)
-    assert open_hf_model(str(folder)).values["rotary_base"] == 500
+    assert open_pretrained(str(folder)).values["rotary_base"] == 500
 
 
 @pytest.mark.parametrize(
@@ -147,7 +147,7 @@ def test_a_folder_from_transformers_4_reads_the_same(folder):
 )
 def test_a_setting_that_we_would_compute_differently_is_refused_by_name(folder, key, value):
     edit_json(folder / "config.json", **{key: value})
-    assert f'config.json: "{key}" is ' in refusal(open_hf_model, str(folder))
+    assert f'config.json: "{key}" is ' in refusal(open_pretrained, str(folder))
 
 
 def greedy_tokens(model, prompt, count):

@@ -51,7 +51,7 @@ def text_of(serialized):
 
 
 def test_dataset_configs(fuzz, monkeypatch):
-    monkeypatch.setattr(loading, "_on_hub", lambda model, name: None)
+    monkeypatch.setattr(loading, "_HUB_NAME", re.compile("(?!)"))  # The hub is never asked.
     Path("a.tfrecords").write_bytes(FILE)
     fields = {"path": "*.tfrecords", "eval_path": "a.tf*", "n_vocab": 80000, "eos_id": 0}
     other_keys = ["tokenizer_path", "tokenizer_is_pretrained", "padding_id"]

@@ -9,10 +9,9 @@ import torch
 import transformers
 
 import gptmesh
-from gptmesh.interop.hf_import import open_hf_model
 from gptmesh.tokenizer.chat import ChatTemplate
 from tests.interop import llama_cpp
-from tests.interop.tiny_models import their_model
+from tests.interop.tiny_models import open_pretrained, their_model
 from tests.tokenizer.hf_folders import BOS, EOS, byte_level, save_tokenizer, write_files
 
 # llama.cpp knows none of these by name.
@@ -82,7 +81,7 @@ def test_transformers_stops_at_a_closing_token_that_the_source_omits(ends, gener
     assert answer(model, tokenizer) == [DONE]
     assert model.config.eos_token_id == model.generation_config.eos_token_id == [EOS, DONE]
     assert tokenizer.eos_token_id == DONE
-    assert open_hf_model(str(folder)).tokenizer.eos_id == EOS  # It still closes a document.
+    assert open_pretrained(str(folder)).tokenizer.eos_id == EOS  # It still closes a document.
 
 
 def test_a_base_model_that_is_given_a_template_stops_from_every_export(tmp_path):
@@ -141,7 +140,7 @@ def test_a_template_that_reads_the_tokens_names_renders_as_in_training(named, tm
 )
 def test_llama_cpp_shows_the_model_the_chat_that_it_was_trained_on(options, tmp_path):
     source = save_source(tmp_path / "source", **options)
-    expected = ChatTemplate.of(open_hf_model(source).tokenizer).encode(CHAT, None, True)
+    expected = ChatTemplate.of(open_pretrained(source).tokenizer).encode(CHAT, None, True)
     assert llama_cpp.chat_ids(exported(tmp_path, "gguf"), "red fox") == expected
 
 

@@ -12,10 +12,15 @@ from tokenizers import Regex, decoders, models, normalizers, pre_tokenizers
 
 import gptmesh
 from gptmesh.interop.gguf_tokenizer import _PRE_TOKENIZERS
-from gptmesh.interop.hf_import import open_hf_model
 from tests.families.checks import their_model
 from tests.interop import llama_cpp
-from tests.interop.tiny_models import edit_json, refusal, save_their_model, their_logits
+from tests.interop.tiny_models import (
+    edit_json,
+    open_pretrained,
+    refusal,
+    save_their_model,
+    their_logits,
+)
 
 PROMPT = "Once upon a time, in 1859"
 TEXT = "It's 12345 o'clock, THEY'LL say:\n\n  naïve   日本語 a/b (camelCase)!\n "
@@ -136,7 +141,7 @@ def with_tokenizer(folder, tokenizer):
 def test_llama_cpp_splits_text_into_the_same_ids(kind, tmp_path):
     steps = {name: steps for steps, name in _PRE_TOKENIZERS.items()}.get(kind)
     with_tokenizer(tmp_path, byte_level(*steps) if steps else sentencepiece(kind))
-    ours = open_hf_model(str(tmp_path / "source")).tokenizer
+    ours = open_pretrained(str(tmp_path / "source")).tokenizer
     assert llama_cpp.token_ids(exported(tmp_path), TEXT) == ours.with_bos(ours.encode(TEXT))
 
 

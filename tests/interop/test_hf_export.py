@@ -12,15 +12,14 @@ from gptmesh import storage
 from gptmesh.config import SHAPE_KEYS, Config
 from gptmesh.interop import formats
 from gptmesh.interop.hf_export import SHARD_BYTES, export_hf
-from gptmesh.interop.hf_import import open_hf_model
-from gptmesh.interop.lazy_weights import LazyWeights
-from gptmesh.model.weights import weight_shapes
+from gptmesh.model.weights import LazyWeights, weight_shapes
 from gptmesh.tokenizer import Tokenizer, load_tokenizer
 from gptmesh.tokenizer.builders import chars_tokenizer
 from tests.interop.tiny_models import (
     LLAMA,
     LOCAL,
     as_weights,
+    open_pretrained,
     our_logits,
     random_arrays,
     refusal,
@@ -79,7 +78,7 @@ def test_transformers_gives_the_same_logits(architecture, changes, tmp_path):
 def test_export_then_import_returns_the_same_model(family, changes, n_head, tolerance, tmp_path):
     config = tiny_config(**changes, n_head=n_head)
     weights = export(config, tmp_path)
-    back = open_hf_model(str(tmp_path))
+    back = open_pretrained(str(tmp_path))
     shape = {key: getattr(config, key) for key in SHAPE_KEYS}
     assert back.values == shape | {"eos_id": 256, "family": family}
     assert back.weights.shapes == weights.shapes
@@ -92,7 +91,7 @@ def test_biases_trained_elsewhere_after_an_export_are_imported(tmp_path):
     model = load(tmp_path)
     model.transformer.h[1].attn.c_attn.bias.data += 0.5
     model.save_pretrained(tmp_path)
-    back = open_hf_model(str(tmp_path))
+    back = open_pretrained(str(tmp_path))
     logits = our_logits(Config.from_dict(back.values), back.weights)
     np.testing.assert_allclose(logits, their_logits(model), atol=1e-5)
 

@@ -10,10 +10,10 @@ import torch
 import transformers
 
 from gptmesh.config import Config
-from gptmesh.interop.hf_import import open_hf_model
 from gptmesh.model.weights import weight_shapes
 from tests.interop.tiny_models import (
     edit_json,
+    open_pretrained,
     our_logits,
     refusal,
     save_their_model,
@@ -24,7 +24,7 @@ from tests.reference_model import reference_logits
 
 
 def imported_logits(folder):
-    pretrained = open_hf_model(str(folder))
+    pretrained = open_pretrained(str(folder))
     config = Config.from_dict(pretrained.values)
     assert pretrained.weights.shapes == weight_shapes(config)
     return our_logits(config, pretrained.weights)
@@ -95,7 +95,7 @@ def test_other_ways_of_saving_a_model_read_the_same(folder, edit):
 
 
 def test_a_region_is_a_private_copy_of_that_part(folder):
-    weights = open_hf_model(str(folder)).weights
+    weights = open_pretrained(str(folder)).weights
     region = (slice(4, 8), slice(1, 2), slice(0, 16))
     expected = weights.read("h1/attn/k/kernel")[region].copy()
     weights.read("h1/attn/k/kernel", region)[...] = 0
@@ -104,7 +104,7 @@ def test_a_region_is_a_private_copy_of_that_part(folder):
 
 def test_an_end_of_text_id_outside_the_vocabulary_yields_to_the_tokenizer(folder):
     edit_json(folder / "config.json", eos_token_id=50256)
-    assert open_hf_model(str(folder)).values["eos_id"] == 256
+    assert open_pretrained(str(folder)).values["eos_id"] == 256
 
 
 @pytest.mark.parametrize(
@@ -123,7 +123,7 @@ def test_an_end_of_text_id_outside_the_vocabulary_yields_to_the_tokenizer(folder
 )
 def test_a_setting_that_we_would_compute_differently_is_refused_by_name(folder, key, value):
     edit_json(folder / "config.json", **{key: value})
-    assert f'config.json: "{key}" is ' in refusal(open_hf_model, str(folder))
+    assert f'config.json: "{key}" is ' in refusal(open_pretrained, str(folder))
 
 
 @pytest.mark.parametrize(
@@ -138,7 +138,7 @@ def test_a_setting_that_we_would_compute_differently_is_refused_by_name(folder, 
 )
 def test_files_that_do_not_belong_together_are_refused(folder, changes, words):
     edit_json(folder / "config.json", **changes)
-    assert words in refusal(open_hf_model, str(folder))
+    assert words in refusal(open_pretrained, str(folder))
 
 
 @pytest.mark.parametrize(
@@ -152,7 +152,7 @@ def test_files_that_do_not_belong_together_are_refused(folder, changes, words):
 )
 def test_a_tensor_that_we_would_misread_is_refused(folder, name, tensor, words):
     edit_tensors(folder, lambda tensors: tensors | {name: tensor})
-    assert words in refusal(open_hf_model, str(folder))
+    assert words in refusal(open_pretrained, str(folder))
 
 
 def test_values_that_are_not_finite_are_named_with_their_file(folder):
@@ -166,33 +166,33 @@ def test_a_tensor_in_two_shards_is_refused(sharded):
     first, second, *_ = sorted(sharded.glob("*.safetensors"))
     both = safetensors.numpy.load(first.read_bytes()) | safetensors.numpy.load(second.read_bytes())
     safetensors.numpy.save_file(both, second)
-    assert f"and so does {first}" in refusal(open_hf_model, str(sharded))
+    assert f"and so does {first}" in refusal(open_pretrained, str(sharded))
 
 
 def test_gpt_neos_two_lists_of_layers_must_agree(tmp_path):
     save_their_model(their_model("gpt_neo"), tmp_path)
     edit_json(tmp_path / "config.json", attention_layers=["global", "global"])
-    assert '"attention_layers" is' in refusal(open_hf_model, str(tmp_path))
+    assert '"attention_layers" is' in refusal(open_pretrained, str(tmp_path))
 
 
 @pytest.mark.parametrize("kept", [0, 100, -1])
 def test_a_cut_off_weights_file_is_refused_on_opening(folder, kept):
     path = folder / "model.safetensors"
     path.write_bytes(path.read_bytes()[:kept])
-    assert refusal(open_hf_model, str(folder)).startswith(f"{path}: is cut off")
+    assert refusal(open_pretrained, str(folder)).startswith(f"{path}: is cut off")
 
 
 @pytest.mark.parametrize("pattern", ["config.json", "tokenizer.json", "model-00002-*"])
 def test_a_missing_file_is_named(sharded, pattern):
     (path,) = sharded.glob(pattern)
     path.unlink()
-    assert f"has no {path.name}" in refusal(open_hf_model, str(sharded))
+    assert f"has no {path.name}" in refusal(open_pretrained, str(sharded))
 
 
 def test_pickled_weights_are_not_a_fallback(folder):
     (folder / "model.safetensors").unlink()
     torch.save(their_model("gpt2").state_dict(), folder / "pytorch_model.bin")
-    assert "never loaded" in refusal(open_hf_model, str(folder))
+    assert "never loaded" in refusal(open_pretrained, str(folder))
 
 
 @pytest.mark.parametrize(
@@ -202,7 +202,7 @@ def test_an_index_names_only_safetensors_files_in_its_folder(sharded, name):
     index = sharded / "model.safetensors.index.json"
     files = json.loads(index.read_text())["weight_map"]
     edit_json(index, weight_map=files | {"transformer.wte.weight": name.format(sharded.parent)})
-    assert "not a safetensors file in the same folder" in refusal(open_hf_model, str(sharded))
+    assert "not a safetensors file in the same folder" in refusal(open_pretrained, str(sharded))
 
 
 def test_converting_loads_no_deep_learning_framework(tmp_path):
@@ -225,7 +225,7 @@ assert not {"torch", "transformers", "tensorflow"} & set(sys.modules)
     "name", ["EleutherAI/gpt-neo-125m", "openai-community/gpt2", "distilbert/distilgpt2"]
 )
 def test_released_models_give_transformers_logits(name):
-    pretrained = open_hf_model(name)
+    pretrained = open_pretrained(name)
     text = "It was the best of times, it was the worst of times: naïve, 日本語. " * 20
     tokens = np.array([pretrained.tokenizer.encode(text)[:300]])
     assert tokens[0].tolist() == transformers.AutoTokenizer.from_pretrained(name).encode(text)[:300]

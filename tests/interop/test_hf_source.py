@@ -11,8 +11,13 @@ import huggingface_hub
 import pytest
 
 import gptmesh
-from gptmesh.interop.hf_import import open_hf_model
-from tests.interop.tiny_models import edit_json, refusal, save_their_model, their_model
+from tests.interop.tiny_models import (
+    edit_json,
+    open_pretrained,
+    refusal,
+    save_their_model,
+    their_model,
+)
 from tests.tokenizer.hf_folders import byte_level, save_tokenizer
 
 
@@ -59,11 +64,11 @@ def hub(tmp_path, monkeypatch):
     download = functools.partial(
         huggingface_hub.hf_hub_download,
         endpoint=f"http://127.0.0.1:{server.server_port}",
-        cache_dir=tmp_path / "cache",
         token=False,
     )
     monkeypatch.setattr(huggingface_hub, "hf_hub_download", download)
     monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", False)
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path / "cache"))
     monkeypatch.setenv("no_proxy", "127.0.0.1")
     threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
     yield server
@@ -78,7 +83,7 @@ def go_offline(monkeypatch):
 @pytest.mark.parametrize("is_mirror", [False, True], ids=["hub", "mirror with bare 404s"])
 def test_only_the_needed_files_are_downloaded(hub, is_mirror):
     hub.is_mirror = is_mirror
-    open_hf_model("someone/tiny")
+    open_pretrained("someone/tiny")
     assert hub.downloaded == {
         "config.json",
         "generation_config.json",
@@ -91,25 +96,25 @@ def test_only_the_needed_files_are_downloaded(hub, is_mirror):
 
 def test_a_model_that_we_cannot_run_is_not_downloaded(hub):
     edit_json(hub.folder / "config.json", model_type="mamba")
-    assert "mamba" in refusal(open_hf_model, "someone/tiny")
+    assert "mamba" in refusal(open_pretrained, "someone/tiny")
     assert hub.downloaded == {"config.json"}
 
 
 def test_the_cache_serves_when_offline(hub, monkeypatch):
-    expected = open_hf_model("someone/tiny").weights.read("wte")
+    expected = open_pretrained("someone/tiny").weights.read("wte")
     go_offline(monkeypatch)
     (hub.folder / "config.json").unlink()
-    assert (open_hf_model("someone/tiny").weights.read("wte") == expected).all()
+    assert (open_pretrained("someone/tiny").weights.read("wte") == expected).all()
 
 
 def test_no_network_and_no_cache_is_one_line(hub, monkeypatch):
     go_offline(monkeypatch)
-    assert "hub cannot be reached" in refusal(open_hf_model, "someone/tiny")
+    assert "hub cannot be reached" in refusal(open_pretrained, "someone/tiny")
 
 
 @pytest.mark.parametrize("name", ["someone/else", "./runs/no such folder"])
 def test_an_unknown_name_is_one_line(hub, name):
-    assert refusal(open_hf_model, name).startswith(f"{name}: no such folder")
+    assert refusal(open_pretrained, name).startswith(f"{name}: no such file or folder")
 
 
 @pytest.mark.parametrize(
@@ -117,24 +122,22 @@ def test_an_unknown_name_is_one_line(hub, name):
 )
 def test_the_hubs_refusal_is_not_called_a_lost_connection(hub, status, code, words):
     hub.refusal = status, code
-    assert words in refusal(open_hf_model, "someone/tiny")
+    assert words in refusal(open_pretrained, "someone/tiny")
 
 
 def test_following_the_advice_mends_a_damaged_file_in_the_cache(hub, tmp_path):
-    expected = open_hf_model("someone/tiny").weights.read("wte")
+    expected = open_pretrained("someone/tiny").weights.read("wte")
     os.truncate(next((tmp_path / "cache").rglob("model-00001-*.safetensors")), 100)
-    os.remove(re.search("Delete (.+) and fetch", refusal(open_hf_model, "someone/tiny"))[1])
-    assert (open_hf_model("someone/tiny").weights.read("wte") == expected).all()
+    os.remove(re.search("Delete (.+) and fetch", refusal(open_pretrained, "someone/tiny"))[1])
+    assert (open_pretrained("someone/tiny").weights.read("wte") == expected).all()
 
 
 def test_offline_a_model_is_not_read_without_its_tokenizers_settings(hub, monkeypatch, tmp_path):
     (hub.folder / "tokenizer_config.json").write_text('{"chat_template": "x"}')
-    open_hf_model("someone/tiny")
+    open_pretrained("someone/tiny")
     next((tmp_path / "cache").rglob("tokenizer_config.json")).unlink()
     go_offline(monkeypatch)
-    assert "tokenizer_config.json, with the special tokens" in refusal(
-        open_hf_model, "someone/tiny"
-    )
+    assert "tokenizer_config.json is not in the cache" in refusal(open_pretrained, "someone/tiny")
 
 
 def test_a_folder_with_both_a_whole_model_and_adapters_is_refused(tmp_path):
@@ -146,4 +149,4 @@ def test_a_folder_with_both_a_whole_model_and_adapters_is_refused(tmp_path):
 def test_a_model_whose_texts_begin_with_two_tokens_is_refused(tmp_path):
     their_model("gpt2", vocab_size=320).save_pretrained(tmp_path)
     folder = save_tokenizer(tmp_path, byte_level("<s> </s> $A"))
-    assert "puts 2 tokens before each text" in refusal(open_hf_model, folder)
+    assert "puts 2 tokens before each text" in refusal(open_pretrained, folder)

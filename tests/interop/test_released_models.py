@@ -14,11 +14,10 @@ import transformers
 import gptmesh
 from gptmesh.config import Config
 from gptmesh.interop.hf_config import choose_family
-from gptmesh.interop.hf_import import open_hf_model
 from gptmesh.interop.hf_tensors import hf_tensors
 from tests.helpers import gradients, on_mesh
 from tests.interop import llama_cpp
-from tests.interop.tiny_models import their_logits
+from tests.interop.tiny_models import open_pretrained, their_logits
 
 pytestmark = pytest.mark.release
 
@@ -93,7 +92,7 @@ def test_logits_are_transformers_and_cached_sampling_equals_recomputation(refere
 
 
 def test_gradients_are_transformers(reference, mesh):
-    pretrained, ids = open_hf_model(reference.name), reference.ids
+    pretrained, ids = open_pretrained(reference.name), reference.ids
     keys = mesh | {"train_batch_size": 1, "n_ctx": ids.shape[1] - 1}
     config = Config.from_dict(pretrained.values | keys)
     arrays = {x: pretrained.weights.read(x) for x in pretrained.weights.shapes}

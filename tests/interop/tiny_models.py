@@ -8,8 +8,9 @@ import transformers
 
 from gptmesh.config import Config
 from gptmesh.errors import InputError
-from gptmesh.interop.lazy_weights import LazyWeights
-from gptmesh.model.weights import weight_shapes
+from gptmesh.interop.hf_import import open_hf_model
+from gptmesh.interop.hf_source import ModelSource
+from gptmesh.model.weights import LazyWeights, weight_shapes
 from gptmesh.tokenizer import load_tokenizer
 from tests.reference_model import reference_logits
 
@@ -93,3 +94,7 @@ def refusal(function, *arguments):
         assert "\n" not in str(error)
         return str(error)
     raise AssertionError("the call was not refused")
+
+
+def open_pretrained(name):
+    return open_hf_model(ModelSource(name))

@@ -9,7 +9,6 @@ from torch.nn import functional as F
 
 import gptmesh
 from gptmesh.config import Config, write_run_config
-from gptmesh.interop.hf_import import open_hf_model
 from gptmesh.model.weights import weight_shapes, without_adapters
 from gptmesh.runs.reference import keep_reference
 from gptmesh.steps.rows import Rows
@@ -24,7 +23,7 @@ from tests.helpers import (
     snapshot_of,
     train_steps,
 )
-from tests.interop.tiny_models import save_their_model
+from tests.interop.tiny_models import open_pretrained, save_their_model
 from tests.reference_model import adapted, reference_logits
 from tests.sizes import sized
 
@@ -91,7 +90,7 @@ def test_packed_examples_cannot_see_one_another(keys):
 
 
 def imported(model, folder, **keys):
-    pretrained = open_hf_model(save_their_model(model, folder))
+    pretrained = open_pretrained(save_their_model(model, folder))
     arrays = {name: pretrained.weights.read(name) for name in pretrained.weights.shapes}
     return Config.from_dict(pretrained.values | {"train_batch_size": 4} | keys), arrays
 

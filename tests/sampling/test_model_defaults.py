@@ -7,12 +7,11 @@ import pytest
 import transformers
 
 import gptmesh
-from gptmesh.interop.hf_import import open_hf_model
 from gptmesh.sampling import options
 from gptmesh.sampling.options import SamplingOptions
 from tests.chat_data import save_chat_model, turn
 from tests.interop import llama_cpp
-from tests.interop.tiny_models import edit_json, refusal
+from tests.interop.tiny_models import edit_json, open_pretrained, refusal
 
 QWEN = {"do_sample": True, "temperature": 0.7, "top_k": 20, "top_p": 0.8, "repetition_penalty": 1.1}
 OURS = {"temperature": 0.7, "top_k": 20, "top_p": 0.8, "repetition_penalty": 1.1}
@@ -27,7 +26,7 @@ def source(folder, file="generation_config.json", **generation):
 
 
 def tokenizer_of(folder, **settings):
-    return open_hf_model(source(folder, **settings)).tokenizer
+    return open_pretrained(source(folder, **settings)).tokenizer
 
 
 @pytest.mark.parametrize(

@@ -6,7 +6,7 @@ import tokenizers
 from gptmesh import InputError
 from gptmesh.tokenizer import load_tokenizer
 from gptmesh.tokenizer.builders import chars_tokenizer
-from gptmesh.tokenizer.chat import ChatTemplate, with_chat_template
+from gptmesh.tokenizer.chat import ChatTemplate, with_chat_template, with_template_text
 from gptmesh.tokenizer.new_tokens import missing_markers, with_new_tokens
 from tests.chat_data import CHATML, turn
 
@@ -62,7 +62,7 @@ def test_what_a_chat_model_knows_as_text_stays_text():
     chat_model = with_chat_template(BYTES, INST)
     assert missing_markers(chat_model) == []
     assert added(with_new_tokens(chat_model, INST + "<|more|>", ())) == ["<|more|>"]
-    never_closes = BYTES.with_template_text(CHATML)
+    never_closes = with_template_text(BYTES, CHATML)
     assert missing_markers(never_closes) == ["<|im_start|>", "<|im_end|>"]
     assert added(with_new_tokens(never_closes, CHATML, ())) == ["<|im_start|>", "<|im_end|>"]
 

@@ -62,6 +62,5 @@ def test_a_long_conversation_or_pair_is_the_same_in_pieces(make, tmp_path, monke
 
     at_once = encoded()
     monkeypatch.setattr(pieces, "PIECE_CHARACTERS", 300)
-    for module in ("offsets", "tokenizer", "chat"):
-        monkeypatch.setattr(f"gptmesh.tokenizer.{module}.WHOLE_CHARACTERS", 300)
+    monkeypatch.setattr(pieces, "WHOLE_CHARACTERS", 300)
     assert len(pair[0]) > 3000 and encoded() == at_once

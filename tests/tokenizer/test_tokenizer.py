@@ -213,7 +213,7 @@ def test_no_network_is_one_clear_error(tmp_path):
     result = subprocess.run(
         [sys.executable, "-c", code], env=os.environ | offline, capture_output=True, text=True
     )
-    assert "InputError: gpt2: is not a file here" in result.stderr.splitlines()[-1]
+    assert "InputError: gpt2: is not a local folder" in result.stderr.splitlines()[-1]
 
 
 @pytest.mark.slow
