@@ -11,6 +11,14 @@ from gptmesh.errors import InputError
 
 Values = dict[str, Any]
 
+# Our keys, and the names that transformers takes in any family, in preference to the family's own.
+COMMON_KEYS = {
+    "n_layer": "num_hidden_layers",
+    "n_head": "num_attention_heads",
+    "n_embd": "hidden_size",
+    "n_ctx": "max_position_embeddings",
+    "n_vocab": "vocab_size",
+}
 _WANTED = {bool: "true or false", int: "a whole number above 0", float: "a number above 0"}
 
 

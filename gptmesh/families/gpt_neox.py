@@ -2,7 +2,14 @@
 
 from gptmesh.config import Config
 from gptmesh.families import conversions
-from gptmesh.families.family import Conversion, Family, HfConfig, TokenizerClass, Values
+from gptmesh.families.family import (
+    COMMON_KEYS,
+    Conversion,
+    Family,
+    HfConfig,
+    TokenizerClass,
+    Values,
+)
 
 
 def _read_attention(theirs: HfConfig, ours: Values) -> Values:
@@ -34,12 +41,8 @@ FAMILY = Family(
         "tie_word_embeddings": False,
     },
     keys={
-        "n_layer": "num_hidden_layers",
-        "n_head": "num_attention_heads",
-        "n_embd": "hidden_size",
+        **COMMON_KEYS,
         "n_inner": "intermediate_size",
-        "n_ctx": "max_position_embeddings",
-        "n_vocab": "vocab_size",
         "norm_epsilon": "layer_norm_eps",
         "parallel_block": "use_parallel_residual",
     },

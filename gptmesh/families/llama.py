@@ -1,7 +1,7 @@
 """Llama 1 to 3 and SmolLM2: RoPE, RMSNorm, SwiGLU and GQA. Most families derive from it."""
 
 from gptmesh.families import conversions
-from gptmesh.families.family import Family, Gguf
+from gptmesh.families.family import COMMON_KEYS, Family, Gguf
 
 # The conversions that its relatives keep.
 USUAL = (
@@ -28,14 +28,10 @@ FAMILY = Family(
         "tie_word_embeddings": False,
     },
     keys={
-        "n_layer": "num_hidden_layers",
-        "n_head": "num_attention_heads",
+        **COMMON_KEYS,
         "n_kv_head": "num_key_value_heads",
         "head_dim": "head_dim",
-        "n_embd": "hidden_size",
         "n_inner": "intermediate_size",
-        "n_ctx": "max_position_embeddings",
-        "n_vocab": "vocab_size",
         "norm_epsilon": "rms_norm_eps",
     },
     fixed={

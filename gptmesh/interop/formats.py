@@ -11,6 +11,7 @@ from gptmesh.config.run_folder import best_steps
 from gptmesh.errors import InputError
 from gptmesh.families.family import Family
 from gptmesh.interop.hf_export import check_hf_export, export_hf
+from gptmesh.interop.peft_adapters import export_peft
 from gptmesh.model.adapters import merge_adapters
 from gptmesh.model.weights import Weights, count_parameters, without_adapters
 from gptmesh.publishing import publishing, publishing_file, require_empty, require_new_local_file
@@ -75,18 +76,17 @@ def export(
         if kind == "savedmodel":
             from gptmesh.interop.savedmodel import export_savedmodel
 
-            _describe(draft, steps | export_savedmodel(*merged, tokenizer, draft))
-            return
-        tokenizer = _required(tokenizer, config)
-        if kind == "hf":
-            family = export_hf(*merged, tokenizer, draft, dtype=dtype)
+            description = export_savedmodel(*merged, tokenizer, draft)
         else:
-            from gptmesh.interop.peft_adapters import export_peft
-
-            family = export_peft(config, weights, tokenizer, draft, dtype)
-        card = _model_card(kind, family, config, tokenizer, dtype, _which_step(**steps))
-        storage.write_bytes(storage.join(draft, "README.md"), card.encode())
-        _describe(draft, steps)
+            tokenizer, description = _required(tokenizer, config), {}
+            if kind == "hf":
+                family = export_hf(*merged, tokenizer, draft, dtype)
+            else:
+                family = export_peft(config, weights, tokenizer, draft, dtype)
+            card = _model_card(kind, family, config, tokenizer, dtype, _which_step(**steps))
+            storage.write_bytes(storage.join(draft, "README.md"), card.encode())
+        content = {"format_version": FORMAT_VERSION, **steps, **description}
+        storage.write_json(storage.join(draft, "gptmesh.json"), content)
 
 
 def check_exportable(kind: str, config: Config, tokenizer: Tokenizer | None) -> None:
@@ -102,11 +102,6 @@ def _required(tokenizer: Tokenizer | None, config: Config) -> Tokenizer:
             'Set "tokenizer_path" in its dataset config, or export a savedmodel.'
         )
     return tokenizer
-
-
-def _describe(folder: str, description: dict[str, Any]) -> None:
-    content = {"format_version": FORMAT_VERSION, **description}
-    storage.write_json(storage.join(folder, "gptmesh.json"), content)
 
 
 def _which_step(step: int | None, best_step: int | None) -> str:

@@ -36,7 +36,7 @@ _TYPES = {
     "q8_0": (Type.Q8_0, gguf.LlamaFileType.MOSTLY_Q8_0),
 }
 # Our sampling options, and llama.cpp's names for them.
-_SAMPLING_NAMES = {
+_RENAMED = {
     "temperature": "temp",
     "top_k": "top_k",
     "top_p": "top_p",
@@ -199,9 +199,7 @@ def _add_rope(writer: gguf.GGUFWriter, support: Gguf, config: Config) -> dict[st
 def _add_sampling(writer: gguf.GGUFWriter, generation: Mapping[str, Any], context: int) -> None:
     """The sampling defaults in generation_config.json."""
     defaults, left_out = valid_defaults(generation)
-    values = {
-        theirs: defaults[ours] for ours, theirs in _SAMPLING_NAMES.items() if ours in defaults
-    }
+    values = {theirs: defaults[ours] for ours, theirs in _RENAMED.items() if ours in defaults}
     if values.get("penalty_repeat", 1) != 1:
         values["penalty_last_n"] = context  # Or it would look at the last 64 tokens alone.
     for name, kind in _COPIED.items():

@@ -10,7 +10,7 @@ from gptmesh.config.schema import check_keys
 from gptmesh.errors import InputError, for_caller, setting
 from gptmesh.families import families
 from gptmesh.families.conversions import layer_types
-from gptmesh.families.family import GENERIC_TOKENIZER, Family, HfConfig
+from gptmesh.families.family import COMMON_KEYS, GENERIC_TOKENIZER, Family, HfConfig
 from gptmesh.model.decoder import decoder_of
 from gptmesh.tokenizer.hf_files import SAMPLING_KEYS
 
@@ -22,13 +22,6 @@ _SCALES = ("scale_attention", "attention_scale")
 _FOLDED_KEYS = ("no_bias", *_BIASES, *_SCALES)
 # These change what a model computes or samples, but not its weights.
 _BEHAVIOURS = ("mlm_training", "mask_documents", "entmax_sampling")
-# transformers takes these for any family, in preference to the family's own.
-_COMMON_NAMES = {
-    "n_layer": "num_hidden_layers",
-    "n_head": "num_attention_heads",
-    "n_embd": "hidden_size",
-    "n_ctx": "max_position_embeddings",
-}
 # Each changes what transformers computes, so it is refused unless the family has read it.
 _MUST_BE_OFF = (
     *("scale_attn_by_inverse_layer_idx", "add_cross_attention", "pruned_heads"),
@@ -52,7 +45,7 @@ def from_hf_config(values: Mapping[str, Any], source: str) -> tuple[Family, Conf
     family = known[model_type]
     theirs, ours = HfConfig(values, family.defaults, source), dict(family.fixed)
     for key, name in family.keys.items():
-        if (common := _COMMON_NAMES.get(key, name)) != name and common in values:
+        if (common := COMMON_KEYS.get(key, name)) != name and common in values:
             ours[key] = theirs.checked(common, values[common], int)
         else:
             ours[key] = theirs.get(name, nullable=key == "n_kv_head")
@@ -60,7 +53,10 @@ def from_hf_config(values: Mapping[str, Any], source: str) -> tuple[Family, Conf
     check_keys(ours, source)  # The conversions make lists of these sizes.
     for conversion in family.conversions:
         ours |= conversion.read(theirs, ours)
-    config = Config.from_dict(_without_implied(ours) | {"family": model_type}, source)
+    width, heads = ours["n_embd"], ours["n_head"]
+    implied = {"n_inner": 4 * width, "n_kv_head": heads, "head_dim": width / heads}
+    ours |= {key: None for key, value in implied.items() if ours.get(key) == value}
+    config = Config.from_dict(ours | {"family": model_type}, source)
     for name in _MUST_BE_OFF:
         if values.get(name) and name not in theirs.asked:
             theirs.refuse(name, "that setting off")
@@ -69,15 +65,6 @@ def from_hf_config(values: Mapping[str, Any], source: str) -> tuple[Family, Conf
     if values.get("layer_types") not in (None, layer_types(config)):
         theirs.refuse("layer_types", show(layer_types(config)))
     return family, config
-
-
-def _without_implied(ours: dict[str, Any]) -> dict[str, Any]:
-    implied = {
-        "n_inner": 4 * ours["n_embd"],
-        "n_kv_head": ours["n_head"],
-        "head_dim": ours["n_embd"] / ours["n_head"],
-    }
-    return ours | {key: None for key, value in implied.items() if ours.get(key) == value}
 
 
 def as_it_was_exported(config: Config, values: Mapping[str, Any]) -> Config:
@@ -130,10 +117,6 @@ class Fit(NamedTuple):
     ours: Config  # The model, with what the family can hold in its weights folded in.
     theirs: Config  # What transformers would compute.
 
-    @property
-    def is_exact(self) -> bool:
-        return decoder_of(self.ours) == decoder_of(self.theirs)
-
     def lost_keys(self) -> list[str]:
         def matters(key: str) -> bool:
             with contextlib.suppress(InputError):
@@ -154,9 +137,8 @@ def choose_family(config: Config, context: int = 0) -> tuple[Family, Config]:
     """
     shape = {key: getattr(config, key) for key in SHAPE_KEYS}
     model = Config.from_dict(shape | {"n_ctx": max(config.n_ctx, context)}, config.source)
-    candidates = _candidates(config)
-    fits = [fit for family in candidates for fit in _fits(family, model)]
-    exact = [fit for fit in fits if fit.is_exact]
+    fits = [fit for family in _candidates(config) for fit in _fits(family, model)]
+    exact = [fit for fit in fits if decoder_of(fit.ours) == decoder_of(fit.theirs)]
     if not exact:
         raise _cannot_hold(config, fits)
     best = min(exact, key=lambda fit: _folding(model, fit))

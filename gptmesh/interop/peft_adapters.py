@@ -308,9 +308,8 @@ def _exported_tables(
         for table in set(modules.values())
     }
     setting = list(modules) if key == WHOLE else dict.fromkeys(modules, ids)
-    return {key: setting}, {
-        _TABLE_TENSORS[key].format(x): values[table] for x, table in modules.items()
-    }
+    tensors = {_TABLE_TENSORS[key].format(x): values[table] for x, table in modules.items()}
+    return {key: setting}, tensors
 
 
 class _StoredTables:

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from gptmesh import storage
-from gptmesh.config.keys.run import SIZE_METRICS, higher_is_better
+from gptmesh.config.keys.run import SIZE_METRICS
 from gptmesh.config.run_folder import best_steps
 from gptmesh.errors import InputError
 
@@ -32,14 +32,6 @@ class History:
     eval: dict[str, Series]
     samples: list[Sample]
     best_step: int | None = None  # Of the weights that --step best gives.
-
-    @property
-    def best_metric(self) -> str:
-        return str(self.config.get("best_metric", "loss"))
-
-    @property
-    def higher_is_better(self) -> bool:
-        return higher_is_better(self.best_metric, self.config.get("best_mode"))
 
     def comparable(self, metric: str) -> Series:
         """The metric at the validations that scored the same data as its last one."""

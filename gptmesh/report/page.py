@@ -1,19 +1,60 @@
-"""The report as one HTML file that needs nothing else."""
+"""The report as one HTML file that needs nothing else. All text from a run is escaped."""
 
+import json
+import math
 import os
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from html import escape
+from typing import NamedTuple
 
 from gptmesh import ownership, storage
 from gptmesh.errors import InputError
-from gptmesh.report import sections
-from gptmesh.report.history import History, read_history
+from gptmesh.report.chart import Curve, chart, short
+from gptmesh.report.history import History, Sample, Series, finite, read_history
 from gptmesh.report.style import STYLE, colour_class
+from gptmesh.report.terminal import verdict
 
 # By this, `ownership` knows a report that may be overwritten.
 _OPENING = "<!doctype html>\n<!-- Written by gptmesh report. -->\n"
 # A second guard behind the escaping: the browser may run nothing and fetch nothing.
 _POLICY = "default-src 'none'; style-src 'unsafe-inline'"
+_TRAIN_TITLES = {
+    "lr": "Learning rate",
+    "grad_norm": "Gradient norm",
+    "weight_norm": "Weight norm",
+    "clipped_share": "Share of steps clipped",
+    "skipped_steps": "Skipped updates",
+    "tokens_per_second": "Tokens per second",
+    "flops_per_second": "FLOP/s",
+    "data_wait_share": "Share of time waiting for data",
+    "memory_bytes": "Memory, bytes",
+}
+_EVAL_TITLES = {
+    "bits_per_byte": "Validation bits per byte",
+    "accuracy": "Validation accuracy",
+    "lambada_acc": "LAMBADA accuracy",
+}
+_NORMS = ("grad_norm", "weight_norm")
+_NOT_SETTINGS = ("format_version", "gptmesh_version", "real_path", "model_path", "config_dir")
+_MOST_EARLIER_SAMPLES = 20
+_ABSENT = "–"
+
+
+class _Run(NamedTuple):
+    name: str
+    colour: str
+    history: History
+
+    @property
+    def badge(self) -> str:
+        return f'<span class="run {self.colour}">{escape(self.name)}</span>'
+
+    def curve(self, metric: str, classes: str = "") -> Curve:
+        return Curve(self.name, f"{self.colour} {classes}", self.history.train.get(metric, []))
+
+    def validation_curve(self, metric: str) -> Curve:
+        series = self.history.eval.get(metric, [])
+        return Curve(f"{self.name}, validation", f"{self.colour} validation", series, dotted=True)
 
 
 def write_report(folders: Sequence[str], output: str) -> None:
@@ -40,9 +81,16 @@ def _render(histories: Sequence[History]) -> str:
     if len(set(names)) < len(names):
         names = [history.folder for history in histories]
     runs = [
-        sections.Run(name, colour_class(index), history)
+        _Run(name, colour_class(index), history)
         for index, (name, history) in enumerate(zip(names, histories, strict=True))
     ]
+    titles = _EVAL_TITLES | {
+        metric: f"Validation loss on {metric.removesuffix('/loss')}"
+        for metric in _union(history.eval for history in histories)
+        if metric.endswith("/loss")
+    }
+    final = [_final_metrics(history, titles) for history in histories]
+    norms = [_highest_norms(history) for history in histories]
     return f"""{_OPENING}<html lang="en">
 <head>
 <meta charset="utf-8">
@@ -54,11 +102,134 @@ def _render(histories: Sequence[History]) -> str:
 <body>
 <h1>Training report</h1>
 <div class="legend">{"".join(run.badge for run in runs)}</div>
-{sections.final_metrics(runs)}
-{sections.curves(runs)}
-{sections.variable_norms(runs)}
-{sections.samples(runs)}
-{sections.settings(runs)}
+<h2>Final metrics</h2>{"".join(map(_verdict, runs))}{_table(runs, final)}
+{_curves(runs, titles)}
+{_folded("Highest gradient norm of each variable", _table(runs, norms)) if any(norms) else ""}
+{_samples(runs)}
+{_settings(runs)}
 </body>
 </html>
 """
+
+
+def _curves(runs: Sequence[_Run], eval_titles: Mapping[str, str]) -> str:
+    last_step = max(run.history.last_step for run in runs)
+    validated = any("loss" in run.history.eval for run in runs)
+    losses = [run.curve("loss", "behind" if "loss" in run.history.eval else "") for run in runs]
+    losses += [run.validation_curve("loss") for run in runs]
+    title = "Loss: training (faint) and validation (bold)" if validated else "Training loss"
+    figures = [chart(title, losses, last_step, wide=True)]
+    for metric, title in eval_titles.items():
+        lines = [run.validation_curve(metric) for run in runs]
+        figures.append(chart(title, lines, last_step))
+    for metric, title in _TRAIN_TITLES.items():
+        lines = [run.curve(metric) for run in runs]
+        figures.append(chart(title, lines, last_step, from_zero=metric not in _NORMS))
+    if not any(figures):
+        return '<p class="note">No metrics have been logged yet.</p>'
+    return f'<h2>By step</h2><div class="cards">{"".join(figures)}</div>'
+
+
+def _final_metrics(history: History, eval_titles: Mapping[str, str]) -> dict[str, str]:
+    def last(series: Series | None) -> str:
+        if not series:
+            return _ABSENT
+        step, value = series[-1]
+        text = "not finite" if value is None else short(value)
+        return text if step == history.last_step else f"{text} at step {step:,}"
+
+    titles = {"loss": "Validation loss", "perplexity": "Validation perplexity", **eval_titles}
+    kept, costs = history.best_step, ("tokens_per_second", "memory_bytes")
+    return {
+        "Step": f"{history.last_step:,}",
+        "Training loss": last(history.train.get("loss")),
+        "Best validation loss": _extreme(history.comparable("loss")),
+        "Kept as best (--step best)": _ABSENT if kept is None else f"step {kept:,}",
+        **{title: last(history.eval.get(metric)) for metric, title in titles.items()},
+        **{_TRAIN_TITLES[metric]: last(history.train.get(metric)) for metric in costs},
+    }
+
+
+def _highest_norms(history: History) -> dict[str, str]:
+    return {
+        metric.removeprefix("grad_norm/"): _extreme(series, highest=True)
+        for metric, series in history.train.items()
+        if metric.startswith("grad_norm/")
+    }
+
+
+def _samples(runs: Sequence[_Run]) -> str:
+    groups = []
+    for prompt in _union([sample.prompt for sample in run.history.samples] for run in runs):
+        cards = "".join(_sample_card(run, prompt) for run in runs)
+        groups.append(f'<div class="cards samples">{cards}</div>')
+    return f"<h2>Samples</h2>{''.join(groups)}" if groups else ""
+
+
+def _settings(runs: Sequence[_Run]) -> str:
+    configs = [
+        {key: json.dumps(x, ensure_ascii=False) for key, x in run.history.config.items()}
+        for run in runs
+    ]
+    keys = [key for key in _union(configs) if key not in _NOT_SETTINGS]
+    everything = _folded("Every key", _table(runs, configs, keys))
+    if differing := [key for key in keys if len({config.get(key) for config in configs}) > 1]:
+        return f"<h2>Config keys that differ</h2>{_table(runs, configs, differing)}{everything}"
+    note = '<p class="note">These runs have the same config.</p>' if len(runs) > 1 else ""
+    return f"<h2>Config</h2>{note}{everything}"
+
+
+def _verdict(run: _Run) -> str:
+    if not (lines := list(map(escape, verdict(run.history)))):
+        return ""
+    warnings = "".join(f" <strong>{line}</strong>" for line in lines[1:])
+    return f"<p>{run.badge} {lines[0]}{warnings}</p>"
+
+
+def _sample_card(run: _Run, prompt: str) -> str:
+    newest_first = [sample for sample in reversed(run.history.samples) if sample.prompt == prompt]
+    if not newest_first:
+        return ""
+    latest, *earlier = newest_first
+    body = _sample(latest)
+    if earlier:
+        shown = earlier[:: math.ceil(len(earlier) / _MOST_EARLIER_SAMPLES)]
+        summary = f"Earlier samples ({len(shown):,} of {len(earlier):,})"
+        body += _folded(summary, "".join(map(_sample, shown)))
+    return f'<article class="{run.colour}"><h3>{run.badge}</h3>{body}</article>'
+
+
+def _sample(sample: Sample) -> str:
+    text = f"<mark>{escape(sample.prompt)}</mark>{escape(sample.text)}"
+    return f"<small>Step {sample.step:,}</small><pre>{text}</pre>"
+
+
+def _extreme(series: Series, highest: bool = False) -> str:
+    if not (points := finite(series)):
+        return _ABSENT
+    step, value = (max if highest else min)(points, key=lambda point: point[1])
+    return f"{short(value)} at step {step:,}"
+
+
+def _table(
+    runs: Sequence[_Run], columns: Sequence[Mapping[str, str]], titles: list[str] | None = None
+) -> str:
+    """A column for each run, and a row for each title at which some column has a value."""
+    head, body = "".join(f"<th>{run.badge}</th>" for run in runs), ""
+    for title in _union(columns) if titles is None else titles:
+        cells = [escape(column.get(title, _ABSENT)) for column in columns]
+        if set(cells) != {_ABSENT}:
+            body += f"<tr><th>{escape(title)}</th><td>{'</td><td>'.join(cells)}</td></tr>"
+    return (
+        f'<div class="table"><table><thead><tr><th></th>{head}</tr></thead>'
+        f"<tbody>{body}</tbody></table></div>"
+    )
+
+
+def _folded(summary: str, content: str) -> str:
+    return f"<details><summary>{summary}</summary>{content}</details>"
+
+
+def _union(groups: Iterable[Iterable[str]]) -> list[str]:
+    """Each name once, in order of appearance."""
+    return list(dict.fromkeys(name for group in groups for name in group))

@@ -1,11 +1,11 @@
-"""The loss as a few lines of ASCII, which any terminal or log file can show."""
+"""A run's summary in a few lines of ASCII, which any terminal or log file can show."""
 
 import statistics
 
-from gptmesh.errors import InputError
-from gptmesh.report.axis import Axis, short
+from gptmesh.config.keys.run import higher_is_better
+from gptmesh.errors import InputError, option
+from gptmesh.report.chart import Axis, short
 from gptmesh.report.history import History, finite, read_history
-from gptmesh.report.verdict import verdict
 
 WIDTH, HEIGHT = 60, 10  # Of the plot, with its labels.
 _HEADLINE = ("loss", "perplexity", "bits_per_byte", "accuracy", "lambada_acc")
@@ -21,7 +21,7 @@ def loss_plot(history: History) -> str:
     if not points:
         return ""
     steps = Axis(0, max(history.last_step, 1))
-    losses = Axis.spanning([loss for _, loss in points], allow_log=True)
+    losses = Axis.spanning([loss for _, loss in points])
     top, bottom = short(losses.high), short(losses.low)
     margin = max(len(top), len(bottom))
     columns, rows = WIDTH - margin - 2, HEIGHT - 2
@@ -51,7 +51,7 @@ def summarize(folder: str, step: int) -> str:
         history = read_history(folder)
     except InputError:  # The run has warned of that log, and has not failed.
         return f"{folder} is at step {step}.\n"
-    lines = [loss_plot(history).rstrip("\n"), f"{folder} is at step {step}."]
+    lines = [loss_plot(history), f"{folder} is at step {step}."]
     speeds = [value for _, value in finite(history.train.get("tokens_per_second", []))]
     if losses := finite(history.train.get("loss", [])):
         speed = f", at {statistics.median(speeds):,.0f} tokens/s" if speeds else ""
@@ -62,3 +62,37 @@ def summarize(folder: str, step: int) -> str:
         metrics = [f"{name} {value[last]:.4f}" for name, value in values.items() if last in value]
         lines.append(f"Validation{when(last)}: {', '.join(metrics)}.")
     return "".join(f"{line}\n" for line in [*lines, *verdict(history)] if line)
+
+
+def verdict(history: History) -> list[str]:
+    """Compares the last validation with the first and the best, and warns if it is worse."""
+    name = str(history.config.get("best_metric", "loss"))
+    values = dict(history.comparable(name))
+    if not (last := max(values, default=0)):
+        return []
+    scores = dict(finite(list(values.items())))
+    extreme = max if higher_is_better(name, history.config.get("best_mode")) else min
+    # Of equal scores, the kept step is the best.
+    kept_first = sorted(scores, key=lambda step: step != history.best_step)
+    best = extreme(kept_first, key=scores.__getitem__, default=last)
+
+    def shown(step: int) -> str:
+        roles = ["the last"] * (step == last) + ["the best"] * (step == best and step in scores)
+        value = f"{scores[step]:.4f}" if step in scores else "not finite"
+        return f"{value} at step {step}" + (f" ({' and '.join(roles)})" if roles else "")
+
+    def beats_last(step: int) -> bool:
+        if step not in scores or last not in scores:
+            return step in scores
+        return extreme(scores[step], scores[last]) != scores[last]
+
+    steps = sorted({0, best, last} & set(values))
+    comparison = f"Validation {name}: {', '.join(map(shown, steps))}."
+    if not beats_last(best):
+        return [comparison]
+    warning = "The last step is worse than the best."
+    if beats_last(0):
+        warning = f"Training has made the model worse: its {name} was {scores[0]:.4f} at step 0."
+    if history.best_step is not None:
+        warning += f" {option('step', 'best')} gives step {history.best_step}."
+    return [comparison, warning]

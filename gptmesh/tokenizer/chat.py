@@ -19,6 +19,7 @@ from gptmesh.tokenizer.framing import (
     find_framing,
     template_error,
 )
+from gptmesh.tokenizer.jinja_sandbox import Job
 from gptmesh.tokenizer.messages import Message, Tools, normalized, normalized_tools
 from gptmesh.tokenizer.span_ids import Marked, encode_examples
 from gptmesh.tokenizer.special_tokens import Markers
@@ -123,11 +124,8 @@ class ChatTemplate:
 
         A trained turn follows the same ids as its prompt has in inference, and has an end token.
         """
-        jobs = [
-            jinja_sandbox.Job(self.source(x.tools), self._scope(x), (x.trained, self.framing.turns))
-            for x in map(self._escaped, conversations)
-        ]
-        cut = self._ask(jobs)
+        given, turns = map(self._escaped, conversations), self.framing.turns
+        cut = self._ask([self._job(x, to_cut=(x.trained, turns)) for x in given])
         texts = [[*map(self._markers.with_placeholders, example)] for own in cut for example in own]
         encoded = iter(encode_examples(texts, self._markers))
         records = [[x for some in itertools.islice(encoded, len(own)) for x in some] for own in cut]
@@ -224,18 +222,17 @@ class ChatTemplate:
             self._warned.add(message)
             logger.warning("%s", message)
 
-    def _scope(self, conversation: Conversation) -> dict[str, Any]:
-        own = {"messages": conversation.messages, "tools": conversation.tools}
-        return {**self._variables, **(conversation.variables or {}), **own}
+    def _job(self, given: Conversation, prompted: bool = False, to_cut: Sequence[Any] = ()) -> Job:
+        own = {"messages": given.messages, "tools": given.tools, "add_generation_prompt": prompted}
+        variables = {**self._variables, **(given.variables or {}), **own}
+        return Job(self.source(given.tools), variables, to_cut)
 
     def _run(
         self, turns: list[Message], tools: Tools, prompted: bool, variables: Variables = None
     ) -> str:
-        scope = self._scope(Conversation(turns, [], tools, variables))
-        job = jinja_sandbox.Job(self.source(tools), scope | {"add_generation_prompt": prompted})
-        return str(self._ask([job])[0])
+        return str(self._ask([self._job(Conversation(turns, [], tools, variables), prompted)])[0])
 
-    def _ask(self, jobs: list[jinja_sandbox.Job]) -> list[Any]:
+    def _ask(self, jobs: list[Job]) -> list[Any]:
         try:
             return jinja_sandbox.run(jobs, self._now)
         except jinja_sandbox.TemplateFailure as failure:

@@ -6,7 +6,8 @@ import re
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from gptmesh.tokenizer.chat import working_template
+from gptmesh.errors import InputError
+from gptmesh.tokenizer.chat import ChatTemplate
 from gptmesh.tokenizer.tokenizer import Tokenizer
 
 logger = logging.getLogger(__name__)
@@ -21,12 +22,13 @@ class EndTokens(NamedTuple):
         of_turns: tuple[int, ...] = ()
         # If the user chose an end-of-text token, it replaces all the others.
         if tokenizer.has_chat_template and tokenizer.eos_id in tokenizer.settings.eos_ids:
-            template = working_template(tokenizer)
-            if not (of_turns := template.closing_ids if template else ()):
-                fault = "closes an answer with no token of its own" if template else "fails"
-                logger.warning(
-                    "The export may not stop at the end of a turn: the chat template %s.", fault
-                )
+            fault = "the chat template closes an answer with no token of its own."
+            try:
+                of_turns = ChatTemplate.of(tokenizer).closing_ids
+            except InputError as error:
+                fault = str(error)
+            if not of_turns:
+                logger.warning("The export may not stop at the end of a turn: %s", fault)
         return cls(tokenizer.end_ids(*of_turns), of_turns)
 
 

@@ -209,8 +209,7 @@ def _read_vocabulary(locate: Locate) -> tuple[tokenizers.Tokenizer, str | None]:
         return parse_tokenizer(text), text
     if not ((vocab_path := locate("vocab.json")) and (merges_path := locate("merges.txt"))):
         raise InputError(
-            "has neither tokenizer.json nor vocab.json with merges.txt. Check the name, or save a "
-            "tokenizer there."
+            "has no tokenizer.json, nor vocab.json with merges.txt. Check the name, or add one."
         )
     vocab, lines = storage.read_json(vocab_path), read_text(merges_path).split("\n")
     pairs = [line.partition(" ")[::2] for line in lines if line and not line.startswith("#version")]

@@ -33,7 +33,7 @@ def encode_examples(examples: Sequence[Example], markers: Markers) -> list[list[
     """Each gives one array, and another wherever a prompt's last token would join its target."""
     turns = [_turns(example, markers.pattern) for example in examples]
     # Many are repeated, such as system messages and headers.
-    texts = list({x for own in turns for t in own for x in (*t.context, t.header, t.answered)})
+    texts = sorted({x for own in turns for t in own for x in (*t.context, t.header, t.answered)})
     ids = {
         text: Ids("i", own)[bool(markers.pattern.match(text)) :]
         for text, own in zip(texts, markers.encoder.ids(texts), strict=True)

@@ -1,6 +1,6 @@
 import pytest
 
-from gptmesh.report.axis import Axis, short
+from gptmesh.report.chart import Axis, short
 
 
 @pytest.mark.parametrize(
@@ -13,4 +13,4 @@ from gptmesh.report.axis import Axis, short
     ],
 )
 def test_ticks_are_round_and_short(values, labels):
-    assert " ".join(map(short, Axis.spanning(values, allow_log=True).ticks())) == labels
+    assert " ".join(map(short, Axis.spanning(values).ticks())) == labels

@@ -3,7 +3,7 @@ from pathlib import Path
 import pytest
 
 from gptmesh.errors import InputError
-from gptmesh.report import read_history
+from gptmesh.report.history import read_history
 
 
 def test_a_separate_evaluator_s_lines_join_the_run_s_own_in_order(make_run):

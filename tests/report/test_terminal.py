@@ -4,7 +4,9 @@ from pathlib import Path
 
 import pytest
 
-from gptmesh.report import loss_plot, read_history, summarize, write_report
+from gptmesh.report import summarize, write_report
+from gptmesh.report.history import read_history
+from gptmesh.report.terminal import loss_plot
 
 
 def test_the_plot_puts_each_loss_at_its_step(make_run, monkeypatch):

@@ -186,7 +186,7 @@ def test_a_bad_tokenizer_is_named(write, tmp_path):
         (write("no_end.json", good.replace("<|endoftext|>", "<x>")), None, "no end-of-text"),
         (write("good.json", good), 257, '"eos_id" is 257'),
         (str(tmp_path / "absent.json"), None, "no such tokenizer"),
-        (str(tmp_path), None, "neither tokenizer.json"),
+        (str(tmp_path), None, "has no tokenizer.json"),
     ]:
         with pytest.raises(InputError, match=cause) as error:
             load_tokenizer(spec, eos_id)
