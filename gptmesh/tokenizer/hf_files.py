@@ -374,5 +374,9 @@ def _eos_ids(
     valid = set(vocab.values()) if trusted else {i for i, token in added.items() if token.special}
     of_model = [i for i in _declared_eos_ids(model, "config.json") if i in valid]
     others = [i for i in _declared_eos_ids(generation, "generation_config.json") if i in valid]
-    named = vocab.get(options.get("eos_token"), usual_eos_id(vocab))
-    return tuple(i for i in dict.fromkeys([*(of_model or [named]), *others]) if i is not None)
+    named = (
+        vocab[options["eos_token"]] if options.get("eos_token") in vocab else usual_eos_id(vocab)
+    )
+    if not of_model and named is not None:
+        of_model = [named]
+    return tuple(dict.fromkeys(of_model + others))
