@@ -1,6 +1,7 @@
 """Local and remote files by name, through fsspec. A failure is an `OSError`.
 
-A disk is used directly only for what fsspec lacks: links, pipes, fsync, and atomic renames.
+A disk is used directly for what fsspec lacks (links, pipes, fsync and atomic renames), and for
+what is asked of every file in a corpus, where fsspec is several times slower.
 Only `ownership` deletes or renames, since it knows which files are the user's.
 """
 
@@ -21,6 +22,7 @@ from typing import IO, Any, Literal
 
 from gptmesh.errors import InputError
 
+_URL = re.compile(r"[a-z][a-z0-9]+://")
 _OBJECT_STORES = re.compile(r"(s3a?|gc?s|az|abfss?)://")  # They have no folders, only buckets.
 _EXTRA_BY_SCHEME = {"s3": "s3", "s3a": "s3", "gs": "gcs", "gcs": "gcs"}
 DRAFT_OF_A_FILE = re.compile(r"(.+)\.[0-9a-f]{8}\.partial")
@@ -28,7 +30,7 @@ _guards: list[tuple[str, Callable[[str], None]]] = []
 
 
 def is_remote(path: str) -> bool:
-    return re.match(r"[a-z][a-z0-9]+://", path) is not None
+    return _URL.match(path) is not None
 
 
 def on_disk(path: str) -> str | None:
@@ -189,7 +191,10 @@ def write_json(path: str, value: Any) -> None:
 def kind(path: str) -> str | None:
     """ "file", "directory", "link" or "other"; None if nothing is there. It follows no link."""
     if (local := on_disk(path)) is None:
-        return _type(path)
+        # Not fsspec's `exists`, which takes a network's failure for a missing file.
+        with contextlib.suppress(FileNotFoundError):
+            return _call("info", path)["type"]
+        return None
     try:
         mode = os.lstat(local.rstrip("/") or local).st_mode
     except (FileNotFoundError, NotADirectoryError):
@@ -198,23 +203,16 @@ def kind(path: str) -> str | None:
     return kinds.get(stat.S_IFMT(mode), "other")
 
 
-def _type(path: str) -> str | None:
-    """Follows links. Not fsspec's `exists`, which takes a network's failure for a missing file."""
-    with contextlib.suppress(OSError if on_disk(path) else FileNotFoundError):
-        return _call("info", path)["type"]
-    return None
-
-
 def exists(path: str) -> bool:
-    return _type(path) is not None
+    return kind(path) is not None if (local := on_disk(path)) is None else os.path.exists(local)
 
 
 def is_dir(path: str) -> bool:
-    return _type(path) == "directory"
+    return kind(path) == "directory" if (local := on_disk(path)) is None else os.path.isdir(local)
 
 
 def size(path: str) -> int:
-    return _call("size", path)
+    return _call("size", path) if is_remote(path) else os.path.getsize(path)
 
 
 def modified_at(path: str) -> int:

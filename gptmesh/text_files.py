@@ -1,20 +1,28 @@
 """Text files as people save them: compressed or not, UTF-8 or UTF-16, with any line ending."""
 
+import bz2
 import codecs
 import contextlib
+import gzip
 import io
 import itertools
 import json
+import lzma
 import re
+import sys
 from collections.abc import Callable, Iterator
 from typing import Any, cast
 
-from gptmesh import compression, storage
+from gptmesh import storage
 from gptmesh.errors import InputError
 
+COMPRESSED = (".gz", ".gzip", ".zst", ".zstd", ".bz2", ".xz")
+MAX_EXPANSION = 500  # Text shrinks to a third or so, and to a twentieth at the very best.
+FREE_EXPANSION_BYTES = 1 << 23
 MAX_ROW_NESTING = 100
 MAX_HELD_CHARACTERS = 1 << 26  # Of a line, of a JSON object, or of a file that is read whole.
-_BLOCK_CHARACTERS = 1 << 16
+_BLOCK_CHARACTERS = _BLOCK_BYTES = 1 << 16
+_HEAD_BYTES = 10  # Enough to tell the compressed formats apart, and shorter than any whole archive.
 _NESTED = (dict, list, tuple)
 _DECODER = json.JSONDecoder(strict=False)
 # Files that were joined keep their byte order marks inside, and DOS ends a file with Ctrl-Z.
@@ -49,28 +57,31 @@ def read_text(path: str) -> str:
     return "".join(blocks)
 
 
-def read_blocks(path: str, on_progress: OnProgress | None = None) -> Iterator[str]:
-    """`read_text`, a little at a time."""
-    with _open_text(path) as (text, raw):
-        line = 1
-        while block := text.read(_BLOCK_CHARACTERS):
-            _require_decoded(block, path, line)
-            line += block.count("\n")
-            if on_progress:
-                on_progress(path, raw.tell())
-            yield block
-
-
-def read_lines(path: str, on_progress: OnProgress | None = None) -> Iterator[str]:
-    """Each line, with its "\\n"."""
-    with _open_text(path) as (text, raw):
-        for number, line in enumerate(iter(lambda: text.readline(MAX_HELD_CHARACTERS), ""), 1):
-            if len(line) == MAX_HELD_CHARACTERS:
-                raise _too_long(f"{path}, line {number}")
-            _require_decoded(line, path, number)
-            if on_progress:
-                on_progress(path, raw.tell())
-            yield line
+def read_blocks(
+    path: str, on_progress: OnProgress | None = None, by_line: bool = False
+) -> Iterator[str]:
+    """`read_text`, a little or a line at a time."""
+    with open_input(path) as raw:
+        content, line = decompressed(raw, path), 1
+        encoding = _encoding_of(content.peek(1024), path)
+        # Bad bytes become lone surrogates, which `encode` finds, so that their line can be named.
+        errors = "surrogateescape" if encoding == "utf-8-sig" else "surrogatepass"
+        try:
+            with io.TextIOWrapper(content, encoding, errors) as text:
+                read = text.readline if by_line else text.read
+                while block := read(MAX_HELD_CHARACTERS if by_line else _BLOCK_CHARACTERS):
+                    if len(block) == MAX_HELD_CHARACTERS:
+                        raise _too_long(f"{path}, line {line}")
+                    block.encode()
+                    line += block.count("\n")
+                    if on_progress:
+                        on_progress(path, raw.tell())
+                    yield block
+        except UnicodeEncodeError as error:
+            line += block.count("\n", 0, error.start)
+            raise InputError(f"{path}, line {line}: not valid UTF-8. Save it as UTF-8.") from None
+        except UnicodeDecodeError:
+            raise InputError(f"{path}: not valid {encoding.upper()}. Save it as UTF-8.") from None
 
 
 def read_json_objects(
@@ -101,7 +112,8 @@ def read_json_objects(
             continue
         token, end = text[start : start + 1], start + 1
         if token not in _GRAMMAR[state]:
-            raise _unexpected(f"{path}, line {line}", text[start : start + 20], state)
+            fault = f"at {text[start : start + 20]!r}" if token else "it is cut off"
+            raise _not_json(f"{path}, line {line}", fault)
         if not token:
             return
         if token == "{":
@@ -116,9 +128,8 @@ def read_json_objects(
                 fault = f"{error.msg.removesuffix(' at')} at {near}"
                 raise _not_json(f"{path}, line {line}", fault) from None
             except (ValueError, RecursionError):
-                raise InputError(
-                    f"{path}, line {line}: nested too deeply, or a number is too long. Correct it."
-                ) from None
+                fault = "nested too deeply, or a number is too long"
+                raise _not_json(f"{path}, line {line}", fault) from None
             # Counting brackets is far quicker than walking the object.
             if text.count("[", start, end) + text.count("{", start, end) > MAX_ROW_NESTING:
                 require_shallow(fields, f"{path}, line {line}")
@@ -126,21 +137,11 @@ def read_json_objects(
         line, start, state = line + text.count("\n", start, end), end, _GRAMMAR[state][token]
 
 
-def _unexpected(where: str, text: str, state: str) -> InputError:
-    if not text:
-        return _not_json(where, "it is cut off")
-    if state == "element":
-        return _not_json(where, "a comma or ] is missing")
-    if state == "comma" and text[0] == "]":
-        return _not_json(where, "the array ends in a comma")
-    fix = 'Write each row as {"text": "..."}, one a line or all in one array.'
-    if text.startswith(("//", "/*", "#", "```")):
-        fix = "Remove it: JSON has no comments or code fences."
-    return InputError(f"{where}: not a JSON object, but {text.splitlines()[0]!r}. {fix}")
-
-
 def _not_json(where: str, fault: str) -> InputError:
-    return InputError(f"{where}: not valid JSON ({fault}). Correct it, or get a whole copy.")
+    return InputError(
+        f'{where}: not valid JSON rows ({fault}). Write each as an object, like {{"text": "a"}}, '
+        "one a line or all in one array, with no comments or code fences."
+    )
 
 
 def is_nested_past(levels: int, value: Any) -> bool:
@@ -181,46 +182,105 @@ def open_input(path: str) -> Iterator[io.BufferedReader]:
         ) from None
 
 
-@contextlib.contextmanager
-def _open_text(path: str) -> Iterator[tuple[io.TextIOWrapper, io.BufferedReader]]:
-    with open_input(path) as raw:
-        content = compression.decompressed(raw, path)
-        encoding = _encoding_of(content.peek(1024)[:1024], path)
-        # Bad bytes become lone surrogates, so that their line can be named.
-        errors = "surrogateescape" if encoding == "utf-8-sig" else "surrogatepass"
-        try:
-            with io.TextIOWrapper(content, encoding, errors) as text:
-                yield text, raw
-        except UnicodeDecodeError as error:
-            raise InputError(
-                f"{path}: not valid {encoding.upper()} ({error.reason}). Save it as UTF-8."
-            ) from None
-
-
 def _encoding_of(head: bytes, path: str) -> str:
     for mark, encoding in _ENCODING_BY_MARK.items():
         if head.startswith(mark):
             return encoding
-    if b"\0" in head:
+    if b"\0" in head[:1024]:
         raise InputError(
             f"{path}: holds zero bytes, so it is not text, or is UTF-16 with no byte order mark. "
-            "Unpack it if it is an archive, or save it as UTF-8."
+            "Unpack an archive, save a spreadsheet or a database as CSV, and a text as UTF-8."
         )
     return "utf-8-sig"
-
-
-def _require_decoded(text: str, path: str, first_line: int) -> None:
-    try:
-        text.encode()
-    except UnicodeEncodeError as error:
-        line = first_line + text.count("\n", 0, error.start)
-        raise InputError(f"{path}, line {line}: not valid UTF-8. Save the file as UTF-8.") from None
 
 
 def decode_text(content: bytes, origin: str) -> str:
     """`read_text`, for bytes that are no file."""
     try:
-        text = content.decode(_encoding_of(content[:1024], origin))
+        text = content.decode(_encoding_of(content, origin))
     except UnicodeDecodeError:
         raise InputError(f"{origin}: not valid UTF-8. Save it as UTF-8.") from None
     return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
+def decompressed(file: io.BufferedReader, path: str) -> io.BufferedReader:
+    """Tells the format by its first bytes. Reading a damaged or cut stream raises `EOFError`."""
+    head = file.peek(_HEAD_BYTES)
+    for magic, reader in _DECOMPRESSORS.items():
+        if re.match(magic, head):
+            return io.BufferedReader(_Checked(reader(file), file, path), _BLOCK_BYTES)
+    if len(head) < _HEAD_BYTES and path.lower().endswith(COMPRESSED):
+        raise EOFError(f"it has {len(head)} bytes")
+    return file  # Whatever its name: a browser may unpack a download and keep the suffix.
+
+
+def require_plausible_expansion(unpacked: int, packed: int, path: str) -> None:
+    if unpacked > max(FREE_EXPANSION_BYTES, MAX_EXPANSION * packed):
+        raise InputError(
+            f"{path}: unpacks to over {MAX_EXPANSION} times its size, as no real text does. "
+            "If it is the right file, save it uncompressed."
+        )
+
+
+class _Checked(io.RawIOBase):
+    """Gives all codecs' errors one type, and stops a decompression bomb."""
+
+    def __init__(self, content: Any, file: io.BufferedReader, path: str) -> None:
+        self._content, self._file, self._path, self._n_read = content, file, path, 0
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        try:
+            data = self._content.read(len(buffer))
+        except Exception as error:
+            if isinstance(error, MemoryError) or getattr(error, "errno", None):
+                raise  # The machine failed, and the file may be whole.
+            raise EOFError(error) from None
+        self._n_read += len(data)
+        require_plausible_expansion(self._n_read, self._file.tell(), self._path)
+        buffer[: len(data)] = data
+        return len(data)
+
+
+class _Streams:
+    """Concatenated bzip2 or xz streams.
+
+    `bz2.open` and `lzma.open` take a damaged later stream for trailing junk, and drop it silently.
+    """
+
+    def __init__(self, file: io.BufferedReader, new_stream: Callable[[], Any]) -> None:
+        self._file, self._new_stream, self._stream = file, new_stream, new_stream()
+
+    def read(self, size: int) -> bytes:
+        while True:
+            data = b""
+            if self._stream.eof:
+                data = self._stream.unused_data
+                while not (data := data.lstrip(b"\0")):  # Xz allows zeros between streams.
+                    if not (data := self._file.read(_BLOCK_BYTES)):
+                        return b""
+                self._stream = self._new_stream()
+            elif self._stream.needs_input and not (data := self._file.read(_BLOCK_BYTES)):
+                raise EOFError("the file ends inside a stream")
+            if content := self._stream.decompress(data, size):
+                return content
+
+
+def _zstd_reader(file: io.BufferedReader) -> Any:
+    if sys.version_info >= (3, 14):
+        from compression import zstd
+    else:
+        from backports import zstd
+
+    # Large dumps are made with `zstd --long=31`, which the default limit refuses.
+    return zstd.open(file, options={zstd.DecompressionParameter.window_log_max: 31})
+
+
+_DECOMPRESSORS: dict[bytes, Callable[[io.BufferedReader], Any]] = {
+    rb"\x1f\x8b": gzip.open,
+    rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18": _zstd_reader,  # A data or a skippable frame.
+    rb"\xfd7zXZ\x00": lambda file: _Streams(file, lambda: lzma.LZMADecompressor(lzma.FORMAT_XZ)),
+    rb"BZh\d(1AY&SY|\x17rE8P\x90)": lambda file: _Streams(file, bz2.BZ2Decompressor),
+}

@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 import zstandard
 
-from gptmesh import compression, text_files
+from gptmesh import text_files
 from gptmesh.config import layout, syntax
 from gptmesh.data import records
 from gptmesh.interop import safetensors_files
@@ -46,7 +46,7 @@ def test_the_manual_states_the_limits_that_hold():
         f"{layout.MAX_DEVICES:,} devices",
         f"{text_files.MAX_HELD_CHARACTERS:,} characters",
         f"{text_files.MAX_ROW_NESTING} levels",
-        f"{compression.MAX_EXPANSION} times its packed size",
+        f"{text_files.MAX_EXPANSION} times its packed size",
         f"{spans.MAX_REPEATED_CHARACTERS:,} characters",
         f"{records.MAX_RECORD_BYTES >> 20} MiB",
         f"{tokenizer.MAX_VOCAB_SIZE:,} ids",

@@ -139,7 +139,6 @@ def run(args: argparse.Namespace) -> None:
 
 
 def _read_prompts(args: argparse.Namespace, stored: "StoredModel") -> Iterator["GivenPrompt"]:
-    from gptmesh.data.readers.data_files import log_layouts
     from gptmesh.data.readers.documents import EntryReader
     from gptmesh.data.readers.layout import Reading
     from gptmesh.data.readers.prompts import GivenPrompt, read_prompts
@@ -160,7 +159,7 @@ def _read_prompts(args: argparse.Namespace, stored: "StoredModel") -> Iterator["
         yield prompt
     if prompt is None:
         raise InputError(f"{args.prompt_file[0]}: has no prompt. Give it a row.")
-    log_layouts(reader)
+    reader.log_layouts()
     if is_given and not reader.layouts:
         logger.warning("--columns or --text-key has no effect: no file of rows was given.")
 

@@ -1,16 +1,12 @@
 """Documents, records and the order of batches. Knows no mesh, and imports no TensorFlow."""
 
-from gptmesh.data.corpus import Batch, Corpus, PackedBatch, check_data_order, open_corpus
-from gptmesh.data.manifest import Manifest
+from gptmesh.data.corpus import Corpus, check_data_order, open_corpus
 from gptmesh.data.preparation import Recipe, prepare, prepare_once
 from gptmesh.data.readers.layout import Reading
 from gptmesh.data.tokenizer_training import train_tokenizer
 
 __all__ = [
-    "Batch",
     "Corpus",
-    "Manifest",
-    "PackedBatch",
     "Reading",
     "Recipe",
     "check_data_order",

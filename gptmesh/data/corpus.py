@@ -6,26 +6,29 @@ import itertools
 import json
 import logging
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple, cast
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from gptmesh.config import Config, DatasetRef
-from gptmesh.data.datasets import Dataset, find_dataset, find_datasets
+from gptmesh.data.datasets import Dataset, Vocabulary, find_dataset, find_datasets
 from gptmesh.data.encoding import template_digest
-from gptmesh.data.example import Tokens, unmark
 from gptmesh.data.manifest import RecordFile
 from gptmesh.data.masking import Masking
-from gptmesh.data.mixing import FileAfterFile, Rotation, Weighted
-from gptmesh.data.packing import ExampleRow, ExampleRows, Examples, Stored
-from gptmesh.data.record_index import Caches
-from gptmesh.data.record_set import RecordSet
-from gptmesh.data.rows import Rows, StoredRows, rows_for_mode
-from gptmesh.data.shuffle import mix
-from gptmesh.data.token_stream import TokenStream
-from gptmesh.data.vocabulary import Vocabulary
-from gptmesh.errors import InputError, option
+from gptmesh.data.record_index import Caches, RecordSet
+from gptmesh.data.records import Tokens, unmark
+from gptmesh.data.rows import (
+    ExampleRow,
+    ExampleRows,
+    Examples,
+    Rows,
+    Stored,
+    TokenStream,
+    rows_for_mode,
+)
+from gptmesh.data.shuffle import Mixture, by_weight, file_after_file, in_rotation, mix
+from gptmesh.errors import InputError, option, require_known_version
 from gptmesh.objectives import objective_of
 from gptmesh.tokenizer.chat import with_chat_template
 from gptmesh.tokenizer.loading import load_tokenizer
@@ -67,8 +70,7 @@ class _OpenPart(NamedTuple):
     dataset: Dataset
     ref: DatasetRef
     records: RecordSet
-    rows: Rows | ExampleRows
-    note: str | None  # On what the rows leave out.
+    rows: Rows
 
 
 @waiting("Opening and indexing the records")
@@ -99,45 +101,26 @@ def open_corpus(
             raise InputError(f'{dataset.origin}: has no training records. Give it a "path".')
         _require_fitting_shape(dataset, ref, config)
         records = RecordSet(files, vocabulary.n_vocab, vocabulary.eos_id, caches)
-        if stored := _stored_examples(dataset, records, config):
-            examples = Examples(stored, 2 if _shape(dataset) == "preferences" else 1, config.n_ctx)
-            if not len(examples.sizes):
-                raise InputError(f"{dataset.origin}: {examples.note_on_cuts()}")
-            # In a mixture, an epoch does not end with a batch.
-            batch_size = config.train_batch_size if n_trained == 1 else 1
-            pack, in_order = ref.mode != "slices" and not config.mlm_training, config.reads_in_order
-            planned = ExampleRows(examples, config.n_ctx, seed, batch_size, pack, in_order)
-            return _OpenPart(dataset, ref, records, planned, examples.note_on_cuts())
-        if config.reads_in_order and ref.mode == "slices":
-            raise InputError(
-                f'{config.source}: "sequential_input" reads text as it is stored, so '
-                '"pack_examples" cannot be false. Drop one of the two.'
-            )
-        by_document = config.mask_documents or ref.mode not in (None, "chunks")
-        if (
-            by_document
-            and _source(dataset).get("special_tokens_in_text")
-            and _has_inner_eos(dataset, records)
-        ):
-            raise InputError(
-                f"{dataset.origin}: its texts hold end-of-text, so they cannot be kept apart. Drop "
-                'the mode, "mask_documents" and "pack_examples", or give conversations.'
-            )
-        rows = rows_for_mode(records, dataset, ref, config.n_ctx, seed)
-        return _OpenPart(dataset, ref, records, rows, None)
+        if not (stored := _stored_examples(dataset, records, config)):
+            _require_fitting_mode(dataset, ref, records, config)
+            rows = rows_for_mode(records, dataset, ref, config.n_ctx, seed)
+            return _OpenPart(dataset, ref, records, rows)
+        examples = Examples(stored, 2 if dataset.shape == "preferences" else 1, config.n_ctx)
+        if not len(examples.sizes):
+            raise InputError(f"{dataset.origin}: {examples.note_on_cuts()}")
+        # In a mixture, an epoch does not end with a batch.
+        batch_size = config.train_batch_size if n_trained == 1 else 1
+        pack = ref.mode != "slices" and not config.mlm_training
+        planned = ExampleRows(examples, config.n_ctx, seed, batch_size, pack, config.reads_in_order)
+        return _OpenPart(dataset, ref, records, planned)
 
-    train = []
-    if not eval_only:
-        train = [open_part(i, datasets[i].train_files) for i in range(n_trained)]
-        _require_one_batch(train, config)
+    train = [] if eval_only else [open_part(i, datasets[i].train_files) for i in range(n_trained)]
+    _require_one_batch(train, config)
     validation: dict[str, _OpenPart] = {}
     for number, dataset in enumerate(datasets):
         if dataset.eval_files:
-            part = open_part(number, dataset.eval_files)
-            if part.records.n_tokens == 0:
-                raise InputError(
-                    f'{dataset.origin}: "eval_path" holds 0 tokens. Fill it, or leave it out.'
-                )
+            if not (part := open_part(number, dataset.eval_files)).records.n_tokens:
+                raise InputError(f'{dataset.origin}: "eval_path" holds 0 tokens. Fill or drop it.')
             names = (f"{dataset.name}_{i}" if i > 1 else dataset.name for i in itertools.count(1))
             validation[next(name for name in names if name not in validation)] = part
     return Corpus(config, vocabulary, train, validation)
@@ -147,18 +130,14 @@ def check_data_order(memory: Mapping[str, Any], config: Config) -> None:
     """For a run that resumes from a checkpoint with this memory."""
     # Order 1 recorded only the data's fingerprint. An imported model has recorded neither.
     order = memory.get("data_order", 1 if "data" in memory else _DATA_ORDER)
+    require_known_version("the run's data order", order, _DATA_ORDER)
     changed = ["`slices` and of prompts with completions"] * (order == 1)
     changed += ["examples, which linear attention now packs"] * ("linear" in config.layer_attention)
-    if order in range(1, _DATA_ORDER) and changed:
+    if order < _DATA_ORDER and changed:
         _log.warning(
             "This run began under data order %d, and goes on under order %d. That changes the "
             "rows of %s. Some may repeat or be skipped.",
             *(order, _DATA_ORDER, ", and of ".join(changed)),
-        )
-    if order not in range(1, _DATA_ORDER + 1):
-        raise InputError(
-            f"the run has data order {order}, and this gptmesh knows up to {_DATA_ORDER}. "
-            "Upgrade gptmesh."
         )
 
 
@@ -172,17 +151,16 @@ class Corpus:
         train: Sequence[_OpenPart],
         validation: dict[str, _OpenPart],
     ) -> None:
-        self._vocabulary, self._validation, self._n_ctx = vocabulary, validation, config.n_ctx
-        self._batch_size, self._train_parts = config.train_batch_size, train
+        self._config, self._vocabulary = config, vocabulary
+        self._train, self._validation = train, validation
         parts = [*train, *validation.values()]
-        self._is_packed = any(isinstance(x.rows, ExampleRows) for x in parts)
-        self._is_packed &= not config.mlm_training
-        self.has_text = not all(isinstance(part.rows, ExampleRows) for part in parts)
-        self._masks_documents = config.mask_documents
-        self._template_users = [p.dataset for p in parts if "chat_template" in _source(p.dataset)]
+        has_examples = [isinstance(part.rows, ExampleRows) for part in parts]
+        self._is_packed = any(has_examples) and not config.mlm_training
+        self.has_text = not all(has_examples)
+        self._template_users = [p.dataset for p in parts if "chat_template" in p.dataset.source]
         self.uses_template = bool(self._template_users)
         self._marked_bos = [~p.dataset.bos_id for p in parts if p.dataset.bos_id is not None]
-        self._mixture, self._train = _training_order(config, train)
+        self._mixture = _mixture(config, train)
         self._masking = Masking(config, vocabulary.n_data_ids) if config.mlm_training else None
         self.n_vocab = max(vocabulary.n_vocab, self._masking.n_vocab if self._masking else 0)
         self.eos_id = vocabulary.eos_id
@@ -202,8 +180,8 @@ class Corpus:
 
     def steps_for(self, epochs: float) -> int:
         """An epoch of a mixture has as many rows as its data sets have together."""
-        n_rows = sum(part.rows.n_rows for part in self._train_parts)
-        return math.ceil(round(epochs * n_rows / self._batch_size, 9))
+        n_rows = sum(part.rows.n_rows for part in self._train)
+        return math.ceil(round(epochs * n_rows / self._config.train_batch_size, 9))
 
     def with_own_template(self, tokenizer: Tokenizer) -> Tokenizer:
         """The model's tokenizer, with the chat template that the data was prepared under."""
@@ -211,7 +189,7 @@ class Corpus:
             if not tokenizer.has_chat_template:
                 stored = load_tokenizer(str(dataset.tokenizer)).chat_template
                 tokenizer = with_chat_template(tokenizer, stored)
-            if template_digest(tokenizer) != _source(dataset)["chat_template"]:
+            if template_digest(tokenizer) != dataset.source["chat_template"]:
                 raise InputError(
                     f"{dataset.origin}: was prepared under another chat template than the model's. "
                     'Prepare it again, or set "chat_template" to the file that was used.'
@@ -221,7 +199,7 @@ class Corpus:
     def require_variables(self, variables: dict[str, Any]) -> None:
         """The data must have been prepared with the template variables that the run will use."""
         for dataset in self._template_users:
-            if (own := _source(dataset).get("chat_template_kwargs", {})) != variables:
+            if (own := dataset.source.get("chat_template_kwargs", {})) != variables:
                 raise InputError(
                     f'{dataset.origin}: was prepared with "chat_template_kwargs" '
                     f"{json.dumps(own)}. Set the same, or prepare it again."
@@ -229,36 +207,29 @@ class Corpus:
 
     def log_examples(self, tokenizer: Tokenizer) -> None:
         """Shows the first example of each data set of whole examples, and how they are packed."""
-        for part in self._train_parts:
+        for part in self._train:
             if not isinstance(part.rows, ExampleRows):
                 continue
-            examples = part.rows.examples
+            rows, examples = part.rows, part.rows.examples
+            n_dropped = part.dataset.source.get("n_dropped", 0) + examples.n_made_equal
+            first = "\n".join(_with_brackets(tokens, tokenizer) for tokens in examples.read([0]))
             _log.info(
-                "Data: %s %s (%s cut, %s dropped) fill %.0f%% of %s rows. The first, with its "
-                "trained part in [[ ]]:\n%s",
-                *(f"{len(examples.sizes):,}", _shape(part.dataset)),
-                *(
-                    f"{np.count_nonzero(examples.cuts):,}",
-                    f"{_source(part.dataset).get('n_dropped', 0) + examples.n_made_equal:,}",
-                ),
-                *(100 * part.rows.filled_share, f"{part.rows.n_rows:,}"),
-                "\n".join(_with_brackets(tokens, tokenizer) for tokens in examples.read([0])),
+                f"Data: {len(examples.sizes):,} {part.dataset.shape} "
+                f"({np.count_nonzero(examples.cuts):,} cut, {n_dropped:,} dropped) fill "
+                f"{rows.filled_share:.0%} of {rows.n_rows:,} rows. The first, with its trained "
+                f"part in [[ ]]:\n{first}"
             )
 
     def log_notes(self, tokenizer: Tokenizer | None) -> None:
         """Warns of cut examples, and of documents that lack this tokenizer's BOS token."""
-        for kind, parts in (
-            ("training", self._train_parts),
-            ("validation", self._validation.values()),
-        ):
-            for part in parts:
-                if part.note:
-                    _log.warning("%s, %s: %s", part.dataset.name, kind, part.note)
-        for origin in dict.fromkeys(
-            part.dataset.origin
-            for part in (*self._train_parts, *self._validation.values())
-            if isinstance(part.rows, ExampleRows) and _shape(part.dataset) == "text"
-        ):
+        once_joined: dict[str, None] = {}
+        for kind, parts in ("training", self._train), ("validation", self._validation.values()):
+            for dataset, _, _, rows in parts:
+                if isinstance(rows, ExampleRows) and (note := rows.examples.note_on_cuts()):
+                    _log.warning("%s, %s: %s", dataset.name, kind, note)
+                if isinstance(rows, ExampleRows) and dataset.shape == "text":
+                    once_joined[dataset.origin] = None
+        for origin in once_joined:
             _log.warning(
                 "%s: was prepared by an earlier version, whose runs let its examples see one "
                 "another. They are now kept apart, in another order, and take no mode but slices.",
@@ -266,11 +237,9 @@ class Corpus:
             )
         if tokenizer is None:
             return
-        for dataset in (p.dataset for p in self._train_parts if _shape(p.dataset) == "text"):
-            stored, wanted = (
-                self.eos_id if bos_id is None else bos_id
-                for bos_id in (dataset.bos_id, tokenizer.bos_id)
-            )
+        for dataset in (part.dataset for part in self._train if part.dataset.shape == "text"):
+            ids = dataset.bos_id, tokenizer.bos_id
+            stored, wanted = (self.eos_id if bos_id is None else bos_id for bos_id in ids)
             if stored != wanted:
                 _log.warning(
                     "%s: its documents follow id %d, but the model's tokenizer starts a text with "
@@ -279,17 +248,15 @@ class Corpus:
                 )
 
     def train_batch(self, step: int, rows: range | None = None) -> Batch | PackedBatch:
-        """The batch of a step, counted from 0, or only those rows of it.
-
-        It depends on the seed and the data alone.
-        """
-        if not self._train:
-            raise RuntimeError("a corpus opened with eval_only has no training batches")
-        step, rows = int(step), range(self._batch_size) if rows is None else rows
-        draws = self._mixture.draws(step)
-        wanted = (draws[row] for row in rows)
-        keys = self._masking.training_keys(step, rows) if self._masking else []
-        return self._batch([self._train[dataset](row) for dataset, row in wanted], keys)
+        """A step's batch, or those rows of it. The seed, the data and the step decide it."""
+        size = self._config.train_batch_size
+        step, rows = int(step), range(size) if rows is None else rows
+        drawn = []
+        for dataset, position in (self._mixture(step * size + row) for row in rows):
+            source: Any = self._train[dataset].rows
+            read = source.stored_row if self._config.reads_in_order else source.train_row
+            drawn.append(read(position))
+        return self._batch(drawn, step, rows)
 
     def eval_batches(self, name: str, batch_size: int) -> Iterator[Batch | PackedBatch]:
         """Scores each validation token once. The last batch may have fewer rows."""
@@ -297,13 +264,12 @@ class Corpus:
         numbers = range(0)
         while batch := list(itertools.islice(rows, batch_size)):
             numbers = range(numbers.stop, numbers.stop + len(batch))
-            keys = self._masking.validation_keys(numbers) if self._masking else []
-            yield self._batch(batch, keys)
+            yield self._batch(batch, None, numbers)
 
-    def _batch(self, rows: Sequence[Any], masking_keys: Sequence[int]) -> Batch | PackedBatch:
+    def _batch(self, rows: Sequence[Any], step: int | None, numbers: range) -> Batch | PackedBatch:
         if self._is_packed:  # A row of text is then one example.
             return self._packed_batch(rows)
-        marked = np.full((len(rows), self._n_ctx + 1), ~self._padding, np.int32)
+        marked = np.full((len(rows), self._config.n_ctx + 1), ~self._padding, np.int32)
         for padded, row in zip(marked, rows, strict=True):
             for tokens in row if isinstance(row, list) else [row]:  # At most one example.
                 if self._masking and isinstance(row, list) and tokens[0] not in self._marked_bos:
@@ -311,11 +277,11 @@ class Corpus:
                 padded[: len(tokens)] = tokens
         if self._masking:  # A row's first token repeats the previous row's last, unless it is BOS.
             own = np.where(np.isin(marked[:, :1], self._marked_bos), marked[:, :-1], marked[:, 1:])
-            return Batch(*self._masking.apply(own, masking_keys))
+            return Batch(*self._masking.apply(own, step, numbers))
         return Batch(unmark(marked[:, :-1]), np.maximum(marked[:, 1:], -1))
 
     def _packed_batch(self, rows: Sequence[ExampleRow | Tokens]) -> PackedBatch:
-        shape = len(rows), self._n_ctx
+        shape = len(rows), self._config.n_ctx
         batch = PackedBatch(*(np.full(shape, value, np.int32) for value in (self._padding, -1, 0)))
         for tokens, labels, positions, row in zip(*batch, rows, strict=True):
             end = 0
@@ -324,38 +290,43 @@ class Corpus:
                 tokens[start:end] = unmark(example[:-1])
                 labels[start:end] = np.maximum(example[1:], -1)
                 positions[start:end] = np.arange(end - start)
-            if self._masks_documents and not isinstance(row, list):
+            if self._config.mask_documents and not isinstance(row, list):
                 begins = np.flatnonzero(tokens[1:end] == self.eos_id) + 1
                 positions[begins] = ~begins
-            positions[end:] = np.arange(self._n_ctx - end)
+            positions[end:] = np.arange(self._config.n_ctx - end)
         return batch
 
 
-def _shape(dataset: Dataset) -> str:
-    return dataset.manifest.shape if dataset.manifest else "text"
-
-
 def _stored_examples(dataset: Dataset, records: RecordSet, config: Config) -> Stored | None:
-    if _shape(dataset) != "text":
+    if dataset.shape != "text":
         return Stored.one_a_record(records)
-    if config.mlm_training or not records.has_unscored:
+    if config.mlm_training or not len(records.unscored_edges):
         return None
     stored = Stored.in_stream(TokenStream(records, False, dataset.bos_id))
     is_text = stored.n_prompt == 1  # Long texts among the prompts must not be cut like examples.
     return None if is_text.all() or (stored.lengths[is_text] > config.n_ctx + 1).any() else stored
 
 
-def _has_inner_eos(dataset: Dataset, records: RecordSet) -> bool:
-    parts = (dataset.manifest.train, dataset.manifest.eval) if dataset.manifest else ()
-    return len(records.eos_positions) >= max((part.n_documents for part in parts), default=0)
-
-
-def _source(dataset: Dataset) -> dict[str, Any]:
-    return dataset.manifest.source if dataset.manifest else {}
+def _require_fitting_mode(
+    dataset: Dataset, ref: DatasetRef, records: RecordSet, config: Config
+) -> None:
+    if config.reads_in_order and ref.mode == "slices":
+        raise InputError(
+            f'{config.source}: "sequential_input" reads text as it is stored, so '
+            '"pack_examples" cannot be false. Drop one of the two.'
+        )
+    by_document = config.mask_documents or ref.mode not in (None, "chunks")
+    if by_document and dataset.manifest and dataset.source.get("special_tokens_in_text"):
+        parts = dataset.manifest.train, dataset.manifest.eval
+        if len(records.eos_positions) >= max(part.n_documents for part in parts):
+            raise InputError(
+                f"{dataset.origin}: its texts hold end-of-text, so they cannot be kept apart. Drop "
+                'the mode, "mask_documents" and "pack_examples", or give conversations.'
+            )
 
 
 def _require_fitting_shape(dataset: Dataset, ref: DatasetRef, config: Config) -> None:
-    shape, wants_preferences = _shape(dataset), objective_of(config).data_shape == "preferences"
+    shape, wants_preferences = dataset.shape, objective_of(config).data_shape == "preferences"
     if wants_preferences and shape != "preferences":
         fault = f'"objective": "{config.objective}" needs rows with "chosen" and "rejected". '
         fault += "Give those, or use lm"
@@ -384,31 +355,19 @@ def _with_brackets(tokens: Tokens, tokenizer: Tokenizer) -> str:
 
 
 def _as_stored(refs: Sequence[DatasetRef]) -> tuple[DatasetRef, ...]:
-    plain = tuple(
-        DatasetRef(ref.name, mode=ref.mode if ref.mode == "chunks" else None) for ref in refs
-    )
+    plain = tuple(DatasetRef(x.name, mode="chunks" if x.mode == "chunks" else None) for x in refs)
     if plain != tuple(refs):
-        _log.info(
-            '"input_fn" is "sequential_input", so the stitch, mode and weight in "datasets" '
-            "have no effect."
-        )
+        _log.info('With "sequential_input", a data set\'s stitch, mode and weight have no effect.')
     return plain
 
 
-def _training_order(
-    config: Config, parts: Sequence[_OpenPart]
-) -> tuple[FileAfterFile | Rotation | Weighted, list[Callable[[int], Any]]]:
-    """What draws each row of a batch, and for each data set what reads a drawn row."""
-    batch_size = config.train_batch_size
+def _mixture(config: Config, parts: Sequence[Any]) -> Mixture:
     if config.reads_in_order:
-        stored = [cast(StoredRows, part.rows) for part in parts]
         seed = config.seed if config.shuffle_input_filenames else None
-        order = FileAfterFile([rows.file_edges for rows in stored], batch_size, seed)
-        return order, [rows.stored_row for rows in stored]
-    readers: list[Callable[[int], Any]] = [part.rows.train_row for part in parts]
+        return file_after_file([part.rows.file_edges for part in parts], seed)
     if config.dataset_mixing == "rotation":
-        return Rotation(len(parts), batch_size), readers
-    return Weighted([part.ref.weight for part in parts], batch_size), readers
+        return in_rotation(len(parts), config.train_batch_size)
+    return by_weight([part.ref.weight for part in parts])
 
 
 def _require_one_batch(parts: Sequence[_OpenPart], config: Config) -> None:

@@ -1,6 +1,7 @@
-"""Resolves an entry of `datasets`: a prepared folder, a dataset config, or token files."""
+"""Resolves `datasets`: prepared folders, dataset configs and token files, of one vocabulary."""
 
 import dataclasses
+import functools
 import logging
 import os
 import posixpath
@@ -22,10 +23,11 @@ from gptmesh.data.manifest import (
 )
 from gptmesh.data.readers.inputs import split_of
 from gptmesh.data.records import read_record
-from gptmesh.data.token_files import MEGATRON_INDEX, TOKENS, TokenFile, open_token_file
+from gptmesh.data.token_files import MEGATRON_INDEX, SUFFIXES, TOKENS, TokenFile, open_token_file
 from gptmesh.errors import InputError, option, setting
 from gptmesh.text_files import open_input
-from gptmesh.tokenizer.loading import BUILT_IN_TOKENIZERS
+from gptmesh.tokenizer.loading import BUILT_IN_TOKENIZERS, load_tokenizer
+from gptmesh.tokenizer.tokenizer import Tokenizer
 
 _CONFIG_FOLDER = "dataset_configs"
 _KEY_TYPES = {
@@ -48,14 +50,25 @@ class Dataset:
     origin: str  # The file that describes it.
     train_files: tuple[RecordFile, ...]
     eval_files: tuple[RecordFile, ...]
-    packed: bool  # Its records are known to be consecutive pieces of one stream.
-    tokenizer: str | None  # For `load_tokenizer`.
-    n_vocab: int | None
-    eos_id: int | None
-    tokenizer_fingerprint: str | None = None
+    tokenizer: str | None = None  # For `load_tokenizer`.
+    n_vocab: int | None = None
+    eos_id: int | None = None
     bos_id: int | None = None  # Precedes each document, as far as is known.
-    manifest: Manifest | None = None  # Of a prepared folder.
+    manifest: Manifest | None = None  # Of a prepared folder, as are `shape` and `source`.
+    shape: str = "text"
+    source: dict[str, Any] = dataclasses.field(default_factory=dict)
     is_bare: bool = False  # Token files that no dataset config describes.
+
+    def is_one_stream(self) -> bool:
+        """Megatron's files hold documents, and GPT-Neo's records may hold either."""
+        files = self.train_files + self.eval_files
+        by_kind = {isinstance(file, TokenFile) and not file.documents: file for file in files}
+        if len(by_kind) > 1:
+            raise InputError(
+                f"{by_kind[True].path}: is a stream of ids, unlike {by_kind[False].path}. If its "
+                '.idx is missing, restore it. Otherwise give each its own entry in "datasets".'
+            )
+        return True in by_kind or self.manifest is not None
 
 
 def find_datasets(config: Config, need_train: bool) -> list[Dataset]:
@@ -101,8 +114,10 @@ def find_dataset(entry: str, config_dir: str | None, need_train: bool) -> Datase
         raise
     fields = read_json_object(path)
     if "format_version" in fields:
-        return _prepared(fields, path)
-    return _from_config(_checked(fields, path), path, need_train)
+        return _prepared(parse_manifest(fields, path), path)
+    given = {key: value for key, value in fields.items() if value not in (None, "")}
+    fields = check_values(given, _KEY_TYPES, path, f"a dataset config has {', '.join(_KEY_TYPES)}.")
+    return _from_config(fields, path, need_train)
 
 
 def find_description(entry: str, config_dir: str | None) -> str:
@@ -124,50 +139,36 @@ def find_description(entry: str, config_dir: str | None) -> str:
             f"{folder}: holds {len(storage.list_dir(folder)):,} files and no {MANIFEST}. Make a "
             "folder with `gptmesh prepare`, or name a dataset config for records that you have."
         )
-    there = [n.removesuffix(".json") for n in storage.list_dir(folders[0]) if n.endswith(".json")]
-    listing = f"The dataset configs there are {', '.join(there[:20])}. " if there else ""
     raise InputError(
         f'"datasets" names "{entry}", but there is no such folder or file, and no {named[0]}. '
-        f"{listing}Check the name, or make the folder with `gptmesh prepare`."
+        "Check the name, or make the folder with `gptmesh prepare`."
     )
 
 
-def _prepared(fields: dict[str, Any], path: str) -> Dataset:
-    manifest, folder = parse_manifest(fields, path), posixpath.dirname(path)
-    return Dataset(
-        name=_short_name(path),
-        origin=path,
-        train_files=manifest.train.files_in(folder),
-        eval_files=manifest.eval.files_in(folder),
-        packed=True,
-        tokenizer=storage.join(folder or ".", TOKENIZER),
-        n_vocab=manifest.n_vocab,
-        eos_id=manifest.eos_id,
-        tokenizer_fingerprint=manifest.source.get("tokenizer"),
-        bos_id=manifest.bos_id,
-        manifest=manifest,
-    )
+def _prepared(manifest: Manifest, path: str) -> Dataset:
+    folder = posixpath.dirname(path)
+    files = manifest.train.files_in(folder), manifest.eval.files_in(folder)
+    tokenizer = storage.join(folder or ".", TOKENIZER)
+    keys = {x: getattr(manifest, x) for x in ("n_vocab", "eos_id", "bos_id", "shape", "source")}
+    return Dataset(_short_name(path), path, *files, tokenizer, manifest=manifest, **keys)
 
 
 def _token_paths(location: str) -> list[str]:
     """The .bin files that a file, a folder, a pattern or Megatron's prefix stands for."""
-    if storage.is_dir(location):
-        paths = [
-            storage.join(location, name) for name in storage.list_dir(location) if name[0] != "."
-        ]
-    else:
-        paths = storage.glob(location) or storage.glob(location + MEGATRON_INDEX)
-    return _as_token_paths(paths)
+    if not storage.is_dir(location):
+        return _as_token_paths(storage.glob(location) or storage.glob(location + MEGATRON_INDEX))
+    names = (name for name in storage.list_dir(location) if not name.startswith("."))
+    return _as_token_paths([storage.join(location, name) for name in names])
 
 
 def _as_token_paths(paths: Sequence[str]) -> list[str]:
-    stems = {posixpath.splitext(p)[0] for p in paths if p.endswith((TOKENS, MEGATRON_INDEX))}
+    stems = {posixpath.splitext(p)[0] for p in paths if p.endswith(SUFFIXES)}
     return sorted((stem + TOKENS for stem in stems), key=_numbers_by_value)
 
 
 def _bare_token_files(location: str, paths: Sequence[str], need_train: bool) -> Dataset:
     def named(among: Sequence[str], *splits: str) -> list[str]:
-        return [path for path in among if split_of("", posixpath.basename(path)) in splits]
+        return [path for path in among if split_of(posixpath.basename(path)) in splits]
 
     train, validation = named(paths, "train", ""), named(paths, "validation")
     if not named(paths, "train"):  # Then all are trained on. Held-out ones can also be scored.
@@ -178,33 +179,8 @@ def _bare_token_files(location: str, paths: Sequence[str], need_train: bool) -> 
         validation = named(beside, "validation")
     train_files = tuple(map(open_token_file, train)) if need_train else ()
     eval_files = tuple(map(open_token_file, validation))
-    return Dataset(
-        name=_short_name(posixpath.dirname(paths[0]) or "."),
-        origin=location,
-        train_files=train_files,
-        eval_files=eval_files,
-        packed=_is_one_stream(train_files + eval_files),
-        tokenizer=None,
-        n_vocab=None,
-        eos_id=None,
-        is_bare=True,
-    )
-
-
-def _is_one_stream(files: Sequence[RecordFile]) -> bool:
-    """Megatron's files hold documents, and GPT-Neo's records may hold either."""
-    by_kind = {isinstance(file, TokenFile) and not file.documents: file for file in files}
-    if len(by_kind) > 1:
-        raise InputError(
-            f"{by_kind[True].path}: is a stream of ids, unlike {by_kind[False].path}. If its "
-            '.idx is missing, restore it. Otherwise give each its own entry in "datasets".'
-        )
-    return True in by_kind
-
-
-def _checked(fields: dict[str, Any], path: str) -> dict[str, Any]:
-    given = {key: value for key, value in fields.items() if value not in (None, "")}
-    return check_values(given, _KEY_TYPES, path, f"a dataset config has {', '.join(_KEY_TYPES)}.")
+    name = _short_name(posixpath.dirname(paths[0]) or ".")
+    return Dataset(name, location, train_files, eval_files, is_bare=True)
 
 
 def _from_config(fields: dict[str, Any], path: str, need_train: bool) -> Dataset:
@@ -215,17 +191,8 @@ def _from_config(fields: dict[str, Any], path: str, need_train: bool) -> Dataset
     if tokenizer and not fields.get("tokenizer_is_pretrained"):
         tokenizer = next(iter(_matches(tokenizer, path)), tokenizer)
     train_files = _record_files(fields, "path", path) if need_train else ()
-    eval_files = _record_files(fields, "eval_path", path)
-    return Dataset(
-        name=_short_name(path),
-        origin=path,
-        train_files=train_files,
-        eval_files=eval_files,
-        packed=_is_one_stream(train_files + eval_files),
-        tokenizer=tokenizer,
-        n_vocab=n_vocab,
-        eos_id=fields.get("eos_id"),
-    )
+    eval_files, eos_id = _record_files(fields, "eval_path", path), fields.get("eos_id")
+    return Dataset(_short_name(path), path, train_files, eval_files, tokenizer, n_vocab, eos_id)
 
 
 def _record_files(fields: dict[str, Any], key: str, path: str) -> tuple[RecordFile, ...]:
@@ -239,7 +206,7 @@ def _record_files(fields: dict[str, Any], key: str, path: str) -> tuple[RecordFi
         )
     for folder in sorted(set(map(posixpath.dirname, matches))):
         require_not_unfinished(folder or ".")
-    if all(match.endswith((TOKENS, MEGATRON_INDEX)) for match in matches):
+    if all(match.endswith(SUFFIXES) for match in matches):
         paths = _as_token_paths(matches)
         if not _holds_records(paths[0]):
             return tuple(map(open_token_file, paths))
@@ -286,3 +253,82 @@ def _under(base: str, path: str) -> str:
 def _short_name(path: str) -> str:
     folder, name = posixpath.split(path if storage.is_remote(path) else os.path.abspath(path))
     return posixpath.basename(folder) if name == MANIFEST else posixpath.splitext(name)[0]
+
+
+class Vocabulary:
+    """What the data sets and the config must agree on. A tokenizer is loaded only if needed."""
+
+    def __init__(
+        self, datasets: Sequence[Dataset], n_vocab: int | None, eos_id: int | None
+    ) -> None:
+        """`n_vocab` and `eos_id` are the config's. The data's own come first."""
+        self._named = [dataset for dataset in datasets if dataset.tokenizer]
+        self._origin = datasets[0].origin
+        self._stated_n_vocab, stated_eos_id = (
+            _stated(datasets, "n_vocab"),
+            _stated(datasets, "eos_id"),
+        )
+        self._given_eos_id = eos_id if stated_eos_id is None else stated_eos_id
+        for other in self._named[1:]:
+            is_same = other.tokenizer == self._named[0].tokenizer
+            if not is_same and self.tokenizer and not self._load(other).agrees_with(self.tokenizer):
+                raise _different_tokenizers(self._named[0], other, "their ids stand for other text")
+        self.n_vocab = self._settle("n_vocab", self._stated_n_vocab or n_vocab)
+        self.eos_id = self._settle("eos_id", self._given_eos_id)
+        if n_vocab is not None and n_vocab < self.n_vocab:
+            raise InputError(
+                f'{self._origin}: has a vocabulary of {self.n_vocab}, but the config\'s "n_vocab" '
+                f"is {n_vocab}. Raise it, or leave it out."
+            )
+        if eos_id not in (None, self.eos_id):
+            raise InputError(
+                f'{self._origin}: ends texts with id {self.eos_id}, but the config\'s "eos_id" is '
+                f"{eos_id}. Leave it out, or prepare the data with the model's tokenizer."
+            )
+        if self.eos_id >= self.n_vocab:
+            raise InputError(
+                f'{self._origin}: "eos_id" is {self.eos_id}, outside the vocabulary of '
+                f'{self.n_vocab}. Correct it, or "n_vocab".'
+            )
+
+    @functools.cached_property
+    def tokenizer(self) -> Tokenizer | None:
+        return self._load(self._named[0]) if self._named else None
+
+    @property
+    def n_data_ids(self) -> int:
+        """`n_vocab`, without the unused ids that a larger `n_vocab` in the config adds."""
+        if self._stated_n_vocab is None and self.tokenizer:
+            return min(self.tokenizer.n_vocab, self.n_vocab)
+        return self.n_vocab
+
+    def _load(self, dataset: Dataset) -> Tokenizer:
+        tokenizer = load_tokenizer(str(dataset.tokenizer), self._given_eos_id)
+        if dataset.source.get("tokenizer") not in (None, tokenizer.fingerprint):
+            raise InputError(
+                f"{dataset.tokenizer}: is not the tokenizer that the data was prepared with. "
+                "Restore it, or prepare the data again."
+            )
+        return tokenizer
+
+    def _settle(self, key: str, given: int | None) -> int:
+        if given is not None:
+            return given
+        if self.tokenizer is None:
+            raise InputError(f'{self._origin}: has neither "{key}" nor "tokenizer_path". Add one.')
+        return int(getattr(self.tokenizer, key))
+
+
+def _stated(datasets: Sequence[Dataset], key: str) -> int | None:
+    stating = {getattr(d, key): d for d in datasets if getattr(d, key) is not None}
+    if len(stating) > 1:
+        (a, first), (b, second), *_ = stating.items()
+        raise _different_tokenizers(first, second, f'"{key}" is {a} and {b}')
+    return next(iter(stating), None)
+
+
+def _different_tokenizers(first: Dataset, second: Dataset, sign: str) -> InputError:
+    return InputError(
+        f"{first.origin} and {second.origin} have different tokenizers ({sign}). "
+        "Prepare both with the same one."
+    )

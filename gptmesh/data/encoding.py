@@ -5,14 +5,14 @@ import hashlib
 import json
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 
-from gptmesh.data.example import Tokens
 from gptmesh.data.readers.documents import Document
 from gptmesh.data.readers.examples import Example
 from gptmesh.data.readers.layout import Reading
+from gptmesh.data.records import Tokens
 from gptmesh.errors import InputError
 from gptmesh.tokenizer.chat import ChatTemplate, Conversation
 from gptmesh.tokenizer.pieces import Piece, cut_for_tokenizer
@@ -22,13 +22,8 @@ BATCH_CHARACTERS = 1 << 20
 _BATCH_PIECES = 1 << 13
 _BATCH_EXAMPLES = 128
 
+Encoded = tuple[str, bool, Tokens]  # The part, whether a document starts here, and a piece of it.
 T = TypeVar("T", bound=tuple[Any, ...])
-
-
-class Encoded(NamedTuple):
-    part: str
-    starts_document: bool
-    tokens: Tokens
 
 
 def encode_documents(
@@ -41,7 +36,7 @@ def encode_documents(
         arrays = tokenizer.encode_to_arrays([piece.text for *_, piece in batch])
         for (part, _, number, piece), tokens in zip(batch, arrays, strict=True):
             spells_bos = not number and len(tokens) and tokens[0] == tokenizer.bos_id
-            yield Encoded(part, not number, tokens[piece.n_repeated + bool(spells_bos) :])
+            yield part, not number, tokens[piece.n_repeated + bool(spells_bos) :]
 
     pieces = (
         (part, document, number, piece)
@@ -62,67 +57,57 @@ def trained_turns(example: Example, answer: list[dict[str, Any]]) -> list[int]:
     return [i for i, turn in turns if i and turn["role"] == "assistant" and "weight" not in turn]
 
 
-class ExampleEncoder:
-    def __init__(self, tokenizer: Tokenizer, reading: Reading) -> None:
-        self._tokenizer, self._reading = tokenizer.for_text(reading.special_tokens_in_text), reading
-        self.used_template = False
+def encode_examples(
+    examples: Iterable[tuple[str, Example]], tokenizer: Tokenizer, reading: Reading
+) -> Iterator[tuple[str, Example, list[Tokens]]]:
+    """Adds to each (part, example) its records: none if it teaches nothing, and for a preference
+    one for each side. Tokens that are not trained are marked."""
+    tokenizer = tokenizer.for_text(reading.special_tokens_in_text)
+    template = functools.cache(lambda: ChatTemplate.of(tokenizer, reading.chat_template_kwargs))
 
-    def __call__(
-        self, examples: Iterable[tuple[str, Example]]
-    ) -> Iterator[tuple[str, Example, list[Tokens]]]:
-        """Adds to each (part, example) its records: none if it teaches nothing, and for a
-        preference one for each side. Tokens that are not trained are marked."""
-        batches = _batches(examples, lambda job: sum(map(len, job[1].whole())), _BATCH_EXAMPLES)
-        return _in_order(self._encode, batches)
-
-    @functools.cached_property
-    def _template(self) -> ChatTemplate:
-        self.used_template = True
-        return ChatTemplate.of(self._tokenizer, self._reading.chat_template_kwargs)
-
-    def _encode(self, batch: list[tuple[str, Example]]) -> Iterable[tuple[str, Example, Any]]:
-        examples = [example for _, example in batch]
-        plain = self._joined([x for x in examples if x.is_plain])
-        templated = self._under_template([x for x in examples if not x.is_plain])
-        for part, example in batch:
-            sides = [next(plain if example.is_plain else templated) for _ in example.answers]
-            if len(sides) == 1:
-                yield part, example, sides[0]
-            elif any(len(side) > 1 for side in sides):
-                raise InputError(
-                    "the chat template rewrites an answer's earlier turns, so the answer cannot be "
-                    "scored as a whole. Move all but its last turn into the prompt."
-                )
-            else:
-                differ = all(sides) and not np.array_equal(sides[0][0], sides[1][0])
-                yield part, example, [side[0] for side in sides] if differ else []
-
-    def _under_template(self, examples: list[Example]) -> Iterator[list[Tokens]]:
+    def encode(batch: list[tuple[str, Example]]) -> Iterable[tuple[str, Example, Any]]:
         conversations = [
             Conversation(x.prompt + answer, trained_turns(x, answer), x.tools, x.variables)
-            for x in examples
-            for answer in x.answers
+            for _, x in batch
+            for answer in (() if x.is_plain else x.answers)
         ]
-        yield from self._template.encode_for_training(conversations)
+        templated = iter(template().encode_for_training(conversations) if conversations else ())
+        plain = _joined([example for _, example in batch if example.is_plain], tokenizer)
+        for part, example in batch:
+            sides = [next(plain if example.is_plain else templated) for _ in example.answers]
+            yield part, example, sides[0] if len(sides) == 1 else _as_pair(*sides)
 
-    def _joined(self, examples: list[Example]) -> Iterator[list[Tokens]]:
-        """As in TRL, both answers begin at the first token where either differs from the prompt."""
-        tokenizer = self._tokenizer
-        pairs = [
-            (x.prompt[0]["content"], answer[0]["content"].removesuffix(tokenizer.eos_token))
-            for x in examples
-            for answer in x.answers
-        ]
-        encoded = iter(tokenizer.encode_pairs(pairs))
-        for example in examples:
-            sides = [next(encoded) for _ in example.answers]
-            n_prompt = min(n for _, n in sides)
-            for ids, _ in sides:
-                start = tokenizer.with_bos([]) if n_prompt else [tokenizer.start_id]
-                start = [] if n_prompt and start == ids[:1] else start
-                tokens = np.array([*start, *ids, tokenizer.eos_id], np.int32)
-                tokens[: len(start) + n_prompt] ^= -1
-                yield [tokens]
+    batches = _batches(examples, lambda job: sum(map(len, job[1].whole())), _BATCH_EXAMPLES)
+    return _in_order(encode, batches)
+
+
+def _as_pair(chosen: list[Tokens], rejected: list[Tokens]) -> list[Tokens]:
+    if chosen[1:] or rejected[1:]:
+        raise InputError(
+            "the chat template rewrites an answer's earlier turns, so the answer cannot be "
+            "scored as a whole. Move all but its last turn into the prompt."
+        )
+    differ = chosen and rejected and not np.array_equal(chosen[0], rejected[0])
+    return [*chosen, *rejected] if differ else []
+
+
+def _joined(examples: list[Example], tokenizer: Tokenizer) -> Iterator[list[Tokens]]:
+    """As in TRL, both answers begin at the first token where either differs from the prompt."""
+    pairs = [
+        (x.prompt[0]["content"], answer[0]["content"].removesuffix(tokenizer.eos_token))
+        for x in examples
+        for answer in x.answers
+    ]
+    encoded = iter(tokenizer.encode_pairs(pairs))
+    for example in examples:
+        sides = [next(encoded) for _ in example.answers]
+        n_prompt = min(n for _, n in sides)
+        for ids, _ in sides:
+            start = tokenizer.with_bos([]) if n_prompt else [tokenizer.start_id]
+            start = [] if n_prompt and start == ids[:1] else start
+            tokens = np.array([*start, *ids, tokenizer.eos_id], np.int32)
+            tokens[: len(start) + n_prompt] ^= -1
+            yield [tokens]
 
 
 def _batches(jobs: Iterable[T], size_of: Callable[[T], int], most: int) -> Iterator[list[T]]:

@@ -7,15 +7,14 @@ import zlib
 from typing import Any
 
 from gptmesh import ownership, storage
-from gptmesh.config.messages import show
-from gptmesh.errors import InputError
+from gptmesh.errors import InputError, require_known_version
 
 MANIFEST = "dataset.json"
 TOKENIZER = "tokenizer.json"
 INDEXES = "indexes"
 UNFINISHED = "unfinished"  # Stands in a folder while it is being prepared.
 FORMAT_VERSION = 3
-RECORD_FILE_NAME = re.compile(r"(train|eval)-\d+\.tfrecords")
+_FILE_NAME = re.compile(r"(train|eval)-\d+\.tfrecords")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -33,9 +32,7 @@ class Part:
     files: dict[str, str]  # The SHA-256 of each file, by name. Names sort in the stream's order.
 
     def files_in(self, folder: str) -> tuple[RecordFile, ...]:
-        return tuple(
-            RecordFile(storage.join(folder, name), sha) for name, sha in sorted(self.files.items())
-        )
+        return tuple(RecordFile(storage.join(folder, x), self.files[x]) for x in sorted(self.files))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -73,17 +70,13 @@ class Manifest:
 
 def parse_manifest(fields: Any, path: str) -> Manifest:
     try:
-        if (version := fields["format_version"]) not in range(1, FORMAT_VERSION + 1):
-            raise InputError(
-                f"{path}: has format version {show(version)}, and this gptmesh "
-                f"reads up to {FORMAT_VERSION}. Upgrade gptmesh, or prepare the data again."
-            )
+        require_known_version(path, version := fields["format_version"], FORMAT_VERSION)
         parts = Part(**fields["train"]), Part(**fields["eval"])
         n_vocab, eos_id = fields["n_vocab"], fields["eos_id"]
         bos_id = None if version == 1 else fields["bos_id"]
         source, shape = dict(fields["source"]), fields.get("shape", "text")
         manifest = Manifest(n_vocab, eos_id, *parts, source, bos_id, version, shape)
-        names_are_ours = all(RECORD_FILE_NAME.fullmatch(name) for p in parts for name in p.files)
+        names_are_ours = all(_FILE_NAME.fullmatch(name) for p in parts for name in p.files)
         if names_are_ours and fields["crc32"] == manifest.checksum():
             return manifest
     except (LookupError, TypeError, ValueError, AttributeError):
@@ -93,13 +86,9 @@ def parse_manifest(fields: Any, path: str) -> Manifest:
     )
 
 
-def is_unfinished(folder: str) -> bool:
-    flag, manifest = storage.join(folder, UNFINISHED), storage.join(folder, MANIFEST)
-    return ownership.is_own(flag, ownership.EMPTY) and not storage.exists(manifest)
-
-
 def require_not_unfinished(folder: str) -> None:
-    if is_unfinished(folder):
+    flag, manifest = storage.join(folder, UNFINISHED), storage.join(folder, MANIFEST)
+    if ownership.is_own(flag, ownership.EMPTY) and not storage.exists(manifest):
         raise InputError(
             f"{folder}: its preparation has not finished. If that is no longer running, remove "
             "the folder and prepare it again."

@@ -1,11 +1,9 @@
 """Masked-token training (Devlin et al., 2019): which tokens of a row are hidden, and how."""
 
-from collections.abc import Sequence
-
 import numpy as np
 
 from gptmesh.config import Config
-from gptmesh.data.example import Tokens, unmark
+from gptmesh.data.records import Tokens, unmark
 from gptmesh.data.shuffle import mix, uniform
 from gptmesh.errors import InputError
 
@@ -39,21 +37,15 @@ class Masking:
         self._ignored = np.unique([*config.mlm_mask_ignore_ids, *reserved.values()])
         self._n_replacements = n_data_ids - int((self._ignored < n_data_ids).sum())
 
-    def training_keys(self, step: int, rows: range) -> list[int]:
-        of_step = mix(mix(self._config.seed, _TRAINING), step)
-        return [mix(of_step, row) for row in rows]
-
-    def validation_keys(self, rows: range) -> list[int]:
-        """Without the seed, so that different runs are scored on the same masks."""
-        return [mix(mix(0, _VALIDATION), row) for row in rows]
-
-    def apply(self, marked: Tokens, keys: Sequence[int]) -> tuple[Tokens, Tokens]:
-        """[rows, n_ctx] marked tokens, and a key for each row -> the inputs and their labels."""
+    def apply(self, marked: Tokens, step: int | None, rows: range) -> tuple[Tokens, Tokens]:
+        """The inputs and labels for these rows of a step or, with no step, of validation."""
         config = self._config
+        # Validation has no seed, so that different runs are scored on the same masks.
+        of_batch = mix(0, _VALIDATION) if step is None else mix(mix(config.seed, _TRAINING), step)
         if config.mlm_cls_token_id is not None:
             marked = np.insert(marked[:, :-1], 0, config.mlm_cls_token_id, axis=1)
         choice, treatment, replacement = (
-            uniform([mix(key, purpose) for key in keys], marked.shape[1])
+            uniform([mix(mix(of_batch, row), purpose) for row in rows], marked.shape[1])
             for purpose in (_CHOICE, _TREATMENT, _REPLACEMENT)
         )
         chosen = (choice < config.mlm_mask_prob) & (marked >= 0) & ~np.isin(marked, self._ignored)

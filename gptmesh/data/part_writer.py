@@ -10,21 +10,19 @@ from typing import IO
 import numpy as np
 
 from gptmesh import storage
-from gptmesh.data.example import Tokens
 from gptmesh.data.manifest import Part
 from gptmesh.data.record_index import IndexBuilder, store_beside
-from gptmesh.data.records import encode_record
+from gptmesh.data.records import Tokens, encode_record
 
+RECORD_TOKENS = 2049  # What GPT-Neo's trainer expects at its usual context of 2,048.
 TOKENS_PER_FILE = 1 << 26
 
 
 class PartWriter:
     """Makes no file until there is a record to write."""
 
-    def __init__(
-        self, folder: str, name: str, eos_id: int, bos_id: int | None, record_tokens: int
-    ) -> None:
-        self._folder, self._name, self._record_tokens = folder, name, record_tokens
+    def __init__(self, folder: str, name: str, eos_id: int, bos_id: int | None) -> None:
+        self._folder, self._name, self._eos_id = folder, name, eos_id
         self._eos = np.array([eos_id], np.int32)
         # If BOS is the end-of-text token, one token between two documents serves as both.
         self._bos = ~np.array([] if bos_id in (None, eos_id) else [bos_id], np.int32)
@@ -32,7 +30,7 @@ class PartWriter:
         self._held: list[Tokens] = []
         self._files: dict[str, str] = {}
         self._file: IO[bytes] | None = None
-        self._eos_id, self._index = eos_id, IndexBuilder(eos_id)
+        self._index = IndexBuilder(eos_id)
 
     def start_document(self) -> None:
         if self._n_documents:
@@ -44,12 +42,12 @@ class PartWriter:
     def add(self, tokens: Tokens) -> None:
         self._held.append(tokens)
         self._n_held += len(tokens)
-        if self._n_held >= self._record_tokens:
+        if self._n_held >= RECORD_TOKENS:
             held = np.concatenate(self._held)
-            self._n_held %= self._record_tokens
+            self._n_held %= RECORD_TOKENS
             records, rest = np.split(held, [len(held) - self._n_held])
             self._held = [rest]
-            for record in records.reshape(-1, self._record_tokens):
+            for record in records.reshape(-1, RECORD_TOKENS):
                 self._write(record)
 
     def add_example(self, records: Sequence[Tokens]) -> None:
@@ -63,7 +61,7 @@ class PartWriter:
         self._finish_file()
         return Part(self._n_documents, self._n_tokens, self._files)
 
-    def abandon(self) -> None:
+    def close(self) -> None:
         if self._file:
             with contextlib.suppress(OSError):
                 self._file.close()

@@ -4,17 +4,18 @@ import collections
 import contextlib
 import dataclasses
 import itertools
+import math
 import os
 from collections.abc import Iterator
-from typing import Any, cast
+from fractions import Fraction
+from typing import Any
 
 from tqdm import tqdm
 
 from gptmesh import ownership, storage
 from gptmesh.config import read_json_object
 from gptmesh.config.keys.data import READING_KEYS
-from gptmesh.data.encoding import ExampleEncoder, encode_documents, template_digest, trained_turns
-from gptmesh.data.holdout import hold_out
+from gptmesh.data.encoding import encode_documents, encode_examples, template_digest, trained_turns
 from gptmesh.data.manifest import (
     FORMAT_VERSION,
     MANIFEST,
@@ -26,10 +27,8 @@ from gptmesh.data.manifest import (
     require_not_unfinished,
 )
 from gptmesh.data.part_writer import PartWriter
-from gptmesh.data.readers.data_files import Data, DataFiles
-from gptmesh.data.readers.documents import Document, Entry
+from gptmesh.data.readers.documents import Data, DataFiles, Document, Entry
 from gptmesh.data.readers.examples import Example
-from gptmesh.data.readers.inputs import Inputs, TextFiles, files_of_version_1
 from gptmesh.data.readers.layout import Reading
 from gptmesh.errors import InputError, RunError, option
 from gptmesh.publishing import require_empty
@@ -39,7 +38,7 @@ from gptmesh.tokenizer.loading import load_tokenizer
 from gptmesh.tokenizer.new_tokens import missing_markers, with_new_tokens
 from gptmesh.tokenizer.tokenizer import Tokenizer
 
-RECORD_TOKENS = 2049  # What GPT-Neo's trainer expects at its usual context of 2,048.
+_LONG_TEXT = 4096  # Characters.
 _DROPPED = "dropped {} example(s) with no answer to train on, or two equal ones, such as {}."
 
 
@@ -49,9 +48,7 @@ class Recipe:
 
     reading: Reading = dataclasses.field(default_factory=Reading)
     chat_template: str | None = None  # A template's text.
-    adds_tokens: bool = (
-        True  # Whether the tokenizer gains the new tokens and markers that it lacks.
-    )
+    adds_tokens: bool = True  # Whether the tokenizer gains the tokens and markers that it lacks.
     to_score: bool = False  # A data set's folder gives a held-out split, not its training split.
 
 
@@ -62,7 +59,6 @@ def prepare(
     eval_fraction: float = 0.0,
     recipe: Recipe = Recipe(),
     *,
-    record_tokens: int = RECORD_TOKENS,
     fraction_is_fallback: bool = False,
 ) -> Manifest:
     """Fills the new or empty folder `output`. After an error it is as it was before.
@@ -78,29 +74,31 @@ def prepare(
     files, chosen = _open(inputs, tokenizer, recipe)
     if files.validation and eval_fraction and not fraction_is_fallback:
         raise InputError(
-            f"{files.validation[0]}: is the validation split, so --eval-fraction has no effect. "
-            "Drop it, or name the training files alone."
+            f"{files.validation[0]}: is the validation split, so {option('eval_fraction')} has no "
+            "effect. Drop it, or name the training files alone."
         )
     source = _describe_source(files, chosen, eval_fraction) | {"chars": tokenizer == "chars"}
-    with _filling(folder), _progress_bar(files, "encoding"):
+    eos_id, bos_id = chosen.eos_id, chosen.bos_id
+    with _filling(folder), _progress_bar(files, "encoding"), contextlib.ExitStack() as stack:
+        writers = {
+            part: stack.enter_context(contextlib.closing(PartWriter(folder, part, eos_id, bos_id)))
+            for part in ("train", "eval")
+        }
         entries: Iterator[tuple[str, Any]] = _divide(files, eval_fraction)
         first = next(entries)
         entries, shape = itertools.chain([first], entries), first[1].shape
-        with _part_writers(folder, chosen, record_tokens) as writers:
-            if shape == Document.shape:
-                for part, starts, tokens in encode_documents(entries, chosen, files.reading):
-                    if starts:
-                        writers[part].start_document()
-                    writers[part].add(tokens)
-            else:
-                source |= _write_examples(entries, writers, chosen, files)
-            parts = writers["train"].finish(), writers["eval"].finish()
+        if shape == Document.shape:
+            for part, starts, tokens in encode_documents(entries, chosen, files.reading):
+                if starts:
+                    writers[part].start_document()
+                writers[part].add(tokens)
+        else:
+            source |= _write_examples(entries, writers, chosen, files)
+        parts = writers["train"].finish(), writers["eval"].finish()
         if shape == Document.shape:
             _check_text_parts(*parts, files, eval_fraction)
         chosen.save(storage.join(folder, TOKENIZER))
-        manifest = Manifest(
-            chosen.n_vocab, chosen.eos_id, *parts, source, chosen.bos_id, shape=shape
-        )
+        manifest = Manifest(chosen.n_vocab, eos_id, *parts, source, bos_id, shape=shape)
         manifest.write(folder)
     files.log_notes()
     return manifest
@@ -125,8 +123,6 @@ def prepare_once(
     if storage.exists(path := storage.join(folder, MANIFEST)):
         manifest = parse_manifest(read_json_object(path), path)
         is_outdated, made_from = manifest.format_version < FORMAT_VERSION, manifest.source
-        if manifest.format_version == 1 and not replace:
-            inputs = TextFiles(files_of_version_1(cast(Inputs, inputs)))
         files, chosen = _open(inputs, tokenizer, recipe)
         wanted = _describe_source(files, chosen, eval_fraction)
         if "chat_template" in made_from:
@@ -169,20 +165,14 @@ def _open(inputs: Data, tokenizer: str | Tokenizer, recipe: Recipe) -> tuple[Dat
     # The characters are known only once the files are read, which needs the template.
     chosen = completed("bytes" if tokenizer == "chars" else tokenizer)
     files = DataFiles(inputs, reading, chosen, recipe.to_score)
-    has_own_template = template is None and chosen.has_chat_template
-    if (
-        recipe.adds_tokens
-        and has_own_template
-        and _teaches_template(files)
-        and (markers := missing_markers(chosen))
-    ):
+    may_add = recipe.adds_tokens and template is None and chosen.has_chat_template
+    if may_add and _teaches_template(files) and (markers := missing_markers(chosen)):
         chosen = with_new_tokens(chosen, None, markers)
         files = DataFiles(inputs, reading, chosen, recipe.to_score)
     if tokenizer == "chars":
         with _progress_bar(files, "characters"):
-            blocks = (
-                x for entry in files.entries(files.main + files.validation) for x in entry.whole()
-            )
+            entries = files.entries(files.main + files.validation)
+            blocks = (block for entry in entries for block in entry.whole())
             chosen = completed(chars_tokenizer(itertools.chain(template or "", blocks)))
     return files, chosen
 
@@ -200,27 +190,51 @@ def _describe_source(files: DataFiles, tokenizer: Tokenizer, fraction: float) ->
     return source | {key: getattr(files.reading, key) for key in keys}
 
 
-def _divide(files: DataFiles, eval_fraction: float) -> Iterator[tuple[str, Entry]]:
-    """Pairs each entry with "train" or "eval"."""
-    size = sum(files.sizes.values())
-    yield from hold_out(files.entries(), 0 if files.validation else eval_fraction, size)
-    if files.validation:
-        yield from zip(itertools.repeat("eval"), files.entries(files.validation))
+def _divide(files: DataFiles, fraction: float) -> Iterator[tuple[str, Entry]]:
+    """Pairs each entry with "train" or "eval", without counting them first.
+
+    Rows are held out whole, evenly spaced. A text gives its tail instead, if it is alone in its
+    file, or is long and much of the data.
+    """
+    entries, size = files.entries(), sum(files.sizes.values())
+    if files.validation or not fraction:
+        yield from (("train", entry) for entry in entries)
+        if files.validation:
+            yield from (("eval", entry) for entry in files.entries(files.validation))
+        return
+    share = Fraction(str(fraction))  # As written: in binary, 0.1 is a little more than a tenth.
+    n_rows = n_held_out = 0
+    owed = Fraction(0)  # In characters.
+    for entry, following in itertools.pairwise(itertools.chain(entries, [None])):
+        assert entry
+        if isinstance(entry, Document):
+            length = sum(map(len, entry.whole()))
+            if entry.is_alone or length > max(_LONG_TEXT, size / 4) or not (n_rows or following):
+                # Small files add up their shares until one gives a tail, so that most stay whole.
+                owed, most = owed + share * length, max(share, Fraction(1, 2)) * length
+                is_due = not following or owed >= min(float(most), _LONG_TEXT, fraction * size / 2)
+                tail = math.ceil(min(owed, most)) if is_due else 0
+                owed -= tail
+                yield "train", _between(entry, 0, length - tail)
+                if tail:
+                    yield "eval", _between(entry, length - tail, length)
+                continue
+        # The first row is trained on and the second held out, so that neither part is empty.
+        held_out = n_held_out * share.denominator < n_rows * share.numerator
+        n_rows, n_held_out = n_rows + 1, n_held_out + held_out
+        yield "eval" if held_out else "train", entry
 
 
-@contextlib.contextmanager
-def _part_writers(
-    folder: str, tokenizer: Tokenizer, record_tokens: int
-) -> Iterator[dict[str, PartWriter]]:
-    writers = {
-        part: PartWriter(folder, part, tokenizer.eos_id, tokenizer.bos_id, record_tokens)
-        for part in ("train", "eval")
-    }
-    try:
-        yield writers
-    finally:
-        for writer in writers.values():
-            writer.abandon()
+def _between(document: Document, first: int, last: int) -> Document:
+    def blocks() -> Iterator[str]:
+        start, end = first, last
+        for block in document.whole():
+            if end <= 0:
+                return
+            yield block[max(start, 0) : end]
+            start, end = start - len(block), end - len(block)
+
+    return Document(document.origin, blocks)
 
 
 def _write_examples(
@@ -230,9 +244,11 @@ def _write_examples(
     files: DataFiles,
 ) -> dict[str, Any]:
     """Returns the entries that they add to the manifest's `source`."""
-    encode, n_trained = ExampleEncoder(tokenizer, files.reading), 0
+    n_trained, template = 0, dict[str, Any]()
     counts, firsts = collections.Counter[str](), dict[str, str]()
-    for part, example, records in encode(examples):
+    for part, example, records in encode_examples(examples, tokenizer, files.reading):
+        if not (example.is_plain or template):
+            template["chat_template"] = template_digest(tokenizer)
         if records:
             try:
                 writers[part].add_example(records)
@@ -248,7 +264,6 @@ def _write_examples(
             'turns whose "role" is "assistant", and preferences whose answers differ.'
         )
     files.notes += [x.format(f"{n:,}", firsts[x]) for x, n in counts.items()]
-    template = {"chat_template": template_digest(tokenizer)} if encode.used_template else {}
     return {"n_dropped": counts[_DROPPED], **template}
 
 
@@ -272,18 +287,16 @@ def _remarks(example: Example, n_records: int) -> Iterator[str]:
         )
 
 
-def _check_text_parts(
-    train: Part, validation: Part, files: DataFiles, eval_fraction: float
-) -> None:
-    if not train.n_tokens or (eval_fraction and not validation.n_tokens):
+def _check_text_parts(train: Part, validation: Part, files: DataFiles, fraction: float) -> None:
+    if not train.n_tokens or (fraction and not validation.n_tokens):
         raise InputError(
             f"{files.main[0]}: gives {train.n_tokens:,} training and {validation.n_tokens:,} "
             "validation tokens. Give more text."
         )
     share = validation.n_tokens / (train.n_tokens + validation.n_tokens)
-    if not files.validation and not eval_fraction / 2 <= share <= eval_fraction * 2:
+    if not files.validation and not fraction / 2 <= share <= fraction * 2:
         files.notes.append(
-            f"{share:.1%} of the tokens are held out, not {eval_fraction:.1%}, because rows "
+            f"{share:.1%} of the tokens are held out, not {fraction:.1%}, because rows "
             "are held out whole. For another share, give validation data of your own."
         )
 

@@ -1,10 +1,19 @@
-"""Random orders and numbers that can be entered anywhere, the same with any NumPy or Python."""
+"""Random numbers, shuffles and mixtures of data sets, which can be entered at any position.
 
+They are the same with any NumPy or Python.
+"""
+
+import bisect
+import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from fractions import Fraction
 from typing import TypeVar
 
 import numpy as np
+
+# From a row of training to a data set's number, and a position in its own sequence of rows.
+Mixture = Callable[[int], tuple[int, int]]
 
 _MASK = (1 << 64) - 1
 _ROUNDS = 3
@@ -49,3 +58,51 @@ class EpochOrder:
             item = row * self._width + column
             if item < self._size:
                 return item
+
+
+def by_weight(weights: Sequence[float]) -> Mixture:
+    """Spreads each data set's rows evenly among the others', in proportion to its weight."""
+    exact = [Fraction(str(weight)) for weight in weights]
+    # Each data set takes its share of the rows that those before it have left.
+    shares = [(weight / sum(exact[i:])).as_integer_ratio() for i, weight in enumerate(exact[:-1])]
+
+    def draw(row: int) -> tuple[int, int]:
+        for dataset, (part, whole) in enumerate(shares):
+            taken = row * part // whole
+            if (row + 1) * part // whole > taken:
+                return dataset, taken
+            row -= taken
+        return len(shares), row
+
+    return draw
+
+
+def in_rotation(n_datasets: int, batch_size: int) -> Mixture:
+    """Gives each data set a whole batch in turn."""
+
+    def draw(row: int) -> tuple[int, int]:
+        turn, dataset = divmod(row // batch_size, n_datasets)
+        return dataset, turn * batch_size + row % batch_size
+
+    return draw
+
+
+def file_after_file(file_edges: Sequence[Sequence[int]], shuffle_seed: int | None) -> Mixture:
+    """`file_edges` holds, for each data set, the first row of each file and then the end."""
+    files = [
+        (dataset, range(start, end))
+        for dataset, edges in enumerate(file_edges)
+        for start, end in itertools.pairwise(edges)
+    ]
+    if shuffle_seed is not None:
+        order = EpochOrder(len(files), shuffle_seed)
+        files = [files[order[i]] for i in range(len(files))]
+    starts = list(itertools.accumulate((len(rows) for _, rows in files), initial=0))
+
+    def draw(row: int) -> tuple[int, int]:
+        row %= starts[-1]
+        file = bisect.bisect_right(starts, row) - 1
+        dataset, rows = files[file]
+        return dataset, rows[row - starts[file]]
+
+    return draw

@@ -4,7 +4,7 @@ import sys
 
 from tokenizers import models, pre_tokenizers, trainers
 
-from gptmesh.data.readers.data_files import Data, DataFiles
+from gptmesh.data.readers.documents import Data, DataFiles
 from gptmesh.data.readers.layout import Reading
 from gptmesh.errors import InputError
 from gptmesh.tokenizer.builders import byte_level

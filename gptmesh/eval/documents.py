@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator
 import numpy as np
 from tqdm import tqdm
 
-from gptmesh.data.example import Tokens, unmark
+from gptmesh.data.records import Tokens, unmark
 from gptmesh.errors import InputError
 from gptmesh.eval.metrics import Totals
 from gptmesh.eval.scoring import Request, Scored, Scorer, rolling_requests

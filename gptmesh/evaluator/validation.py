@@ -11,8 +11,8 @@ from typing import Any
 from gptmesh.cluster.job import Job
 from gptmesh.config import Config
 from gptmesh.data import Corpus, Reading, Recipe, open_corpus, prepare
-from gptmesh.data.encoding import ExampleEncoder
-from gptmesh.data.readers.data_files import DataFiles
+from gptmesh.data.encoding import encode_examples
+from gptmesh.data.readers.documents import DataFiles
 from gptmesh.errors import InputError, setting
 from gptmesh.eval.documents import score_examples
 from gptmesh.eval.lambada import LAMBADA_METRICS, read_lambada, score_lambada
@@ -162,7 +162,7 @@ def _score_files(
     if first.shape == "text":
         metrics = model.score("".join(entry.whole()) for entry in entries)
     else:
-        encoded = ExampleEncoder(model.tokenizer, reading)(("", entry) for entry in entries)
+        encoded = encode_examples((("", entry) for entry in entries), model.tokenizer, reading)
         examples = (tokens for *_, records in encoded for tokens in records)
         metrics = score_examples(model.scorer, model.tokenizer, examples)
     files.log_notes()

@@ -1,12 +1,11 @@
 """Reads the TensorFlow checkpoints that GPT-Neo's own trainer writes."""
 
 import contextlib
+import itertools
 import logging
 import math
 import re
 from collections.abc import Iterator, Mapping, Sequence
-
-import numpy as np
 
 from gptmesh import storage
 from gptmesh.config import KEYS, SHAPE_KEYS, Config, read_config_values
@@ -44,36 +43,31 @@ def import_checkpoint(
 ) -> StoredModel:
     """`resume` keeps its optimizer state and step. None keeps them if it has such state."""
     require_empty(output)
-    model = _open(source, config_file, overrides)
-    has_slots = "wte/adam_m" in model.snapshot.weights.shapes
-    if resume and not has_slots:
-        raise InputError(
-            f"{source}: has no optimizer slots to resume with. Drop {option('resume', True)}."
-        )
-    return write_run(model, output, has_slots if resume is None else resume, overrides)
-
-
-def _open(source: str, config_file: str, overrides: Sequence[str]) -> StoredModel:
     given = read_config_values(config_file, overrides)
     config = given.build(**DEFAULTS)
     with waiting(f"Opening {source}"):
         checkpoint = open_checkpoint(source, config)
-    shapes = checkpoint.weights.shapes
-    tokenizer = _tokenizer(config, "tokenizer" in given.values, shapes["wte"][0])
-    if tokenizer.n_vocab > shapes["wte"][0]:
+    n_vocab = checkpoint.weights.shapes["wte"][0]
+    tokenizer = _tokenizer(config, "tokenizer" in given.values, n_vocab)
+    if tokenizer.n_vocab > n_vocab:
         raise InputError(
             f"{config_file}: its tokenizer has {tokenizer.n_vocab} ids, but the model only "
-            f"{shapes['wte'][0]}. Name the model's own with {setting('tokenizer', 'FILE')}."
+            f"{n_vocab}. Name the model's own with {setting('tokenizer', 'FILE')}."
         )
-    config = config.replace(n_vocab=shapes["wte"][0], eos_id=tokenizer.eos_id)
-    return StoredModel(config, tokenizer, checkpoint)
+    has_slots = "wte/adam_m" in checkpoint.weights.shapes
+    if resume and not has_slots:
+        fix = f"Drop {option('resume', True)}."
+        raise InputError(f"{source}: has no optimizer slots to resume with. {fix}")
+    config = config.replace(n_vocab=n_vocab, eos_id=tokenizer.eos_id)
+    model = StoredModel(config, tokenizer, checkpoint)
+    return write_run(model, output, has_slots if resume is None else resume, overrides)
 
 
 def _tokenizer(config: Config, named: bool, n_vocab: int) -> Tokenizer:
     """The one named by `tokenizer` or by the first dataset config, else GPT-2's if that fits."""
     if named:
         return load_tokenizer(config.tokenizer, config.eos_id)
-    reason = f"{config.source}: names no tokenizer."
+    reason, advice = f"{config.source}: names no tokenizer.", setting("tokenizer", "FILE")
     for ref in config.datasets[:1]:
         try:
             find_description(ref.name, config.config_dir)
@@ -83,13 +77,9 @@ def _tokenizer(config: Config, named: bool, n_vocab: int) -> Tokenizer:
         if (dataset := find_dataset(ref.name, config.config_dir, need_train=False)).tokenizer:
             return load_tokenizer(dataset.tokenizer, dataset.eos_id)
     if n_vocab not in _GPT2_VOCABULARIES:
-        raise InputError(
-            f"{reason} The model's {n_vocab:,} ids are not GPT-2's, so name its tokenizer with "
-            f"{setting('tokenizer', 'FILE')}."
-        )
-    logger.warning(
-        "%s Using GPT-2's tokenizer; %s names another.", reason, setting("tokenizer", "FILE")
-    )
+        fault = f"The model's {n_vocab:,} ids are not GPT-2's"
+        raise InputError(f"{reason} {fault}, so name its tokenizer with {advice}.")
+    logger.warning("%s Using GPT-2's tokenizer; %s names another.", reason, advice)
     return load_tokenizer("openai-community/gpt2")
 
 
@@ -103,27 +93,19 @@ def open_checkpoint(path: str, config: Config) -> Snapshot:
     with _reading(prefix):
         reader = tf.train.load_checkpoint(prefix)
         stored = {name: tuple(shape) for name, shape in reader.get_variable_to_shape_map().items()}
+        step = int(reader.get_tensor("global_step")) if "global_step" in stored else _step(prefix)
     if not stored.get(f"{_SCOPE}wte"):
         raise InputError(f'{prefix}: has no "{_SCOPE}wte". Give a checkpoint written by GPT-Neo.')
 
     shapes = weight_shapes(config.replace(n_vocab=config.n_vocab or stored[f"{_SCOPE}wte"][0]))
     suffixes = ("", *_SLOTS) if any(name.endswith(_SLOTS) for name in stored) else ("",)
-    variables = {name + end: _their_name(name) + end for name in shapes for end in suffixes}
-    needed = {
-        variables[name + end]: _their_shape(name, shape)
-        for name, shape in shapes.items()
-        for end in suffixes
-    }
+    ours, variables, needed = {}, {}, {}
+    for (name, shape), end in itertools.product(shapes.items(), suffixes):
+        ours[name + end], variables[name + end] = shape, _their_name(name) + end
+        needed[variables[name + end]] = _their_shape(name, shape)
     _check_variables(stored, needed, prefix, config.source)
-
-    def load(name: str) -> np.ndarray:
-        with _reading(prefix):
-            return reader.get_tensor(variables[name])
-
-    with _reading(prefix):
-        step = int(reader.get_tensor("global_step")) if "global_step" in stored else _step(prefix)
-    all_shapes = {name + end: shape for name, shape in shapes.items() for end in suffixes}
-    return Snapshot(LazyWeights(all_shapes, load), step)
+    load = _reading(prefix)(lambda name: reader.get_tensor(variables[name]))
+    return Snapshot(LazyWeights(ours, load), step)
 
 
 def _refuse_other_options(config: Config) -> None:
@@ -179,20 +161,19 @@ def _their_shape(name: str, shape: Shape) -> Shape:
 def _check_variables(
     stored: Mapping[str, Shape], needed: Mapping[str, Shape], prefix: str, source: str
 ) -> None:
-    advice = "Give the config that the model was trained with."
-    for name, shape in needed.items():
+    extra = (x for x in sorted(stored) if x.startswith(_SCOPE) and not _ADAFACTOR_SLOT.fullmatch(x))
+    for name in (*needed, *extra):
         if name not in stored:
-            raise InputError(f'{prefix}: lacks "{name}", which {source} needs. {advice}')
-        if stored[name] != shape:
-            raise InputError(
-                f'{prefix}: "{name}" has the shape {list(stored[name])}, but {source} needs '
-                f"{list(shape)}. {advice}"
+            fault = f'lacks "{name}", which {source} needs'
+        elif name not in needed:
+            fault = f"holds {show(name)}, which {source} has no use for"
+        elif stored[name] != needed[name]:
+            fault = (
+                f'"{name}" has the shape {[*stored[name]]}, but {source} needs {[*needed[name]]}'
             )
-    for name in sorted(stored.keys() - needed.keys()):
-        if name.startswith(_SCOPE) and not _ADAFACTOR_SLOT.fullmatch(name):
-            raise InputError(
-                f"{prefix}: holds {show(name)}, which {source} has no use for. {advice}"
-            )
+        else:
+            continue
+        raise InputError(f"{prefix}: {fault}. Give the config that the model was trained with.")
 
 
 @contextlib.contextmanager

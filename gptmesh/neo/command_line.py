@@ -19,6 +19,14 @@ logger = logging.getLogger(__name__)
 
 _TEMPERATURE = 0.9  # GPT-Neo's fixed temperature.
 _TRAINING_FLAGS = ("tpu", "auto_layout", "auto_layout_and_mesh_shape", "new")
+_MODES_BY_FLAG = {  # Those in which it has an effect.
+    **dict.fromkeys(_TRAINING_FLAGS, ("train",)),
+    "prompt": ("predict",),
+    "gpu_ids": ("train", "predict", "eval"),
+    "entmax_sampling": ("train", "predict", "export"),
+    "steps_per_checkpoint": ("train", "predict", "eval", "export"),  # Our commands say the rest.
+    "sacred_id": (),
+}
 
 
 def translate(words: Sequence[str], parser: argparse.ArgumentParser) -> Translation:
@@ -54,15 +62,20 @@ def _add_arguments(parser: argparse.ArgumentParser) -> None:
 def _our_command(args: argparse.Namespace) -> Translation:
     from gptmesh.config import read_config_values
 
-    path, overrides = _find_config(args.model), _overrides(args)
+    keys = {x: getattr(args, x) for x in ("steps_per_checkpoint", "entmax_sampling")}
+    overrides = [*args.set, *_as_overrides({key: value for key, value in keys.items() if value})]
+    path = _find_config(args.model)
     given = read_config_values(path, overrides)
     if args.auto_layout or args.auto_layout_and_mesh_shape:
         given = given.for_planning(keep_mesh=not args.auto_layout_and_mesh_shape)
     if not given.values.get("init_from"):
         given.build()  # No key is inherited, so any fault can be found now.
-    trains = not (args.predict or args.eval or args.export or args.check_dataset)
-    _note_idle_flags(args, trains)
-    if trains or args.check_dataset:
+    others = ("predict", "eval", "export", "check_dataset")
+    mode = next((name for name in others if getattr(args, name)), "train")
+    for flag, modes in _MODES_BY_FLAG.items():
+        if getattr(args, flag) and mode not in modes:
+            logger.info("--%s has no effect in the mode %s.", flag, mode)
+    if mode in ("train", "check_dataset"):
         _require_dataset_configs(given)
     if args.check_dataset:
         from gptmesh.neo.check_dataset import first_rows
@@ -70,7 +83,7 @@ def _our_command(args: argparse.Namespace) -> Translation:
         return first_rows(given.build())
     folder = _run_folder(given, overrides, args.new)
     overrides += _as_overrides({"model_path": folder})
-    if trains:
+    if mode == "train":
         overrides += _as_overrides(_defaults(given, folder, args.new))
         command = ["train", *_flags(args, "gpu_ids", *_TRAINING_FLAGS)]
     elif args.predict:
@@ -95,11 +108,6 @@ def _find_config(name: str) -> str:
     raise InputError(f"{name}: no such file, and no {named}. {advice}")
 
 
-def _overrides(args: argparse.Namespace) -> list[str]:
-    keys = {key: getattr(args, key) for key in ("steps_per_checkpoint", "entmax_sampling")}
-    return [*args.set, *_as_overrides({key: keys[key] for key in keys if keys[key]})]
-
-
 def _as_overrides(keys: dict[str, Any]) -> list[str]:
     return [f"{key}={json.dumps(value)}" for key, value in keys.items()]
 
@@ -112,22 +120,6 @@ def _flags(args: argparse.Namespace, *names: str) -> list[str]:
             values = [] if value is True else [value] if isinstance(value, str) else value
             words += [f"--{name}", *values]
     return words
-
-
-def _note_idle_flags(args: argparse.Namespace, trains: bool) -> None:
-    if args.sacred_id is not None:
-        logger.info("--sacred_id has no effect: metrics and samples are kept in the run folder.")
-    if args.prompt and not args.predict:
-        logger.info('--prompt has no effect without --predict. Training has "sample_prompts".')
-    if args.gpu_ids and (args.export or args.check_dataset):
-        logger.info("--gpu_ids has no effect with --export or --check_dataset.")
-    if args.entmax_sampling and (args.eval or args.check_dataset):
-        logger.info("--entmax_sampling has no effect with --eval or --check_dataset.")
-    if args.steps_per_checkpoint and args.check_dataset:  # The other commands say so themselves.
-        logger.info("--steps_per_checkpoint has an effect only in training.")
-    for name in _TRAINING_FLAGS:
-        if getattr(args, name) and not trains:
-            logger.info("--%s has an effect only in training.", name)
 
 
 def _require_dataset_configs(given: "ConfigValues") -> None:

@@ -8,11 +8,10 @@ from gptmesh import storage
 from gptmesh.cluster.job import Job
 from gptmesh.config import Config, read_json_object
 from gptmesh.data import Corpus, Reading, Recipe, check_data_order, prepare_once
-from gptmesh.data.datasets import find_datasets
+from gptmesh.data.datasets import Vocabulary, find_datasets
 from gptmesh.data.manifest import MANIFEST, parse_manifest
 from gptmesh.data.preparation import discard_prepared
 from gptmesh.data.readers.containers import Source
-from gptmesh.data.vocabulary import Vocabulary
 from gptmesh.errors import InputError, option
 from gptmesh.model.new_rows import output_table, untrained_ids, with_closing_rows
 from gptmesh.runs.checkpoint import Checkpoint, Snapshot

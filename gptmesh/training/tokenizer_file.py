@@ -4,7 +4,7 @@ import posixpath
 
 from gptmesh import ownership, storage
 from gptmesh.data import Reading, train_tokenizer
-from gptmesh.data.readers.data_files import Data
+from gptmesh.data.readers.documents import Data
 from gptmesh.errors import InputError
 from gptmesh.tokenizer import Tokenizer
 from gptmesh.tokenizer.settings import settings_path

@@ -4,7 +4,7 @@ import dataclasses
 
 from gptmesh.data import Reading
 from gptmesh.data.manifest import RecordFile
-from gptmesh.data.readers.data_files import DataFiles
+from gptmesh.data.readers.documents import DataFiles
 from gptmesh.data.record_index import load_indexes
 
 

@@ -18,13 +18,15 @@ LETTERS = string.ascii_letters + string.digits  # All different, so a token tell
 
 
 @pytest.fixture
-def prepared(write, tmp_path):
+def prepared(write, tmp_path, monkeypatch):
     """Prepares documents as bytes, in records so short that most rows span two."""
 
     def make(*documents, name="data", fraction=0.0, tokenizer="bytes"):
         lines = [d if isinstance(d, dict) else {"text": d} for d in documents]
         source = write(f"{name}.jsonl", lines)
-        prepare(source, tmp_path / name, tokenizer, fraction, record_tokens=7)
+        with monkeypatch.context() as patch:
+            patch.setattr(part_writer, "RECORD_TOKENS", 7)
+            prepare(source, tmp_path / name, tokenizer, fraction)
         return str(tmp_path / name)
 
     return make
@@ -332,7 +334,7 @@ def test_a_bad_dataset_config_is_named(
 def test_an_entry_that_is_no_data_set_says_what_to_do(corpus_of, write, tmp_path):
     write("dataset_configs/web.json", "{}")
     for entry, message in [
-        ("pile", "dataset_configs/pile.json. The dataset configs there are web."),
+        ("pile", "dataset_configs/pile.json. Check the name"),
         (write("raw/a.txt", "text"), "Give raw text with `data`"),
         (tmp_path / "raw", "no dataset.json"),
     ]:

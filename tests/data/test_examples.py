@@ -19,10 +19,11 @@ EXAMPLE_MODES = [None, "slices", "sequential_input"]
 
 
 @pytest.fixture
-def opened(write, tmp_path, corpus_of):
+def opened(write, tmp_path, corpus_of, monkeypatch):
     def open_in(mode, rows, tokenizer="bytes", fraction=0.0, record_tokens=2049, **keys):
         source, folder = write("a.jsonl", rows), tmp_path / "data"
-        prepare(source, folder, tokenizer, fraction, record_tokens=record_tokens)
+        monkeypatch.setattr("gptmesh.data.part_writer.RECORD_TOKENS", record_tokens)
+        prepare(source, folder, tokenizer, fraction)
         if mode == "sequential_input":
             return corpus_of(folder, input_fn=mode, **keys)
         return corpus_of([str(folder), None, mode, 1], **keys)

@@ -151,7 +151,7 @@ def test_a_folder_that_datasets_saved_gives_its_shards(tmp_path, monkeypatch):
     rows = datasets.Dataset.from_dict({"text": ["a", "b"]})
     datasets.DatasetDict(train=rows, validation=rows).save_to_disk("in", num_shards={"train": 2})
     datasets.load_from_disk("in").map(lambda row: {"text": "cached"})
-    found = find_files("in", lambda path: None)
+    found = find_files("in", lambda path: None, False)
     for split, paths in {"train": found.text, "validation": found.validation}.items():
         state = json.loads((tmp_path / "in" / split / "state.json").read_text())
         assert paths == [f"in/{split}/{file['filename']}" for file in state["_data_files"]]

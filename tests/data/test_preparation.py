@@ -25,9 +25,10 @@ def test_records_are_consecutive_pieces_of_the_joined_documents(
     write, tmp_path, read_with_tensorflow, monkeypatch
 ):
     monkeypatch.setattr(part_writer, "TOKENS_PER_FILE", 18)
+    monkeypatch.setattr(part_writer, "RECORD_TOKENS", 9)
     texts = ["abcdefghijk", "ABCDEFGHIJKLM", "0123456"]
     source = write("a.jsonl", [{"text": text} for text in texts])
-    made = prepare(source, tmp_path / "out", "bytes", record_tokens=9)
+    made = prepare(source, tmp_path / "out", "bytes")
     stream = [*b"abcdefghijk", EOS, *b"ABCDEFGHIJKLM", EOS, *b"0123456"]
     records = read_with_tensorflow(tmp_path / "out/train-*")
     assert records == [stream[start : start + 9] for start in range(0, 33, 9)]
@@ -148,8 +149,8 @@ def test_prepare_once_refuses_other_input(write, tmp_path, text, tokenizer, frac
 def test_a_killed_attempt_never_looks_finished_and_is_redone(write, tmp_path, corpus_of):
     source, out = write("a.txt", "some text " * 500), tmp_path / "out"
     killed_at_the_last_moment = (
-        "import os, sys; from gptmesh.data import Manifest, prepare_once;"
-        "Manifest.write = lambda *_: os.kill(os.getpid(), 9);"
+        "import os, sys; from gptmesh.data import manifest, prepare_once;"
+        "manifest.Manifest.write = lambda *_: os.kill(os.getpid(), 9);"
         "prepare_once(sys.argv[1], sys.argv[2], 'bytes', 0.5)"
     )
     result = subprocess.run([sys.executable, "-c", killed_at_the_last_moment, source, out])

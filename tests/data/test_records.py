@@ -112,7 +112,7 @@ def prepared(write, tmp_path, scans, monkeypatch):
     """A folder of several files, with documents and unscored prompts."""
     monkeypatch.setattr(part_writer, "TOKENS_PER_FILE", 100)
     lines = [{"prompt": f"Twice {n}?", "completion": f" It is {2 * n}."} for n in range(20)]
-    prepare(write("sums.jsonl", lines), tmp_path / "data", "bytes", 0.2, record_tokens=7)
+    prepare(write("sums.jsonl", lines), tmp_path / "data", "bytes", 0.2)
     return tmp_path / "data"
 
 

@@ -18,7 +18,7 @@ import gptmesh
 from gptmesh.data import Reading, Recipe, check_data_order, open_corpus, prepare_once
 from gptmesh.data.manifest import Manifest, Part, RecordFile
 from gptmesh.data.part_writer import PartWriter
-from gptmesh.data.record_set import RecordSet
+from gptmesh.data.record_index import RecordSet
 from gptmesh.errors import InputError
 from gptmesh.tokenizer import load_tokenizer
 from tests.helpers import logged
@@ -80,7 +80,7 @@ def test_a_run_of_order_1_goes_on_under_todays_rules_and_says_so_once(order, unc
     status, _, errors = cli("eval", "run")
     assert status == 0 and "now kept apart" in errors
     for steps, is_told in ((4, True), (6, False)):
-        command = "train", "run", "--data", STORED / "text", f"--set=train_steps={steps}"
+        command = "train", "run", f"--set=train_steps={steps}"
         status, _, errors = cli(*command)
         assert status == 0 and ("began under data order 1" in errors) == is_told
     assert [line["step"] for line in logged(Path("run"), "train")] == [1, 2, 3, 4, 5, 6]
@@ -139,8 +139,9 @@ def test_tokens_added_outside_tokenizer_json_do_not_stop_a_resume(order, uncompi
     assert status == 2 and "another tokenizer" in errors
 
 
-def test_a_long_text_that_was_stored_among_prompts_is_not_cut(tmp_path):
-    writer = PartWriter(str(tmp_path), "train", 256, None, 50)
+def test_a_long_text_that_was_stored_among_prompts_is_not_cut(tmp_path, monkeypatch):
+    monkeypatch.setattr("gptmesh.data.part_writer.RECORD_TOKENS", 50)
+    writer = PartWriter(str(tmp_path), "train", 256, None)
     for document in ([97] * 200, [~98, 99]):
         writer.start_document()
         writer.add(np.array(document, np.int32))

@@ -124,17 +124,14 @@ def test_an_array_is_read_an_object_at_a_time(write, monkeypatch):
         ("a.json", '[{"id": 1,\n"text": b}]', "line 1: not valid JSON.*'b}]' on line 2"),
         ("a.jsonl", '{"text": "a"}\n{"text": "cut\n{"text": "c"}', "line 2: not valid JSON"),
         ("a.json", '[{"text": "\\ud83d\\u0041"}]', "half a character"),
-        ("a.json", '[{"text": "a"},]', "ends in a comma"),
+        ("a.json", '[{"text": "a"},]', r"not valid JSON rows \(at '\]'"),
         ("a.json", '// Mine\n[{"text": "a"}]', "line 1: .*no comments"),
         ("a.jsonl", '```json\n{"text": "a"}', "line 1: .*code fences"),
-        ("a.json", '["a", "b"]', "not a JSON object"),
-        ("a.json", '{"data": [{"text": "a"}]}', 'rows seem to be under "data"'),
-        ("a.json", '{"text": {"0": "a"}}', "an object for each row"),
+        ("a.json", '["a", "b"]', "Write each as an object"),
+        ("a.json", '{"data": [{"text": "a"}]}', "its fields: 'data'"),
+        ("a.json", '{"text": {"0": "a"}}', "a string in each row"),
         ("a.arrow", arrow(ROWS, as_stream)[:300], "not valid Arrow"),
-        ("a.jsonl", [{"input_ids": [1]}], "holds token ids"),
-        ("a.xlsx", b"PK\x03\x04\0", "Save it as CSV"),
-        ("train.bin", b"a\0b\0", "token ids"),
-        ("a.pdf", "%PDF-1.4", "Save its text"),
+        ("a.jsonl", [{"input_ids": [1]}], "its fields: 'input_ids'"),
     ],
     ids=lambda value: str(value)[:20],
 )
@@ -145,6 +142,22 @@ def test_a_file_that_cannot_be_read_gets_advice_that_fits(
     path = write(name, content)
     with pytest.raises(InputError, match=f"{name}.*{message}"):
         list(read_documents(tmp_path if by_folder else path))
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("a.xlsx", b"PK\x03\x04\0", "spreadsheet .* as CSV"),
+        ("train.bin", b"a\0b\0", "token ids"),
+        ("a.pdf", "%PDF-1.4", "Save its text"),
+        ("a.rtf", "{\\rtf1 a}", "Save its text"),
+    ],
+)
+def test_a_file_that_is_no_text_is_refused(write, tmp_path, name, content, message):
+    with pytest.raises(InputError, match=f"{name}.*{message}"):
+        list(read_documents(write(name, content)))
+    with pytest.raises(InputError, match=f"holds 0 text files.*{name}"):
+        list(read_documents(tmp_path))
 
 
 @pytest.mark.parametrize(
@@ -166,13 +179,10 @@ def test_a_flag_without_effect_is_the_one_message(
     assert not (tmp_path / "out").exists()
 
 
-@pytest.mark.parametrize(
-    ("name", "text_key", "note"),
-    [("a.txt", "body", "has no effect"), ("a.bin", None, "despite"), ("a.db", None, "despite")],
-)
-def test_plain_text_is_read_as_in_the_first_release(write, caplog, name, text_key, note):
-    assert list(read_documents(write(name, "A body of text"), text_key)) == ["A body of text"]
-    assert note in caplog.text
+@pytest.mark.parametrize("name", ["a.txt", "a.bin", "a.db"])
+def test_plain_text_is_read_as_in_the_first_release(write, caplog, name):
+    assert list(read_documents(write(name, "A body of text"), "body")) == ["A body of text"]
+    assert "has no effect" in caplog.text
 
 
 def test_a_table_in_an_archive_is_a_text_unless_it_has_the_texts_column(write, tmp_path, caplog):

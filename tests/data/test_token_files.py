@@ -130,8 +130,11 @@ def test_a_bad_file_is_refused_by_name(files, message, folder_of, corpus_of):
 
 def test_what_is_missing_is_named(folder_of, corpus_of, tmp_path):
     folder = folder_of({"train.bin": bare(IDS), "readme.md": "About these."})
-    for name in (folder, f"{folder}/train.bin"):
-        with pytest.raises(InputError, match=f'datasets="{name}" tokenizer=NAME'):
+    for name, message in (
+        (folder, "holds 0 text files.*train.bin"),
+        (f"{folder}/train.bin", f'datasets="{folder}/train.bin" tokenizer=NAME'),
+    ):
+        with pytest.raises(InputError, match=message):
             prepare(name, tmp_path / "prepared", "bytes")
     with pytest.raises(InputError, match='tokenizer="gpt2", or give n_vocab=N'):
         corpus_of(folder)

@@ -7,7 +7,7 @@ import shutil
 import pytest
 
 from gptmesh.data.manifest import RecordFile
-from gptmesh.data.record_set import RecordSet
+from gptmesh.data.record_index import RecordSet
 from gptmesh.errors import InputError
 from gptmesh.tokenizer import load_tokenizer
 from tests.chat_data import CHATML, save_chat_tokenizer, turn

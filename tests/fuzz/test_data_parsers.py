@@ -16,10 +16,9 @@ import zstandard
 
 from gptmesh.config import Config
 from gptmesh.data import open_corpus, prepare, record_index
-from gptmesh.data.example import MalformedExample, decode_example, encode_example, unmark
 from gptmesh.data.manifest import RecordFile
-from gptmesh.data.record_set import RecordSet
-from gptmesh.data.records import encode_record
+from gptmesh.data.record_index import RecordSet
+from gptmesh.data.records import decode_example, encode_example, encode_record, unmark
 from gptmesh.errors import InputError
 from gptmesh.runtime import tf
 from gptmesh.tokenizer import loading
@@ -102,7 +101,7 @@ def test_the_content_of_records(fuzz):
     def read(content):
         try:
             return decode_example(content)
-        except MalformedExample as error:
+        except ValueError as error:
             raise InputError(str(error)) from None
 
     def check(content, tokens):

@@ -161,7 +161,6 @@ def test_a_published_config_whose_dataset_config_was_never_published_says_so(nam
     status, _, errors = cli("--model", test_data / f"gpt-neo-configs/{name}.json")
     assert status == 2 and errors.count("\n") == 1
     assert f"{name}.json: " in errors and "dataset_configs/openwebtext-documents.json" in errors
-    assert "pile" in errors
 
 
 def test_the_published_example_of_a_dataset_config_is_told_that_its_ids_are_swapped(test_data, cli):

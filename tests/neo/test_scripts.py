@@ -96,8 +96,8 @@ def test_the_dataset_config_finds_its_own_files_from_any_folder(tmp_path, monkey
 @pytest.mark.parametrize(
     ("flags", "words"),
     [
-        ("", "have 34 tokens, and a record takes 2,049"),
-        ("--mode documents --minimum_size 99", "4 documents are under"),
+        ("", "34 token(s) that fill no last chunk"),
+        ("--mode documents --minimum_size 99", "4 document(s) under"),
         ("--separator 50256", "the tokenizer has 257 ids"),
         ("--input_dir nowhere", "no such folder"),
         ("--input_dir .", "none of its 2 files"),

@@ -1,78 +1,25 @@
-"""The rows of JSON, CSV, Parquet and Arrow files. What a row means is not decided here."""
+"""The rows of JSON, CSV, Parquet and Arrow files, and the texts in tar archives."""
 
 import contextlib
 import csv
 import functools
 import itertools
 import json
-import math
+import posixpath
 import re
+import tarfile
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
-from gptmesh import compression, storage
+from gptmesh import storage, text_files
 from gptmesh.config.messages import show
-from gptmesh.config.value_types import MEDIA_FIELDS
-from gptmesh.errors import InputError, wrong_type
-from gptmesh.text_files import (
-    MAX_HELD_CHARACTERS,
-    OnProgress,
-    open_input,
-    read_json_objects,
-    read_lines,
-    require_shallow,
-)
+from gptmesh.data.readers.row import Row, fold
+from gptmesh.errors import InputError, option, wrong_type
+from gptmesh.text_files import COMPRESSED, MAX_HELD_CHARACTERS, OnProgress, open_input
 
 JSON_LINES = (".jsonl", ".ndjson", ".jsonlines")
 _SEPARATORS = ",\t;|"
 _LINES_SEARCHED_FOR_HEADER = 20
-
-
-class Row:
-    """Its fields are known by their names after `fold`."""
-
-    def __init__(self, origin: str, fields: dict[str, Any]) -> None:
-        self.origin, self.fields = origin, fields  # The origin is the file, and the line or row.
-        self.names = _spellings(tuple(fields))
-
-    def get(self, name: str) -> Any:
-        """None if the row lacks it."""
-        spellings = self.names.get(name, ())
-        if len(spellings) > 1:
-            first, second = map(show, spellings[:2])
-            raise InputError(f"{self.origin}: has both {first} and {second}. Rename one.")
-        return self.fields[spellings[0]] if spellings else None
-
-    def is_filled(self, name: str) -> bool:
-        """Tables write an absent field as null or as nothing, and pandas as NaN."""
-        value = self.get(name)
-        if value == "[]":  # An empty list in a cell, unless the field is a text.
-            return name not in ("tools", "functions", "history", *MEDIA_FIELDS)
-        return value not in (None, "", []) and not (type(value) is float and math.isnan(value))
-
-    def string(self, key: str) -> str:
-        if not isinstance(value := self.get(key), str):
-            kind = "null" if value is None else f"of type {type(value).__name__}"
-            fix = "Make it a string, or remove the entry."
-            if isinstance(value, dict) and "0" in value:
-                fix += ' If it is a whole column, save an object for each row (orient="records").'
-            raise InputError(f'{self.origin}: "{key}" is {kind}. {fix}')
-        try:
-            value.encode()
-        except UnicodeEncodeError as error:
-            raise InputError(
-                f'{self.origin}: "{key}" holds half a character, {value[error.start]!r}. Remove it.'
-            ) from None
-        return value
-
-
-@functools.lru_cache(64)
-def _spellings(keys: tuple[str, ...]) -> dict[str, list[str]]:
-    """The keys for each folded name. An exact match wins over other letter cases."""
-    names: dict[str, list[str]] = {}
-    for key in keys:
-        names.setdefault(fold(key), []).append(key)
-    return {name: [name] if name in keys else keys for name, keys in names.items()}
 
 
 class Table:
@@ -85,13 +32,10 @@ class Table:
     def __str__(self) -> str:
         return self._name
 
-    def read(self) -> Iterator[Row]:
-        return (Row(f"{self}[{i}]", json.loads(line)) for i, line in enumerate(self.lines))
-
     def _as_json(self, number: int, row: Any) -> str:
         if not isinstance(row, dict):
             raise wrong_type(f"{self}[{number}]", row, "a dict of fields, as the first row is")
-        require_shallow(row, f"{self}[{number}]")
+        text_files.require_shallow(row, f"{self}[{number}]")
         try:  # A field that JSON cannot hold, such as a date, is refused only if it is used.
             return json.dumps(row, default=lambda x: x.tolist() if hasattr(x, "tolist") else {})
         except TypeError as error:
@@ -110,12 +54,24 @@ class Wanted(NamedTuple):
     on_progress: OnProgress | None = None
 
 
-def fold(name: str) -> str:
-    return name.strip().casefold()
+def format_suffix(path: str) -> str:
+    """The suffix that tells the format: ".jsonl" for "a.JSONL.gz"."""
+    stem, suffix = posixpath.splitext(path.lower())
+    return posixpath.splitext(stem)[1] if suffix in COMPRESSED else suffix
+
+
+def has_rows(source: Source) -> bool:
+    return isinstance(source, Table) or format_suffix(source) in READERS
+
+
+def read_rows(source: Source, wanted: Wanted) -> Iterator[Row]:
+    if isinstance(source, Table):
+        return (Row(f"{source}[{i}]", json.loads(line)) for i, line in enumerate(source.lines))
+    return READERS[format_suffix(source)](source, wanted)
 
 
 def _json_rows(path: str, wanted: Wanted) -> Iterator[Row]:
-    for line, fields in read_json_objects(path, wanted.on_progress):
+    for line, fields in text_files.read_json_objects(path, wanted.on_progress):
         yield Row(f"{path}, line {line}", fields)
 
 
@@ -132,7 +88,7 @@ class _Header(NamedTuple):
 def _table_rows(path: str, wanted: Wanted, separator: str) -> Iterator[Row]:
     """CSV and TSV. `separator` is the one that the suffix suggests."""
     csv.field_size_limit(max(csv.field_size_limit(), MAX_HELD_CHARACTERS))
-    lines = read_lines(path, wanted.on_progress)
+    lines = text_files.read_blocks(path, wanted.on_progress, by_line=True)
     head = list(itertools.islice(lines, _LINES_SEARCHED_FOR_HEADER))
     if not (header := _find_header(path, head, separator, wanted)):
         head.append(next((line for line in lines if line.strip()), ""))
@@ -197,7 +153,7 @@ def _find_header(path: str, head: Sequence[str], usual: str, wanted: Wanted) -> 
             raise InputError(
                 f"{path}: line {number + 1} names the text's column, but line "
                 f"{line.n_lines_above + 1} may be the header. Remove the lines above the header, "
-                "or name the column with --columns."
+                f"or name the column with {option('columns')}."
             )
     if above:
         wanted.note(f"{path}: the header is on line {number + 1}. What is above it is left out.")
@@ -207,55 +163,46 @@ def _find_header(path: str, head: Sequence[str], usual: str, wanted: Wanted) -> 
     return header
 
 
-def _parquet_rows(path: str, wanted: Wanted) -> Iterator[Row]:
-    def batches(file: Any) -> Iterator[tuple[list[str], Any]]:
-        import pyarrow.parquet
+def _parquet_batches(file: Any, path: str, wanted: Wanted) -> Iterator[tuple[list[str], Any]]:
+    """Each batch of rows, with the names of all the file's columns."""
+    import pyarrow.parquet
 
-        table = pyarrow.parquet.ParquetFile(
-            file, page_checksum_verification=True, pre_buffer=False, buffer_size=1 << 20
-        )
-        names, size = table.schema_arrow.names, storage.size(path)
-        for group in map(table.metadata.row_group, range(table.num_row_groups)):
-            compression.require_plausible_expansion(group.total_byte_size, size, path)
-        needed = [name for name in names if wanted.is_needed(fold(name))]
-        # Few rows at a time, since each may be a copy of one long value.
-        for batch in table.iter_batches(8, columns=needed or names[:1], use_threads=False):
-            yield names, batch
-
-    return _columnar_rows(path, wanted, "Parquet", batches)
+    table = pyarrow.parquet.ParquetFile(
+        file, page_checksum_verification=True, pre_buffer=False, buffer_size=1 << 20
+    )
+    names, size = table.schema_arrow.names, storage.size(path)
+    for group in map(table.metadata.row_group, range(table.num_row_groups)):
+        text_files.require_plausible_expansion(group.total_byte_size, size, path)
+    needed = [name for name in names if wanted.is_needed(fold(name))]
+    # Few rows at a time, since each may be a copy of one long value.
+    for batch in table.iter_batches(8, columns=needed or names[:1], use_threads=False):
+        yield names, batch
 
 
-def _arrow_rows(path: str, wanted: Wanted) -> Iterator[Row]:
-    def batches(file: Any) -> Iterator[tuple[list[str], Any]]:
-        import pyarrow.ipc
+def _arrow_batches(file: Any) -> Iterator[tuple[list[str], Any]]:
+    import pyarrow.ipc
 
-        if file.peek(6).startswith(b"ARROW1"):
-            table = pyarrow.ipc.open_file(file)
-            stored = map(table.get_batch, range(table.num_record_batches))
-        else:  # The streaming format, which `datasets` saves.
-            stored = pyarrow.ipc.open_stream(file)
-        for batch in stored:
-            batch.validate(full=True)  # Arrow trusts a file's offsets, and would crash on bad ones.
-            yield batch.schema.names, batch
-
-    return _columnar_rows(path, wanted, "Arrow", batches)
+    if file.peek(6).startswith(b"ARROW1"):
+        table = pyarrow.ipc.open_file(file)
+        stored = map(table.get_batch, range(table.num_record_batches))
+    else:  # The streaming format, which `datasets` saves.
+        stored = pyarrow.ipc.open_stream(file)
+    for batch in stored:
+        batch.validate(full=True)  # Arrow trusts a file's offsets, and would crash on bad ones.
+        yield batch.schema.names, batch
 
 
-def _columnar_rows(
-    path: str,
-    wanted: Wanted,
-    kind: str,
-    batches: Callable[[Any], Iterator[tuple[list[str], Any]]],
-) -> Iterator[Row]:
-    """`batches` gives the names of all the file's columns, with each batch of its rows."""
+def _columnar_rows(path: str, wanted: Wanted, kind: str) -> Iterator[Row]:
     import pyarrow  # Slow to load, so only for the files that need it.
 
+    faults = UnicodeDecodeError, KeyError, OSError, OverflowError, MemoryError
     with open_input(path) as file:
+        batches = _arrow_batches(file) if kind == "Arrow" else _parquet_batches(file, path, wanted)
         numbers, n_unpacked, size = itertools.count(1), 0, storage.size(path)
         try:
-            for names, batch in batches(file):
+            for names, batch in batches:
                 n_unpacked += batch.nbytes
-                compression.require_plausible_expansion(n_unpacked, size, path)
+                text_files.require_plausible_expansion(n_unpacked, size, path)
                 if wanted.on_progress:
                     wanted.on_progress(path, file.tell())
                 needed = {name: batch[name] for name in names if wanted.is_needed(fold(name))}
@@ -263,23 +210,11 @@ def _columnar_rows(
                     if column.type == pyarrow.float32():  # Or 0.1 would be 0.10000000149011612.
                         needed[name] = column.cast(pyarrow.string()).cast(pyarrow.float64())
                 for row in range(batch.num_rows):
-                    values = {
-                        name: without_nulls(column[row].as_py()) for name, column in needed.items()
-                    }
+                    values = {name: without_nulls(x[row].as_py()) for name, x in needed.items()}
                     yield Row(f"{path}, row {next(numbers)}", dict.fromkeys(names) | values)
-        except MemoryError:
-            raise InputError(
-                f"{path}: has a batch of rows larger than the memory, so it is probably damaged. "
-                "Get a whole copy, or save it in smaller batches."
-            ) from None
-        except (
-            pyarrow.ArrowException,
-            UnicodeDecodeError,
-            KeyError,
-            OSError,
-            OverflowError,
-        ) as error:
-            raise InputError(f"{path}: not valid {kind} ({error}). Get a whole copy.") from None
+        except (pyarrow.ArrowException, *faults) as error:
+            cause = str(error) or "a batch of rows is larger than the memory"
+            raise InputError(f"{path}: not valid {kind} ({cause}). Get a whole copy.") from None
 
 
 def without_nulls(value: Any) -> Any:
@@ -291,9 +226,52 @@ def without_nulls(value: Any) -> Any:
 
 READERS: dict[str, Callable[[str, Wanted], Iterator[Row]]] = {
     **dict.fromkeys((*JSON_LINES, ".json"), _json_rows),
-    ".csv": lambda path, wanted: _table_rows(path, wanted, ","),
-    ".tsv": lambda path, wanted: _table_rows(path, wanted, "\t"),
-    ".parquet": _parquet_rows,
-    ".arrow": _arrow_rows,
-    ".feather": _arrow_rows,
+    ".csv": functools.partial(_table_rows, separator=","),
+    ".tsv": functools.partial(_table_rows, separator="\t"),
+    ".parquet": functools.partial(_columnar_rows, kind="Parquet"),
+    **dict.fromkeys((".arrow", ".feather"), functools.partial(_columnar_rows, kind="Arrow")),
 }
+# Among texts, such as source code, a .json, .csv or .tsv file may be just another text.
+_NOT_PLAIN_TEXT = (*(READERS.keys() - {".json", ".csv", ".tsv"}), *COMPRESSED)
+
+
+def is_archive(path: str) -> bool:
+    """By a tar header's magic word, since OpenWebText's archives are named `.xz` alone."""
+    with open_input(path) as raw:
+        header = text_files.decompressed(raw, path).read(tarfile.BLOCKSIZE)
+    return header.startswith(b"ustar", 257) and b"\0" in header
+
+
+def read_archive(path: str, on_progress: OnProgress | None) -> Iterator[tuple[str, str, str]]:
+    """The name, the origin and the text of each file in it that is not hidden."""
+    with open_input(path) as raw:
+        content = text_files.decompressed(raw, path)
+        try:
+            with tarfile.open(fileobj=content, mode="r|", bufsize=tarfile.BLOCKSIZE) as archive:
+                while member := archive.next():
+                    archive.members.clear()  # type: ignore[attr-defined]  # Bounds memory.
+                    parts = set(member.name.split("/")) - {".", ".."}
+                    if member.isfile() and not any(map(is_hidden, parts)):
+                        origin = f"{path}, file {show(member.name)}"
+                        yield member.name, origin, _read_member(archive, member, origin)
+                    if on_progress:
+                        on_progress(path, raw.tell())
+        except tarfile.TarError as error:
+            raise EOFError(error) from None  # `open_input` names the file.
+        # `tarfile` takes a damaged header for the end. A true end is followed by zeros.
+        rest = iter(lambda: content.read(1 << 16), b"")
+        if not content.peek(1) or any(block.strip(b"\0") for block in rest):
+            raise EOFError("a file's header is corrupt, or the end marker is missing")
+
+
+def is_hidden(name: str) -> bool:
+    return name.startswith(".") or name == "__MACOSX"
+
+
+def _read_member(archive: Any, member: tarfile.TarInfo, origin: str) -> str:
+    if member.size > MAX_HELD_CHARACTERS:
+        fault = f"is over the limit of {MAX_HELD_CHARACTERS:,} bytes for a file in an archive"
+        raise InputError(f"{origin}: {fault}. Unpack the archive.")
+    if member.name.lower().endswith(_NOT_PLAIN_TEXT):
+        raise InputError(f"{origin}: is not plain text. Unpack the archive.")
+    return text_files.decode_text(archive.extractfile(member).read(), origin)

@@ -7,10 +7,9 @@ from collections.abc import Iterator
 from typing import Any
 
 from gptmesh.config.value_types import COLUMN_ROLES
-from gptmesh.data.readers.containers import Row
 from gptmesh.data.readers.layout import ANSWER_NAMES, Layout
-from gptmesh.data.readers.turns import holds_messages, listed, parsed, text_in, turns_in
-from gptmesh.errors import InputError
+from gptmesh.data.readers.row import Row
+from gptmesh.errors import InputError, for_caller, option
 from gptmesh.tokenizer.messages import Message, Tools, normalized_tools, with_system
 
 Messages = list[Message]
@@ -33,28 +32,27 @@ class Example:
 
 def example_of(row: Row, layout: Layout, extras: dict[str, list[str]]) -> Example:
     """`extras` has, by role, the optional fields that this row fills."""
-    fields = layout.fields
-    if layout.is_plain:
+    fields, is_plain = layout.fields, layout.is_plain
+    if is_plain:
         _require_plain(row, layout, extras)
-    parts = {role: turns_in(row, name, role) for role, name in fields.items()}
+    parts = {role: row.turns(name, role) for role, name in fields.items()}
     prompt = parts.pop("prompt", None) or parts.pop("messages", [])
     if "input" in extras:
-        with _ignorable("input"):
-            _add_inputs(row, fields.get("prompt"), prompt, extras["input"])
+        _add_inputs(row, fields.get("prompt"), prompt, extras["input"])
     answers = list(parts.values())
     if "chosen" in fields:
-        prompt, answers = _divided(row, prompt, answers, layout.is_plain)
+        prompt, answers = _divided(row, prompt, answers, is_plain)
     elif "messages" in fields:
         prompt, answers = [], [prompt]
         is_open = answers[0] and answers[0][-1]["role"] != "assistant" and not layout.columns
         for name in filter(row.is_filled, ANSWER_NAMES) if is_open else ():
-            columns = f"--columns prompt={fields['messages']},completion={name}"
-            raise InputError(f'{row.origin}: its last answer seems to be "{name}". Add {columns}')
+            columns = option("columns", f"prompt={fields['messages']},completion={name}")
+            raise row.error(f'its last answer seems to be "{name}". Add {columns}')
     for name in extras.get("reasoning", [])[:1]:
         with _ignorable("reasoning"):
             if len(answers) != 1 or not answers[0] or answers[0][-1]["role"] != "assistant":
-                raise InputError(f'{row.origin}: "{name}" needs one last answer to belong to.')
-            answers[0][-1] |= dict.fromkeys(("thinking", "reasoning_content"), text_in(row, name))
+                raise row.error(f'"{name}" needs one last answer to belong to.')
+            answers[0][-1] |= dict.fromkeys(("thinking", "reasoning_content"), row.text(name))
     for name in extras.get("history", ()):
         prompt = _history(row, name) + prompt
         if len(answers) == 1:  # The earlier answers are trained too.
@@ -65,9 +63,7 @@ def example_of(row: Row, layout: Layout, extras: dict[str, list[str]]) -> Exampl
                 prompt = with_system(prompt, row.string(name))
     tools = [tool for name in extras.get("tools", ()) for tool in _tools(row, name)]
     variables = next((_variables(row, name) for name in extras.get("variables", ())), None)
-    return Example(
-        row.origin, layout.shape, prompt, answers, layout.is_plain, tools or None, variables
-    )
+    return Example(row.origin, layout.shape, prompt, answers, is_plain, tools or None, variables)
 
 
 @contextlib.contextmanager
@@ -76,26 +72,27 @@ def _ignorable(role: str) -> Iterator[None]:
     try:
         yield
     except InputError as error:
-        hint = f" To ignore it, add --columns {role}=" if role in COLUMN_ROLES else ""
+        hint = f" To ignore it, add {option('columns', f'{role}=')}" if role in COLUMN_ROLES else ""
         raise InputError(f"{error}{hint}") from None
 
 
 def _require_plain(row: Row, layout: Layout, extras: dict[str, list[str]]) -> None:
-    found = [(name, "") for role, name in layout.fields.items() if holds_messages(row, name, role)]
+    found = [(name, "") for role, name in layout.fields.items() if row.holds_messages(name, role)]
     found += [(x[0], role) for role, x in extras.items() if role not in ("label", "input")]
     for name, role in found:
         with _ignorable(role):
-            raise InputError(
-                f'{row.origin}: "{name}" needs a chat template, but this file\'s strings are '
-                'joined as plain text. Set "preferred_shape" to conversations, with no '
-                '"special_tokens_in_text" (to predict, add --chat), or remove the field.'
+            raise row.error(
+                f'"{name}" needs a chat template, but this file\'s strings are joined as plain '
+                'text. Set "preferred_shape" to conversations, with no "special_tokens_in_text"'
+                f"{for_caller(' (to predict, add --chat)', '')}, or remove the field."
             )
 
 
+@_ignorable("input")
 def _add_inputs(row: Row, prompt_key: str | None, prompt: Messages, keys: list[str]) -> None:
-    if prompt_key is None or holds_messages(row, prompt_key, "prompt"):
-        raise InputError(f'{row.origin}: "{keys[0]}" has no place beside messages.')
-    asked, texts = prompt[0]["content"], [text_in(row, key) for key in keys]
+    if prompt_key is None or row.holds_messages(prompt_key, "prompt"):
+        raise row.error(f'"{keys[0]}" has no place beside messages.')
+    asked, texts = prompt[0]["content"], [row.text(key) for key in keys]
     if prompt_key == "prompt":  # It is often made from the other fields.
         texts = [text for text in texts if text not in asked]
     prompt[0]["content"] = "\n\n".join(filter(None, [asked, *texts]))
@@ -118,8 +115,8 @@ def _divided(
         prompt = with_system(answers[0][:n_shared], system) if n_shared else []
         answers = [answer[n_shared:] for answer in answers]
     if not prompt or not all(answer and answer[0]["role"] == "assistant" for answer in answers):
-        raise InputError(
-            f'{row.origin}: "chosen" and "rejected" must be the assistant\'s turns after one '
+        raise row.error(
+            '"chosen" and "rejected" must be the assistant\'s turns after one '
             'prompt. Give that as "prompt", or begin both with the same messages.'
         )
     return prompt, answers
@@ -127,24 +124,24 @@ def _divided(
 
 @_ignorable("history")
 def _history(row: Row, key: str) -> Messages:
-    history = listed(row, key)
+    history = row.listed(key)
     if not all(isinstance(turn, list) and [*map(type, turn)] == [str, str] for turn in history):
-        raise InputError(f'{row.origin}: "{key}" must be a list of [question, answer] strings.')
+        raise row.error(f'"{key}" must be a list of [question, answer] strings.')
     texts = (text for turn in history for text in turn)
     return [{"role": ("user", "assistant")[i % 2], "content": x} for i, x in enumerate(texts)]
 
 
 @_ignorable("tools")
 def _tools(row: Row, key: str) -> list[dict[str, Any]]:
-    given = [parsed(row, key, tool) for tool in listed(row, key)]
+    given = [row.parsed(key, tool) for tool in row.listed(key)]
     try:
         tools = normalized_tools(given) or []
     except InputError as error:
-        raise InputError(f"{row.origin}: {error}") from None
+        raise row.error(str(error)) from None
     return [{"type": "function", "function": x} for x in tools] if key == "functions" else tools
 
 
 def _variables(row: Row, key: str) -> dict[str, Any]:
-    if not isinstance(variables := parsed(row, key, row.get(key)), dict):
-        raise InputError(f'{row.origin}: "{key}" is no object. Give one such as {{"a": true}}.')
+    if not isinstance(variables := row.parsed(key, row.get(key)), dict):
+        raise row.error(f'"{key}" is no object. Give one such as {{"a": true}}.')
     return {name: value for name, value in variables.items() if value is not None}

@@ -5,15 +5,22 @@ import dataclasses
 import os
 import posixpath
 import re
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+import tempfile
+from collections.abc import Callable, Collection, Iterator, Sequence
+from pathlib import Path
 
 from gptmesh import ownership, storage
 from gptmesh.config.run_folder import is_claimed, is_starting
-from gptmesh.data.readers.containers import JSON_LINES, READERS
-from gptmesh.data.readers.formats import ADVICE_BY_SUFFIX, format_suffix, has_rows, is_plain_text
-from gptmesh.data.readers.hub import README, declared_splits
-from gptmesh.data.token_files import MEGATRON_INDEX, TOKENS
-from gptmesh.errors import InputError, setting
+from gptmesh.data.readers.containers import (
+    JSON_LINES,
+    READERS,
+    Source,
+    Table,
+    format_suffix,
+    has_rows,
+    is_hidden,
+)
+from gptmesh.errors import InputError
 from gptmesh.hub import HUB_PREFIX, HubDataset
 
 Inputs = str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
@@ -31,6 +38,8 @@ _BETWEEN_WORDS = re.compile(r"[-._ 0-9/\\]+")
 _DESCRIPTION = re.compile(r"(^|/)(readme|license|licence)(\.\w+)?$", re.IGNORECASE)
 # Hidden files, and those that `datasets` saves beside its data.
 _NEVER_DATA = re.compile(r"(^|/)(\.|((dataset_(dict|infos?)|state)\.json|cache-\w+\.arrow)$)")
+_README = "README.md"
+_FRONT_MATTER = re.compile(r"\s*---\s*\n(.*?)\n---", re.DOTALL)
 # NAME:SUBSET:SPLIT
 _WITH_CHOICES = re.compile(r"(.*?)(?::([^:/\\]*)(?::([\w.-]+))?)?\Z", re.DOTALL)
 
@@ -39,8 +48,8 @@ _WITH_CHOICES = re.compile(r"(.*?)(?::([^:/\\]*)(?::([\w.-]+))?)?\Z", re.DOTALL)
 class TextFiles:
     """Each file once: in the order given, and by name within a folder or pattern."""
 
-    text: list[str] = dataclasses.field(default_factory=list)  # To train on, or to score.
-    validation: list[str] = dataclasses.field(default_factory=list)
+    text: list[Source] = dataclasses.field(default_factory=list)  # To train on, or to score.
+    validation: list[Source] = dataclasses.field(default_factory=list)
     notes: list[str] = dataclasses.field(default_factory=list)
 
 
@@ -48,64 +57,52 @@ class _NoData(InputError):
     """Fatal for a folder that is named, but not for one of several that a pattern matches."""
 
 
-def find_files(inputs: Inputs, fault_of: FaultOf, to_score: bool = False) -> TextFiles:
+def find_files(data: Inputs | Sequence[Source], fault_of: FaultOf, to_score: bool) -> TextFiles:
     """Of a data set's folder, `text` is the training split or, `to_score`, a held-out one."""
     found = TextFiles()
-    for name in _names(inputs):
-        place, subset, split = _WITH_CHOICES.findall(name)[0]
+    if not (inputs := [data] if isinstance(data, str | os.PathLike) else data):
+        raise InputError("no input was given. Name a text file, a folder or a pattern.")
+    for given in inputs:
+        if isinstance(given, Table):
+            found.text.append(given)
+            continue
+        place, subset, split = _WITH_CHOICES.findall(name := os.path.expanduser(given))[0]
         if name.startswith(HUB_PREFIX) or (
             place != name and storage.is_dir(place) and not storage.glob(name)
         ):
             _Folder(place, fault_of, found).add(to_score, subset, split)
         else:
             _add_matches(found, name, fault_of, to_score)
-    found.text = _each_once(found.text)
-    found.validation = _each_once(found.text + found.validation)[len(found.text) :]
+    seen: set[str] = set()
+    found.text = [path for path in found.text if _is_new(str(path), seen)]
+    found.validation = [path for path in found.validation if _is_new(str(path), seen)]
     return found
 
 
-def files_of_version_1(inputs: Inputs) -> list[str]:
-    """The files that a prepared folder of format version 1 was made from: it knew no splits."""
-    files: list[str] = []
-    for match in (match for name in _names(inputs) for match in _matches(name)):
-        files += filter(_is_always_data, _walk(match, set())) if storage.is_dir(match) else [match]
-    return _each_once(files)
-
-
-def split_of(folder: str, path: str) -> str:
+def split_of(path: str) -> str:
     """By the first word that names one, so a folder's name comes before its files' names."""
-    words = _BETWEEN_WORDS.split(path.removeprefix(folder).lower())
+    words = _BETWEEN_WORDS.split(path.lower())
     return next((_SPLIT_BY_WORD[word] for word in words if word in _SPLIT_BY_WORD), "")
 
 
-def _names(inputs: Inputs) -> list[str]:
-    names = [inputs] if isinstance(inputs, str | os.PathLike) else inputs
-    if not names:
-        raise InputError("no input was given. Name a text file, a folder or a pattern.")
-    return [os.path.expanduser(name) for name in names]
-
-
-def _matches(pattern: str) -> list[str]:
-    if matches := [x for x in storage.glob(pattern) if not _strays_into_run(x, pattern)]:
-        return matches
-    is_like_hub_name = re.fullmatch(r"\w[\w.-]*/\w[\w.:@-]*", pattern) and not _is_data(pattern)
-    hint = f" For the Hugging Face hub, give {HUB_PREFIX}{pattern}" if is_like_hub_name else ""
-    raise InputError(f"{pattern}: no file has this name or matches it. Check the path.{hint}")
+def some_of(names: Sequence[str], most: int = 3) -> str:
+    return ", ".join(names[:most]) + (f" and {len(names) - most:,} more" if names[most:] else "")
 
 
 def _add_matches(found: TextFiles, pattern: str, fault_of: FaultOf, to_score: bool) -> None:
-    matches = _matches(pattern)
+    if not (matches := [x for x in storage.glob(pattern) if not _strays_into_run(x, pattern)]):
+        may_be_on_hub = re.fullmatch(r"\w[\w.-]*/\w[\w.:@-]*", pattern) and not _is_data(pattern)
+        hint = f" For the Hugging Face hub, give {HUB_PREFIX}{pattern}" if may_be_on_hub else ""
+        raise InputError(f"{pattern}: no file has this name or matches it. Check the path.{hint}")
     entered, empty = {posixpath.dirname(x.rstrip("/")) for x in matches}, []
     for match in matches:
         if match.rstrip("/") in entered:  # The pattern takes its files too, so it has no splits.
-            found.text += filter(_is_data, _walk(match, set()))
+            found.text += [path for path in _walk(match, set()) if _is_data(path)]
         elif storage.is_dir(match):
             try:
                 _Folder(match, fault_of, found).add(to_score)
             except _NoData as fault:
                 empty.append(fault)
-        elif match.endswith((TOKENS, MEGATRON_INDEX)) and not is_plain_text(match):
-            raise _is_token_file(match, pattern)
         else:
             found.text.append(match)
     if empty and len(empty) == sum(match.rstrip("/") not in entered for match in matches):
@@ -131,9 +128,8 @@ class _Folder:
                 f"{self._name}: has no files of text or rows, and a script is never run. "
                 "Download its data, and name that."
             )
-        readme = storage.read_bytes(*self._paths([README])) if README in data else b""
-        splits = declared_splits(self._name, readme.decode("utf-8-sig", "replace"), content, subset)
-        if not splits:
+        readme = storage.read_bytes(*self._paths([_README])) if _README in data else b""
+        if not (splits := _declared_splits(self._name, readme, content, subset)):
             data = self._readable(data, content)
             content = [file for file in data if not _DESCRIPTION.search(file)]
             splits = _splits_by_name(content)
@@ -147,7 +143,7 @@ class _Folder:
         self._found.text += self._paths(used)
         self._note("left out {}.", sorted(set(data) - set(used)))
         unwanted = ("train",) if to_score else ("validation", "test")
-        surprising = [file for file in used if split_of("", file) in unwanted]
+        surprising = [file for file in used if split_of(file) in unwanted]
         self._note("is not a data set with splits, so all of it is used, also {}.", surprising)
 
     def _readable(self, data: list[str], content: list[str]) -> list[str]:
@@ -156,21 +152,15 @@ class _Folder:
         checked = zip(doubtful, map(self._fault_of, self._paths(doubtful)), strict=True)
         faults = {file: fault for file, fault in checked if fault}
         others = [file for file in self._files if not _is_data(file)]
-        if len(faults) == len(content):
-            for path in (storage.join(self._root, file) for file in others):
-                if path.endswith((TOKENS, MEGATRON_INDEX)):
-                    raise _NoData(str(_is_token_file(path, posixpath.dirname(path))))
-                if advice := ADVICE_BY_SUFFIX.get(format_suffix(path)):
-                    raise _NoData(f"{path}: {advice}")
         for file, fault in faults.items():
-            if split_of("", file) and len(doubtful) == len(content):
+            if split_of(file) and len(doubtful) == len(content):
                 raise fault
             if len(faults) == len(content):
                 raise _NoData(str(fault))
-        if not data:
+        if not content and (others or not data):  # A README beside other files is about those.
             raise _NoData(
-                f"{self._name}: holds 0 text files ({', '.join(_SUFFIXES)}) and {len(others):,} "
-                f"others. Name other files by a pattern, such as {storage.join(self._name, '*')}"
+                f"{self._name}: holds 0 text files ({', '.join(_SUFFIXES)}), only "
+                f"[{some_of(self._files)}]. A pattern takes files of any suffix."
             )
         self._note("left out {} by suffix. A pattern takes files of any suffix.", others)
         self._note("left out what starts with no document: {}", list(map(str, faults.values())))
@@ -185,9 +175,7 @@ class _Folder:
         if not splits:
             raise InputError(f'{self._name}: has no splits. Drop ":{split}".')
         if split not in splits and (split or unnamed or len(fitting) > 1):
-            fault = (
-                f"has {_some(unnamed)} in no split" if unnamed else "has several splits that fit"
-            )
+            fault = f"has {some_of(unnamed)} in no split" if unnamed else "several splits fit"
             fault = f'has no split "{split}"' if split else fault
             raise InputError(
                 f"{self._name}: {fault}. Choose from {', '.join(splits)}, as in "
@@ -204,7 +192,7 @@ class _Folder:
             "Left out": sorted(set(data) - {*text, *validation}),
         }
         if len(text) < len(data):
-            told = " ".join(f"{role}: {_some(files)}." for role, files in parts.items() if files)
+            told = " ".join(f"{role}: {some_of(files)}." for role, files in parts.items() if files)
             self._found.notes.append(f"{self._name}: is a data set with splits. {told}")
 
     def _paths(self, files: Sequence[str]) -> list[str]:
@@ -214,22 +202,66 @@ class _Folder:
 
     def _note(self, text: str, files: Sequence[str]) -> None:
         if files:
-            self._found.notes.append(f"{self._name}: {text.format(_some(files))}")
+            self._found.notes.append(f"{self._name}: {text.format(some_of(files))}")
+
+
+def _declared_splits(
+    name: str, readme: bytes, files: list[str], subset: str
+) -> dict[str, list[str]]:
+    """Which of `files` each split of the subset has. Empty if the README has no `configs`."""
+    header = _FRONT_MATTER.match(readme.decode("utf-8-sig", "replace"))
+    if not header or not re.search(r"^configs:", header[1], re.MULTILINE):
+        if subset:
+            raise InputError(f'{name}: its README declares no subsets. Drop ":{subset}".')
+        return {}
+    try:
+        import datasets
+    except ImportError:
+        raise InputError(
+            f"{name}: its README declares subsets and splits, which the datasets library reads. "
+            "Run `pip install 'gptmesh[datasets]'`."
+        ) from None
+    # The library is shown empty files of the same names. So it downloads nothing, finds no script
+    # to run, and gives the same answer offline.
+    with tempfile.TemporaryDirectory() as scratch:
+        copy = os.path.join(os.path.realpath(scratch), "data")
+        by_path = {f"{copy}/{file}": file for file in [*files, _README]}
+        for path in map(Path, by_path):
+            path.parent.mkdir(parents=True, exist_ok=True)
+            path.write_text(header[0] + "\n" if path.name == _README else "", "utf-8")
+        try:
+            subsets = datasets.get_dataset_config_names(copy)
+            chosen = subset or datasets.get_dataset_default_config_name(copy)
+            if chosen in subsets:
+                builder = datasets.load_dataset_builder(copy, chosen, cache_dir=scratch)
+                splits = builder.config.data_files.items()
+                if empty := [str(split) for split, paths in splits if not paths]:
+                    raise FileNotFoundError(f'no file is in the split "{empty[0]}"')
+                return {str(split): [by_path[x] for x in paths] for split, paths in splits}
+        except Exception as error:  # A bad README raises errors of many types.
+            cause = " ".join(str(error).replace(copy, name).split())[:300]
+            raise InputError(
+                f'{name}: the "configs" in its README cannot be followed ({cause}). Correct them, '
+                "or name the files themselves."
+            ) from None
+    fault = f'has no subset "{subset}"' if subset else "has several subsets"
+    listed = some_of(subsets, 30)
+    raise InputError(f"{name}: {fault}. Choose from {listed}, as in {name}:{subsets[0]}")
 
 
 def _splits_by_name(files: Sequence[str]) -> dict[str, list[str]]:
     """A text may merely be about training, so texts' own names count only if all name a split."""
-    trust_texts = all(split_of("", file) for file in files if not has_rows(file))
+    trust_texts = all(split_of(file) for file in files if not has_rows(file))
     splits: dict[str, list[str]] = {}
     for file in files:
         name = file if trust_texts or has_rows(file) else posixpath.dirname(file)
-        splits.setdefault(split_of("", name), []).append(file)
+        splits.setdefault(split_of(name), []).append(file)
     return splits
 
 
 def _named_as(role: str, splits: Collection[str]) -> list[str]:
     """The split of that very name, or else those such as "train_sft"."""
-    return [role] if role in splits else [split for split in splits if split_of("", split) == role]
+    return [role] if role in splits else [split for split in splits if split_of(split) == role]
 
 
 def _is_data(path: str) -> bool:
@@ -241,40 +273,20 @@ def _is_always_data(path: str) -> bool:
     return packed_json or format_suffix(path) in _ALWAYS_DATA
 
 
-def _is_token_file(path: str, entry: str) -> InputError:
-    return InputError(
-        f"{path}: holds token ids, which are read in place and not as text. Give "
-        f"{setting('datasets', entry)} {setting('tokenizer', 'NAME')} instead, with the "
-        "tokenizer that wrote them, such as gpt2."
-    )
-
-
-def _some(names: Sequence[str]) -> str:
-    return ", ".join(names[:3]) + (f" and {len(names) - 3:,} more" if names[3:] else "")
-
-
-def _each_once(paths: Iterable[str]) -> list[str]:
-    files: dict[str, str] = {}
-    for path in paths:
-        files.setdefault(_identity(path), path)
-    return list(files.values())
-
-
-def _identity(path: str) -> str:
-    """The same for every name and link that leads to one file or folder."""
-    return path if storage.is_remote(path) else os.path.realpath(path)
+def _is_new(path: str, seen: set[str]) -> bool:
+    """False for a name or link that leads to a file or folder in `seen`, which it then joins."""
+    n_before = len(seen)
+    seen.add(path if storage.is_remote(path) else os.path.realpath(path))
+    return len(seen) > n_before
 
 
 def _walk(folder: str, visited: set[str]) -> Iterator[str]:
-    if _identity(folder) in visited:
-        return
-    visited.add(_identity(folder))
     try:
-        names = storage.list_dir(folder)
+        names = storage.list_dir(folder) if _is_new(folder, visited) else []
     except OSError as error:
         raise InputError(f"{folder}: cannot be listed ({error.strerror}). Check it.") from None
     for name in names:
-        if not name.startswith(".") and name != "__MACOSX" and not _is_a_runs(folder, name):
+        if not is_hidden(name) and not _is_a_runs(folder, name):
             path = storage.join(folder, name)
             yield from _walk(path, visited) if storage.is_dir(path) else [path]
 

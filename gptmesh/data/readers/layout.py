@@ -2,16 +2,14 @@
 
 import dataclasses
 import itertools
-import json
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 from gptmesh.config import Config
 from gptmesh.config.messages import show
 from gptmesh.config.value_types import MEDIA_FIELDS
-from gptmesh.data.readers.containers import Row, fold
-from gptmesh.data.readers.turns import holds_messages
-from gptmesh.errors import InputError
+from gptmesh.data.readers.row import Row, fold
+from gptmesh.errors import InputError, option
 from gptmesh.objectives import objective_of
 from gptmesh.tokenizer.messages import is_message
 
@@ -132,17 +130,15 @@ def layout_of(row: Row, reading: Reading) -> Layout:
     # Tables give each row all of their columns, so null means absent.
     found = reading.fields_among([name for name in row.names if row.get(name) is not None])
     if not (found := found or reading.fields_among(row.names)):
-        raise InputError(f"{row.origin}: {_why_no_shape(row, reading)}")
+        raise _no_shape(row, reading)
     for role in ("prompt", "completion") if "completion" in found else ():
         if len(found[role]) > 1:
-            raise InputError(
-                f"{row.origin}: either {' or '.join(map(show, found[role]))} may be the {role}. "
-                f"Choose, as in --columns {role}={found[role][0]}."
-            )
+            choices, fix = " or ".join(map(show, found[role])), f"{role}={found[role][0]}"
+            raise row.error(f"{choices} may be the {role}. Choose, as in {option('columns', fix)}.")
     fields, columns = {role: x[0] for role, x in found.items()}, reading.columns_for(row.names)
     if "chosen" in fields and len(fields) == 2 and row.is_filled("input"):
         fields = {"prompt": "input"} | fields
-    if "text" in fields and holds_messages(row, name := fields["text"], "text"):
+    if "text" in fields and row.holds_messages(name := fields["text"], "text"):
         is_kept = isinstance(row.get(name), str) and reading.preferred_shape == "text"
         fields = fields if is_kept else {"messages": name}
     if reading.wants_chat and "text" in fields:
@@ -169,7 +165,7 @@ def layout_of(row: Row, reading: Reading) -> Layout:
 def _is_plain(row: Row, fields: Mapping[str, str], reading: Reading, is_named: bool) -> bool:
     if "messages" in fields or reading.wants_chat:
         return False
-    if any(holds_messages(row, name, role) for role, name in fields.items()):
+    if any(row.holds_messages(name, role) for role, name in fields.items()):
         return False
     if "prompt" not in fields:  # Both sides of the preference are whole texts.
         return True
@@ -184,27 +180,23 @@ def _require_meant_as_text(row: Row, reading: Reading, columns: Mapping[str, str
     others = [name for name in row.names if name not in ("text", "")]
     wants_answers = reading.preferred_shape == "conversations" and not reading.wants_prompts
     if others and wants_answers and not is_said:
-        raise InputError(
-            f'{row.origin}: has "text" and {show(others[-1])}, which are no turns. Say which '
-            f"is the answer, as in --columns prompt=text,completion={others[-1][:40]}, or take the "
-            "text alone with --columns text=text."
+        answer = option("columns", f"prompt=text,completion={others[-1][:40]}")
+        raise row.error(
+            f'has "text" and {show(others[-1])}, which are no turns. Say which is the answer, as '
+            f"in {answer}, or take the text alone with {option('columns', 'text=text')}."
         )
 
 
-def _why_no_shape(row: Row, reading: Reading) -> str:
-    columns = reading.columns_for(row.names)
-    missing = next((x for x in columns.values() if x and x not in row.names), None)
-    if "input_ids" in row.names and not missing:
-        return "holds token ids, which are not read. Give the text that they were made from."
-    fix = "Say which hold what, as in --columns text=body or --columns prompt=in,completion=out."
+def _no_shape(row: Row, reading: Reading) -> InputError:
+    named = reading.columns_for(row.names).values()
+    fault = 'has no field "text", and no conversation'
+    if missing := [name for name in named if name and name not in row.names]:
+        fault = f"has no field {show(missing[0])}"
+    elif named:
+        fault = f"{option('columns')} names no whole shape"
+    present = ", ".join(repr(name[:40]) for name in itertools.islice(row.fields, 10)) or "none"
+    examples = (option("columns", x) for x in ("text=body", "prompt=in,completion=out"))
+    fix = f"Say which hold what, as in {' or '.join(examples)}."
     if is_message(row.fields):
         fix = 'It is one message. Write each conversation as one row, {"messages": [...]}.'
-    for name, value in row.fields.items():
-        first = value[0] if isinstance(value, list) and value else None
-        if isinstance(first, dict) and reading.is_header([*map(fold, first)]):
-            fix = f"The rows seem to be under {show(name)}. Save that list alone as the file."
-    present = ", ".join(repr(name[:40]) for name in itertools.islice(row.fields, 10)) or "none"
-    if columns and not missing:
-        return f"--columns names no whole shape (its fields: {present}). {fix}"
-    lacking = json.dumps(missing, ensure_ascii=False) if missing else '"text", and no conversation'
-    return f"has no field {lacking} (its fields: {present}). {fix}"
+    return row.error(f"{fault} (its fields: {present}). {fix}")

@@ -5,9 +5,9 @@ import sys
 from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
+from gptmesh.data.readers.containers import has_rows
 from gptmesh.data.readers.documents import Entry, EntryReader
 from gptmesh.data.readers.examples import Example
-from gptmesh.data.readers.formats import has_rows
 from gptmesh.errors import InputError
 from gptmesh.text_files import MAX_HELD_CHARACTERS, decode_text, read_text
 
@@ -23,7 +23,12 @@ class GivenPrompt(NamedTuple):
 def read_prompts(path: str, reader: EntryReader) -> Iterable[GivenPrompt]:
     """A table holds one a row. Any other file, or "-", is one prompt, less its last newline."""
     if path == "-":
-        return [GivenPrompt("standard input", _from_standard_input())]
+        path, content = "standard input", sys.stdin.buffer.read(MAX_HELD_CHARACTERS + 1)
+        if len(content) > MAX_HELD_CHARACTERS:
+            raise InputError(
+                f"{path}: is over {MAX_HELD_CHARACTERS:,} bytes, the limit. Give less."
+            )
+        return [GivenPrompt(path, decode_text(content, path).removesuffix("\n"))]
     if not has_rows(path):
         return [GivenPrompt(path, read_text(path).removesuffix("\n"))]
     return (_prompt(row.origin, entry, row.fields) for row, entry in reader.rows(path))
@@ -41,12 +46,3 @@ def _prompt(origin: str, entry: Entry | None, fields: dict[str, Any]) -> GivenPr
         fields["expected"] = last if "tool_calls" in last else last["content"]
     asked = messages[0]["content"] if entry.is_plain else messages
     return GivenPrompt(origin, asked, entry.tools, entry.variables, fields)
-
-
-def _from_standard_input() -> str:
-    content = sys.stdin.buffer.read(MAX_HELD_CHARACTERS + 1)
-    if len(content) > MAX_HELD_CHARACTERS:
-        raise InputError(
-            f"standard input: is past the limit of {MAX_HELD_CHARACTERS:,} bytes. Give less."
-        )
-    return decode_text(content, "standard input").removesuffix("\n")
