@@ -149,7 +149,6 @@ class _Numbered(NamedTuple):
 
 
 def _read_prompts(args: argparse.Namespace, stored: "StoredModel") -> Iterator["GivenPrompt"]:
-    from gptmesh.data.readers.data_files import log_layouts
     from gptmesh.data.readers.documents import EntryReader
     from gptmesh.data.readers.layout import Reading
     from gptmesh.data.readers.prompts import GivenPrompt, read_prompts
@@ -170,7 +169,7 @@ def _read_prompts(args: argparse.Namespace, stored: "StoredModel") -> Iterator["
         yield prompt
     if prompt is None:
         raise InputError(f"{args.prompt_file[0]}: has no prompt. Give it a row.")
-    log_layouts(reader)
+    reader.log_layouts()
     if is_given and not reader.layouts:
         logger.warning("--columns or --text-key has no effect: no file of rows was given.")
 
