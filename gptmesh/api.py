@@ -15,15 +15,15 @@ from gptmesh.config import Config, loading, read_config_values
 from gptmesh.config.schema import columns_given
 from gptmesh.data import Reading
 from gptmesh.data.readers.containers import Source, Table, without_nulls
+from gptmesh.data.tokenizer_training import write_new_tokenizer
 from gptmesh.errors import require_type, wrong_type
 from gptmesh.report import summarize
-from gptmesh.runs import importing
+from gptmesh.runs import sources
 from gptmesh.runs.job import join_and_open, join_to_train
 from gptmesh.runs.sources import Step, open_model
 from gptmesh.tokenizer import Tokenizer
 from gptmesh.training import trainer
 from gptmesh.training.notebook import in_notebook, showing_messages
-from gptmesh.training.tokenizer_file import write_new_tokenizer
 from gptmesh.waiting import waiting
 
 if TYPE_CHECKING:
@@ -54,7 +54,7 @@ def train(
         keys["columns"] = columns
     given = read_config_values(_config(model), _as_overrides(keys))
     held_out = _data("eval_data", eval_data)
-    job, given = join_to_train(given, auto=None)
+    job, given = join_to_train(given, None, new)
     result = trainer.train(job, given, files, hooks, new, eval_data=held_out)
     if in_notebook() and job.is_chief:
         _log_summary(result)
@@ -105,7 +105,7 @@ def import_model(
     paths, overrides = (_path("source", source), _path("output", output)), _as_overrides(keys)
     keep = None if resume is None else _switch("resume", resume)
     if config is None:
-        importing.import_model(*paths, bool(keep), overrides)
+        sources.import_model(*paths, bool(keep), overrides)
     else:
         from gptmesh.neo.checkpoint import import_checkpoint
 

@@ -233,8 +233,8 @@ def test_an_upload_that_began_before_the_lease_was_lost_is_never_stored(bucket, 
 def test_a_jobs_other_processes_write_only_while_the_chiefs_lease_is_there(tmp_path):
     folder = f"file://{tmp_path}"
     with lock.locked(folder):
-        lease = lock.lease_in(folder)
-    assert lease and lock.lease_in(folder) is None
+        lease = lock.held_leases.get(folder)
+    assert lease and lock.held_leases.get(folder) is None
     with lock.under_lease(folder, lease), pytest.raises(gptmesh.RunError, match="taken over"):
         storage.open_binary(f"{folder}/arrays-1.bin", "wb")
     assert os.listdir(tmp_path) == []

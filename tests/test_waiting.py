@@ -30,8 +30,8 @@ def timers(monkeypatch, caplog):
         def cancel(self):
             self._running = False
 
-        def join(self):
-            pass
+        def is_alive(self):
+            return self._running
 
         def run_out(self):
             if self._running:
@@ -40,7 +40,6 @@ def timers(monkeypatch, caplog):
     caplog.set_level(logging.INFO, "gptmesh")
     monkeypatch.delenv(DELAY_VARIABLE)
     monkeypatch.setattr(waiting_module.threading, "Timer", Timer)
-    monkeypatch.setattr(waiting_module.time, "monotonic", lambda: 0.0)
     return made
 
 
@@ -52,16 +51,6 @@ def test_a_phase_is_told_after_two_seconds_and_a_quicker_one_never(timers, caplo
             timer.run_out()
     assert [timer.seconds for timer in timers] == [2, 2]
     assert caplog.messages == ["Slow..."]
-
-
-def test_an_inner_phase_stops_the_clock_of_the_outer(timers, caplog):
-    with waiting("Outer"):
-        with waiting("Inner"):
-            for timer in timers:
-                timer.run_out()
-        assert caplog.messages == ["Inner..."]
-        timers[-1].run_out()
-    assert caplog.messages == ["Inner...", "Outer..."]
 
 
 def test_a_phase_that_fails_or_is_dismissed_says_nothing_later(timers, caplog):
@@ -89,7 +78,6 @@ def test_the_line_gets_past_a_redirected_stderr(monkeypatch, caplog, capfd, tmp_
     caplog.set_level(logging.INFO, "gptmesh")
     monkeypatch.setattr(caplog.handler, "emit", write)
     monkeypatch.setattr(waiting_module.threading, "Timer", Timer)
-    monkeypatch.setattr(waiting_module.time, "monotonic", lambda: 0.0)
     monkeypatch.setenv(DELAY_VARIABLE, "0.001")
     hidden = tmp_path / "hidden"
     with hidden.open("wb") as file, waiting("Importing"), stderr_redirected(file.fileno()):

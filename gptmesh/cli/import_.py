@@ -19,7 +19,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     from gptmesh.model.weights import count_parameters
-    from gptmesh.runs.importing import import_model
+    from gptmesh.runs.sources import import_model
 
     if args.config:
         from gptmesh.neo.checkpoint import import_checkpoint

@@ -55,7 +55,7 @@ def run(args: argparse.Namespace) -> None:
     from gptmesh.config import read_config_values
     from gptmesh.plan.hardware import described
     from gptmesh.plan.summary import as_text, make_plan
-    from gptmesh.runs.plan_inputs import config_to_plan
+    from gptmesh.runs.job import config_to_plan
 
     given = read_config_values(args.model, args.overrides)
     resized = args.devices or args.nodes

@@ -19,7 +19,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> None:
     limit_workers(args.workers)
     from gptmesh.data import Reading
-    from gptmesh.training.tokenizer_file import write_new_tokenizer
+    from gptmesh.data.tokenizer_training import write_new_tokenizer
 
     reading = Reading(arguments.columns(args))
     tokenizer = write_new_tokenizer(args.inputs, args.vocab_size, args.output, reading)

@@ -54,7 +54,7 @@ def run(args: argparse.Namespace) -> int | None:
         return _run_here(args)
     from gptmesh.cluster import gpus
     from gptmesh.config import read_config_values
-    from gptmesh.runs.plan_inputs import gpus_to_start_on
+    from gptmesh.runs.job import gpus_to_start_on
 
     given = read_config_values(args.model, args.overrides)
     count = gpus_to_start_on(given, len(visible), args.auto, args.new)
@@ -76,7 +76,7 @@ def _run_here(args: argparse.Namespace) -> int:
     with connected(args.tpu):
         if args.tpu and args.gpu_ids not in ([], ["none"]):
             logger.warning("--gpu_ids has no effect with --tpu.")
-        job, given = join_to_train(given, args.auto)
+        job, given = join_to_train(given, args.auto, args.new)
         result = train(
             job,
             given,

@@ -10,6 +10,7 @@ from typing import Any, Literal
 
 from gptmesh import storage
 from gptmesh.config.keys.group import EVERY_COMMAND, Need
+from gptmesh.config.layout import parse_mesh_shape
 from gptmesh.config.messages import show, suggest
 from gptmesh.config.run_folder import find_run, run_config_path, unpack_run_config
 from gptmesh.config.schema import KEYS, Config, check_keys
@@ -46,6 +47,13 @@ class ConfigValues:
         keys = self.overridden if self.is_run_folder else self.values
         return {key: value for key, value in self.values.items() if key in keys}
 
+    @property
+    def mesh_axes(self) -> dict[str, int]:
+        return parse_mesh_shape(self.values.get("mesh_shape"), self.source)
+
+    def with_values(self, changes: Mapping[str, Any]) -> "ConfigValues":
+        return dataclasses.replace(self, values={**self.values, **changes})
+
     def build(self, **defaults: Any) -> Config:
         """The whole config. Given values win over `defaults`, and those over `Config`'s own."""
         return Config.from_dict(_overlay(defaults, self.values), self.source, self.config_dir)
@@ -56,15 +64,12 @@ class ConfigValues:
             self.build()
         except InputError:
             dropped = dict.fromkeys(["layout"] if keep_mesh else ["layout", "mesh_shape"])
-            return dataclasses.replace(self, values=self.values | dropped)
+            return self.with_values(dropped)
         return self
 
 
 def resolve(
-    given: ConfigValues,
-    stored: Mapping[str, Any],
-    purpose: Literal["fine-tune", "resume", "load"],
-    also_inherited: Collection[str] = (),
+    given: ConfigValues, stored: Mapping[str, Any], purpose: Literal["fine-tune", "resume", "load"]
 ) -> Config:
     """The config for using a stored model, whose keys are `stored`.
 
@@ -84,7 +89,7 @@ def resolve(
     # A run adds the ids of its new tokens to those that its config lists.
     if purpose == "resume" and {*values.get("lora_token_ids", ())} <= {*stored["lora_token_ids"]}:
         values.pop("lora_token_ids", None)
-    defaults = {key: stored[key] for key in (*inherited, *also_inherited) if key in stored}
+    defaults = {key: stored[key] for key in inherited if key in stored}
     return Config.from_dict(_overlay(defaults, values), given.source, given.config_dir)
 
 

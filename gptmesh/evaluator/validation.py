@@ -13,7 +13,7 @@ from gptmesh.config import Config
 from gptmesh.data import Corpus, Reading, Recipe, open_corpus, prepare
 from gptmesh.data.encoding import ExampleEncoder
 from gptmesh.data.readers.data_files import DataFiles
-from gptmesh.errors import InputError, setting
+from gptmesh.errors import InputError, for_caller, setting
 from gptmesh.eval.documents import score_examples
 from gptmesh.eval.lambada import LAMBADA_METRICS, read_lambada, score_lambada
 from gptmesh.eval.metrics import Totals, add_up
@@ -21,8 +21,8 @@ from gptmesh.eval.scoring import BATCH_TOKENS
 from gptmesh.language_model import LanguageModel
 from gptmesh.model.objective import Objective
 from gptmesh.objectives import objective_of
-from gptmesh.runs.best import chosen_metric
-from gptmesh.runs.folder import has_datasets, open_run_corpus
+from gptmesh.runs.checkpoints import chosen_metric
+from gptmesh.runs.folder import open_run_corpus, with_own_text
 from gptmesh.runs.sources import StoredModel
 from gptmesh.steps.rows import Rows
 from gptmesh.tokenizer.new_tokens import missing_markers
@@ -95,14 +95,12 @@ class Validation:
 
     @classmethod
     def of_run(cls, model: LanguageModel, limit: int | None = None) -> "Validation":
-        config, corpus = model.config, None
-        if has_datasets(config):
-            corpus = open_run_corpus(config, eval_only=True)
+        config = with_own_text(model.config)
+        corpus = open_run_corpus(config, eval_only=True) if config.datasets else None
         validation = cls(model, corpus, limit)
         if not validation.has_data:
-            raise InputError(
-                f"{config.source}: has no validation data. Give --data FILE or --lambada FILE."
-            )
+            files = for_caller("Give --data FILE or --lambada FILE", "Use `score` or `lambada`")
+            raise InputError(f"{config.source}: has no validation data. {files}.")
         if corpus:
             corpus.log_notes(tokenizer=None)
         return validation

@@ -13,11 +13,10 @@ from gptmesh.errors import InputError, RunError
 from gptmesh.evaluator.validation import Validation
 from gptmesh.language_model import LanguageModel
 from gptmesh.plan.mesh_choice import check_machine
-from gptmesh.runs.best import BestKeeper
 from gptmesh.runs.checkpoint import Checkpoint, DamagedCheckpoint, Snapshot
-from gptmesh.runs.checkpoints import Checkpoints
+from gptmesh.runs.checkpoints import BestKeeper, Checkpoints
+from gptmesh.runs.folder import require_own_links
 from gptmesh.runs.journal import METRICS, Journal, read_lines
-from gptmesh.runs.links import require_own_links
 from gptmesh.runs.lock import is_locked, locked
 from gptmesh.runs.sources import initial_snapshot, run_config
 from gptmesh.tokenizer import Tokenizer

@@ -18,8 +18,7 @@ from gptmesh.model.weights import Shape, weight_shapes
 from gptmesh.neo import DEFAULTS
 from gptmesh.publishing import require_empty
 from gptmesh.runs.checkpoint import Snapshot
-from gptmesh.runs.importing import write_run
-from gptmesh.runs.sources import StoredModel
+from gptmesh.runs.sources import StoredModel, write_run
 from gptmesh.runtime import tf
 from gptmesh.tokenizer import Tokenizer, load_tokenizer
 from gptmesh.waiting import waiting

@@ -33,8 +33,9 @@ FORMAT_VERSION = 3
 MANIFEST = "manifest.json"
 TOKENIZER = "tokenizer.json"
 BASE_FOLDER = "frozen-base"
+_ARRAYS = "arrays-{:d}.bin"  # One for each writer.
 _BAND_ELEMENTS = 2**22  # A piece is read and checked whole, so large ones are cut up.
-_KEPT_SHARE = 0.25  # The share of free memory that may cache verified weights.
+_CACHE_SHARE = 0.25  # The share of free memory that may cache verified weights.
 
 Piece = tuple[str, Region, np.ndarray]
 _Index = dict[str, list[dict[str, Any]]]
@@ -62,10 +63,10 @@ def write_checkpoint(
     folder: str,
     pieces: Iterable[Piece],
     *,
-    step: int,
     config: Config,
-    tokenizer: Tokenizer | None,
-    memory: Mapping[str, Any],
+    step: int = 0,
+    tokenizer: Tokenizer | None = None,
+    memory: Mapping[str, Any] = {},
     writers: Cluster = ALONE,
     base: int | None = None,
 ) -> None:
@@ -81,11 +82,16 @@ def write_checkpoint(
         storage.make_dirs(folder)
         arrays = _write_arrays(folder, writers.index, pieces, int8_encodings(config))
         if not writers.is_chief:
-            storage.write_bytes(_index_path(folder, writers.index), json.dumps(arrays).encode())
+            index = storage.join(folder, f"arrays-{writers.index}.json")
+            storage.write_bytes(index, json.dumps(arrays).encode())
             return
         for other in range(1, writers.size):
-            for name, parts in _take_index(_index_path(folder, other)).items():
+            index = storage.join(folder, f"arrays-{other}.json")
+            while not storage.exists(index):  # If that writer dies, so does this process.
+                time.sleep(0.02)
+            for name, parts in storage.read_json(index).items():
                 arrays.setdefault(name, []).extend(parts)
+            ownership.remove(index, ownership.FILE)
         manifest = {
             "gptmesh_version": __version__,
             "step": step,
@@ -130,7 +136,7 @@ def _write_arrays(
 ) -> _Index:
     arrays: _Index = {}
     offset = 0
-    with storage.open_binary(storage.join(folder, _arrays_file(writer)), "wb") as file:
+    with storage.open_binary(storage.join(folder, _ARRAYS.format(writer)), "wb") as file:
         for name, region, value in _in_bands(pieces):
             if not np.isfinite(value).all():
                 raise RunError(f'"{name}" is not finite, so it was not saved. Lower "lr".')
@@ -155,34 +161,9 @@ def _in_bands(pieces: Iterable[Piece]) -> Iterator[Piece]:
             yield name, band, value[within(band, region)]
 
 
-def _arrays_file(writer: int) -> str:
-    return f"arrays-{writer:d}.bin"
-
-
-def _index_path(folder: str, writer: int) -> str:
-    return storage.join(folder, f"arrays-{writer}.json")
-
-
-def _take_index(path: str) -> _Index:
-    """Waits for another writer. If that one dies, so does this process."""
-    while not storage.exists(path):
-        time.sleep(0.02)
-    index = storage.read_json(path)
-    ownership.remove(path, ownership.FILE)
-    return dict(index)
-
-
 def _checksum(manifest: Mapping[str, Any], version: int) -> int:
     """From version 2 on it covers the version, so that a damaged one cannot pass for another."""
     return zlib.crc32(json.dumps(manifest if version == 1 else [version, manifest]).encode())
-
-
-@dataclasses.dataclass
-class _Kept:
-    """A verified piece, cached until all its elements have been read."""
-
-    values: np.ndarray
-    unread: int
 
 
 class Checkpoint:
@@ -191,7 +172,8 @@ class Checkpoint:
     def __init__(self, folder: str) -> None:
         self.folder = folder
         self._files: dict[str, IO[bytes]] = {}
-        self._kept: dict[tuple[str, int], _Kept] = {}
+        # Verified pieces by file and offset, each cached until no element of it is left unread.
+        self._cache: dict[tuple[str, int], tuple[np.ndarray, int]] = {}
         self._manifest = self._read_manifest()
         self.step: int = self._manifest["step"]
         self.saved_at: float = self._manifest["saved_at"]
@@ -200,7 +182,7 @@ class Checkpoint:
         self._arrays: _Index = self._base()._arrays if self.has_base else {}  # noqa: SLF001
         for name, pieces in self._manifest["arrays"].items():
             self._arrays[name] = [
-                piece | {"path": storage.join(folder, _arrays_file(piece["writer"]))}
+                piece | {"path": storage.join(folder, _ARRAYS.format(piece["writer"]))}
                 for piece in pieces
             ]
         self.shapes: dict[str, Shape] = {
@@ -253,34 +235,28 @@ class Checkpoint:
                 result[within(both, region)] = self._take(piece, within(both, held))
         return result
 
-    def verify(self, readers: Cluster = ALONE) -> None:
-        """Raises `DamagedCheckpoint` unless this reader's share of it reads."""
-        self._verify(self._arrays, readers, bytes_to_keep=0)
+    def verify(self, readers: Cluster = ALONE, weights_only: bool = False) -> None:
+        """Raises `DamagedCheckpoint` unless this reader's share of it reads.
 
-    def verify_weights(self, readers: Cluster = ALONE) -> None:
-        """`verify` without the optimizer's state. It caches what it reads, if memory allows."""
-        names = [name for name in weight_specs(self.config) if name in self._arrays]
-        left = machine.usable_memory() - machine.memory_in_use()
-        # In a job, a rank verifies other pieces than it loads, so a cache would not help.
-        self._verify(names, readers, _KEPT_SHARE * left if readers.size == 1 else 0)
-
-    def _verify(self, names: Iterable[str], readers: Cluster, bytes_to_keep: float) -> None:
+        `weights_only` skips the optimizer's state, and caches what it reads if memory allows.
+        """
         self.tokenizer()
-        pieces = [piece for name in names for piece in self._arrays[name]]
+        names, room = weight_specs(self.config) if weights_only else self._arrays, 0.0
+        if weights_only and readers.size == 1:  # A rank verifies other pieces than it loads.
+            room = _CACHE_SHARE * (machine.usable_memory() - machine.memory_in_use())
+        pieces = [piece for name in names for piece in self._arrays.get(name, ())]
         for piece in pieces[readers.index :: readers.size]:
             values = self._read_piece(piece)
-            bytes_to_keep -= values.nbytes
-            if values.size and bytes_to_keep >= 0:
-                self._kept[piece["path"], piece["offset"]] = _Kept(values, values.size)
+            room -= values.nbytes
+            if values.size and room >= 0:
+                self._cache[piece["path"], piece["offset"]] = values, values.size
 
     def _take(self, piece: Mapping[str, Any], part: Region) -> np.ndarray:
-        place = piece["path"], piece["offset"]
-        if (kept := self._kept.get(place)) is None:
-            return self._read_piece(piece)[part]
-        kept.unread -= kept.values[part].size
-        if kept.unread <= 0:
-            del self._kept[place]
-        return kept.values[part]
+        key = piece["path"], piece["offset"]
+        values, unread = self._cache.pop(key, None) or (self._read_piece(piece), 0)
+        if (unread := unread - values[part].size) > 0:
+            self._cache[key] = values, unread
+        return values[part]
 
     def _read_piece(self, piece: Mapping[str, Any]) -> np.ndarray:
         region = tuple(slice(*bounds) for bounds in piece["bounds"])
@@ -299,9 +275,8 @@ class Checkpoint:
         except FileNotFoundError:
             raise DamagedCheckpoint(f"{path}: is missing.") from None
         if zlib.crc32(content) != crc32:
-            raise DamagedCheckpoint(
-                f"{path}: is {'cut short' if len(content) < size else 'corrupt'}."
-            )
+            fault = "cut short" if len(content) < size else "corrupt"
+            raise DamagedCheckpoint(f"{path}: is {fault}.")
         return content
 
     def _read_manifest(self) -> dict[str, Any]:
@@ -311,9 +286,8 @@ class Checkpoint:
             version, crc32 = manifest.pop("format_version"), manifest.pop("crc32")
         except (FileNotFoundError, ValueError, KeyError, TypeError, RecursionError):
             raise DamagedCheckpoint(f"{path}: is missing, cut short or corrupt.") from None
-        if type(version) is not int or version < 1:
-            raise DamagedCheckpoint(f"{path}: is corrupt.")
-        require_known_version(path, version, FORMAT_VERSION)
-        if crc32 != _checksum(manifest, version):
+        if is_numbered := type(version) is int and version >= 1:
+            require_known_version(path, version, FORMAT_VERSION)
+        if not is_numbered or crc32 != _checksum(manifest, version):
             raise DamagedCheckpoint(f"{path}: is corrupt.")
         return manifest

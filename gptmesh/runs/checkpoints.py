@@ -1,15 +1,34 @@
-"""A folder of checkpoints: finding, choosing and pruning them."""
+"""A run's checkpoints: finding and pruning them, the base that they share, and the best."""
 
 import contextlib
 import logging
+import math
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
+
+import numpy as np
 
 from gptmesh import ownership, storage
 from gptmesh.cluster.job import Job
+from gptmesh.config import Config
+from gptmesh.config.keys.run import SIZE_METRICS
 from gptmesh.config.run_folder import best_steps
 from gptmesh.errors import InputError, option
-from gptmesh.runs.checkpoint import MANIFEST, Checkpoint, DamagedCheckpoint, remove_checkpoint
+from gptmesh.model.weights import weight_specs
+from gptmesh.runs.checkpoint import (
+    BASE_FOLDER,
+    MANIFEST,
+    Checkpoint,
+    DamagedCheckpoint,
+    Piece,
+    base_path,
+    clear_checkpoint,
+    remove_checkpoint,
+    write_checkpoint,
+)
+from gptmesh.runs.lock import locked
+from gptmesh.runs.sources import StoredModel
+from gptmesh.tokenizer import Tokenizer
 from gptmesh.waiting import waiting
 
 logger = logging.getLogger(__name__)
@@ -42,14 +61,16 @@ class Checkpoints:
             with contextlib.suppress(DamagedCheckpoint):
                 yield Checkpoint(self.path(step))
 
+    def newest(self) -> Checkpoint | None:
+        return next(self.readable(), None)
+
     def verified(self, step: int, job: Job, weights_only: bool = False) -> Checkpoint:
         """The job's processes each check a share of it, and come to one verdict."""
         fault = None
         try:
             checkpoint = Checkpoint(self.path(step))
-            verify = checkpoint.verify_weights if weights_only else checkpoint.verify
             with waiting(f"Verifying {checkpoint.folder}"):
-                verify(job.cluster)
+                checkpoint.verify(job.cluster, weights_only)
         except DamagedCheckpoint as error:
             fault = str(error)
         for message in filter(None, job.gather("a checkpoint's state", fault)):
@@ -75,26 +96,19 @@ class Checkpoints:
                 logger.warning("%s Using step %d instead.", message, step)
             return checkpoint
         if faults:
-            raise InputError(
-                f"{faults[0]} No checkpoint in {self.folder} is whole. "
-                f"Restore one from a copy, or train afresh with {option('new', True)}."
-            )
+            raise _lost(f"{faults[0]} No checkpoint in {self.folder} is whole.")
         return None
 
     def to_resume_from(self, job: Job, weights_only: bool = False) -> Checkpoint | None:
         """`latest`, or None for a run that has never been saved."""
         checkpoint = self.latest(job, weights_only)
         if checkpoint is None and storage.exists(self._latest_note):
-            raise InputError(
-                f"{self.folder}: the run's checkpoints are gone. "
-                f"Restore one from a copy, or train afresh with {option('new', True)}."
-            )
+            raise _lost(f"{self.folder}: the run's checkpoints are gone.")
         return checkpoint
 
     def note_latest(self, step: int) -> None:
-        ownership.replace(
-            self._latest_note, storage.json_bytes({"step": step}), ownership.STEP_NOTE
-        )
+        note = storage.json_bytes({"step": step})
+        ownership.replace(self._latest_note, note, ownership.STEP_NOTE)
 
     def prune(self, newest: int, keep: int, keep_every_hours: float = 0) -> None:
         """Keeps the last `keep` up to step `newest`, and older ones that many hours apart."""
@@ -115,3 +129,181 @@ class Checkpoints:
     def begun_steps(self) -> list[int]:
         matches = (re.fullmatch(r"step-(\d+)", name) for name in storage.list_dir(self.folder))
         return sorted(int(match[1]) for match in matches if match)
+
+
+def _lost(what: str) -> InputError:
+    advice = f"Restore one from a copy, or train afresh with {option('new', True)}."
+    return InputError(f"{what} {advice}")
+
+
+class FrozenBase:
+    """The weights that LoRA leaves frozen. A run stores them once, for all its checkpoints.
+
+    A checkpoint refers to the stored base only if that equals the weights in memory.
+    With `may_replace`, one that differs is written anew, unless a checkpoint still refers to it.
+    """
+
+    def __init__(self, config: Config, job: Job, may_replace: bool) -> None:
+        self._config, self._job, self._may_replace = config, job, may_replace
+        self._folder = base_path(config.model_path)
+        self._above = storage.join(config.model_path, BASE_FOLDER)
+        self._found_equal: int | None = None
+        self.names = [name for name, spec in weight_specs(config).items() if not spec.trainable]
+
+    def share(self, pieces: Callable[[], Iterable[Piece]]) -> int | None:
+        """Every process calls this with its own pieces, which are fetched only the first time.
+
+        Gives the base's digest, or None if the checkpoint must hold every weight itself.
+        """
+        config, job, names = self._config, self._job, set(self.names)
+        if not config.lora_rank:
+            return None
+
+        def frozen() -> Iterator[Piece]:
+            return (piece for piece in pieces() if piece[0] in names)
+
+        with locked(self._above, wait=True) if job.is_chief else contextlib.nullcontext():
+            digest = job.from_chief("the base", self._stored_digest)
+            if digest is not None and digest == self._found_equal:
+                return digest
+            with waiting("Saving the frozen base"):
+                if digest is None or job.anyone(not self._equals(frozen())):
+                    if not job.from_chief("room for the base", lambda: self._clear(digest)):
+                        return None
+                    write_checkpoint(self._folder, frozen(), config=config, writers=job.cluster)
+                    digest = job.from_chief("the new base", self._stored_digest)
+        self._found_equal = digest
+        return digest
+
+    def _stored_digest(self) -> int | None:
+        with contextlib.suppress(DamagedCheckpoint):
+            return Checkpoint(self._folder).digest
+        return None
+
+    def _equals(self, pieces: Iterable[Piece]) -> bool:
+        specs = weight_specs(self._config)
+        with contextlib.suppress(DamagedCheckpoint):
+            stored = Checkpoint(self._folder)
+            return stored.shapes == {name: specs[name].shape for name in self.names} and all(
+                np.array_equal(stored.read(name, region), value) for name, region, value in pieces
+            )
+        return False
+
+    def _clear(self, digest: int | None) -> bool:
+        """Removes what is stored, unless it may still be needed. Gives whether it did."""
+        is_needed = any(x.has_base for x in Checkpoints(self._config.model_path).readable())
+        if digest is not None and (is_needed or not self._may_replace):
+            return False
+        if storage.kind(self._above) == "link" and storage.list_dir(self._folder):
+            return False  # It may be another run's.
+        clear_checkpoint(self._folder)
+        return True
+
+
+def chosen_metric(config: Config, metrics: Mapping[str, float]) -> float:
+    if config.best_metric not in metrics:
+        raise InputError(
+            f'{config.source}: "best_metric" is "{config.best_metric}", which this run does not '
+            f"measure. Use one of {', '.join(metrics)}."
+        )
+    return metrics[config.best_metric]
+
+
+def basis(config: Config, metrics: Mapping[str, float]) -> list[float | str | None]:
+    """What must be equal for two evaluations to be compared: the metric, and what was scored."""
+    return [config.best_metric, *map(metrics.get, SIZE_METRICS)]
+
+
+def improves(config: Config, value: float, best: float | None, by: float = 0.0) -> bool:
+    if not math.isfinite(value) or best is None:
+        return math.isfinite(value)
+    return (value - best if config.higher_is_better else best - value) > by
+
+
+def _has_beaten(newer: Checkpoint, older: Checkpoint) -> bool:
+    config, ours, theirs = newer.config, newer.memory["metrics"], older.memory["metrics"]
+    if basis(config, ours) != basis(older.config, theirs):
+        return False
+    return not improves(config, theirs[config.best_metric], ours[config.best_metric])
+
+
+class BestKeeper:
+    """Copies the best weights, out of pruning's reach. A trainer and an evaluator may both."""
+
+    def __init__(self, config: Config, tokenizer: Tokenizer | None, job: Job) -> None:
+        self._config, self._tokenizer, self._job = config, tokenizer, job
+        self._kept = Checkpoints(config.model_path, "best")
+        self._base = FrozenBase(config, job, may_replace=False)
+        self._verified = False
+
+    def offer(
+        self, step: int, metrics: Mapping[str, float], pieces: Callable[[], Iterable[Piece]]
+    ) -> None:
+        """The chief decides, and each process writes its own `pieces`."""
+        config, value = self._config, chosen_metric(self._config, metrics)
+        chief = self._job.is_chief
+        with locked(self._kept.folder, wait=True) if chief else contextlib.nullcontext():
+            if self._job.from_chief("the best", lambda: self._is_new_best(step, value, metrics)):
+                base = self._base.share(pieces)
+                shared = set() if base is None else set(self._base.names)
+                write_checkpoint(
+                    self._kept.path(step),
+                    (piece for piece in pieces() if piece[0] not in shared),
+                    step=step,
+                    config=config,
+                    tokenizer=self._tokenizer,
+                    memory={"metrics": dict(metrics)},
+                    writers=self._job.cluster,
+                    base=base,
+                )
+            if chief and (best := self._settle()) and config.export_on_best:
+                self._export(best, config.export_on_best)
+
+    def _is_new_best(self, step: int, value: float, metrics: Mapping[str, float]) -> bool:
+        """For a new best, also removes any earlier copy of that step."""
+        config, best, record = self._config, self._settle(), None
+        if best and basis(best.config, best.memory["metrics"]) == basis(config, metrics):
+            # A step that is scored again, after a resume or on another mesh, is no better.
+            record = value if best.step == step else best.memory["metrics"][config.best_metric]
+        elif best:
+            logger.warning(
+                "The evaluation has changed, so the best is chosen anew. %s is kept.", best.folder
+            )
+        if better := improves(config, value, record):
+            clear_checkpoint(self._kept.path(step))
+        return better
+
+    def _settle(self) -> Checkpoint | None:
+        """Returns the best, which is the newest. Removes beaten ones that a kill left behind."""
+        whole = []
+        for step in self._kept.steps():
+            try:
+                checkpoint = Checkpoint(self._kept.path(step))
+                if not self._verified:
+                    with waiting(f"Verifying {checkpoint.folder}"):
+                        checkpoint.verify()
+                whole.append(checkpoint)
+            except DamagedCheckpoint as fault:
+                logger.warning("%s It is no longer kept as the best.", fault)
+        self._verified = True
+        best = max(whole, key=lambda checkpoint: checkpoint.saved_at, default=None)
+        kept = {x.step for x in whole if x is best or not (best and _has_beaten(best, x))}
+        for step in self._kept.begun_steps():
+            if step not in kept:
+                remove_checkpoint(self._kept.path(step))
+        return best
+
+    def _export(self, best: Checkpoint, kind: str) -> None:
+        folder = storage.join(self._config.model_path, "best-export")
+        name, marker = f"step-{best.step}", storage.join(folder, "best.json")
+        finished = {"folder": name, "format": kind, "saved_at": best.saved_at}
+        is_own = ownership.is_own(folder, {})  # A linked folder may hold other runs' exports.
+        ownership.require_own(marker, ownership.BEST_NOTE)
+        if not storage.exists(marker) or storage.read_json(marker) != finished:
+            if is_own:
+                ownership.make_room(storage.join(folder, name), ownership.EXPORT)
+            model = StoredModel(self._config, self._tokenizer, best.snapshot())
+            model.export(kind, storage.join(folder, name))
+            storage.write_json(marker, finished)
+        if is_own:
+            ownership.remove_within(folder, {rf"step-(?!{best.step}$)\d+": ownership.EXPORT})

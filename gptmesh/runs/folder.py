@@ -12,26 +12,24 @@ from pathlib import Path
 from gptmesh import ownership, storage
 from gptmesh.cluster.job import Job
 from gptmesh.config import Config, ConfigValues, is_run_folder
-from gptmesh.config.run_folder import has_begun, is_claimed, is_starting
+from gptmesh.config.run_folder import has_begun, is_claimed, is_starting, last_trained_in
 from gptmesh.data import Corpus, open_corpus
 from gptmesh.data.manifest import INDEXES, MANIFEST, UNFINISHED
 from gptmesh.data.record_index import user_caches
 from gptmesh.errors import InputError, option
 from gptmesh.runs import checkpoint
-from gptmesh.runs.links import LINKABLE, OWNER, lies_in, require_own_links
-from gptmesh.runs.lock import LEASE_FILE, LOCK_FILE, is_locked, lease_in, locked, under_lease
+from gptmesh.runs.lock import LEASE_FILE, LOCK_FILE, held_leases, is_locked, locked, under_lease
 from gptmesh.waiting import waiting
 
 logger = logging.getLogger(__name__)
 
-_CLEARED_AT_A_START = (
-    "reference",
-    "best-export",
-)  # A new run clears these, so they cannot be links.
-_BEFORE_THE_CONFIG = (
-    *("prepared-text", "prepared-validation", INDEXES, "reference", LOCK_FILE, ownership.CLAIM),
-)
-_MANIFESTS = (MANIFEST, checkpoint.MANIFEST)  # Each marks its folder as complete.
+
+_PREPARED = ("prepared-text", "prepared-validation")
+_PRUNED = ("checkpoints", "best")
+_LINKABLE = (*_PRUNED, *_PREPARED)  # They may be links to another disk.
+_CLEARED_AT_A_START = ("reference", "best-export")  # So they cannot be links.
+_BEFORE_THE_CONFIG = (*_PREPARED, INDEXES, "reference", LOCK_FILE, ownership.CLAIM)
+OWNER = ".gptmesh-owner"
 SHARING_SECONDS = 10.0  # How long a new file may take to show on another machine.
 
 
@@ -49,24 +47,20 @@ def has_own_validation(model_path: str) -> bool:
     return storage.exists(storage.join(validation_folder(model_path), MANIFEST))
 
 
-def has_datasets(config: Config) -> bool:
-    return bool(config.datasets or storage.list_dir(text_folder(config.model_path)))
-
-
 def with_own_text(config: Config) -> Config:
-    """If it names no data sets, a copy that names the text prepared inside its run folder."""
-    if config.datasets or not has_datasets(config):
-        return config
-    return config.replace(datasets=[text_folder(config.model_path)])
+    """If it names no data sets, a copy that names any text prepared inside its run folder."""
+    own = text_folder(config.model_path)
+    return (
+        config.replace(datasets=[own]) if not config.datasets and storage.list_dir(own) else config
+    )
 
 
 def open_run_corpus(config: Config, eval_only: bool = False) -> Corpus:
     """The config's data sets or, without any, the text that was prepared inside the run folder."""
-    config = with_own_text(config)
     own = [] if eval_only else [storage.join(config.model_path, INDEXES)]
     validation = validation_folder(config.model_path)
     given = validation if has_own_validation(config.model_path) else None
-    return open_corpus(config, [*own, *user_caches()], eval_only, given)
+    return open_corpus(with_own_text(config), [*own, *user_caches()], eval_only, given)
 
 
 @contextlib.contextmanager
@@ -80,10 +74,10 @@ def claimed_by_job(given: ConfigValues, job: Job, new: bool, keep_text: bool) ->
             job.from_chief("the run folder", lambda: stack.enter_context(claim))
             if job.size > 1:
                 require_shared(folder, job)
-                for path in (storage.join(folder, name) for name in LINKABLE):
+                for path in (storage.join(folder, name) for name in _LINKABLE):
                     if job.anyone(os.path.islink(path) or os.path.ismount(path)):
                         require_shared(path, job)
-                lease = job.from_chief("the lease", lambda: lease_in(folder))
+                lease = job.from_chief("the lease", lambda: held_leases.get(folder))
                 if lease and not job.is_chief:
                     stack.enter_context(under_lease(folder, lease))
         yield
@@ -249,16 +243,63 @@ def _move_aside(folder: str) -> str:
 
 
 def _move_run(source: str, target: str) -> None:
-    with locked(source):
-        if storage.on_disk(source) is None:
-            claim = storage.join(source, ownership.CLAIM)
-            names = [name for name in storage.list_dir(source) if name != ownership.CLAIM]
-            names = [name for name in names if not LEASE_FILE.fullmatch(name)]
-            names.sort(key=lambda name: name == "config.json")  # It makes a folder a run.
-            storage.write_bytes(claim, b"")  # So that what a kill leaves is still known as a run.
-            ownership.move_files(source, target, names, _MANIFESTS)
-            ownership.remove(claim, ownership.EMPTY)
     if storage.on_disk(source):
+        with locked(source):  # Refuses a run that is being trained.
+            pass
         ownership.move(source, target)
-    else:
-        ownership.remove(source, {})
+        return
+    with locked(source):
+        claim = storage.join(source, ownership.CLAIM)
+        names = [name for name in storage.list_dir(source) if name != ownership.CLAIM]
+        names = [name for name in names if not LEASE_FILE.fullmatch(name)]
+        names.sort(key=lambda name: name == "config.json")  # It makes a folder a run.
+        storage.write_bytes(claim, b"")  # So that what a kill leaves is still known as a run.
+        ownership.move_files(source, target, names, (MANIFEST, checkpoint.MANIFEST))
+        ownership.remove(claim, ownership.EMPTY)
+    ownership.remove(source, {})
+
+
+def lies_in(path: str, folder: str) -> bool:
+    """Whether `path` is the folder or something in it, by whatever links either is named."""
+    return storage.join(_real(path), "").startswith(storage.join(_real(folder), ""))
+
+
+def _real(path: str) -> str:
+    return os.path.realpath(local) if (local := storage.on_disk(path)) else path
+
+
+def _identity(folder: str) -> dict[str, str | int]:
+    """A renamed folder keeps its inode, and one that is restored keeps its path."""
+    return {"real_path": _real(folder), "inode": os.stat(_real(folder)).st_ino}
+
+
+def note_owner(folder: str) -> None:
+    """Says behind each link to another disk which run folder it belongs to.
+
+    A copy of the run has copies of the links, through which it would prune the original's files.
+    """
+    for link in (storage.join(folder, name) for name in _PRUNED):
+        if storage.kind(link) == "link":
+            content = storage.json_bytes(_identity(folder))
+            ownership.replace(storage.join(link, OWNER), content, ownership.OWNER_NOTE)
+
+
+def require_own_links(folder: str) -> None:
+    advice = "Put a copy of that folder in the link's place"
+    for name in _LINKABLE:
+        if storage.kind(link := storage.join(folder, name)) != "link":
+            continue
+        note = storage.join(link, OWNER)
+        if ownership.is_own(note, ownership.OWNER_NOTE):
+            owner = storage.read_json(note)
+            if not any(owner.get(key) == value for key, value in _identity(folder).items()):
+                raise InputError(
+                    f"{link}: is a link to the files of another run, last seen at "
+                    f"{owner['real_path']}. {advice} or, if that run is this one, delete {note}."
+                )
+            continue
+        original = last_trained_in(folder)  # The link may be newer than the run's last start.
+        if _real(original) != _real(folder) and lies_in(link, storage.join(original, name)):
+            raise InputError(
+                f"{link}: is a link to the files of another run, {original}. {advice}."
+            )

@@ -1,10 +1,14 @@
-"""Joining the job's other processes, on a mesh that suits their number."""
+"""Fitting a run to its devices: joining the job on a mesh, and the config that a plan is for."""
 
+import contextlib
 import dataclasses
+import logging
 import math
 import zlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
+
+import numpy as np
 
 from gptmesh.cluster.job import ONE_PROCESS, Job, can_share, join
 from gptmesh.cluster.members import find_cluster
@@ -15,18 +19,34 @@ from gptmesh.config import (
     load_config,
     parse_overrides,
     read_config_values,
+    read_json_object,
+    resolve,
 )
 from gptmesh.config.layout import parse_mesh_shape
+from gptmesh.config.schema import Sources
 from gptmesh.errors import InputError
+from gptmesh.kernels.packing import fits_bfloat16
 from gptmesh.mesh.native import kernels_name
+from gptmesh.model.weights import Weights, weight_specs, whole, without_adapters
+from gptmesh.objectives import needs_second_model
+from gptmesh.plan.gpu_count import gpus_worth_using
 from gptmesh.plan.mesh_choice import Auto, can_drive
-from gptmesh.runs.checkpoint import Checkpoint
+from gptmesh.plan.search import PLANNED_KEYS
+from gptmesh.runs.checkpoint import Checkpoint, DamagedCheckpoint
+from gptmesh.runs.checkpoints import Checkpoints
+from gptmesh.runs.reference import kept_reference
 from gptmesh.runs.sources import Step, StoredModel, is_ours, open_model
 from gptmesh.waiting import waiting
 
+logger = logging.getLogger(__name__)
 
-def join_to_train(given: ConfigValues, auto: Auto | None) -> tuple[Job, ConfigValues]:
-    """Joins the job. The mesh stored in a run folder is dropped if it does not suit the job."""
+_BYTE_VOCABULARY, _GPT2_VOCABULARY = 257, 50257
+
+
+def join_to_train(
+    given: ConfigValues, auto: Auto | None, new: bool = False
+) -> tuple[Job, ConfigValues]:
+    """Joins the job, and gives the keys with any mesh that the run keeps."""
     if find_cluster().is_evaluator:
         raise InputError(
             'TF_CONFIG: this task is an "evaluator", which does not train. '
@@ -37,16 +57,40 @@ def join_to_train(given: ConfigValues, auto: Auto | None) -> tuple[Job, ConfigVa
             f"{given.model_path}: a run goes on from its newest checkpoint, so give its folder. "
             'To train from another one, start a new run with that as "init_from".'
         )
+    size = find_cluster().size
+
+    def suits(axes: Mapping[str, int]) -> bool:
+        return can_share(axes, size) and can_drive(math.prod(axes.values()) // size)
+
+    given = _with_mesh(given, auto, new, suits)
+    return join_on({} if auto == "mesh" else given.mesh_axes), given
+
+
+def gpus_to_start_on(given: ConfigValues, visible: int, auto: Auto | None, new: bool) -> int:
+    """How many, from the config alone. It exceeds `visible` if a mesh that was asked for does."""
+    given = _with_mesh(given, auto, new, lambda axes: math.prod(axes.values()) <= visible)
+    if (shape := given.values.get("mesh_shape")) is None or auto == "mesh":
+        return gpus_worth_using(config_to_plan(given, warn=False), visible)
+    if (count := math.prod(given.mesh_axes.values())) < visible:
+        logger.info('Using %d of %d GPUs, as the mesh is "%s".', count, visible, shape)
+    return count
+
+
+def _with_mesh(
+    given: ConfigValues, auto: Auto | None, new: bool, suits: Callable[[Mapping[str, int]], bool]
+) -> ConfigValues:
+    """A run keeps its mesh, and so its bits, if no other is given and it suits the devices."""
     if auto:
         given = given.for_planning(keep_mesh=auto == "layout")
-    axes = parse_mesh_shape(given.values.get("mesh_shape"), given.source)
-    is_stored = given.is_run_folder and "mesh_shape" not in given.overridden
-    if is_stored and not _suits(axes, find_cluster().size):
-        dropped = dict.fromkeys(
-            {"mesh_shape", "layout", "tokens_per_mb_per_replica"} - given.overridden
-        )
-        given, axes = dataclasses.replace(given, values=given.values | dropped), {}
-    return join_on({} if auto == "mesh" else axes), given
+    if "mesh_shape" in given.chosen:
+        return given
+    if given.is_run_folder:
+        dropped = {"mesh_shape", "layout", "tokens_per_mb_per_replica"} - given.overridden
+        return given if suits(given.mesh_axes) else given.with_values(dict.fromkeys(dropped))
+    last = None if new else Checkpoints(given.model_path).newest()
+    if last and last.step and suits((stored := last.config).mesh_axes):
+        return given.with_values({key: getattr(stored, key) for key in PLANNED_KEYS} | given.values)
+    return given
 
 
 def join_on(axes: Mapping[str, int]) -> Job:
@@ -54,16 +98,6 @@ def join_on(axes: Mapping[str, int]) -> Job:
         return ONE_PROCESS
     with waiting("Waiting for the job's other processes"):
         return join(axes)
-
-
-def has_devices_for(config: Config, job: Job) -> bool:
-    """Whether the job can run that mesh. Its number of devices was fixed when it joined."""
-    same_size = not job.server or job.server.mesh_size == config.n_devices
-    return same_size and _suits(config.mesh_axes, job.size)
-
-
-def _suits(axes: Mapping[str, int], processes: int) -> bool:
-    return can_share(axes, processes) and can_drive(math.prod(axes.values()) // processes)
 
 
 def join_and_open(model: str, overrides: Sequence[str], step: Step) -> tuple[Job, StoredModel]:
@@ -115,3 +149,64 @@ def described(config: Config) -> dict[str, Any]:
     kernels = kernels_name(config.precision)
     keys = {f'"{key}"': value for key, value in config.to_dict().items()}
     return keys | {"their kernels, which GPTMESH_KERNELS chooses": kernels}
+
+
+def config_to_plan(given: ConfigValues, warn: bool = True) -> Config:
+    init_from = None if given.is_run_folder else given.values.get("init_from")
+    source, narrow = _described(init_from) if init_from else (None, False)
+    config = resolve(given, vars(source) if source else {}, "fine-tune")
+    if given.is_run_folder:
+        config = config.replace(sources=sources_of_run(config))
+    else:
+        teacher = _described(config.teacher) if config.teacher else ()
+        config = config.replace(sources=Sources(narrow, *teacher))
+    if "train_epochs" not in given.chosen:  # A run has stored the steps that its epochs come to.
+        config = config.replace(train_epochs=None)
+    if config.n_vocab is not None:
+        return config
+    by_character = not config.datasets and config.tokenizer in ("bytes", "chars")
+    n_vocab, whose = (_BYTE_VOCABULARY, "bytes") if by_character else (_GPT2_VOCABULARY, "GPT-2")
+    if warn:
+        logger.warning(
+            '"n_vocab" is left to the data, so this plan assumes %d, as for %s. '
+            "Add --set n_vocab=N for another size.",
+            *(n_vocab, whose),
+        )
+    return config.replace(n_vocab=n_vocab, eos_id=None)
+
+
+def sources_of_run(config: Config) -> Sources:
+    """From the run's own copies, since the models that it started from may be gone."""
+    kept = kept_reference(config.model_path).newest() if needs_second_model(config) else None
+    # Without a teacher, the second model is a copy of the weights that the run started from.
+    start = kept if kept and not config.teacher else Checkpoints(config.model_path).newest()
+    narrow = bool(start and matrices_fit_bfloat16(start.config, start))
+    if kept and config.teacher:
+        return Sources(narrow, kept.config, matrices_fit_bfloat16(kept.config, kept))
+    return Sources(narrow)
+
+
+def matrices_fit_bfloat16(config: Config, weights: Weights) -> bool:
+    """Reads only the smallest matrix, since a model is stored in one type."""
+    specs = weight_specs(without_adapters(config))
+    name = min((x for x in specs if specs[x].packable), key=lambda x: specs[x].size)
+    with contextlib.suppress(DamagedCheckpoint):
+        values = weights.read(name, whole(specs[name].shape))
+        return fits_bfloat16(np.ascontiguousarray(values, np.float32))
+    return False
+
+
+def _described(model: str) -> tuple[Config, bool]:
+    """A model's config, and whether its matrices fit bfloat16, which merged adapters do not."""
+    if is_ours(model):
+        folder = read_config_values(model).model_path
+        config, stored = load_config(folder), Checkpoints(folder).newest()
+        narrow = stored and not config.lora_rank and matrices_fit_bfloat16(config, stored)
+        return config, bool(narrow)
+    from gptmesh.interop.hf_config import from_hf_config
+    from gptmesh.interop.hf_source import ModelSource
+
+    base = (source := ModelSource(model)).base()
+    settings = read_json_object(base.config_path)
+    narrow = base is source and settings.get("dtype", settings.get("torch_dtype")) == "bfloat16"
+    return from_hf_config(settings, base.config_path)[1], narrow

@@ -2,21 +2,72 @@
 
 import contextlib
 import errno
+import html
 import json
 import logging
 import math
 import re
+import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 from gptmesh import ownership, storage
-from gptmesh.runs.events import EventWriter
+from gptmesh.data.records import frame_record
 from gptmesh.runs.trackers import Tracker
+from gptmesh.runtime import tf
 
 logger = logging.getLogger(__name__)
 
 METRICS, SAMPLES, EVENTS = "metrics.jsonl", "samples.jsonl", "events"
 DAMAGED = "damaged-lines.txt"
+_LEFT_OUT = "%s, line %d: is damaged, and is left out."
+_FILE_PREFIX = "events.out.tfevents."
+# On a single line, nothing in a <pre> element can open a Markdown block.
+_ENTITIES = str.maketrans({"\n": "&#10;", "\r": "&#13;", "\t": "&#9;", "\0": "&#xFFFD;"})
+
+
+class EventWriter:
+    """Adds a TensorBoard event file to a folder, with no need of that package or of eager mode.
+
+    TensorBoard drops what earlier files hold past `resumed_step`: a killed run's lost steps.
+    """
+
+    def __init__(self, folder: str, resumed_step: int) -> None:
+        storage.make_dirs(folder)
+        self._path = storage.join(folder, _next_file_name(folder))
+        self._write(file_version="brain.Event:2")
+        # TensorBoard drops events from a START's step on, but ignores the first START that it
+        # sees. So a new run writes one too.
+        start = tf.compat.v1.SessionLog(status=tf.compat.v1.SessionLog.START)
+        self._write(step=resumed_step + 1, session_log=start)
+
+    def scalars(self, step: int, values: Mapping[str, float | None]) -> None:
+        """None stands for a value that was not finite, as in `metrics.jsonl`."""
+        summary = tf.compat.v1.Summary()
+        for tag, value in values.items():
+            summary.value.add(tag=tag, simple_value=math.nan if value is None else float(value))
+        self._write(step=step, summary=summary)
+
+    def text(self, step: int, tag: str, text: str) -> None:
+        """Shown as it is, although TensorBoard reads text as Markdown with HTML in it."""
+        shown = f"<pre><code>{html.escape(text).translate(_ENTITIES)}</code></pre>"
+        summary = tf.compat.v1.Summary()
+        value = summary.value.add(tag=tag)
+        value.metadata.plugin_data.plugin_name = "text"
+        value.tensor.dtype = tf.string.as_datatype_enum
+        value.tensor.string_val.append(shown.encode(errors="backslashreplace"))
+        self._write(step=step, summary=summary)
+
+    def _write(self, **fields: Any) -> None:
+        event = tf.compat.v1.Event(wall_time=time.time(), **fields)
+        storage.append_bytes(self._path, frame_record(event.SerializeToString()))
+
+
+def _next_file_name(folder: str) -> str:
+    """Sorts last, as TensorBoard needs, even within one second or on a clock that is behind."""
+    pattern = re.compile(re.escape(_FILE_PREFIX) + r"(\d+)")
+    taken = [int(found[1]) for name in storage.list_dir(folder) if (found := pattern.match(name))]
+    return f"{_FILE_PREFIX}{max(int(time.time()), max(taken, default=0) + 1):010d}.gptmesh"
 
 
 def to_json_line(values: Mapping[str, Any]) -> str:
@@ -33,7 +84,7 @@ def read_lines(path: str) -> list[dict[str, Any]]:
         if line := _parse(text):
             lines.append(line)
         elif text.strip() and number < len(texts):
-            logger.warning("%s, line %d: is damaged, and is left out.", path, number)
+            logger.warning(_LEFT_OUT, path, number)
     return lines
 
 
@@ -47,18 +98,18 @@ def _parse(text: bytes) -> dict[str, Any] | None:
 def _drop_lines_past(step: int, folder: str, name: str) -> None:
     """A line that is not whole, or not ours, moves to a file of its own."""
     path, aside = storage.join(folder, name), storage.join(folder, DAMAGED)
+    if not storage.kind(path):
+        return
+    _require_ours(path)
     texts = storage.read_bytes(path).splitlines()
     if texts and not _parse(texts[-1]) and re.match(ownership.LOG, texts[-1]):
         texts.pop()  # A kill tore it.
     lines = [(text + b"\n", _parse(text)) for text in texts]
-    damaged = {n: text for n, (text, line) in enumerate(lines, 1) if text.strip() and not line}
-    if damaged:
-        ownership.require_own(aside, ownership.FILE)
-        storage.append_bytes(aside, b"".join(damaged.values()))
-    for number in damaged:
-        logger.warning(
-            "%s, line %d: is damaged, and is left out. %s has it.", path, number, DAMAGED
-        )
+    for number, (text, line) in enumerate(lines, 1):
+        if text.strip() and not line:
+            ownership.require_own(aside, ownership.FILE)
+            storage.append_bytes(aside, text)
+            logger.warning(f"{_LEFT_OUT} {DAMAGED} has it.", path, number)
     storage.write_bytes(path, b"".join(text for text, x in lines if x and x["step"] <= step))
 
 
@@ -72,18 +123,21 @@ class Journal:
 
     trackers: Sequence[Tracker] = ()  # They get the metrics too.
 
-    def __init__(self, folder: str, resumed_step: int) -> None:
-        """Drops what a killed run logged past `resumed_step`, so that no step stands twice."""
+    def __init__(self, folder: str | None, resumed_step: int) -> None:
+        """Drops what a killed run logged past `resumed_step`, so that no step stands twice.
+
+        With no folder it writes nothing: a job's other processes have the chief's metrics.
+        """
         self._folder = folder
         self._failed: set[str] = set()
         self._events: EventWriter | None = None
+        if folder is None:
+            return
         for name in (METRICS, SAMPLES):
-            with self._writing(name) as path:
-                if storage.kind(path):
-                    _require_ours(path)
-                    _drop_lines_past(resumed_step, folder, name)
-        with self._writing(EVENTS) as path:
-            self._events = EventWriter(path, resumed_step)
+            with self._writing(name):
+                _drop_lines_past(resumed_step, folder, name)
+        with self._writing(EVENTS):
+            self._events = EventWriter(storage.join(folder, EVENTS), resumed_step)
 
     def metrics(self, step: int, split: str, values: Mapping[str, float]) -> None:
         self._append(METRICS, {"step": step, "split": split, **values})
@@ -96,13 +150,11 @@ class Journal:
         self._append(SAMPLES, {"step": step, "prompt": prompt, "text": text})
         self._add_event(lambda events: events.text(step, f"samples/{number}", prompt + text))
 
-    def close(self) -> None:
-        with contextlib.suppress(OSError):  # Every event was flushed, or was warned about.
-            if self._events:
-                self._events.close()
-
     def _append(self, name: str, line: Mapping[str, Any]) -> None:
-        with self._writing(name) as path:
+        if self._folder is None:
+            return
+        with self._writing(name):
+            path = storage.join(self._folder, name)
             if name in self._failed:  # The failure may have been that the file is the user's.
                 _require_ours(path)
             storage.append_bytes(path, f"{to_json_line(line)}\n".encode())
@@ -112,33 +164,15 @@ class Journal:
         if self._events and EVENTS not in self._failed:
             with self._writing(EVENTS):
                 write(self._events)
-                self._events.flush()
 
     @contextlib.contextmanager
-    def _writing(self, name: str) -> Iterator[str]:
-        path = storage.join(self._folder, name)
+    def _writing(self, name: str) -> Iterator[None]:
         try:
-            yield path
+            yield
         except OSError as error:
             if name not in self._failed:
                 self._failed.add(name)
                 logger.warning(
                     "%s: cannot be written (%s). The run goes on, and this log will have gaps.",
-                    *(path, error.strerror),
+                    *(storage.join(str(self._folder), name), error.strerror),
                 )
-
-
-class NoJournal(Journal):
-    """For a process other than the chief, whose metrics are the same."""
-
-    def __init__(self) -> None:
-        pass
-
-    def metrics(self, step: int, split: str, values: Mapping[str, float]) -> None:
-        pass
-
-    def sample(self, step: int, number: int, prompt: str, text: str) -> None:
-        pass
-
-    def close(self) -> None:
-        pass

@@ -30,11 +30,11 @@ LEASE_FILE = re.compile(r"lease-[0-9a-f]{32}\.json")
 LOCK_FILE = ".lock"
 # With these mount options of NFS and Lustre, a lock succeeds but only its own machine sees it.
 _LOCAL_LOCKS = {"nolock", "local_lock=all", "local_lock=flock", "localflock"}
-_held: dict[str, str] = {}
+held_leases: dict[str, str] = {}  # The name of each lease that this process holds, by folder.
 
 
 class FolderInUse(InputError):
-    pass
+    """Another process holds the folder."""
 
 
 @contextlib.contextmanager
@@ -67,10 +67,24 @@ def is_locked(folder: str) -> bool:
 
 def _acquire(folder: str) -> contextlib.ExitStack:
     with contextlib.ExitStack() as held:
-        is_held = _has_kernel_locks(folder) and held.enter_context(_locked_file(folder))
+        is_held = False
+        if _has_kernel_locks(folder):
+            path, flags = os.path.join(folder, LOCK_FILE), os.O_RDWR | os.O_CREAT
+            file = held.enter_context(_opened(path, flags))  # NFS locks only what is open to write.
+            is_held = _flock(file, folder)
+            # The last holder may have removed the file between our opening and locking it.
+            with _opened(path, flags) as current:
+                if not os.path.sameopenfile(file, current):
+                    raise _in_use(folder)
+            held.callback(_remove_lock_file, path)
         if not is_held or _mounted_with_local_locks(folder):
             held.enter_context(_Lease(folder).held())
         return held.pop_all()
+
+
+def _remove_lock_file(path: str) -> None:
+    with contextlib.suppress(OSError, RunError):  # A leftover file blocks nobody.
+        ownership.remove(path, ownership.EMPTY)
 
 
 def _has_kernel_locks(folder: str) -> bool:
@@ -110,22 +124,6 @@ def _flock(descriptor: int, folder: str, shared: bool = False) -> bool:
     return True
 
 
-@contextlib.contextmanager
-def _locked_file(folder: str) -> Iterator[bool]:
-    path = os.path.join(folder, LOCK_FILE)
-    with _opened(path, os.O_RDWR | os.O_CREAT) as file:  # NFS locks only what is open to write.
-        supported = _flock(file, folder)
-        # The last holder may have removed the file between our opening and locking it.
-        with _opened(path, os.O_RDWR | os.O_CREAT) as current:
-            if not os.path.sameopenfile(file, current):
-                raise _in_use(folder)
-        try:
-            yield supported
-        finally:
-            with contextlib.suppress(OSError, RunError):  # A leftover file blocks nobody.
-                ownership.remove(path, ownership.EMPTY)
-
-
 def _in_use(folder: str, advice: str = "") -> FolderInUse:
     return FolderInUse(
         f'{folder}: another process is writing here. Stop it, or change "model_path".{advice}'
@@ -137,11 +135,6 @@ def _taken_over(folder: str) -> RunError:
         f"{folder}: another process has taken over while this one was suspended or cut off, so "
         "this one stops. Let the other go on, or run the command again."
     )
-
-
-def lease_in(folder: str) -> str | None:
-    """The name of the lease that this process holds there, if it needs one."""
-    return _held.get(folder)
 
 
 def under_lease(folder: str, name: str) -> contextlib.AbstractContextManager[None]:
@@ -205,8 +198,8 @@ class _Lease:
             renewer.start()
             stack.callback(renewer.join)
             stack.callback(self._released.set)
-            _held[self._folder] = self._name
-            stack.callback(_held.pop, self._folder)
+            held_leases[self._folder] = self._name
+            stack.callback(held_leases.pop, self._folder)
             with storage.guarding(self._folder, self._before_writing):
                 yield
 

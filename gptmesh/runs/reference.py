@@ -79,9 +79,7 @@ def keep_reference(config: Config, start: Snapshot) -> None:
     pieces = ((name, whole(x), weights.read(name, whole(x))) for name, x in shapes.items())
     ownership.make_room(kept.folder, ownership.CHECKPOINTS)
     with waiting("Copying the reference model"):
-        write_checkpoint(
-            kept.path(0), pieces, step=0, config=model.config, tokenizer=model.tokenizer, memory={}
-        )
+        write_checkpoint(kept.path(0), pieces, config=model.config, tokenizer=model.tokenizer)
 
 
 def open_reference(
@@ -89,8 +87,7 @@ def open_reference(
 ) -> Reference:
     kept = kept_reference(config.model_path)
     if kept.is_finished(0):
-        checkpoint = kept.open(0, job, weights_only=True)
-        model = StoredModel(checkpoint.config, checkpoint.tokenizer(), checkpoint.snapshot())
+        model = StoredModel.of(kept.open(0, job, weights_only=True))
     else:
         model = _from_source(config, start, job)
     assert config.n_vocab is not None and model.config.n_vocab is not None
@@ -111,24 +108,22 @@ def digest_of(model: StoredModel) -> int:
 
 
 def _from_source(config: Config, start: Snapshot | None, job: Job) -> StoredModel:
-    plain, checkpoints = without_adapters(config), Checkpoints(config.model_path)
-    if start and not start.step:
-        return _teacher(config, job) or StoredModel(plain, None, start)
-    latest = checkpoints.latest(job, weights_only=True)
+    plain = without_adapters(config)
+    if start and not start.step and not config.teacher:
+        return StoredModel(plain, None, start)
+    is_new = start is not None and not start.step
+    latest = None if is_new else Checkpoints(config.model_path).latest(job, weights_only=True)
     if not config.teacher and latest and (latest.config.lora_rank or not latest.step):
         # A run that was loaded has its adapters merged, but its checkpoints have the base apart.
         return StoredModel(plain, None, latest.snapshot())
     if not latest or not latest.step:
-        return _teacher(config, job) or StoredModel(plain, None, initial_snapshot(plain, job))
+        return _named_model(plain, None, job)
     # After the project's folder is renamed, only the name as it was typed leads to the source.
     key = "teacher" if config.teacher else "init_from"
     own = getattr(config, key)
     for name in dict.fromkeys([own, latest.memory.get(AS_TYPED, {}).get(key) or own]):
         with contextlib.suppress(InputError):  # The source may be gone too.
-            named = plain.replace(**{key: name})
-            model = _teacher(named, job) or StoredModel(
-                plain, None, _first_weights(named, latest.tokenizer(), job)
-            )
+            model = _named_model(plain.replace(**{key: name}), latest.tokenizer(), job)
             if DIGEST in latest.memory and digest_of(model) == latest.memory[DIGEST]:
                 return model
     source = config.teacher or config.init_from or "the run's start"
@@ -138,16 +133,15 @@ def _from_source(config: Config, start: Snapshot | None, job: Job) -> StoredMode
     )
 
 
-def _teacher(config: Config, job: Job) -> StoredModel | None:
-    return open_model(config.teacher, job=job).merged() if config.teacher else None
-
-
-def _first_weights(config: Config, tokenizer: Tokenizer | None, job: Job) -> Snapshot:
+def _named_model(config: Config, tokenizer: Tokenizer | None, job: Job) -> StoredModel:
+    """The teacher, or else the weights that the run started from."""
+    if config.teacher:
+        return open_model(config.teacher, job=job).merged()
     try:  # An import has them as its step 0.
-        first = Checkpoint(Checkpoints(config.model_path).path(0))
-        source = StoredModel(first.config, first.tokenizer(), first.snapshot())
+        source = StoredModel.of(Checkpoint(Checkpoints(config.model_path).path(0)))
     except DamagedCheckpoint:
         if not config.init_from:
-            return initial_snapshot(config, job)
+            return StoredModel(config, None, initial_snapshot(config, job))
         source = open_model(config.init_from, job=job).merged()
-    return initial_snapshot(config, job, source.with_tokenizer(tokenizer) if tokenizer else source)
+    source = source.with_tokenizer(tokenizer) if tokenizer else source
+    return StoredModel(config, None, initial_snapshot(config, job, source))

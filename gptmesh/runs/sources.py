@@ -1,4 +1,4 @@
-"""Where weights come from: a run folder, a config that names one, or a Hugging Face model."""
+"""Opening a run, a config that names one, or a Hugging Face model; and importing it as a run."""
 
 import contextlib
 import dataclasses
@@ -21,6 +21,7 @@ from gptmesh.config import (
     read_config_values,
     resolve,
     shipped_configs,
+    write_run_config,
 )
 from gptmesh.errors import InputError, option
 from gptmesh.interop.formats import export
@@ -28,8 +29,9 @@ from gptmesh.model.adapters import merge_adapters, other_base_weight
 from gptmesh.model.initial import InitialWeights
 from gptmesh.model.new_rows import with_new_rows
 from gptmesh.model.stacking import stack_adapters
-from gptmesh.model.weights import Weights, weight_specs
-from gptmesh.runs.checkpoint import Checkpoint, Snapshot
+from gptmesh.model.weights import Weights, weight_specs, whole
+from gptmesh.publishing import publishing, require_empty
+from gptmesh.runs.checkpoint import TOKENIZER, Checkpoint, Snapshot, write_checkpoint
 from gptmesh.runs.checkpoints import Checkpoints
 from gptmesh.text_files import read_text
 from gptmesh.tokenizer import Tokenizer
@@ -37,6 +39,7 @@ from gptmesh.tokenizer.chat import with_chat_template
 from gptmesh.waiting import waiting
 
 logger = logging.getLogger(__name__)
+
 
 Step = int | str  # A number, "latest" or "best".
 SOURCE_STEP = "source_step"  # In a checkpoint's memory, if its source had adapters.
@@ -84,21 +87,16 @@ class StoredModel:
         return self if self.config.rounds_weights else self.merged()
 
     def export(self, kind: str, output: str, dtype: str = "float32") -> None:
-        weights, tokenizer = self.snapshot.weights, self._exported_tokenizer()
-        with waiting(f"Exporting to {output}"):
-            config = self.config
-            if kind == "peft":
-                config, weights = _on_first_base(config, self.snapshot)
-            export(kind, config, weights, tokenizer, output, dtype, self.step)
-
-    def _exported_tokenizer(self) -> Tokenizer | None:
-        """An `eos_id` or `n_ctx` that the user set replaces the stored one."""
-        tokenizer, config = self.tokenizer, self.config
+        config, weights, tokenizer = self.config, self.snapshot.weights, self.tokenizer
+        # An `eos_id` or `n_ctx` that the user set replaces the stored one.
         if tokenizer and config.eos_id not in (None, tokenizer.eos_id):
             tokenizer = Tokenizer.from_json(tokenizer.to_json(), config.eos_id, tokenizer.settings)
         if tokenizer and "n_ctx" in self.overridden and config.n_ctx != tokenizer.settings.context:
             tokenizer = tokenizer.with_context(0)
-        return tokenizer
+        with waiting(f"Exporting to {output}"):
+            if kind == "peft":
+                config, weights = _on_first_base(config, self.snapshot)
+            export(kind, config, weights, tokenizer, output, dtype, self.step)
 
 
 def _on_first_base(config: Config, snapshot: Snapshot) -> tuple[Config, Weights]:
@@ -143,13 +141,7 @@ def open_model(
         named = read_config_values(model, overrides).checkpoint
         if named and step not in ("latest", named):
             raise InputError(f"{model}: names a checkpoint already. Drop {option('step')}.")
-        kind, _, number = (named or "").partition("/step-")
-        if number:
-            checkpoint = Checkpoints(config.model_path, kind).open(
-                int(number), job, weights_only=True
-            )
-        else:
-            checkpoint = choose_checkpoint(config.model_path, named or step, job)
+        checkpoint = _choose_checkpoint(config.model_path, named, step, job)
         require_same_shape(config, checkpoint.config, checkpoint.folder)
         opened = StoredModel(config, checkpoint.tokenizer(), checkpoint.snapshot())
     else:
@@ -171,9 +163,16 @@ def run_config(model: str, overrides: Sequence[str]) -> Config:
     return resolve(dataclasses.replace(given, config_dir=stored.config_dir), stored.values, "load")
 
 
-def choose_checkpoint(model_path: str, step: Step, job: Job) -> Checkpoint:
+def _choose_checkpoint(model_path: str, named: str | None, step: Step, job: Job) -> Checkpoint:
     """Opens its weights. The optimizer's state is neither read nor checked."""
-    checkpoints, best = Checkpoints(model_path), Checkpoints(model_path, "best")
+    kind, _, number = (named or "").partition("/step-")
+    if number:
+        return Checkpoints(model_path, kind).open(int(number), job, weights_only=True)
+    checkpoints, best, step = (
+        Checkpoints(model_path),
+        Checkpoints(model_path, "best"),
+        named or step,
+    )
     if isinstance(step, int):
         only_in_best = best.is_finished(step) and not checkpoints.is_finished(step)
         return (best if only_in_best else checkpoints).open(step, job, weights_only=True)
@@ -273,3 +272,40 @@ def _open_hugging_face(name: str, overrides: Sequence[str], step: Step) -> Store
     config = resolve(ConfigValues(changes, frozenset(changes), name), pretrained.values, "load")
     require_same_shape(config, Config.from_dict(pretrained.values), name)
     return StoredModel(config, pretrained.tokenizer, Snapshot(pretrained.weights))
+
+
+def import_model(source: str, output: str, resume: bool, overrides: Sequence[str]) -> StoredModel:
+    """From a run, a Hugging Face model or PEFT's adapters."""
+    require_empty(output)
+    if resume or storage.exists(storage.join(source, "checkpoint")):
+        raise InputError(
+            f"{source}: a GPT-Neo checkpoint needs its config, and only such a checkpoint can be "
+            f"resumed. Add {option('config', 'FILE')}, or drop {option('resume', True)}."
+        )
+    model = open_model(source, overrides, job=ONE_PROCESS).merged()
+    return write_run(model, output, resume, () if is_ours(source) else overrides)
+
+
+def write_run(
+    model: StoredModel, output: str, resume: bool, overrides: Sequence[str]
+) -> StoredModel:
+    """With `resume`, the run keeps the model's optimizer state and step."""
+    if not resume:
+        model = dataclasses.replace(model, snapshot=Snapshot(model.snapshot.weights))
+    config, weights = model.config.replace(model_path=output), model.snapshot.weights
+    shapes = {name: spec.shape for name, spec in weight_specs(config).items()}
+    regions = {name: whole(shape) for name, shape in (weights.shapes if resume else shapes).items()}
+    with publishing(output, last="config.json") as draft:
+        write_checkpoint(
+            Checkpoints(draft).path(model.snapshot.step),
+            ((name, region, weights.read(name, region)) for name, region in regions.items()),
+            step=model.snapshot.step,
+            config=config,
+            tokenizer=model.tokenizer,
+        )
+        if model.tokenizer:
+            model.tokenizer.save(storage.join(draft, TOKENIZER))
+        write_run_config(draft, config)
+    if "model_path" in parse_overrides(overrides):
+        logger.warning('"model_path" has no effect: the run is written to %s.', output)
+    return model

@@ -4,9 +4,10 @@ import dataclasses
 import json
 import logging
 import os
+from collections.abc import Mapping
 from typing import Any
 
-from gptmesh.config import Config, ConfigValues
+from gptmesh.config import Config
 from gptmesh.config.keys.data import DataKeys
 from gptmesh.config.keys.model import ModelKeys
 from gptmesh.config.keys.optimizer import OptimizerKeys
@@ -14,7 +15,7 @@ from gptmesh.errors import InputError, option
 from gptmesh.objectives import objective_of
 from gptmesh.plan.search import PLANNED_KEYS
 from gptmesh.runs.checkpoint import Checkpoint
-from gptmesh.runs.links import lies_in
+from gptmesh.runs.folder import lies_in
 from gptmesh.runs.reference import AS_TYPED
 from gptmesh.tokenizer import Tokenizer, load_tokenizer
 
@@ -29,11 +30,6 @@ _DECIDE_THE_WEIGHTS = {
     *("eval_batch_size", "predict_batch_size", "remove_partial_sequences", "entmax_sampling"),
     "chat_template",  # The same file may have a new path.
 }
-
-
-def names_as_given(given: ConfigValues) -> dict[str, Any]:
-    """For a checkpoint's memory. Unlike the config's paths, they survive renaming the project."""
-    return {AS_TYPED: {key: given.values.get(key) for key in ("init_from", "teacher")}}
 
 
 def _is_the_same_name(checkpoint: Checkpoint, key: str, name: str) -> bool:
@@ -53,9 +49,9 @@ def require_same_start(checkpoint: Checkpoint, folder: str, init_from: str | Non
 
 
 def require_same_run(
-    config: Config, checkpoint: Checkpoint, teacher: str | None, tokenizer: Tokenizer | None
+    config: Config, checkpoint: Checkpoint, teacher: str | None, own: Tokenizer | None
 ) -> None:
-    """`teacher` is the name as the user gave it."""
+    """`teacher` is the name as the user gave it, and `own` is the run's tokenizer."""
     before = checkpoint.config
     same_teacher = _is_the_same_name(checkpoint, "teacher", teacher) if teacher else True
     has_reference = any(objective_of(x).reference for x in (before, config))
@@ -64,24 +60,15 @@ def require_same_run(
             f'{config.model_path}: was trained with another "objective" or "teacher". Set '
             'those again, or start another run with this one as "init_from".'
         )
-    _require_same_tokenizer(config, before, tokenizer)
-    _protect_frozen_base(config, before)
-
-
-def _require_same_tokenizer(config: Config, before: Config, own: Tokenizer | None) -> None:
-    """The key applies only to raw text. Another name for the same tokenizer is accepted."""
+    # The key applies only to raw text. Another name for the same tokenizer is accepted.
     spec = config.tokenizer
-    if config.datasets or config.init_from or own is None or spec == before.tokenizer:
-        return
-    if spec == "chars" or not load_tokenizer(spec).agrees_with(own):
+    is_renamed = spec != before.tokenizer and not (config.datasets or config.init_from)
+    if is_renamed and own and (spec == "chars" or not load_tokenizer(spec).agrees_with(own)):
         raise InputError(
             f'{config.model_path}: was trained with "tokenizer" {before.tokenizer}, not {spec}. '
             f"Set that again, or start afresh with {option('new', True)}."
         )
-
-
-def _protect_frozen_base(config: Config, before: Config) -> None:
-    """Checkpoints store LoRA's base weights as rounded, so a lossy type could not be undone."""
+    # Checkpoints store LoRA's base weights as rounded, so a lossy type could not be undone.
     if not config.lora_rank or config.weight_dtype == before.weight_dtype:
         return
     if config.rounds_weights:
@@ -94,21 +81,24 @@ def _protect_frozen_base(config: Config, before: Config) -> None:
         logger.warning("The base stays rounded to %s, as it was saved.", before.weight_dtype)
 
 
+def out_of_patience(config: Config, memory: Mapping[str, Any]) -> str | None:
+    """The reason to stop early, if there is one."""
+    misses = memory.get("early_stopping", {}).get("misses", 0)
+    if config.early_stopping_patience and misses >= config.early_stopping_patience:
+        return f"{config.best_metric} has not improved in {misses} evaluations"
+    return None
+
+
 def _changed_keys(config: Config, before: Config) -> list[str]:
     then, now = before.to_dict(), config.to_dict()
     return [key for key in now if now[key] != then[key] and key != "model_path"]
-
-
-def _reads_other_rows(config: Config, before: Config) -> bool:
-    repacked = config.pack_examples != before.pack_examples
-    return repacked or _data_order(config) != _data_order(before)
 
 
 def report_changes(config: Config, before: Config, has_other_data: bool) -> None:
     then, now = before.to_dict(), config.to_dict()
     for key in _changed_keys(config, before):
         logger.info("Changed: %s from %s to %s", key, *map(json.dumps, (then[key], now[key])))
-    if has_other_data or _reads_other_rows(config, before):
+    if has_other_data or _data_order(config) != _data_order(before):
         logger.warning("The data or its order has changed, so some text will repeat or be skipped.")
 
 
@@ -116,7 +106,7 @@ def refuse_idle_changes(config: Config, before: Config, has_other_data: bool, en
     """For a run that takes no more steps. `ending` says why not, and how to go on."""
     changed = [key for key in _changed_keys(config, before) if key not in _MAY_CHANGE]
     wanted = [f'the new "{key}"' for key in changed if key in _DECIDE_THE_WEIGHTS]
-    if not wanted and (has_other_data or _reads_other_rows(config, before)):
+    if not wanted and (has_other_data or _data_order(config) != _data_order(before)):
         wanted = ["the new data"]
     if wanted:
         raise InputError(
@@ -129,11 +119,11 @@ def refuse_idle_changes(config: Config, before: Config, has_other_data: bool, en
 
 def _data_order(config: Config) -> list[Any]:
     """All that decides the rows of each step, apart from the content of the data sets."""
-    refs = config.datasets
+    refs, rows = config.datasets, (config.train_batch_size, config.pack_examples)
     if config.reads_in_order:
         shuffled = config.seed if config.shuffle_input_filenames else None
-        return [config.train_batch_size, shuffled, [ref.mode == "chunks" for ref in refs]]
+        return [rows, shuffled, [ref.mode == "chunks" for ref in refs]]
     total = sum(ref.weight for ref in refs)
     shares = [round(ref.weight / total, 12) for ref in refs]
     mixture = "rotation" if config.dataset_mixing == "rotation" and len(refs) > 1 else shares
-    return [config.train_batch_size, config.seed, mixture, [(x.mode, x.stitch) for x in refs]]
+    return [rows, config.seed, mixture, [(x.mode, x.stitch) for x in refs]]

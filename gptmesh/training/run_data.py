@@ -17,7 +17,6 @@ from gptmesh.errors import InputError, option
 from gptmesh.model.new_rows import output_table, untrained_ids, with_closing_rows
 from gptmesh.runs.checkpoint import Checkpoint, Snapshot
 from gptmesh.runs.folder import (
-    has_datasets,
     has_own_validation,
     open_run_corpus,
     text_folder,
@@ -53,98 +52,85 @@ def open_run_data(
     resumed: Checkpoint | None,
 ) -> RunData:
     """Only preparing data adds tokens. A new run adopts them, and a resumed one has them."""
-    template, original = _chat_template(config, resumed), source
+    # A resumed run has its own copy of the template, whose file may be gone.
+    path, original = config.chat_template, source
+    is_new = not resumed or resumed.config.chat_template != path
+    template = read_text(path) if path and is_new else None
     reading = Reading.of(config, new_tokens=config.new_tokens)
-    if data:
+    folder, held_out = config.model_path, validation_folder(config.model_path)
+
+    def prepare_text(replace: bool) -> None:
+        fraction = 0.0 if eval_data else config.eval_fraction
+        if not replace and (eval_data or has_own_validation(folder)):
+            fraction = _share_held_out(config)
+        encoder = (original and original.tokenizer) or config.tokenizer
         recipe = Recipe(reading, template, adds_tokens=not resumed)
-        _prepare_text(job, config, source, data, recipe, bool(eval_data), bool(resumed))
+        prepare_once(data, text_folder(folder), encoder, fraction, recipe, replace=replace)
+        if replace and not eval_data:  # An earlier attempt may have had some.
+            discard_prepared(held_out)
+
+    def prepare_validation(replace: bool) -> None:
+        encoder = (source and source.tokenizer) or _tokenizer_of_data(config)
+        recipe = Recipe(reading, template, adds_tokens=False, to_score=True)
+        prepare_once(eval_data, held_out, encoder, 0.0, recipe, replace=replace)
+
+    if data:
+        _prepare_in_job(job, prepare_text, bool(resumed))
     if source:
-        source = _with_run_tokenizer(source, config, template, bool(resumed))
+        if own := source.tokenizer:
+            own = own if resumed else _with_tokens_of_data(own, config)
+            own = own if template is None else with_chat_template(own, template)
+            source = source.with_tokenizer(own)
         if original and config.n_vocab == original.config.n_vocab:
             config = config.replace(n_vocab=source.config.n_vocab)
         where = config.init_from or config.model_path
         require_same_shape(config, source.config, where, keys=["n_vocab"])
     if eval_data:
-        encoder = (source and source.tokenizer) or _tokenizer_of_data(config)
-        recipe = Recipe(reading, template, adds_tokens=False, to_score=True)
-        folder = validation_folder(config.model_path)
-        _prepare_in_job(
-            job,
-            lambda replace: prepare_once(eval_data, folder, encoder, 0.0, recipe, replace=replace),
-            bool(resumed),
-        )
+        _prepare_in_job(job, prepare_validation, bool(resumed))
     check_data_order(resumed.memory if resumed else {}, config)
     with job.chief_first():
         corpus = open_run_corpus(config)
     tokenizer = _settle_tokenizer(corpus, source)
     _require_new_tokens(config, tokenizer, bool(resumed))
-    rows = _Rows(set(), set())
+    trained: set[int] = set()
+    restarted: set[int] = set()
     if tokenizer:
         tokenizer = tokenizer if template is None else with_chat_template(tokenizer, template)
         tokenizer = corpus.with_own_template(tokenizer)
         corpus.require_variables(config.chat_template_kwargs.to_json())
     if tokenizer and not resumed:
         in_text = bool(tokenizer.has_chat_template and config.special_tokens_in_text)
-        rows = _choose_rows(config, tokenizer, original, corpus.uses_template or in_text)
+        uses_template = corpus.uses_template or in_text
+        trained, restarted = _choose_rows(config, tokenizer, original, uses_template)
     trains_rows = config.lora_rank and not config.train_embeddings
     settled = config.replace(
         n_vocab=config.n_vocab or corpus.n_vocab,
         eos_id=corpus.eos_id,
-        lora_token_ids=[*config.lora_token_ids, *(rows.trained if trains_rows else ())],
+        lora_token_ids=[*config.lora_token_ids, *(trained if trains_rows else ())],
         # Left on for examples alone, it would make an export cut their turns apart.
         mask_documents=config.mask_documents and corpus.has_text,
         train_steps=corpus.steps_for(config.train_epochs)
         if config.train_epochs
         else config.train_steps,
     )
-    note = _note_on_tokens(settled, tokenizer, original, rows) if tokenizer and not resumed else ""
-    source = source and _with_restarted_rows(source, rows.restarted)
+    note = ""
+    if tokenizer and not resumed:
+        note = _note_on_tokens(settled, tokenizer, original, restarted)
+    if restarted and source and source.tokenizer:
+        merged = source.merged()
+        weights = with_closing_rows(merged.snapshot.weights, restarted, source.tokenizer.eos_id)
+        source = StoredModel(merged.config, merged.tokenizer, Snapshot(weights))
     return RunData(settled, corpus, tokenizer, source, note)
 
 
-def _chat_template(config: Config, resumed: Checkpoint | None) -> str | None:
-    """The text of the key's file. A resumed run has its own copy, and the file may be gone."""
-    if config.chat_template is None:
-        return None
-    if resumed and resumed.config.chat_template == config.chat_template:
-        return None
-    return read_text(config.chat_template)
-
-
-def _prepare_text(
-    job: Job,
-    config: Config,
-    source: StoredModel | None,
-    data: Sequence[Source],
-    recipe: Recipe,
-    has_eval_data: bool,
-    resumes: bool,
-) -> None:
-    folder, tokenizer = config.model_path, (source and source.tokenizer) or config.tokenizer
-
-    def prepare(replace: bool) -> None:
-        fraction = 0.0 if has_eval_data else config.eval_fraction
-        if not replace and (has_eval_data or has_own_validation(folder)):
-            fraction = _share_held_out(config)
-        prepare_once(data, text_folder(folder), tokenizer, fraction, recipe, replace=replace)
-        if replace and not has_eval_data:  # An earlier attempt may have had some.
-            discard_prepared(validation_folder(folder))
-
-    _prepare_in_job(job, prepare, resumes)
-
-
-def _prepare_in_job(job: Job, prepare: Callable[[bool], object], resumes: bool) -> None:
+def _prepare_in_job(job: Job, prepare: Callable[[bool], None], resumes: bool) -> None:
     """The chief prepares the files, and the other ranks check theirs against the result.
 
     `prepare` is told whether it may replace what was prepared from other files.
     """
-
-    def as_chief() -> None:
-        prepare(not resumes)
-
     differs = False
     with waiting("Checking the text" if resumes else "Preparing the text"):
-        job.from_chief("the text", as_chief)
+        job.from_chief("the text", lambda: prepare(not resumes))
         if not job.is_chief:
             try:
                 prepare(False)
@@ -163,9 +149,9 @@ def _share_held_out(config: Config) -> float:
 
 
 def _tokenizer_of_data(config: Config) -> Tokenizer:
-    if not has_datasets(config):
+    if not (config := with_own_text(config)).datasets:
         raise InputError(f'there is no data. Give text with {option("data")}, or set "datasets".')
-    datasets = find_datasets(with_own_text(config), need_train=False)
+    datasets = find_datasets(config, need_train=False)
     if tokenizer := Vocabulary(datasets, config.n_vocab, config.eos_id).tokenizer:
         return tokenizer
     raise InputError(
@@ -191,18 +177,6 @@ def _settle_tokenizer(corpus: Corpus, source: StoredModel | None) -> Tokenizer |
             *(of_data.n_vocab, own.n_vocab),
         )
     return own or of_data
-
-
-def _with_run_tokenizer(
-    source: StoredModel, config: Config, template: str | None, resumes: bool
-) -> StoredModel:
-    if (tokenizer := source.tokenizer) is None:
-        return source
-    if not resumes:
-        tokenizer = _with_tokens_of_data(tokenizer, config)
-    if template is not None:
-        tokenizer = with_chat_template(tokenizer, template)
-    return source.with_tokenizer(tokenizer)
 
 
 def _with_tokens_of_data(own: Tokenizer, config: Config) -> Tokenizer:
@@ -245,23 +219,19 @@ def _named_ids(config: Config, tokenizer: Tokenizer) -> set[int]:
     return {i for i, x in tokenizer.added_tokens().items() if x.content in config.new_tokens}
 
 
-class _Rows(NamedTuple):
-    """Ids of rows in the token tables."""
-
-    trained: set[int]  # Beside adapters.
-    restarted: set[int]  # Closing tokens that the source has, and never learned to write.
-
-
 def _choose_rows(
     config: Config, tokenizer: Tokenizer, source: StoredModel | None, uses_template: bool
-) -> _Rows:
-    """Trains new tokens, and all the template's markers if the model has not learned one."""
+) -> tuple[set[int], set[int]]:
+    """The ids to train beside adapters, and the closing tokens that were never learned.
+
+    New tokens are trained, and all the template's markers if the model has not learned one.
+    """
     ids = _named_ids(config, tokenizer)
     if source is None or (own := source.tokenizer) is None:
-        return _Rows(ids, set())
+        return ids, set()
     ids.update(range(own.n_vocab, tokenizer.n_vocab))
     if not uses_template or not (markers := marker_ids(tokenizer)):
-        return _Rows(ids, set())
+        return ids, set()
     weights, held = source.merged().snapshot.weights, {i for i in markers if i < own.n_vocab}
     # Of the markers, a model predicts only the closing ones, so only their output rows matter.
     closing = held.intersection(ChatTemplate.of(tokenizer).closing_ids)
@@ -271,19 +241,11 @@ def _choose_rows(
     of_any_text = {own.bos_id, own.eos_id}
     if unlearned := twins | restarted | (markers - marker_ids(own) - of_any_text):
         ids |= unlearned | (marker_ids(tokenizer, everywhere=True) - of_any_text)
-    return _Rows(ids, restarted)
-
-
-def _with_restarted_rows(source: StoredModel, ids: set[int]) -> StoredModel:
-    if not ids or source.tokenizer is None:
-        return source
-    merged = source.merged()
-    weights = with_closing_rows(merged.snapshot.weights, ids, source.tokenizer.eos_id)
-    return StoredModel(merged.config, merged.tokenizer, Snapshot(weights))
+    return ids, restarted
 
 
 def _note_on_tokens(
-    config: Config, tokenizer: Tokenizer, source: StoredModel | None, rows: _Rows
+    config: Config, tokenizer: Tokenizer, source: StoredModel | None, restarted: set[int]
 ) -> str:
     def spelled(ids: Iterable[int]) -> str:
         words = [tokenizer.decode([i]) or f"id {i}" for i in sorted(ids)]
@@ -298,8 +260,8 @@ def _note_on_tokens(
         new |= marker_ids(tokenizer) - {tokenizer.eos_id} if config.chat_template else set()
     if new:
         parts.append(f"New tokens: {spelled(new)}.")
-    if rows.restarted:
-        parts.append(f"{spelled(rows.restarted)} was never trained, and starts as end-of-text.")
+    if restarted:
+        parts.append(f"{spelled(restarted)} was never trained, and starts as end-of-text.")
     if config.lora_rank and config.train_embeddings:
         parts.append("The whole token tables are trained beside the adapters.")
     elif config.lora_rank and config.lora_token_ids:

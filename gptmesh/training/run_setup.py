@@ -1,21 +1,12 @@
 """All that is settled and checked before training: config, data, tokenizer and starting point."""
 
 import dataclasses
-import logging
 import os
 from collections.abc import Sequence
 
-from gptmesh import ownership, storage
+from gptmesh import storage
 from gptmesh.cluster.job import Job
-from gptmesh.config import (
-    SHAPE_KEYS,
-    Config,
-    ConfigValues,
-    is_run_folder,
-    load_config,
-    resolve,
-    write_run_config,
-)
+from gptmesh.config import SHAPE_KEYS, Config, ConfigValues, is_run_folder, load_config, resolve
 from gptmesh.config.keys.data import RAW_DATA, TEXT_TO_ENCODE, TEXT_TO_SPLIT
 from gptmesh.config.keys.mesh import OWN_LAYOUT, OWN_MESH
 from gptmesh.config.keys.model import TEXT_DOCUMENTS
@@ -28,13 +19,11 @@ from gptmesh.data.readers.containers import Source
 from gptmesh.errors import InputError
 from gptmesh.objectives import needs_second_model, placed_beside
 from gptmesh.plan.mesh_choice import Auto, check_machine, fit_for_training
-from gptmesh.plan.search import PLANNED_KEYS
-from gptmesh.runs.checkpoint import TOKENIZER, Checkpoint, Snapshot
+from gptmesh.runs.checkpoint import Snapshot
 from gptmesh.runs.checkpoints import Checkpoints
-from gptmesh.runs.job import described, has_devices_for, require_same_weights
-from gptmesh.runs.links import lies_in
-from gptmesh.runs.plan_inputs import matrices_fit_bfloat16, sources_of_run
-from gptmesh.runs.reference import keep_reference, open_teacher
+from gptmesh.runs.folder import lies_in
+from gptmesh.runs.job import described, matrices_fit_bfloat16, require_same_weights, sources_of_run
+from gptmesh.runs.reference import AS_TYPED, open_teacher
 from gptmesh.runs.sources import (
     SOURCE_STEP,
     StoredModel,
@@ -45,10 +34,8 @@ from gptmesh.runs.sources import (
 from gptmesh.tokenizer import Tokenizer
 from gptmesh.tokenizer.loading import BUILT_IN_TOKENIZERS
 from gptmesh.training import resuming
-from gptmesh.training.run_data import RunData, open_run_data
+from gptmesh.training.run_data import open_run_data
 from gptmesh.waiting import waiting
-
-logger = logging.getLogger(__name__)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -61,26 +48,7 @@ class Run:
     has_other_data: bool  # Its data differs from that of the checkpoint it resumes from.
     resumed_config: Config | None  # What the checkpoint that it resumes from was trained with.
     notes: Sequence[str]  # Warnings. They wait, so that a refused run prints only its error.
-    note_on_tokens: str = ""
-
-    @property
-    def takes_samples(self) -> bool:
-        return self.config.asks_for_samples and not _why_no_samples(self.config, self.tokenizer)
-
-    def write_description(self) -> None:
-        """The chief writes the config, tokenizer and reference model. The other ranks wait."""
-        self.job.from_chief("the description", self._write_description)
-        if self.note_on_tokens:
-            logger.info("%s", self.note_on_tokens)
-
-    def _write_description(self) -> None:
-        folder = self.config.model_path
-        if not self.start.step:  # It may be from an attempt with other settings.
-            ownership.remove_within(Checkpoints(folder, "best").folder, ownership.CHECKPOINTS)
-        keep_reference(self.config, self.start)
-        write_run_config(folder, self.config)
-        if self.tokenizer:
-            self.tokenizer.save(storage.join(folder, TOKENIZER))
+    note_on_tokens: str
 
 
 @waiting("Setting up the run")
@@ -98,8 +66,9 @@ def set_up(
     # An import's checkpoint is at step 0, and is fine-tuned like any other source of weights.
     resumed = checkpoint if checkpoint and checkpoint.step else None
     init_from = given.values.get("init_from", earlier.init_from if earlier else None)
+    teacher = given.values.get("teacher")
     if not resumed:
-        _require_sources_to_last(folder, init_from, given.values.get("teacher"))
+        _require_sources_to_last(folder, init_from, teacher)
     if checkpoint:
         resuming.require_same_start(checkpoint, folder, init_from)
         source = StoredModel.of(checkpoint)
@@ -113,32 +82,31 @@ def set_up(
         if given.values.get("datasets"):
             used = "the text that was given" if data else "the text that the run began with"
             notes.append(f'Training on {used}. "datasets" is not used.')
-    asked = _asked_config(
-        job, dataclasses.replace(given, values=given.values | keys), source, bool(resumed)
-    )
+    asked = _asked_config(given.with_values(keys), source, bool(resumed))
     if asked.mesh_shape is not None and auto != "mesh":
         check_machine(asked)
-    counts = {
-        "the number of data files": len(data),
-        "the number of validation files": len(eval_data),
-    }
-    job.require_same("the config", described(asked) | counts)
+    files = {"their numbers of data and validation files": [len(data), len(eval_data)]}
+    job.require_same("the config", described(asked) | files)
     require_same_weights(source, job)
 
     opened = open_run_data(job, asked, source, data, eval_data, resumed)
-    config, corpus, tokenizer = (
-        _placed(job, given, opened, resumed, auto),
-        opened.corpus,
-        opened.tokenizer,
-    )
+    config, corpus, tokenizer, grown, note = opened
+    if resumed:
+        resuming.require_same_run(config, resumed, teacher, tokenizer)
+        config = config.replace(teacher=resumed.config.teacher)
+    sources = sources_of_run(config) if resumed else _sources(config, grown, tokenizer, job)
+    with waiting("Fitting the model to the machine"):
+        config = fit_for_training(config.replace(sources=sources), auto)
+    if sources.teacher:
+        placed_beside(sources.teacher, config)  # Refuses a layout that cannot split the teacher.
     job.require_same("the data", {"their data": corpus.fingerprint} | described(config))
-    start = (
-        resumed.snapshot()
-        if resumed
-        else initial_snapshot(config, job, opened.source and opened.source.merged())
-    )
+
+    merged = grown.merged() if grown and not resumed else None
+    start = resumed.snapshot() if resumed else initial_snapshot(config, job, merged)
     other_data = start.memory.get("data", corpus.fingerprint) != corpus.fingerprint
-    memory = {**resuming.names_as_given(given), **start.memory, **corpus.memory}
+    # Unlike the config's paths, the names as they were typed survive renaming the project.
+    as_typed = {key: given.values.get(key) for key in ("init_from", "teacher")}
+    memory = {AS_TYPED: as_typed, **start.memory, **corpus.memory}
     if source and source.config.lora_rank and not resumed:
         memory[SOURCE_STEP] = source.snapshot.step
     start = dataclasses.replace(start, memory=memory)
@@ -154,47 +122,27 @@ def set_up(
         OWN_LAYOUT: given.values.get("layout") in (None, config.layout),
     }
     notes += keys_without_effect(given, config, [need for need in is_met if not is_met[need]])
-    if config.asks_for_samples and (reason := _why_no_samples(config, tokenizer)):
-        notes.append(f"No samples are taken: {reason}.")
+    if config.asks_for_samples and config.mlm_training:
+        notes.append('No samples are taken: a model with "mlm_training" cannot generate text.')
+    elif config.asks_for_samples and not tokenizer:
+        notes.append("No samples are taken: the data names no tokenizer.")
     before = resumed.config if resumed else None
-    return Run(
-        job, config, corpus, tokenizer, start, other_data, before, notes, opened.note_on_tokens
-    )
+    return Run(job, config, corpus, tokenizer, start, other_data, before, notes, note)
 
 
-def _asked_config(
-    job: Job, given: ConfigValues, source: StoredModel | None, resumes: bool
-) -> Config:
+def _asked_config(given: ConfigValues, source: StoredModel | None, resumes: bool) -> Config:
     """The config before the data and the machine have decided their keys."""
     if source is None:
         return _with_absolute_paths(given.build(), None)
     stored = source.config
     if resumes:
-        # The same mesh gives the same bits.
-        keeps_mesh = "mesh_shape" not in given.values and has_devices_for(stored, job)
-        config = resolve(given, vars(stored), "resume", PLANNED_KEYS if keeps_mesh else ())
+        config = resolve(given, vars(stored), "resume")
         require_same_shape(config, stored, config.model_path, resuming=True)
     else:
         config = resolve(given, vars(stored), "fine-tune")
         keys = [key for key in SHAPE_KEYS if key != "n_vocab"]  # New tokens may raise it.
         require_same_shape(config, stored, config.init_from or config.model_path, keys=keys)
     return _with_absolute_paths(config, stored if resumes else None)
-
-
-def _placed(
-    job: Job, given: ConfigValues, opened: RunData, resumed: Checkpoint | None, auto: Auto | None
-) -> Config:
-    """The config with a mesh that holds the run's models."""
-    config, _, tokenizer, source, _ = opened
-    if resumed:
-        resuming.require_same_run(config, resumed, given.values.get("teacher"), tokenizer)
-        config = config.replace(teacher=resumed.config.teacher)
-    sources = sources_of_run(config) if resumed else _sources(config, source, tokenizer, job)
-    with waiting("Fitting the model to the machine"):
-        config = fit_for_training(config.replace(sources=sources), auto)
-    if sources.teacher:
-        placed_beside(sources.teacher, config)
-    return config
 
 
 def _require_sources_to_last(folder: str, *sources: str | None) -> None:
@@ -238,9 +186,3 @@ def _with_absolute_paths(config: Config, resumed: Config | None) -> Config:
         chat_template=_absolute(config.chat_template, resumed.chat_template if resumed else None),
         teacher=_absolute(config.teacher, resumed.teacher if resumed else None),
     )
-
-
-def _why_no_samples(config: Config, tokenizer: Tokenizer | None) -> str | None:
-    if config.mlm_training:
-        return 'a model with "mlm_training" cannot generate text'
-    return None if tokenizer else "the data names no tokenizer"

@@ -8,7 +8,7 @@ import pytest
 from tensorboard.backend.event_processing import plugin_event_accumulator as loader
 
 from gptmesh import storage
-from gptmesh.runs.events import EventWriter
+from gptmesh.runs.journal import EventWriter
 from gptmesh.runtime import tf
 
 
@@ -23,16 +23,13 @@ def log(folder, resumed_step, losses):
     writer = EventWriter(str(folder), resumed_step)
     for step, loss in losses.items():
         writer.scalars(step, {"loss": loss, "lr": 0.5})
-    writer.close()
 
 
-def test_flushed_scalars_can_be_read_while_the_run_goes_on(tmp_path):
+def test_scalars_can_be_read_while_the_run_goes_on(tmp_path):
     writer = EventWriter(str(tmp_path / "new"), 0)
     writer.scalars(10, {"loss": 2.5, "grad_norm": None})
-    writer.flush()
     assert load(tmp_path / "new", "loss", "scalars") == [(10, 2.5)]
     assert math.isnan(load(tmp_path / "new", "grad_norm", "scalars")[0][1])
-    writer.close()
 
 
 @pytest.mark.parametrize("restart_time", [2_000_000_000, 1_900_000_000])
@@ -52,7 +49,6 @@ def test_text_is_shown_as_text(tmp_path):
     text = "\n# é *a* &amp;\n\n```\n\t</code></pre><img src=x>\n```\n![b](c) <b>d</b>"
     writer = EventWriter(str(tmp_path), 0)
     writer.text(3, "sample", text)
-    writer.close()
     ((step, stored),) = load(tmp_path, "sample", "text")
     shown = ElementTree.fromstring(text_array_to_html(stored, enable_markdown=True))
     assert [element.tag for element in shown.iter()] == ["pre", "code"]
@@ -76,7 +72,6 @@ def test_a_write_that_fails_is_an_os_error_that_names_the_file(tmp_path):
     try:
         with pytest.raises(OSError, match="too large") as raised:
             writer.text(1, "sample", "x" * (2 << 20))
-            writer.flush()
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
     assert raised.value.filename == str(next(tmp_path.iterdir()))
@@ -87,12 +82,11 @@ def test_writing_needs_neither_tensorboard_nor_eager_execution(tmp_path):
     script = """
 import sys
 sys.modules["tensorboard"] = None
-from gptmesh.runs.events import EventWriter
+from gptmesh.runs.journal import EventWriter
 from gptmesh.runtime import tf
 writer = EventWriter(sys.argv[1], 0)
 writer.scalars(1, {"loss": 2.0})
 writer.text(1, "sample", "text")
-writer.close()
 tf.config.threading.set_inter_op_parallelism_threads(7)  # Refused once eager execution starts.
 """
     subprocess.run([sys.executable, "-c", script, str(tmp_path)], check=True)

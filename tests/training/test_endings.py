@@ -142,14 +142,14 @@ def test_a_hook_that_fails_in_one_process_has_the_whole_job_save(tmp_path):
 
 
 def test_logs_that_cannot_be_written_get_one_warning_each(tmp_path, monkeypatch, caplog):
-    from gptmesh.runs.events import EventWriter
+    from gptmesh.runs.journal import EventWriter
 
-    def full(_):
+    def full(*_, **__):
         raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
     def spoil(state):
         if state.step == 1:
-            monkeypatch.setattr(EventWriter, "flush", full)
+            monkeypatch.setattr(EventWriter, "_write", full)
             os.remove(tmp_path / "run/metrics.jsonl")
             for name in ("metrics.jsonl", "samples.jsonl"):
                 (tmp_path / "run" / name).mkdir()

@@ -13,9 +13,8 @@ from gptmesh.estimator.hooks.replicas import require_equal_replicas
 from gptmesh.estimator.hooks.state import TrainState
 from gptmesh.mesh.variables import VariableStore
 from gptmesh.runs.checkpoint import Piece, clear_checkpoint, write_checkpoint
-from gptmesh.runs.checkpoints import Checkpoints
+from gptmesh.runs.checkpoints import Checkpoints, FrozenBase
 from gptmesh.runs.folder import require_usable
-from gptmesh.runs.frozen_base import FrozenBase
 
 _MEMORY_SHARE = 0.7  # A copy must leave room for the next step's activations.
 

@@ -1,9 +1,9 @@
-"""Evaluating and sampling during training, and keeping the best weights."""
+"""Evaluating and sampling during training, keeping the best weights and stopping early."""
 
 import itertools
 import logging
 import math
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Mapping
 
 from gptmesh.config import Config
 from gptmesh.data import Corpus
@@ -12,9 +12,10 @@ from gptmesh.estimator.hooks.replicas import require_equal_replicas
 from gptmesh.estimator.hooks.state import TrainState
 from gptmesh.eval.metrics import headline
 from gptmesh.language_model import LanguageModel
-from gptmesh.runs.best import BestKeeper
-from gptmesh.runs.checkpoints import Checkpoints
+from gptmesh.runs.checkpoints import BestKeeper, Checkpoints, basis, chosen_metric, improves
 from gptmesh.runs.journal import Journal
+from gptmesh.training.resuming import out_of_patience
+from gptmesh.training.run_setup import Run
 
 logger = logging.getLogger(__name__)
 
@@ -45,19 +46,22 @@ def extra_evaluation_steps(config: Config, corpus: Corpus) -> set[int]:
     return {start + x for start in range(0, total, span) for x in offsets if start + x < total}
 
 
+def _period(config: Config, steps: int | None, seconds: float | None) -> Every:
+    """A hook's own or, if it has none, that of the checkpoints."""
+    if steps or seconds:
+        return Every(steps, seconds)
+    return Every(config.steps_per_checkpoint, config.checkpoint_every_secs)
+
+
 class EvaluationHook(PeriodicHook):
     def __init__(
-        self,
-        every: Every,
-        extra_steps: Collection[int],
-        evaluate: Callable[[], dict[str, float]],
-        journal: Journal,
-        best: BestKeeper,
+        self, run: Run, evaluate: Callable[[], dict[str, float]], journal: Journal
     ) -> None:
-        super().__init__(every)
-        self._extra_steps, self._evaluate = extra_steps, evaluate
-        self._journal, self._best = journal, best
-        self.is_extra = False  # Whether this step was evaluated only because the run is short.
+        config = run.config
+        super().__init__(_period(config, config.eval_every, config.eval_every_secs))
+        self._extra_steps = extra_evaluation_steps(config, run.corpus)
+        self._evaluate, self._journal = evaluate, journal
+        self._best = BestKeeper(config, run.tokenizer, run.job)
 
     def before_training(self, state: TrainState) -> None:
         """A fine-tune's start is the best until a step beats it. It uses up no patience."""
@@ -69,8 +73,10 @@ class EvaluationHook(PeriodicHook):
 
     def after_step(self, state: TrainState) -> None:
         super().after_step(state)
-        self.is_extra = state.step in self._extra_steps and self._acted_at != state.step
-        if self.is_extra:  # The period's clock runs on.
+        if state.evaluation and state.config.early_stopping_patience:
+            _count_patience(state, state.evaluation)
+        # An extra evaluation uses up no patience, and the period's clock runs on.
+        if state.step in self._extra_steps and self._acted_at != state.step:
             self._acted_at = state.step
             with paused(state):
                 self.act(state)
@@ -87,11 +93,24 @@ class EvaluationHook(PeriodicHook):
         return metrics
 
 
+def _count_patience(state: TrainState, metrics: Mapping[str, float]) -> None:
+    config, value = state.config, chosen_metric(state.config, metrics)
+    record = state.memory.setdefault("early_stopping", {})
+    if record.get("basis") != basis(config, metrics):
+        record.update(basis=basis(config, metrics), best=None, misses=0)
+    if improves(config, value, record["best"], by=config.early_stopping_min_delta):
+        record.update(best=value, misses=0)
+    else:
+        record["misses"] += 1
+    if reason := out_of_patience(config, state.memory):
+        state.request_stop(reason)
+
+
 class SampleHook(PeriodicHook):
-    def __init__(self, every: Every, model: LanguageModel, journal: Journal) -> None:
-        super().__init__(every)
+    def __init__(self, config: Config, model: LanguageModel, journal: Journal) -> None:
+        super().__init__(_period(config, config.sample_every, config.sample_every_secs))
         self._model, self._journal = model, journal
-        model.tokenizer.encode_batch(model.config.sample_prompts)  # Refuses a bad one at once.
+        model.tokenizer.encode_batch(config.sample_prompts)  # Refuses a bad one at once.
 
     def act(self, state: TrainState) -> None:
         config = state.config

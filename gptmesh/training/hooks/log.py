@@ -1,19 +1,24 @@
-"""The training lines of `metrics.jsonl`, and the progress that is shown on stderr."""
+"""Hooks that report on training: its metrics and progress, a jump in its rate, and a profile."""
 
+import collections
+import contextlib
 import json
 import logging
 import math
+import re
 import sys
 import time
-from collections.abc import Callable, Mapping
-from typing import NamedTuple
+from collections.abc import Mapping
+from typing import Any
 
 from tqdm import tqdm
 
+from gptmesh import ownership, storage
 from gptmesh.cluster.machine import memory_in_use
 from gptmesh.config import Config
 from gptmesh.estimator.hooks.base import Every, Hook, PeriodicHook
 from gptmesh.estimator.hooks.state import TrainState
+from gptmesh.objectives import objective_of
 from gptmesh.optim.schedule import rate_share
 from gptmesh.plan.layer_costs import flops_per_token
 from gptmesh.runs.journal import Journal
@@ -22,46 +27,53 @@ from gptmesh.training.notebook import is_showing_messages
 
 logger = logging.getLogger(__name__)
 
+
 _SCHEDULE_KEYS = ("warmup_steps", "lr_decay", "lr_decay_end", "lr_decay_share", "lr_final_share")
+_WARM_UP_STEPS, _TRACED_STEPS, _ROWS_SHOWN = 2, 3, 15
 
 
-class _Mark(NamedTuple):
-    step: int
-    seconds_training: float
-    seconds_waiting: float
-
-    @classmethod
-    def of(cls, state: TrainState) -> "_Mark":
-        return cls(state.step, time.perf_counter() - state.seconds_paused, state.seconds_waiting)
+def _mark(state: TrainState) -> tuple[int, float, float]:
+    """The step, and clocks of the seconds spent training and waiting for data."""
+    return state.step, time.perf_counter() - state.seconds_paused, state.seconds_waiting
 
 
 class LogHook(PeriodicHook):
-    """Logs the step's loss, rate and norms, and the speed and shares since the previous line."""
+    """Logs the step's loss, rate and norms, and the speed and shares since the previous line.
 
-    def __init__(
-        self,
-        every: Every,
-        journal: Journal,
-        show: Callable[[TrainState, Mapping[str, float]], None],
-    ) -> None:
-        super().__init__(every)
-        self._journal, self._show = journal, show
+    It shows them in a progress bar on a terminal or in a notebook, and as lines anywhere else.
+    """
+
+    def __init__(self, config: Config, journal: Journal, cleanup: contextlib.ExitStack) -> None:
+        super().__init__(Every(config.log_every, config.log_every_secs))
+        self._journal, self._cleanup = journal, cleanup
+        self._flops_per_token = flops_per_token(config)
 
     def before_training(self, state: TrainState) -> None:
-        self._flops_per_token = flops_per_token(state.config)
-        self._mark, self._first_step = _Mark.of(state), state.step + 1
+        self._mark, self._first_step = _mark(state), state.step + 1
+        in_cell = is_showing_messages()
+        self._bar = tqdm(
+            initial=state.step,
+            total=state.config.train_steps,
+            bar_format="{n_fmt}/{total_fmt} |{bar}| {remaining} left{postfix}",
+            file=sys.stdout if in_cell else sys.stderr,  # A cell shows stderr as an error.
+            dynamic_ncols=not in_cell,
+            disable=(False if in_cell else None) if state.job.is_chief else True,
+            leave=False,
+        )
+        self._cleanup.callback(self._bar.close)
 
     def after_step(self, state: TrainState) -> None:
         counts = state.memory.setdefault("clipping", {"steps": 0, "clipped": 0})
         counts["steps"] += 1
         counts["clipped"] += int(state.figures["clipped"])
         super().after_step(state)
+        self._bar.update()
         if state.step == self._first_step:  # It includes compiling, so it is not timed.
-            self._mark = _Mark.of(state)
+            self._mark = _mark(state)
 
     def act(self, state: TrainState) -> None:
         config, counts, norms = state.config, state.memory.pop("clipping"), state.weight_norms()
-        before, self._mark = self._mark, _Mark.of(state)
+        before, self._mark = self._mark, _mark(state)
         steps, seconds, waiting = (now - then for now, then in zip(self._mark, before, strict=True))
         if not steps:
             seconds = math.nan
@@ -81,48 +93,21 @@ class LogHook(PeriodicHook):
         self._journal.metrics(state.step, "train", line)
         self._show(state, line)
 
-
-class Progress(Hook):
-    """A progress bar on a terminal or in a notebook, and plain lines anywhere else."""
-
-    _bar: tqdm | None = None
-
-    def before_training(self, state: TrainState) -> None:
-        in_cell = is_showing_messages()
-        self._bar = tqdm(
-            initial=state.step,
-            total=state.config.train_steps,
-            bar_format="{n_fmt}/{total_fmt} |{bar}| {remaining} left{postfix}",
-            file=sys.stdout if in_cell else sys.stderr,  # A cell shows stderr as an error.
-            dynamic_ncols=not in_cell,
-            disable=(False if in_cell else None) if state.job.is_chief else True,
-            leave=False,
-        )
-
-    def after_step(self, state: TrainState) -> None:
-        assert self._bar is not None
-        self._bar.update()
-
-    def show(self, state: TrainState, line: Mapping[str, float]) -> None:
+    def _show(self, state: TrainState, line: Mapping[str, float]) -> None:
         config, speed = state.config, line["tokens_per_second"]
         text = (
             f"loss {line['loss']:.4f}, lr {line['lr']:.3g}, {speed:,.0f} tokens/s, "
             f"{line['flops_per_second'] / 1e9:,.0f} GFLOP/s, "
             f"data wait {line['data_wait_share']:.0%}"
         )
-        if "reward_margin" in line:
-            text += f", reward margin {line['reward_margin']:.3f}"
-            text += f", reward accuracy {line['reward_accuracy']:.0%}"
-        if self._bar is not None and not self._bar.disable:
+        for name in objective_of(config).metrics:
+            text += "" if name == "loss" else f", {name.replace('_', ' ')} {line[name]:.3f}"
+        if not self._bar.disable:
             self._bar.set_postfix_str(text, refresh=False)
             return
         seconds = (config.train_steps - state.step) * config.train_batch_size * config.n_ctx / speed
         left = tqdm.format_interval(seconds) if math.isfinite(seconds) else "?"
         logger.info("step %d/%d: %s, %s left", state.step, config.train_steps, text, left)
-
-    def close(self) -> None:
-        if self._bar is not None:
-            self._bar.close()
 
 
 class RateJumpHook(Hook):
@@ -152,3 +137,61 @@ class RateJumpHook(Hook):
                 *(" of Muon" if peak == "muon_lr" else "", old, new, state.step + 1),
                 " and ".join(f'"{key}" to {json.dumps(value)}' for key, value in undo.items()),
             )
+
+
+class ProfileHook(Hook):
+    """Writes `profile.json` in the run folder, for Perfetto or chrome://tracing."""
+
+    def before_training(self, state: TrainState) -> None:
+        last = min(state.step + _WARM_UP_STEPS + _TRACED_STEPS, state.config.train_steps)
+        self._steps = range(max(state.step, last - _TRACED_STEPS) + 1, last + 1)
+        self._events: list[dict[str, Any]] = []
+
+    def before_run(self, run_context: Any) -> Any:
+        request = super().before_run(run_context)
+        if self._state.step + 1 not in self._steps:
+            return request
+        # A server's session reports nothing for less than a full trace.
+        options = tf.compat.v1.RunOptions(
+            trace_level="FULL_TRACE" if self._state.job.server else "SOFTWARE_TRACE"
+        )
+        return tf.compat.v1.train.SessionRunArgs(request.fetches, options=options)
+
+    def after_run(self, run_context: Any, run_values: Any) -> None:
+        for number, device in enumerate(run_values.run_metadata.step_stats.dev_stats):
+            self._events += [_event(node, number) for node in device.node_stats if _computes(node)]
+        super().after_run(run_context, run_values)
+
+    def after_step(self, state: TrainState) -> None:
+        if state.step != self._steps[-1]:
+            return
+        path = storage.join(state.config.model_path, "profile.json")
+        trace = storage.json_bytes({"traceEvents": self._events})
+        ownership.replace(path, trace, ownership.PROFILE)
+        costs: collections.Counter[str] = collections.Counter()
+        for event in self._events:
+            costs[event["name"]] += event["dur"]
+        rows = [
+            f"  {cost / costs.total():6.1%} {cost / len(self._steps) / 1e3:10.2f} ms  {name}"
+            for name, cost in costs.most_common(_ROWS_SHOWN)
+        ]
+        logger.info("Costliest operations, per step and over all devices:\n%s", "\n".join(rows))
+        logger.info("The trace is in %s.", path)
+
+
+def _computes(node: Any) -> bool:
+    return not re.search(r"= _(Host)?(Recv|Send)\(", node.timeline_label)
+
+
+def _event(node: Any, device: int) -> dict[str, Any]:
+    # A node's name ends in its fused operation and its kind, each with a number to tell it apart.
+    parts = [re.sub(r"(_\d+)+$", "", part) for part in node.node_name.split("/")]
+    name = "/".join([part for part in parts if part and part != "while"][-2:])
+    return {
+        "name": re.sub(r"(Stateful)?PartitionedCall$", "XLA", name),
+        "ph": "X",
+        "pid": device,
+        "tid": node.thread_id,
+        "ts": node.all_start_micros,
+        "dur": node.all_end_rel_micros,
+    }

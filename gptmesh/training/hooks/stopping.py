@@ -1,20 +1,17 @@
-"""What ends a run before `train_steps`: a signal, divergence or early stopping."""
+"""What ends a run before `train_steps`: a signal, a failing hook or divergence."""
 
 import contextlib
 import logging
 import signal
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any
 
-from gptmesh.config import Config
 from gptmesh.errors import RunError
 from gptmesh.estimator.hooks.base import Hook
 from gptmesh.estimator.hooks.state import TrainState
-from gptmesh.runs.best import basis, chosen_metric, improves
 from gptmesh.runs.checkpoints import Checkpoints
 from gptmesh.signals import SAME_SIGNAL_SECONDS, catching_stop_signals
-from gptmesh.training.hooks.evaluation import EvaluationHook
 
 logger = logging.getLogger(__name__)
 
@@ -98,53 +95,17 @@ class DivergenceHook(Hook):
     """Fails a run whose updates keep being skipped as non-finite."""
 
     def after_step(self, state: TrainState) -> None:
-        in_a_row = int(state.figures["skipped_in_a_row"])
+        step, in_a_row = state.step, int(state.figures["skipped_in_a_row"])
         if in_a_row < state.config.max_skipped_steps:
             if in_a_row:
-                logger.warning(
-                    "Step %d was skipped: its loss or gradient is not finite.", state.step
-                )
+                logger.warning("Step %d was skipped: its loss or gradient is not finite.", step)
             return
         state.can_save = False
         state.wait_for_saves()
         checkpoints = Checkpoints(state.config.model_path)
-        good = [step for step in checkpoints.steps() if step < state.step]
+        good = [saved for saved in checkpoints.steps() if saved < step]
         last = f"The last good checkpoint is {checkpoints.path(good[-1])}" if good else None
         raise RunError(
-            f"training diverged: {in_a_row} updates in a row, up to step {state.step}, were not "
+            f"training diverged: {in_a_row} updates in a row, up to step {step}, were not "
             f'finite. {last or "There is no checkpoint yet"}. Lower "lr" and train again.'
         )
-
-
-def out_of_patience(config: Config, memory: Mapping[str, Any]) -> str | None:
-    """The reason to stop, if there is one."""
-    misses = memory.get("early_stopping", {}).get("misses", 0)
-    if config.early_stopping_patience and misses >= config.early_stopping_patience:
-        return f"{config.best_metric} has not improved in {misses} evaluations"
-    return None
-
-
-class EarlyStoppingHook(Hook):
-    """Patience counts evaluations on the config's own period, not a short run's extra ones."""
-
-    def __init__(self, evaluation: EvaluationHook) -> None:
-        self._evaluation = evaluation
-
-    def after_step(self, state: TrainState) -> None:
-        if state.evaluation is None or self._evaluation.is_extra:
-            return
-        config, value = state.config, chosen_metric(state.config, state.evaluation)
-        fresh: dict[str, Any] = {
-            "basis": basis(config, state.evaluation),
-            "best": None,
-            "misses": 0,
-        }
-        record = state.memory.setdefault("early_stopping", fresh)
-        if record["basis"] != fresh["basis"]:
-            record.update(fresh)
-        if improves(config, value, record["best"], by=config.early_stopping_min_delta):
-            record.update(best=value, misses=0)
-        else:
-            record["misses"] += 1
-        if reason := out_of_patience(config, state.memory):
-            state.request_stop(reason)
