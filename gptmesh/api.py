@@ -17,7 +17,6 @@ from gptmesh.data import Reading
 from gptmesh.data.readers.containers import Source, Table, without_nulls
 from gptmesh.data.tokenizer_training import write_new_tokenizer
 from gptmesh.errors import require_type, wrong_type
-from gptmesh.report import summarize
 from gptmesh.runs import sources
 from gptmesh.runs.job import join_and_open, join_to_train
 from gptmesh.runs.sources import Step, open_model
@@ -57,7 +56,7 @@ def train(
     job, given = join_to_train(given, None, new)
     result = trainer.train(job, given, files, hooks, new, eval_data=held_out)
     if in_notebook() and job.is_chief:
-        _log_summary(result)
+        logger.info("%s", result.summary().rstrip())
     if result.signal:  # The run is saved, so pass the signal on to the program's own handler.
         signal.raise_signal(result.signal)
     return result
@@ -138,13 +137,6 @@ def keras_layer(model: Path, step: Step = "latest", **keys: Any) -> "GPTLayer":
 
     loading.warn_of_unused_keys("keras_layer", overrides)
     return GPTLayer(stored.config, stored.snapshot.weights)
-
-
-def _log_summary(result: trainer.TrainResult) -> None:
-    summary = summarize(result.model_path, result.step)
-    if result.stop_reason:
-        summary += f"Stopped at step {result.step}: {result.stop_reason}."
-    logger.info("%s", summary.rstrip())
 
 
 def _config(model: Path | Mapping[str, Any]) -> str | dict[str, Any]:

@@ -68,11 +68,8 @@ def register_family(
 ) -> None:
     """A Hugging Face family, by how its tables differ from those of the family `like`."""
     tables = {"defaults": defaults, "keys": keys, "fixed": fixed, "names": names}
-    for argument, text in {
-        "model_type": model_type,
-        "class_name": class_name,
-        "like": like,
-    }.items():
+    texts = {"model_type": model_type, "class_name": class_name, "like": like}
+    for argument, text in texts.items():
         require_type(argument, text, str, "a string")
     for argument, table in tables.items():
         require_type(argument, table, Mapping, "a dict")

@@ -1,1 +1,1 @@
-"""One small file per command. Each parses and prints, and imports the rest only when run."""
+"""The commands. Each parses and prints, and imports the rest only when it is run."""

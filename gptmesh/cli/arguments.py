@@ -15,40 +15,34 @@ def add_model(parser: argparse.ArgumentParser, reads_weights: bool = True) -> No
 
 
 def add_overrides(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "--set",
-        action="append",
-        default=[],
-        dest="overrides",
-        metavar="KEY=VALUE",
-        help="override a config key; the value is JSON, else a string (repeatable)",
-    )
-    parser.add_argument(
-        "--plugin",
-        action="append",
-        default=[],
-        dest="plugins",
-        metavar="FILE_OR_MODULE",
-        help="import your own Python first, to register layers and the like (repeatable)",
-    )
+    purpose = "override a config key; the value is JSON, else a string"
+    _add_repeatable(parser, "--set", "KEY=VALUE", purpose, "overrides")
+    purpose = "import your own Python first, to register layers and the like"
+    _add_repeatable(parser, "--plugin", "FILE_OR_MODULE", purpose, "plugins")
+
+
+def _add_repeatable(
+    parser: argparse.ArgumentParser, flag: str, metavar: str, purpose: str, dest: str
+) -> None:
+    text = f"{purpose} (repeatable)"
+    parser.add_argument(flag, action="append", default=[], dest=dest, metavar=metavar, help=text)
 
 
 def add_data(parser: argparse.ArgumentParser, purpose: str) -> None:
-    parser.add_argument(
-        "--data", nargs="+", action="extend", default=[], metavar="FILE", help=purpose
-    )
+    add_files(parser, "--data", purpose)
     add_columns(parser)
 
 
+def add_files(parser: argparse.ArgumentParser, flag: str, purpose: str) -> None:
+    parser.add_argument(flag, nargs="+", action="extend", default=[], metavar="FILE", help=purpose)
+
+
 def add_columns(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "--columns",
-        action="append",
-        default=[],
-        metavar="ROLE=FIELD,...",
-        help="which fields of a row hold text, prompt, completion, system, messages, chosen, "
-        "rejected, label, input, history, reasoning or tools; ROLE= ignores one",
+    purpose = (
+        "which fields of a row hold text, prompt, completion, system, messages, chosen, rejected, "
+        "label, input, history, reasoning or tools; ROLE= ignores one"
     )
+    _add_repeatable(parser, "--columns", "ROLE=FIELD,...", purpose, "columns")
     parser.add_argument("--text-key", metavar="KEY", help="short for --columns text=KEY")
 
 

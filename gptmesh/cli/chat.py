@@ -19,8 +19,6 @@ if TYPE_CHECKING:
 
 logger = logging.getLogger(__name__)
 
-HELP = "Talk to a chat model. Each line is one message."
-
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     arguments.add_model(parser)
@@ -31,6 +29,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 @in_job
 def run(args: argparse.Namespace) -> None:
+    """Talk to a chat model. Each line is one message."""
     given = predict.given_options(args)
     SamplingOptions(**given)  # A bad flag is refused before the model is opened.
     from gptmesh.runs.job import join_and_open

@@ -9,8 +9,6 @@ from gptmesh.cli.job import in_job
 from gptmesh.errors import InputError
 from gptmesh.waiting import waiting
 
-HELP = "Score a model on its validation set, on given text, or on LAMBADA."
-
 logger = logging.getLogger(__name__)
 
 
@@ -36,6 +34,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 @in_job
 def run(args: argparse.Namespace) -> None:
+    """Score a model on its validation set, on given text, or on LAMBADA."""
     if args.watch and (args.data or args.lambada or args.limit or args.step != "latest"):
         raise InputError(
             "--watch scores the run's own validation sets and tasks. "

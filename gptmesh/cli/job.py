@@ -1,4 +1,4 @@
-"""A command that may be one process of a job, in which only the chief prints."""
+"""Commands as jobs of several processes, in which only the chief prints; `launch` and `doctor`."""
 
 import argparse
 import contextlib
@@ -9,6 +9,9 @@ import sys
 import time
 from collections.abc import Callable, Sequence
 
+from gptmesh.cli import arguments, terminal
+from gptmesh.errors import InputError
+
 Command = Callable[[argparse.Namespace], int | None]
 
 _SECONDS_FOR_THE_CHIEF = 5
@@ -16,12 +19,12 @@ _SECONDS_FOR_THE_CHIEF = 5
 
 def launch_command(words: Sequence[str], processes: int, restarts: int = 0) -> int:
     """Runs `gptmesh WORDS` as a job on this machine's visible GPUs, or else on its cores."""
-    from gptmesh.cluster.launcher import launch
+    from gptmesh.cluster import launcher
 
     # The launcher assigns the GPUs. An empty --gpu_ids overrides the user's in its processes.
     end = words.index("--") if "--" in words else len(words)
     command = [sys.executable, "-m", "gptmesh", *words[:end], "--gpu_ids", *words[end:]]
-    return launch(command, processes, restarts)
+    return launcher.launch(command, processes, restarts)
 
 
 def gpus_to_deal_out(args: argparse.Namespace) -> list[str]:
@@ -55,3 +58,60 @@ def in_job(command: Command) -> Command:
             raise
 
     return run
+
+
+def add_launch(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--processes", required=True, type=arguments.positive, metavar="N")
+    parser.add_argument(
+        "--restarts",
+        type=arguments.count,
+        default=0,
+        metavar="K",
+        help="after a failure, go on from the last checkpoint, up to K times",
+    )
+    parser.add_argument("command", choices=("train", "eval", "predict", "chat", "doctor"))
+    parser.add_argument("arguments", nargs=argparse.REMAINDER, help="the command's own")
+
+
+def launch(args: argparse.Namespace) -> int:
+    """Start a command as several processes on this machine."""
+    words = [args.command, *args.arguments]
+    inner = args.parse(words)
+    if args.restarts and (args.command != "train" or inner.new):
+        raise InputError("--restarts resumes training. Use it with train, and without --new.")
+    from gptmesh.cluster.gpus import choose_gpus
+
+    choose_gpus(inner.gpu_ids, apart=True)
+    return launch_command(words, args.processes, args.restarts)
+
+
+def add_doctor(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--folder", default="runs", metavar="PATH", help="where runs will be kept (default: runs)"
+    )
+    parser.add_argument(
+        "--min-bandwidth",
+        type=arguments.amount,
+        default="10M",
+        metavar="RATE",
+        help="fail if a link between processes sends fewer bytes a second (default: 10M)",
+    )
+    arguments.add_gpu_ids(parser)
+
+
+def doctor(args: argparse.Namespace) -> int | None:
+    """Check that this hardware trains correctly, and measure it for `plan`."""
+    # On several GPUs it starts a process for each, as `train` does, so that NCCL is checked.
+    count = len(gpus_to_deal_out(args))
+    return launch_command(args.words, count) if count > 1 else _examine_here(args)
+
+
+@in_job
+def _examine_here(args: argparse.Namespace) -> int:
+    from gptmesh.kernels import library
+
+    library.chosen()  # This refuses a wrong choice before TensorFlow loads.
+    from gptmesh.doctor.checkup import examine
+    from gptmesh.runs.job import join_on
+
+    return 0 if examine(join_on({}), args.folder, args.min_bandwidth, terminal.write) else 1

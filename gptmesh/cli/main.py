@@ -3,7 +3,6 @@
 import argparse
 import contextlib
 import errno
-import importlib
 import json
 import logging
 import os
@@ -11,15 +10,29 @@ import sys
 from collections.abc import Callable, Sequence
 
 from gptmesh import __version__, storage
-from gptmesh.cli import arguments
+from gptmesh.cli import arguments, chat, convert, describe, eval, job, predict, text, train
 from gptmesh.cli.terminal import Parser, flush_or_discard, printable, write
 from gptmesh.errors import GptMeshError, InputError, naming_flags
 from gptmesh.neo import Translation, command_line
 
-COMMANDS = (
-    *("quickstart", "train", "eval", "predict", "chat", "prepare", "tokenizer"),
-    *("import", "export", "report", "plan", "launch", "schema", "info", "doctor"),
-)
+# Each command's arguments, and its function, whose docstring is its help.
+COMMANDS = {
+    "quickstart": (arguments.add_overrides, train.quickstart),
+    "train": (train.add_train, train.train),
+    "eval": (eval.add_arguments, eval.run),
+    "predict": (predict.add_arguments, predict.run),
+    "chat": (chat.add_arguments, chat.run),
+    "prepare": (text.add_prepare, text.prepare),
+    "tokenizer": (text.add_tokenizer, text.tokenizer),
+    "import": (convert.add_import, convert.import_),
+    "export": (convert.add_export, convert.export),
+    "report": (describe.add_report, describe.report),
+    "plan": (describe.add_plan, describe.plan),
+    "launch": (job.add_launch, job.launch),
+    "schema": (describe.add_schema, describe.schema),
+    "info": (describe.add_info, describe.info),
+    "doctor": (job.add_doctor, job.doctor),
+}
 _ADVICE = {
     errno.ENOSPC: "Free some space and run the command again; what was saved before is intact.",
     errno.EROFS: "Use a folder that can be written to; what was saved before is intact.",
@@ -56,11 +69,10 @@ def build_parser() -> argparse.ArgumentParser:
     )
     parser.add_argument("--version", action="version", version=f"gptmesh {__version__}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    for name in COMMANDS:
-        module = importlib.import_module(f"gptmesh.cli.{'import_' if name == 'import' else name}")
-        command = commands.add_parser(name, help=module.HELP, description=module.HELP)
-        module.add_arguments(command)
-        command.set_defaults(run=module.run, command_name=name)
+    for name, (add_arguments, run) in COMMANDS.items():
+        command = commands.add_parser(name, help=run.__doc__, description=run.__doc__)
+        add_arguments(command)
+        command.set_defaults(run=run, command_name=name, parse=parser.parse_args)
     return parser
 
 

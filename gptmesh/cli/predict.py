@@ -25,7 +25,6 @@ if TYPE_CHECKING:
 
 logger = logging.getLogger(__name__)
 
-HELP = "Continue prompts, or answer them as a chat model."
 # Prompts are read, checked and sent to the other processes this many at a time.
 _CHUNK = 1024
 _OPTION_HELP = {
@@ -81,6 +80,7 @@ def given_options(args: argparse.Namespace) -> dict[str, Any]:
 
 @in_job
 def run(args: argparse.Namespace) -> None:
+    """Continue prompts, or answer them as a chat model."""
     options = SamplingOptions(**given_options(args))
     if not (args.prompt or args.prompt_file) and sys.stdin.isatty():
         raise InputError('there is no prompt. Give --prompt TEXT; --prompt "" starts a document.')

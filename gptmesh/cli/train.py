@@ -1,35 +1,30 @@
-"""`gptmesh train`."""
+"""`gptmesh train` and `gptmesh quickstart`."""
 
 import argparse
+import contextlib
 import logging
 import os
 import shlex
+import tempfile
 from typing import TYPE_CHECKING
 
 from gptmesh.cli import arguments, terminal
 from gptmesh.cli.job import gpus_to_deal_out, in_job, launch_command
+from gptmesh.cli.predict import Printer
+from gptmesh.waiting import waiting
 
 if TYPE_CHECKING:
     from gptmesh.training.trainer import TrainResult
 
 logger = logging.getLogger(__name__)
 
-HELP = "Train a model, or resume its run."
 
-
-def add_arguments(parser: argparse.ArgumentParser) -> None:
+def add_train(parser: argparse.ArgumentParser) -> None:
     arguments.add_model(parser, reads_weights=False)
     arguments.add_data(
         parser, "text, conversations or preferences, prepared once inside the run folder"
     )
-    parser.add_argument(
-        "--eval-data",
-        nargs="+",
-        action="extend",
-        default=[],
-        metavar="FILE",
-        help="data to validate on, in place of a share of the training data",
-    )
+    arguments.add_files(parser, "--eval-data", "data to validate on, in place of a held-out share")
     parser.add_argument("--new", action="store_true", help="move an existing run aside first")
     parser.add_argument(
         "--profile", action="store_true", help="trace a few steps and list the costliest operations"
@@ -48,8 +43,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     arguments.add_gpu_ids(parser)
 
 
-def run(args: argparse.Namespace) -> int | None:
-    """On several GPUs it starts a process for each, unless it is a process of a job already."""
+def train(args: argparse.Namespace) -> int | None:
+    """Train a model, or resume its run."""
+    # On several GPUs it starts a process for each, unless it is a process of a job already.
     if args.tpu or len(visible := gpus_to_deal_out(args)) < 2:
         return _run_here(args)
     from gptmesh.cluster import gpus
@@ -71,31 +67,21 @@ def _run_here(args: argparse.Namespace) -> int:
     given = read_config_values(args.model, args.overrides)
     from gptmesh.mesh.tpu import connected
     from gptmesh.runs.job import join_to_train
-    from gptmesh.training.trainer import train
+    from gptmesh.training import trainer
 
     with connected(args.tpu):
         if args.tpu and args.gpu_ids not in ([], ["none"]):
             logger.warning("--gpu_ids has no effect with --tpu.")
         job, given = join_to_train(given, args.auto, args.new)
-        result = train(
-            job,
-            given,
-            args.data,
-            new=args.new,
-            profile=args.profile,
-            auto=args.auto,
-            eval_data=args.eval_data,
+        result = trainer.train(
+            job, given, args.data, (), args.new, args.profile, args.auto, args.eval_data
         )
-    return show_result(result)
+    return _show_result(result)
 
 
-def show_result(result: "TrainResult") -> int:
+def _show_result(result: "TrainResult") -> int:
     """Prints how the run ended, and gives the exit status."""
-    from gptmesh.report import summarize
-
-    text = summarize(result.model_path, result.step) if result.steps_taken else ""
-    if result.stop_reason:
-        text += f"Stopped at step {result.step}: {result.stop_reason}.\n"
+    text = result.summary(with_metrics=result.steps_taken > 0)
     signal = result.signal if result.stop_reason else None
     if signal:
         text += f"To go on: gptmesh train {shlex.quote(result.model_path)}\n"
@@ -104,3 +90,35 @@ def show_result(result: "TrainResult") -> int:
     except OSError:  # The run is saved, even if nobody is left to read this.
         terminal.flush_or_discard()
     return 128 + signal if signal else 0
+
+
+def quickstart(args: argparse.Namespace) -> int:
+    """Train a small model on Python's own source, evaluate it and print a sample."""
+    from gptmesh.config import read_config_values
+    from gptmesh.data.stdlib_text import write_stdlib_source
+    from gptmesh.language_model import LanguageModel
+    from gptmesh.runs.job import join_to_train
+    from gptmesh.runs.sources import open_model
+    from gptmesh.training import trainer
+
+    given = read_config_values("quickstart", args.overrides)
+    with tempfile.TemporaryDirectory() as folder:
+        text = os.path.join(folder, "stdlib.jsonl")
+        with waiting("Collecting Python's source"):
+            write_stdlib_source(text)
+        job, given = join_to_train(given, auto=None)
+        result = trainer.train(job, given, [text])
+    _show_result(result)
+    if result.signal:
+        return 128 + result.signal
+    terminal.write("\nA sample:\n\n")
+    stored = open_model(result.model_path, job=job)
+    with contextlib.closing(LanguageModel.of(stored, job)) as model:
+        printer = Printer()
+        printer.begin("def ")
+        model.generate("def ", on_text=printer.on_text, max_tokens=300, temperature=0.7, top_k=20)
+        printer.end()
+    terminal.write(
+        f'\nFor more: gptmesh predict {shlex.quote(result.model_path)} --prompt "class "\n'
+    )
+    return 0

@@ -8,18 +8,6 @@ from collections.abc import Mapping
 from gptmesh.config.messages import show, suggest
 from gptmesh.errors import InputError
 
-DIMENSIONS = (
-    "batch",
-    "sequence",
-    "memory_length",
-    "embd",
-    "heads",
-    "features_per_head",
-    "intermediate_expanded",
-    "vocab",
-    "embed_sequence",
-    "experts",
-)
 MAX_DEVICES = 2**20
 
 # The dimensions of one operation cannot share a mesh axis. Mesh TensorFlow checks only each tensor,
@@ -32,6 +20,10 @@ DIMENSIONS_THAT_MEET = (
     ("attention's scores", {"batch", "sequence", "memory_length", "heads"}),
     ("attention's keys", {"batch", "memory_length", "heads", "features_per_head"}),
     ("the position embedding", {"batch", "sequence", "embd", "embed_sequence"}),
+)
+DIMENSIONS = (
+    *("batch", "sequence", "memory_length", "embd", "heads", "features_per_head"),
+    *("intermediate_expanded", "vocab", "embed_sequence", "experts"),
 )
 
 
@@ -69,47 +61,31 @@ def check_layout(
 ) -> None:
     """Refuses a layout that cannot run. A dimension missing from `sizes` is padded to fit."""
     for dimension, axis in rules.items():
-        _check_names(dimension, axis, axes, source)
-    _check_shared_axes(rules, axes, source)
-    for dimension, axis in rules.items():
-        if dimension in sizes and sizes[dimension] % axes[axis]:
+        if dimension not in DIMENSIONS:
+            advice = suggest(dimension, DIMENSIONS, f"Use one of {', '.join(DIMENSIONS)}.")
             raise InputError(
-                f'{source}: layout splits "{dimension}" ({sizes[dimension]}) over {show(axis)} '
-                f"({axes[axis]}), which does not divide it. Use a size that divides "
-                f"{sizes[dimension]}, or {_other_remedy(dimension, axes[axis], rules, sizes)}."
+                f"{source}: layout names an unknown dimension {show(dimension)}. {advice}"
             )
-
-
-def _check_names(dimension: str, axis: str, axes: Mapping[str, int], source: str) -> None:
-    if dimension not in DIMENSIONS:
-        advice = suggest(dimension, DIMENSIONS, f"Use one of {', '.join(DIMENSIONS)}.")
-        raise InputError(f"{source}: layout names an unknown dimension {show(dimension)}. {advice}")
-    if axis not in axes:
-        known = f"has only {show(list(axes))}" if axes else "is not set"
-        raise InputError(
-            f'{source}: layout splits "{dimension}" over the axis {show(axis)}, but mesh_shape '
-            f"{known}. Add that axis to mesh_shape, or change the layout."
-        )
-
-
-def _check_shared_axes(rules: Mapping[str, str], axes: Mapping[str, int], source: str) -> None:
+        if axis not in axes:
+            known = f"has only {show(list(axes))}" if axes else "is not set"
+            raise InputError(
+                f'{source}: layout splits "{dimension}" over the axis {show(axis)}, but mesh_shape '
+                f"{known}. Add that axis to mesh_shape, or change the layout."
+            )
     for operation, dimensions in DIMENSIONS_THAT_MEET:
         split = [dimension for dimension in rules if dimension in dimensions]
         for first, second in itertools.combinations(split, 2):
-            if rules[first] == rules[second] and axes[rules[first]] > 1:
+            if (axis := rules[first]) == rules[second] and axes[axis] > 1:
                 raise InputError(
-                    f'{source}: layout splits both "{first}" and "{second}" over '
-                    f"{show(rules[first])}, but they meet in {operation}. "
-                    "Give each its own axis, or drop one."
+                    f'{source}: layout splits both "{first}" and "{second}" over {show(axis)}, '
+                    f"but they meet in {operation}. Give each its own axis, or drop one."
                 )
-
-
-def _other_remedy(
-    dimension: str, shards: int, rules: Mapping[str, str], sizes: Mapping[str, int]
-) -> str:
-    if dimension == "batch":
-        return f"make train_batch_size a multiple of {shards}"
-    for other in ("intermediate_expanded", "heads", "embd"):
-        if other not in rules and sizes[other] % shards == 0:
-            return f'split "{other}" instead'
-    return f'leave "{dimension}" out of the layout'
+    for dimension, axis in rules.items():
+        if (size := sizes.get(dimension, 0)) % axes[axis]:
+            other = f'leave "{dimension}" out of the layout'
+            if dimension == "batch":
+                other = f"make train_batch_size a multiple of {axes[axis]}"
+            raise InputError(
+                f'{source}: layout splits "{dimension}" ({size}) over {show(axis)} ({axes[axis]}), '
+                f"which does not divide it. Use a size that divides {size}, or {other}."
+            )

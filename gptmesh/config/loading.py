@@ -152,16 +152,10 @@ def read_config_values(
         values["model_path"] = folder
     changes = parse_overrides(overrides)
     # Skip checking overridden keys: the override may be replacing an invalid value.
-    overridden = frozenset(override.partition("=")[0].strip() for override in overrides)
-    kept = check_keys({key: values[key] for key in values if key not in overridden}, path)
+    kept = check_keys({key: values[key] for key in values if key not in changes}, path)
     if from_run and "moe_params" in values:
         kept |= check_keys({"moe_params": values["moe_params"]}, path)
     # Either of the two lengths, as an override, replaces the other one in the file.
-    if changes.get("train_epochs") and "train_steps" in changes:
-        where = for_caller("--set", "arguments")
-        raise InputError(
-            f'{where}: "train_epochs" stands in place of "train_steps". Give only one.'
-        )
     if changes.get("train_epochs"):
         kept.pop("train_steps", None)
     elif "train_steps" in changes:
@@ -169,14 +163,7 @@ def read_config_values(
     given = _overlay(kept, changes)
     if not isinstance(model, str) and not given.get("model_path"):
         given["model_path"] = _DICT_MODEL_PATH
-    return ConfigValues(
-        given,
-        frozenset(changes),
-        path,
-        config_dir or folder,
-        is_run_folder=from_run,
-        checkpoint=checkpoint,
-    )
+    return ConfigValues(given, frozenset(changes), path, config_dir or folder, from_run, checkpoint)
 
 
 def parse_overrides(overrides: Sequence[str]) -> dict[str, Any]:
@@ -187,7 +174,10 @@ def parse_overrides(overrides: Sequence[str]) -> dict[str, Any]:
         if not equals:
             raise InputError(f"{source}: {show(override)} has no value. Write it as key=value.")
         values[key.strip()] = _override_value(text)
-    return check_keys(values, source)
+    changes = check_keys(values, source)
+    if changes.get("train_epochs") and "train_steps" in changes:
+        raise InputError(f'{source}: "train_epochs" replaces "train_steps". Give only one.')
+    return changes
 
 
 def _override_value(text: str) -> Any:

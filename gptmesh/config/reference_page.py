@@ -2,7 +2,6 @@
 
 import json
 import sys
-from collections.abc import Iterable
 
 from gptmesh.config.layout import DIMENSIONS_THAT_MEET
 from gptmesh.config.schema import KEYS, to_json
@@ -75,29 +74,16 @@ to be legal; none has been trained to the end. To run one on a mesh chosen for y
 
 
 def reference_page() -> str:
-    return _PAGE.format(
-        keys="\n".join(_key_tables()),
-        meetings="\n".join(
-            _row(operation[0].upper() + operation[1:], _code_list(sorted(dimensions)))
-            for operation, dimensions in DIMENSIONS_THAT_MEET
-        ),
-    )
-
-
-def _key_tables() -> Iterable[str]:
+    keys, meetings = [], []
     for key, field in KEYS.items():
         if section := field.metadata["section"]:
-            yield f"\n### {section}\n\n| Key | Default | Meaning |\n|---|---|---|"
+            keys.append(f"\n### {section}\n\n| Key | Default | Meaning |\n|---|---|---|")
         default = json.dumps(to_json(field.default))
-        yield _row(f"`{key}`", f"`{default}`", field.metadata["description"])
-
-
-def _row(*cells: str) -> str:
-    return f"| {' | '.join(cells)} |"
-
-
-def _code_list(names: Iterable[str]) -> str:
-    return ", ".join(f"`{name}`" for name in names)
+        keys.append(f"| `{key}` | `{default}` | {field.metadata['description']} |")
+    for operation, dimensions in DIMENSIONS_THAT_MEET:
+        names = ", ".join(f"`{name}`" for name in sorted(dimensions))
+        meetings.append(f"| {operation[0].upper()}{operation[1:]} | {names} |")
+    return _PAGE.format(keys="\n".join(keys), meetings="\n".join(meetings))
 
 
 if __name__ == "__main__":

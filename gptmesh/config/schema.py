@@ -1,11 +1,12 @@
-"""The whole config: every group of keys, and the checks that span groups."""
+"""The whole config: checking each key with a plain message, and the checks that span groups."""
 
 import dataclasses
+import functools
 import pathlib
 from collections.abc import Mapping
 from typing import Any
 
-from pydantic import TypeAdapter
+from pydantic import TypeAdapter, ValidationError
 from pydantic.json_schema import GenerateJsonSchema
 
 from gptmesh.config.keys.data import DataKeys
@@ -14,9 +15,10 @@ from gptmesh.config.keys.model import ModelKeys
 from gptmesh.config.keys.optimizer import OptimizerKeys
 from gptmesh.config.keys.run import RunKeys
 from gptmesh.config.layout import check_layout
-from gptmesh.config.validation import check_values
+from gptmesh.config.messages import show, suggest
+from gptmesh.config.plugins import UNKNOWN_CHOICE
 from gptmesh.config.value_types import MIXERS
-from gptmesh.errors import InputError
+from gptmesh.errors import InputError, for_caller
 
 
 @dataclasses.dataclass(frozen=True)
@@ -115,11 +117,6 @@ ADAPTER_KEYS = ("lora_rank", "lora_alpha", "lora_targets", "lora_token_ids", "tr
 _ANNOTATIONS: dict[str, Any] = {key: field.type for key, field in KEYS.items()}
 
 
-def check_keys(values: Mapping[str, Any], source: str) -> dict[str, Any]:
-    """Some of a config's keys, each checked alone and converted to the type `Config` holds."""
-    return check_values(values, _ANNOTATIONS, source)
-
-
 def columns_given(columns: Any, text_key: str | None, source: str) -> dict[str, str]:
     """The value of `columns`, with a text key as short for its `text`."""
     roles: dict[str, str] = check_keys({"columns": columns}, source)["columns"].to_json()
@@ -159,3 +156,107 @@ def _config_name(source: str) -> str:
     # Not `stem`, which would cut a name such as "gpt-neo-1.3B" short.
     path = pathlib.PurePath(source)
     return path.stem if path.suffix.lower() in (".json", ".json5", ".jsonc") else path.name
+
+
+_NESTED_FORMS = {
+    "attention_types": '[[["global", "local"], 6]]',
+    "rotary_scaling": '{"rope_type": "linear", "factor": 2}',
+    "columns": "prompt=question,completion=answer",
+    "chat_template_kwargs": '{"enable_thinking": false}',
+    "datasets": '["folder", ["name", 25, "documents_random", 1.0]]',
+}
+# What transformers, TRL, Axolotl and nanoGPT call ours.
+_OTHER_TRAINERS_KEYS = {
+    theirs: ours
+    for ours, names in {
+        "lr": "learning_rate max_lr",
+        "lr_decay": "lr_scheduler lr_scheduler_type",
+        "warmup_steps": "warmup_iters warmup_ratio",
+        "train_steps": "max_steps max_iters steps",
+        "train_epochs": "num_train_epochs num_epochs epochs",
+        "train_batch_size": "batch_size per_device_train_batch_size micro_batch_size",
+        "tokens_per_mb_per_replica": "gradient_accumulation_steps",
+        "gradient_clipping": "max_grad_norm grad_clip",
+        "recompute_grad": "gradient_checkpointing",
+        "opt_name": "optim optimizer",
+        "beta1": "adam_beta1",
+        "beta2": "adam_beta2",
+        "epsilon": "adam_epsilon",
+        "precision": "bf16 fp16 dtype",
+        "n_ctx": "max_length max_seq_length sequence_len block_size max_position_embeddings",
+        "n_layer": "num_hidden_layers",
+        "n_head": "num_attention_heads",
+        "n_embd": "hidden_size",
+        "n_vocab": "vocab_size",
+        "model_path": "output_dir out_dir",
+        "init_from": "base_model model_name_or_path",
+        "lora_rank": "lora_r r",
+        "lora_targets": "target_modules lora_target_modules",
+        "pack_examples": "packing sample_packing",
+        "steps_per_checkpoint": "save_steps",
+        "keep_checkpoints": "save_total_limit",
+        "log_every": "logging_steps log_interval",
+        "eval_every": "eval_interval",
+    }.items()
+    for theirs in names.split()
+}
+_EXPECTATIONS = {
+    "tuple_type": "it should be a list",
+    "too_long": "it has too many items",
+    "string_too_short": "it should not be empty",
+    **dict.fromkeys(["too_short", "missing"], "it has too few items"),
+    **dict.fromkeys(["bool_parsing", "bool_type"], "it should be true or false"),
+    **dict.fromkeys(["int_parsing", "int_type", "int_from_float"], "it should be a whole number"),
+    **dict.fromkeys(["float_parsing", "float_type"], "it should be a number"),
+}
+
+
+@functools.cache
+def _adapter(annotation: Any) -> TypeAdapter[Any]:
+    return TypeAdapter(annotation)
+
+
+def check_keys(values: Mapping[str, Any], source: str) -> dict[str, Any]:
+    """Some of a config's keys, each checked alone and converted to the type `Config` holds."""
+    return check_values(values, _ANNOTATIONS, source)
+
+
+def check_values(
+    values: Mapping[str, Any],
+    annotations: Mapping[str, Any],
+    source: str,
+    where_keys_are: str = "docs/config.md lists every key.",
+) -> dict[str, Any]:
+    """`values` converted to their keys' types."""
+    checked, unknown = {}, []
+    for key, value in values.items():
+        if key not in annotations:
+            ours = _OTHER_TRAINERS_KEYS.get(key, "")
+            meant = ours if ours in annotations else str(key)
+            advice = suggest(meant, annotations, f"Remove it; {where_keys_are}")
+            raise InputError(f"{source}: unknown key {show(key)}. {advice}")
+        try:
+            checked[key] = _adapter(annotations[key]).validate_python(value)
+        except ValidationError as error:
+            if error.errors()[0]["type"] != UNKNOWN_CHOICE:
+                raise InputError(f"{source}: {_explain(key, error)}") from None
+            unknown.append(_explain(key, error))  # One plug-in may have registered several parts.
+    if unknown:
+        raise InputError(
+            f"{source}: {' '.join(unknown)} If a plug-in registers what is missing, load it with "
+            f"{for_caller('--plugin FILE', 'an import, before this call')}."
+        )
+    return checked
+
+
+def _explain(key: str, error: ValidationError) -> str:
+    fault = error.errors()[0]
+    found = f'"{key}" {"holds" if fault["loc"] else "is"} {show(fault["input"])}'
+    if fault["type"] == UNKNOWN_CHOICE:
+        return f"{found}, which is not supported. {fault['ctx']['advice']}".strip()
+    if fault["type"] == "literal_error":
+        choices = fault["ctx"]["expected"].replace("'", '"').replace("True", "true")
+        return f"{found}, which is not supported. Use {choices}."
+    message = fault["msg"].removeprefix("Value error, ").replace("Input should", "it should")
+    example = f" Write it like {_NESTED_FORMS[key]}." if key in _NESTED_FORMS else ""
+    return f"{found}, but {_EXPECTATIONS.get(fault['type'], message)}.{example}"

@@ -2,20 +2,18 @@
 
 import dataclasses
 import json
+import logging
 import os
 from collections.abc import Callable
 from typing import Annotated, Any, Literal, get_args
 
-from pydantic import (
-    AfterValidator,
-    BeforeValidator,
-    Field,
-    GetJsonSchemaHandler,
-    PlainValidator,
-    WithJsonSchema,
-)
+from pydantic import AfterValidator, BeforeValidator, Field, PlainValidator, WithJsonSchema
+from pydantic.json_schema import SkipJsonSchema
 
+from gptmesh.config.messages import show
 from gptmesh.config.plugins import Choice, modules_in
+
+logger = logging.getLogger(__name__)
 
 INT32_MAX = 2**31 - 1
 _LONGEST_PATH = 4096
@@ -45,7 +43,7 @@ def _numbers(value: Any) -> Any:
     return () if value in _OFF_VALUES else value
 
 
-def _nameable(text: str) -> str:
+def _path(text: str) -> str:
     if "\0" in text:
         raise ValueError("it should hold no null character")
     try:
@@ -53,14 +51,14 @@ def _nameable(text: str) -> str:
             raise ValueError("it is too long for a path")
     except UnicodeEncodeError as error:
         raise ValueError(f"no file's name can hold {text[error.start]!a}") from None
-    return text
+    return os.path.expanduser(text)  # No shell expands the ~ in a file, or in `--set key=~/run`.
 
 
 def _also_taking(convert: Callable[[Any], Any], forms: dict[str, Any]) -> BeforeValidator:
     """Converts other forms of a value, and tells the JSON Schema of them."""
 
     class Converter(BeforeValidator):
-        def __get_pydantic_json_schema__(self, inner: Any, handler: GetJsonSchemaHandler) -> Any:
+        def __get_pydantic_json_schema__(self, inner: Any, handler: Callable[[Any], Any]) -> Any:
             return {"anyOf": [handler(inner), forms]}
 
     return Converter(convert)
@@ -92,11 +90,8 @@ OptionalId = Annotated[
     Count | None, _also_taking(lambda v: None if v is False else v, {"const": False})
 ]
 Switch = Annotated[bool, off_means(False)]
-# No shell expands the ~ in a config file, or in `--set model_path=~/run`.
-Path = Annotated[str, AfterValidator(_nameable), AfterValidator(os.path.expanduser)]
-Name = Annotated[
-    str, Field(min_length=1), AfterValidator(_nameable), AfterValidator(os.path.expanduser)
-]
+Path = Annotated[str, AfterValidator(_path)]
+Name = Annotated[str, Field(min_length=1), AfterValidator(_path)]
 
 _MATRICES = ("q", "k", "v", "o", "c_fc", "c_gate", "c_proj")
 _MATRICES_BY_NAME = {
@@ -155,17 +150,10 @@ def _json_object(value: Any) -> JsonObject:
     raise ValueError("it should be a JSON object")
 
 
-COLUMN_ROLES: tuple[str, ...] = (
-    "text",
-    "prompt",
-    "completion",
-    "system",
-    "messages",
-    "chosen",
-    "rejected",
-    "label",
+COLUMN_ROLES = (
+    *("text", "prompt", "completion", "system", "messages", "chosen", "rejected", "label"),
+    *("input", "history", "reasoning", "tools"),
 )
-COLUMN_ROLES += ("input", "history", "reasoning", "tools")
 MEDIA_FIELDS = ("image", "images", "audio", "audios", "video", "videos")  # Can only be ignored.
 
 
@@ -230,3 +218,107 @@ _DATASET_ENTRY = {
 }
 _Dataset = Annotated[DatasetRef, BeforeValidator(_dataset_fields), WithJsonSchema(_DATASET_ENTRY)]
 Datasets = Annotated[tuple[_Dataset, ...], Listed]
+
+
+# Mesh TensorFlow's other settings. They concern capacity, noise and other kinds of routing.
+IGNORED_SETTINGS = (
+    *("moe_gating", "moe_capacity_factor_train", "moe_capacity_factor_eval", "moe_group_size"),
+    *("moe_use_second_place_loss", "moe_second_policy_train", "moe_second_policy_eval"),
+    *("moe_second_threshold_train", "moe_second_threshold_eval", "moe_dropout_rate"),
+    *("moe_min_expert_capacity", "moe_rand_1_policy_train", "moe_rand_1_policy_eval"),
+    *("moe_rand_1_dropout", "moe_rand_1_temperature", "moe_rand_1_jitter", "moe_switch_top_k"),
+    *("moe_switch_policy_train", "moe_switch_policy_eval", "moe_switch_dropout"),
+    *("moe_switch_temperature", "moe_switch_jitter", "moe_output_dim", "moe_ntlb_top_k"),
+    "moe_use_experts_attention",
+)
+
+
+@dataclasses.dataclass(frozen=True)
+class ExpertSettings:
+    moe_num_experts: Annotated[Size, Field(ge=2, le=4096)] = 16
+    moe_hidden_size: Size = 4096
+    moe_loss_coef: NonNegative = 0.01
+    moe_top_k: Size = 2
+    moe_glu: bool = False
+    moe_normalize: bool = True  # The chosen experts' probabilities are rescaled to sum to one.
+    # The names of the settings that the user wrote. A fine-tune inherits the others.
+    given: SkipJsonSchema[frozenset[str]] = dataclasses.field(
+        default=frozenset(), compare=False, repr=False
+    )
+
+    def to_json(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "given"}
+
+    def over(self, inherited: "ExpertSettings") -> "ExpertSettings":
+        return dataclasses.replace(inherited, **{name: getattr(self, name) for name in self.given})
+
+
+def _own_settings(value: Any) -> dict[str, Any]:
+    if isinstance(value, ExpertSettings):
+        return vars(value)
+    if not isinstance(value, dict):
+        raise ValueError("it should be an object")
+    own = ExpertSettings().to_json()
+    if unknown := [name for name in value if name not in (*own, *IGNORED_SETTINGS)]:
+        raise ValueError(f"{show(unknown[0])} is none of {', '.join(own)}")
+    if ignored := [name for name in value if name not in own]:
+        logger.info(
+            "moe_params: %s will have no effect. Each token goes to its likeliest experts, and "
+            "none is dropped.",
+            ", ".join(ignored),
+        )
+    given = [name for name in own if name in value]
+    return {name: value[name] for name in given} | {"given": given}
+
+
+Experts = Annotated[ExpertSettings, BeforeValidator(_own_settings), off_means({})]
+
+
+_ORIGINAL = "original_max_position_embeddings"
+# Each kind's settings beside `factor`, under transformers' names.
+_SCALING_SETTINGS = {
+    "linear": (),
+    "llama3": (_ORIGINAL, "low_freq_factor", "high_freq_factor"),
+    "yarn": (_ORIGINAL, "beta_fast", "beta_slow", "attention_factor", "truncate"),
+}
+
+
+@dataclasses.dataclass(frozen=True)
+class RotaryScaling:
+    rope_type: Literal["linear", "llama3", "yarn"]
+    factor: Positive
+    original_max_position_embeddings: Size | None = None
+    low_freq_factor: Positive = 1.0
+    high_freq_factor: Positive = 4.0
+    beta_fast: Positive = 32.0
+    beta_slow: Positive = 1.0
+    attention_factor: Positive | None = None
+    truncate: bool = True
+
+    def __post_init__(self) -> None:
+        if self.low_freq_factor >= self.high_freq_factor:
+            raise ValueError('"low_freq_factor" should be below "high_freq_factor"')
+
+    def to_json(self) -> dict[str, Any]:
+        names = ("rope_type", "factor", *_SCALING_SETTINGS[self.rope_type])
+        return {name: getattr(self, name) for name in names if getattr(self, name) is not None}
+
+
+def _scaling_settings(value: Any) -> dict[str, Any]:
+    if isinstance(value, RotaryScaling):
+        return value.to_json()
+    if not isinstance(value, dict):
+        raise ValueError("it should be an object")
+    settings = {name: x for name, x in value.items() if x is not None}
+    kind = settings.setdefault("rope_type", settings.pop("type", None))
+    if kind not in list(_SCALING_SETTINGS):
+        raise ValueError(f'its "rope_type" should be one of {", ".join(_SCALING_SETTINGS)}')
+    own = ("rope_type", "factor", *_SCALING_SETTINGS[kind])
+    if unknown := [name for name in settings if name not in own]:
+        raise ValueError(f"{show(unknown[0])} is none of {', '.join(own)}")
+    if missing := [name for name in ("factor", _ORIGINAL) if name in own and name not in settings]:
+        raise ValueError(f'it should have "{missing[0]}"')
+    return settings
+
+
+Scaling = Annotated[RotaryScaling, BeforeValidator(_scaling_settings)]

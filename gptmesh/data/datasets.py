@@ -10,7 +10,7 @@ from typing import Any
 
 from gptmesh import storage
 from gptmesh.config import Config, read_json_object
-from gptmesh.config.validation import check_values
+from gptmesh.config.schema import check_values
 from gptmesh.config.value_types import OptionalId, Path, Size, Switch
 from gptmesh.data.manifest import (
     MANIFEST,

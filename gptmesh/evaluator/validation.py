@@ -21,7 +21,7 @@ from gptmesh.eval.scoring import BATCH_TOKENS
 from gptmesh.language_model import LanguageModel
 from gptmesh.model.objective import Objective
 from gptmesh.objectives import objective_of
-from gptmesh.runs.checkpoints import chosen_metric
+from gptmesh.runs.best import chosen_metric
 from gptmesh.runs.folder import open_run_corpus, with_own_text
 from gptmesh.runs.sources import StoredModel
 from gptmesh.steps.rows import Rows
@@ -60,10 +60,8 @@ def _metrics_of_sets(objective: Objective, totals: dict[str, dict[str, float]]) 
     def metrics_of(sums: dict[str, float]) -> dict[str, float]:
         if not objective.has_own_validation:
             return Totals(**sums).metrics()
-        count = sums[objective.unit]
-        return {name: sums[name] / count for name in objective.metrics} | {
-            objective.unit: int(count)
-        }
+        means = {name: sums[name] / sums[objective.unit] for name in objective.metrics}
+        return means | {objective.unit: int(sums[objective.unit])}
 
     metrics = metrics_of(add_up(totals.values())) if totals else {}
     for name, own in totals.items() if len(totals) > 1 else ():
@@ -155,7 +153,13 @@ def _score_files(
                 f"{first.origin}: holds a preference, which only a run that was trained on "
                 "preferences can score. Evaluate such a run, or give conversations or text."
             )
-        return _score_preferences(model, data, reading, limit)
+        # As a validation set, since the two sides of a pair must share a row.
+        with tempfile.TemporaryDirectory() as folder:
+            prepare(data, folder, model.tokenizer, recipe=Recipe(reading, to_score=True))
+            config = model.config.replace(datasets=[folder])
+            corpus = open_corpus(config, None, eval_only=True, validation_folder=folder)
+            corpus.log_notes(tokenizer=None)
+            return score_validation_sets(model, corpus, limit)
     entries = itertools.islice(itertools.chain([first], entries), limit)
     if first.shape == "text":
         metrics = model.score("".join(entry.whole()) for entry in entries)
@@ -174,25 +178,9 @@ def _score_files(
     return metrics
 
 
-def _score_preferences(
-    model: LanguageModel, data: Sequence[str], reading: Reading, most_batches: int | None
-) -> dict[str, float]:
-    """As a validation set, since the two sides of a pair must share a row."""
-    with tempfile.TemporaryDirectory() as folder:
-        prepare(data, folder, model.tokenizer, recipe=Recipe(reading, to_score=True))
-        config = model.config.replace(datasets=[folder])
-        corpus = open_corpus(config, None, eval_only=True, validation_folder=folder)
-        corpus.log_notes(tokenizer=None)
-        return score_validation_sets(model, corpus, most_batches)
-
-
 @waiting("Evaluating")
 def evaluate(
-    job: Job,
-    stored: StoredModel,
-    data: Sequence[str],
-    lambada: str | None,
-    limit: int | None,
+    job: Job, stored: StoredModel, data: Sequence[str], lambada: str | None, limit: int | None
 ) -> dict[str, float]:
     """Scores `data` and `lambada` or, with neither, the run's validation sets and tasks."""
     metrics: dict[str, float] = {"step": stored.snapshot.step}

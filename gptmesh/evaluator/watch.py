@@ -13,8 +13,9 @@ from gptmesh.errors import InputError, RunError
 from gptmesh.evaluator.validation import Validation
 from gptmesh.language_model import LanguageModel
 from gptmesh.plan.mesh_choice import check_machine
+from gptmesh.runs.best import BestKeeper
 from gptmesh.runs.checkpoint import Checkpoint, DamagedCheckpoint, Snapshot
-from gptmesh.runs.checkpoints import BestKeeper, Checkpoints
+from gptmesh.runs.checkpoints import Checkpoints
 from gptmesh.runs.folder import require_own_links
 from gptmesh.runs.journal import METRICS, Journal, read_lines
 from gptmesh.runs.lock import is_locked, locked
@@ -41,9 +42,9 @@ def watch(model: str, overrides: Sequence[str], initial: bool) -> Iterator[dict[
     with locked(folder), contextlib.ExitStack() as stack:
         ownership.require_own(storage.join(folder, METRICS), ownership.LOG)
         seen = {line["step"] for line in read_lines(storage.join(folder, METRICS))}
-        journal = stack.enter_context(contextlib.closing(Journal(folder, max(seen, default=-1))))
+        journal = Journal(folder, max(seen, default=-1))
         evaluator = _Evaluator(config, _saved_tokenizer(checkpoints), journal)
-        stack.callback(evaluator.close)
+        stack.callback(evaluator.model.close)
         if initial and 0 not in seen and not checkpoints.is_finished(0):
             yield evaluator.score(initial_snapshot(config, ONE_PROCESS))
         trainer = _Trainer(config.model_path)
@@ -54,10 +55,8 @@ def watch(model: str, overrides: Sequence[str], initial: bool) -> Iterator[dict[
                 try:
                     yield evaluator.score(Checkpoint(checkpoints.path(step)).snapshot())
                 except DamagedCheckpoint as fault:
-                    pruned = not checkpoints.is_finished(step)
-                    logger.warning(
-                        "Step %d is skipped: %s", step, "it was pruned." if pruned else fault
-                    )
+                    reason = fault if checkpoints.is_finished(step) else "it was pruned."
+                    logger.warning("Step %d is skipped: %s", step, reason)
             if steps and _is_last(checkpoints, steps[-1], config.model_path):
                 return
             trainer.wait()
@@ -123,16 +122,16 @@ class _Evaluator:
         self._config, self._journal = config, journal
         trainer = load_config(config.model_path)
         has_own_type = config.weight_dtype != trainer.weight_dtype
-        self._model = LanguageModel(config, tokenizer, None, ONE_PROCESS, frozen=has_own_type)
-        self._validation = Validation.of_run(self._model)
+        self.model = LanguageModel(config, tokenizer, None, ONE_PROCESS, frozen=has_own_type)
+        self._validation = Validation.of_run(self.model)
         self._validation.check_best_metric()
         self._best = BestKeeper(config, tokenizer, ONE_PROCESS)
         self._started_at: float | None = None
         keys = ["n_ctx", "weight_dtype"]
         if trainer.eval_steps != 0:
             keys += ["datasets", "best_metric", "best_mode", "eval_tasks", "eval_steps"]
-            keys += ["pack_examples"] if trainer.eval_steps else []
-            keys += ["eval_batch_size"] if trainer.eval_steps else []
+        if trainer.eval_steps:  # These decide what its batches hold.
+            keys += ["pack_examples", "eval_batch_size"]
         self._keeps_best = all(getattr(config, key) == getattr(trainer, key) for key in keys)
         if not self._keeps_best:
             logger.warning(
@@ -143,7 +142,7 @@ class _Evaluator:
         started_at = snapshot.memory.get("started_at", self._started_at)
         if self._started_at not in (None, started_at):
             raise RunError(f"{self._config.model_path}: now holds another run. Watch it anew.")
-        self._started_at, runner = started_at, self._model.runner
+        self._started_at, runner = started_at, self.model.runner
         runner.restore(snapshot)
         with waiting(f"Evaluating step {snapshot.step}"):
             metrics = self._validation()
@@ -153,6 +152,3 @@ class _Evaluator:
             self._best.offer(snapshot.step, metrics, runner.fetch_variables)
         self._journal.metrics(snapshot.step, "eval", metrics)
         return {"step": snapshot.step, **metrics}
-
-    def close(self) -> None:
-        self._model.close()

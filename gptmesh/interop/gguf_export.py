@@ -12,7 +12,7 @@ from gguf import GGMLQuantizationType as Type
 
 from gptmesh.config import Config
 from gptmesh.config.messages import show
-from gptmesh.config.nested import RotaryScaling
+from gptmesh.config.value_types import RotaryScaling
 from gptmesh.errors import InputError
 from gptmesh.families import families
 from gptmesh.families.family import Gguf

@@ -77,7 +77,7 @@ def write_checkpoint(
     that holds the frozen weights.
     """
     if writers.size == 1:
-        clear_checkpoint(folder)
+        ownership.make_room(folder, ownership.CHECKPOINT)
     try:
         storage.make_dirs(folder)
         arrays = _write_arrays(folder, writers.index, pieces, int8_encodings(config))
@@ -115,20 +115,10 @@ def write_checkpoint(
         storage.write_bytes(storage.join(folder, MANIFEST), json.dumps(stamped).encode())
     except BaseException as error:
         if writers.size == 1:
-            remove_checkpoint(folder)
+            ownership.remove(folder, ownership.CHECKPOINT)
         if isinstance(error, OSError):
             error.filename = error.filename or folder
         raise
-
-
-def remove_checkpoint(folder: str) -> None:
-    """The manifest goes first, so that a kill leaves an unfinished save, not a damaged one."""
-    ownership.remove(folder, ownership.CHECKPOINT)
-
-
-def clear_checkpoint(folder: str) -> None:
-    """`remove_checkpoint`, before another is written there."""
-    ownership.make_room(folder, ownership.CHECKPOINT)
 
 
 def _write_arrays(

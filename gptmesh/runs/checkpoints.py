@@ -1,17 +1,15 @@
-"""A run's checkpoints: finding and pruning them, the base that they share, and the best."""
+"""A run's checkpoints: finding and pruning them, and the frozen base that they share."""
 
 import contextlib
 import logging
-import math
 import re
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator
 
 import numpy as np
 
 from gptmesh import ownership, storage
 from gptmesh.cluster.job import Job
 from gptmesh.config import Config
-from gptmesh.config.keys.run import SIZE_METRICS
 from gptmesh.config.run_folder import best_steps
 from gptmesh.errors import InputError, option
 from gptmesh.model.weights import weight_specs
@@ -22,13 +20,9 @@ from gptmesh.runs.checkpoint import (
     DamagedCheckpoint,
     Piece,
     base_path,
-    clear_checkpoint,
-    remove_checkpoint,
     write_checkpoint,
 )
 from gptmesh.runs.lock import locked
-from gptmesh.runs.sources import StoredModel
-from gptmesh.tokenizer import Tokenizer
 from gptmesh.waiting import waiting
 
 logger = logging.getLogger(__name__)
@@ -124,7 +118,15 @@ class Checkpoints:
                     last_kept_at = checkpoint.saved_at
         for step in self.begun_steps():
             if step < newest and step not in kept:
-                remove_checkpoint(self.path(step))
+                self.remove(step)
+
+    def remove(self, step: int) -> None:
+        """The manifest goes first, so that a kill leaves an unfinished save, not a damaged one."""
+        ownership.remove(self.path(step), ownership.CHECKPOINT)
+
+    def clear(self, step: int) -> None:
+        """`remove`, before another is written there."""
+        ownership.make_room(self.path(step), ownership.CHECKPOINT)
 
     def begun_steps(self) -> list[int]:
         matches = (re.fullmatch(r"step-(\d+)", name) for name in storage.list_dir(self.folder))
@@ -196,114 +198,5 @@ class FrozenBase:
             return False
         if storage.kind(self._above) == "link" and storage.list_dir(self._folder):
             return False  # It may be another run's.
-        clear_checkpoint(self._folder)
+        ownership.make_room(self._folder, ownership.CHECKPOINT)
         return True
-
-
-def chosen_metric(config: Config, metrics: Mapping[str, float]) -> float:
-    if config.best_metric not in metrics:
-        raise InputError(
-            f'{config.source}: "best_metric" is "{config.best_metric}", which this run does not '
-            f"measure. Use one of {', '.join(metrics)}."
-        )
-    return metrics[config.best_metric]
-
-
-def basis(config: Config, metrics: Mapping[str, float]) -> list[float | str | None]:
-    """What must be equal for two evaluations to be compared: the metric, and what was scored."""
-    return [config.best_metric, *map(metrics.get, SIZE_METRICS)]
-
-
-def improves(config: Config, value: float, best: float | None, by: float = 0.0) -> bool:
-    if not math.isfinite(value) or best is None:
-        return math.isfinite(value)
-    return (value - best if config.higher_is_better else best - value) > by
-
-
-def _has_beaten(newer: Checkpoint, older: Checkpoint) -> bool:
-    config, ours, theirs = newer.config, newer.memory["metrics"], older.memory["metrics"]
-    if basis(config, ours) != basis(older.config, theirs):
-        return False
-    return not improves(config, theirs[config.best_metric], ours[config.best_metric])
-
-
-class BestKeeper:
-    """Copies the best weights, out of pruning's reach. A trainer and an evaluator may both."""
-
-    def __init__(self, config: Config, tokenizer: Tokenizer | None, job: Job) -> None:
-        self._config, self._tokenizer, self._job = config, tokenizer, job
-        self._kept = Checkpoints(config.model_path, "best")
-        self._base = FrozenBase(config, job, may_replace=False)
-        self._verified = False
-
-    def offer(
-        self, step: int, metrics: Mapping[str, float], pieces: Callable[[], Iterable[Piece]]
-    ) -> None:
-        """The chief decides, and each process writes its own `pieces`."""
-        config, value = self._config, chosen_metric(self._config, metrics)
-        chief = self._job.is_chief
-        with locked(self._kept.folder, wait=True) if chief else contextlib.nullcontext():
-            if self._job.from_chief("the best", lambda: self._is_new_best(step, value, metrics)):
-                base = self._base.share(pieces)
-                shared = set() if base is None else set(self._base.names)
-                write_checkpoint(
-                    self._kept.path(step),
-                    (piece for piece in pieces() if piece[0] not in shared),
-                    step=step,
-                    config=config,
-                    tokenizer=self._tokenizer,
-                    memory={"metrics": dict(metrics)},
-                    writers=self._job.cluster,
-                    base=base,
-                )
-            if chief and (best := self._settle()) and config.export_on_best:
-                self._export(best, config.export_on_best)
-
-    def _is_new_best(self, step: int, value: float, metrics: Mapping[str, float]) -> bool:
-        """For a new best, also removes any earlier copy of that step."""
-        config, best, record = self._config, self._settle(), None
-        if best and basis(best.config, best.memory["metrics"]) == basis(config, metrics):
-            # A step that is scored again, after a resume or on another mesh, is no better.
-            record = value if best.step == step else best.memory["metrics"][config.best_metric]
-        elif best:
-            logger.warning(
-                "The evaluation has changed, so the best is chosen anew. %s is kept.", best.folder
-            )
-        if better := improves(config, value, record):
-            clear_checkpoint(self._kept.path(step))
-        return better
-
-    def _settle(self) -> Checkpoint | None:
-        """Returns the best, which is the newest. Removes beaten ones that a kill left behind."""
-        whole = []
-        for step in self._kept.steps():
-            try:
-                checkpoint = Checkpoint(self._kept.path(step))
-                if not self._verified:
-                    with waiting(f"Verifying {checkpoint.folder}"):
-                        checkpoint.verify()
-                whole.append(checkpoint)
-            except DamagedCheckpoint as fault:
-                logger.warning("%s It is no longer kept as the best.", fault)
-        self._verified = True
-        best = max(whole, key=lambda checkpoint: checkpoint.saved_at, default=None)
-        kept = {x.step for x in whole if x is best or not (best and _has_beaten(best, x))}
-        for step in self._kept.begun_steps():
-            if step not in kept:
-                remove_checkpoint(self._kept.path(step))
-        return best
-
-    def _export(self, best: Checkpoint, kind: str) -> None:
-        folder = storage.join(self._config.model_path, "best-export")
-        name, marker = f"step-{best.step}", storage.join(folder, "best.json")
-        finished = {"folder": name, "format": kind, "saved_at": best.saved_at}
-        is_own = ownership.is_own(folder, {})  # A linked folder may hold other runs' exports.
-        ownership.require_own(marker, ownership.BEST_NOTE)
-        if not storage.exists(marker) or storage.read_json(marker) != finished:
-            if is_own:
-                ownership.make_room(storage.join(folder, name), ownership.EXPORT)
-            model = StoredModel(self._config, self._tokenizer, best.snapshot())
-            model.export(kind, storage.join(folder, name))
-            storage.write_json(marker, finished)
-        if is_own:
-            ownership.remove_within(folder, {rf"step-(?!{best.step}$)\d+": ownership.EXPORT})

@@ -25,8 +25,7 @@ from gptmesh.runs.trackers import reporting
 from gptmesh.training.hooks.evaluation import EvaluationHook, SampleHook
 from gptmesh.training.hooks.log import LogHook, ProfileHook, RateJumpHook
 from gptmesh.training.hooks.stopping import DivergenceHook, InterruptionHook
-from gptmesh.training.resuming import report_changes
-from gptmesh.training.run_setup import Run
+from gptmesh.training.run_setup import Run, report_changes
 
 logger = logging.getLogger(__name__)
 

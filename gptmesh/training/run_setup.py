@@ -1,25 +1,29 @@
-"""All that is settled and checked before training: config, data, tokenizer and starting point."""
+"""All that is settled before training, and which changes a resumed run refuses or reports."""
 
 import dataclasses
+import json
+import logging
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 from gptmesh import storage
 from gptmesh.cluster.job import Job
 from gptmesh.config import SHAPE_KEYS, Config, ConfigValues, is_run_folder, load_config, resolve
-from gptmesh.config.keys.data import RAW_DATA, TEXT_TO_ENCODE, TEXT_TO_SPLIT
+from gptmesh.config.keys.data import RAW_DATA, TEXT_TO_ENCODE, TEXT_TO_SPLIT, DataKeys
 from gptmesh.config.keys.mesh import OWN_LAYOUT, OWN_MESH
-from gptmesh.config.keys.model import TEXT_DOCUMENTS
-from gptmesh.config.keys.optimizer import SEVERAL_PROCESSES
+from gptmesh.config.keys.model import TEXT_DOCUMENTS, ModelKeys
+from gptmesh.config.keys.optimizer import SEVERAL_PROCESSES, OptimizerKeys
 from gptmesh.config.loading import keys_without_effect
 from gptmesh.config.schema import Sources
 from gptmesh.data import Corpus
 from gptmesh.data.datasets import absolute_entry, reads_bare_token_files
 from gptmesh.data.readers.containers import Source
-from gptmesh.errors import InputError
-from gptmesh.objectives import needs_second_model, placed_beside
+from gptmesh.errors import InputError, option
+from gptmesh.objectives import needs_second_model, objective_of, placed_beside
 from gptmesh.plan.mesh_choice import Auto, check_machine, fit_for_training
-from gptmesh.runs.checkpoint import Snapshot
+from gptmesh.plan.search import PLANNED_KEYS
+from gptmesh.runs.checkpoint import Checkpoint, Snapshot
 from gptmesh.runs.checkpoints import Checkpoints
 from gptmesh.runs.folder import lies_in
 from gptmesh.runs.job import described, matrices_fit_bfloat16, require_same_weights, sources_of_run
@@ -31,11 +35,22 @@ from gptmesh.runs.sources import (
     open_model,
     require_same_shape,
 )
-from gptmesh.tokenizer import Tokenizer
+from gptmesh.tokenizer import Tokenizer, load_tokenizer
 from gptmesh.tokenizer.loading import BUILT_IN_TOKENIZERS
-from gptmesh.training import resuming
 from gptmesh.training.run_data import open_run_data
 from gptmesh.waiting import waiting
+
+logger = logging.getLogger(__name__)
+
+# A finished run accepts changes to its length, its devices and the paths of its data.
+_MAY_CHANGE = {"train_steps", "train_epochs", "datasets", "tokenizer", "columns", *PLANNED_KEYS}
+_DECIDE_THE_WEIGHTS = {
+    *(x.name for keys in (ModelKeys, OptimizerKeys, DataKeys) for x in dataclasses.fields(keys)),
+    *("seed", "precision", "tf32", "weight_dtype"),
+} - {
+    *("eval_batch_size", "predict_batch_size", "remove_partial_sequences", "entmax_sampling"),
+    "chat_template",  # The same file may have a new path.
+}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -70,7 +85,7 @@ def set_up(
     if not resumed:
         _require_sources_to_last(folder, init_from, teacher)
     if checkpoint:
-        resuming.require_same_start(checkpoint, folder, init_from)
+        _require_same_start(checkpoint, folder, init_from)
         source = StoredModel.of(checkpoint)
         if init_from:  # Its source may have moved since.
             init_from = checkpoint.config.init_from
@@ -92,7 +107,7 @@ def set_up(
     opened = open_run_data(job, asked, source, data, eval_data, resumed)
     config, corpus, tokenizer, grown, note = opened
     if resumed:
-        resuming.require_same_run(config, resumed, teacher, tokenizer)
+        _require_same_run(config, resumed, teacher, tokenizer)
         config = config.replace(teacher=resumed.config.teacher)
     sources = sources_of_run(config) if resumed else _sources(config, grown, tokenizer, job)
     with waiting("Fitting the model to the machine"):
@@ -186,3 +201,100 @@ def _with_absolute_paths(config: Config, resumed: Config | None) -> Config:
         chat_template=_absolute(config.chat_template, resumed.chat_template if resumed else None),
         teacher=_absolute(config.teacher, resumed.teacher if resumed else None),
     )
+
+
+def _is_the_same_name(checkpoint: Checkpoint, key: str, name: str) -> bool:
+    earlier = getattr(checkpoint.config, key), checkpoint.memory.get(AS_TYPED, {}).get(key)
+    return name in earlier or os.path.abspath(name) in earlier
+
+
+def _require_same_start(checkpoint: Checkpoint, folder: str, init_from: str | None) -> None:
+    if not init_from or _is_the_same_name(checkpoint, "init_from", init_from):
+        return
+    afresh = "" if lies_in(init_from, folder) else f"add {option('new', True)} or "
+    raise InputError(
+        f'{checkpoint.folder}: did not start from "init_from" {init_from}. To go on with this run, '
+        f"give {folder} in place of the config. To fine-tune that model, {afresh}choose another "
+        '"model_path".'
+    )
+
+
+def _require_same_run(
+    config: Config, checkpoint: Checkpoint, teacher: str | None, own: Tokenizer | None
+) -> None:
+    """`teacher` is the name as the user gave it, and `own` is the run's tokenizer."""
+    before = checkpoint.config
+    same_teacher = _is_the_same_name(checkpoint, "teacher", teacher) if teacher else True
+    has_reference = any(objective_of(x).reference for x in (before, config))
+    if not same_teacher or (has_reference and before.objective != config.objective):
+        raise InputError(
+            f'{config.model_path}: was trained with another "objective" or "teacher". Set '
+            'those again, or start another run with this one as "init_from".'
+        )
+    # The key applies only to raw text. Another name for the same tokenizer is accepted.
+    spec = config.tokenizer
+    is_renamed = spec != before.tokenizer and not (config.datasets or config.init_from)
+    if is_renamed and own and (spec == "chars" or not load_tokenizer(spec).agrees_with(own)):
+        raise InputError(
+            f'{config.model_path}: was trained with "tokenizer" {before.tokenizer}, not {spec}. '
+            f"Set that again, or start afresh with {option('new', True)}."
+        )
+    # Checkpoints store LoRA's base weights as rounded, so a lossy type could not be undone.
+    if not config.lora_rank or config.weight_dtype == before.weight_dtype:
+        return
+    if config.rounds_weights:
+        raise InputError(
+            f'{config.model_path}: was trained with "weight_dtype" {before.weight_dtype}, and '
+            f"{config.weight_dtype} would round its base for good. Set that again, or start "
+            'another run with this one as "init_from".'
+        )
+    if before.rounds_weights:
+        logger.warning("The base stays rounded to %s, as it was saved.", before.weight_dtype)
+
+
+def out_of_patience(config: Config, memory: Mapping[str, Any]) -> str | None:
+    """The reason to stop early, if there is one."""
+    misses = memory.get("early_stopping", {}).get("misses", 0)
+    if config.early_stopping_patience and misses >= config.early_stopping_patience:
+        return f"{config.best_metric} has not improved in {misses} evaluations"
+    return None
+
+
+def _changed_keys(config: Config, before: Config) -> list[str]:
+    then, now = before.to_dict(), config.to_dict()
+    return [key for key in now if now[key] != then[key] and key != "model_path"]
+
+
+def report_changes(config: Config, before: Config, has_other_data: bool) -> None:
+    then, now = before.to_dict(), config.to_dict()
+    for key in _changed_keys(config, before):
+        logger.info("Changed: %s from %s to %s", key, *map(json.dumps, (then[key], now[key])))
+    if has_other_data or _data_order(config) != _data_order(before):
+        logger.warning("The data or its order has changed, so some text will repeat or be skipped.")
+
+
+def refuse_idle_changes(config: Config, before: Config, has_other_data: bool, ending: str) -> None:
+    """For a run that takes no more steps. `ending` says why not, and how to go on."""
+    changed = [key for key in _changed_keys(config, before) if key not in _MAY_CHANGE]
+    wanted = [f'the new "{key}"' for key in changed if key in _DECIDE_THE_WEIGHTS]
+    if not wanted and (has_other_data or _data_order(config) != _data_order(before)):
+        wanted = ["the new data"]
+    if wanted:
+        raise InputError(
+            f"{config.model_path}: nothing would be trained with {wanted[0]}. {ending} To train "
+            f"again from the start, add {option('new', True)}."
+        )
+    for key in changed:
+        logger.warning('"%s" has no effect: the run is over.', key)
+
+
+def _data_order(config: Config) -> list[Any]:
+    """All that decides the rows of each step, apart from the content of the data sets."""
+    refs, rows = config.datasets, (config.train_batch_size, config.pack_examples)
+    if config.reads_in_order:
+        shuffled = config.seed if config.shuffle_input_filenames else None
+        return [rows, shuffled, [ref.mode == "chunks" for ref in refs]]
+    total = sum(ref.weight for ref in refs)
+    shares = [round(ref.weight / total, 12) for ref in refs]
+    mixture = "rotation" if config.dataset_mixing == "rotation" and len(refs) > 1 else shares
+    return [rows, config.seed, mixture, [(x.mode, x.stitch) for x in refs]]

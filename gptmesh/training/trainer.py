@@ -13,14 +13,11 @@ from gptmesh.errors import InputError, option
 from gptmesh.interop.formats import check_exportable
 from gptmesh.mesh.native import describe_device
 from gptmesh.plan.mesh_choice import Auto
+from gptmesh.report import summarize
 from gptmesh.report.history import read_history
-from gptmesh.runs.folder import (
-    claimed_by_job,
-    lies_in,
-)
+from gptmesh.runs.folder import claimed_by_job, lies_in
 from gptmesh.runs.trackers import require_trackers
-from gptmesh.training.resuming import out_of_patience, refuse_idle_changes
-from gptmesh.training.run_setup import Run, set_up
+from gptmesh.training.run_setup import Run, out_of_patience, refuse_idle_changes, set_up
 from gptmesh.waiting import waiting
 
 if TYPE_CHECKING:
@@ -38,6 +35,11 @@ class TrainResult:
     signal: int | None = None  # The signal that interrupted it.
     # The last validation's metrics with its "step", and "train_loss".
     metrics: dict[str, float] = dataclasses.field(default_factory=dict, hash=False)
+
+    def summary(self, with_metrics: bool = True) -> str:
+        text = summarize(self.model_path, self.step) if with_metrics else ""
+        stopped = f"Stopped at step {self.step}: {self.stop_reason}.\n"
+        return text + (stopped if self.stop_reason else "")
 
 
 def train(

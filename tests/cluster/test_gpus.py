@@ -4,7 +4,7 @@ import os
 
 import pytest
 
-from gptmesh.cli import doctor, train
+from gptmesh.cli import job, train
 from gptmesh.cluster import gpu_session, gpus
 from gptmesh.runtime import tf
 from gptmesh.tf_private import op_determinism_is_on
@@ -77,8 +77,8 @@ def test_train_starts_a_process_for_each_gpu_that_is_worth_using(
 def test_doctor_starts_a_process_for_each_gpu(flags, processes, eight_gpus, monkeypatch, cli):
     started = []
     monkeypatch.setattr(gpus, "_count_apart", lambda x: len(x.split(",")) if x else 8)
-    monkeypatch.setattr(doctor, "launch_command", lambda _, count: started.append(count))
-    monkeypatch.setattr(doctor, "_run_here", lambda _: started.append(1))
+    monkeypatch.setattr(job, "launch_command", lambda _, count: started.append(count))
+    monkeypatch.setattr(job, "_examine_here", lambda _: started.append(1))
     assert (cli("doctor", *flags.split())[0], started) == (0, [processes])
 
 

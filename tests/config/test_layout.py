@@ -38,7 +38,7 @@ def test_sound_layouts_are_accepted_whatever_the_vocabulary_and_eval_batch(mesh_
     ("mesh_shape", "layout", "words"),
     [
         ("y:8", "heads:y", '"heads" (12) over "y" (8), which does not divide it'),
-        ("y:8", "heads:y", 'split "intermediate_expanded" instead'),
+        ("y:8", "heads:y", 'leave "heads" out of the layout'),
         ("x:3", "batch:x", "make train_batch_size a multiple of 3"),
         ("x:5", "intermediate_expanded:x", '"intermediate_expanded" (768)'),
         ("x:3", "features_per_head:x", '"features_per_head" (16)'),

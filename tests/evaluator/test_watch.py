@@ -7,7 +7,6 @@ import gptmesh
 from gptmesh.config import write_run_config
 from gptmesh.evaluator import watch as watching
 from gptmesh.evaluator.watch import watch
-from gptmesh.runs.checkpoint import remove_checkpoint
 from gptmesh.runs.checkpoints import Checkpoints
 from gptmesh.runs.lock import locked
 from tests.helpers import logged, small_config, write_run_inputs
@@ -21,7 +20,7 @@ def test_the_evaluator_survives_pruning_and_a_restart_on_its_own_mesh(tmp_path):
     shutil.rmtree(run / "best")
     first = watch(str(run), ["mesh_shape=x:2", "layout=vocab:x"], initial=True)
     assert [next(first)["step"], next(first)["step"]] == [0, 2]
-    remove_checkpoint(Checkpoints(str(run)).path(4))
+    Checkpoints(str(run)).remove(4)
     assert next(first)["step"] == 6
     first.close()
     assert [metrics["step"] for metrics in watch(str(run), [], initial=True)] == [8]

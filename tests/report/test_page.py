@@ -11,7 +11,7 @@ from pathlib import Path
 
 import pytest
 
-from gptmesh.cli import report as command
+from gptmesh.cli import describe
 from gptmesh.errors import InputError
 from gptmesh.report import write_report
 
@@ -35,8 +35,8 @@ class Page(HTMLParser):
 def report(tmp_path):
     def run(*folders, output=tmp_path / "report.html"):
         parser = argparse.ArgumentParser()
-        command.add_arguments(parser)
-        command.run(parser.parse_args([*folders, "--output", str(output)]))
+        describe.add_report(parser)
+        describe.report(parser.parse_args([*folders, "--output", str(output)]))
         return Page(output.read_text(encoding="utf-8"))
 
     return run

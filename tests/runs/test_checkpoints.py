@@ -11,8 +11,9 @@ from gptmesh.cluster.members import Cluster
 from gptmesh.errors import InputError, RunError
 from gptmesh.runs import checkpoint as checkpoint_module
 from gptmesh.runs import lock
+from gptmesh.runs.best import BestKeeper
 from gptmesh.runs.checkpoint import write_checkpoint
-from gptmesh.runs.checkpoints import BestKeeper, Checkpoints
+from gptmesh.runs.checkpoints import Checkpoints
 from tests.helpers import small_config
 
 VALUES = np.arange(1, 13, dtype=np.float32).reshape(3, 4) / 13

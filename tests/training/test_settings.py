@@ -9,8 +9,7 @@ import gptmesh
 from gptmesh.cluster.job import ONE_PROCESS
 from gptmesh.config import read_config_values
 from gptmesh.data import prepare
-from gptmesh.training.resuming import report_changes
-from gptmesh.training.run_setup import set_up
+from gptmesh.training.run_setup import report_changes, set_up
 from tests.helpers import TEXT, logged, write_run_inputs
 
 pytestmark = pytest.mark.usefixtures("uncompiled")

@@ -1,7 +1,5 @@
 """The keys that say what is trained on, and in what batches."""
 
-# ruff: noqa: RUF009  (`key` returns a `dataclasses.field`, not a shared default.)
-
 import dataclasses
 import functools
 from typing import Annotated, Literal

@@ -1,6 +1,7 @@
 """How a key is declared: its default, what it needs, who uses it and who inherits it."""
 
 import dataclasses
+import functools
 import json
 from collections.abc import Callable
 from typing import Any, Literal, NoReturn
@@ -57,27 +58,9 @@ def key(
     return dataclasses.field(default=default, metadata=metadata)
 
 
-def model_key(
-    default: Any,
-    description: str,
-    section: str | None = None,
-    *,
-    needs: Need | tuple[Need, ...] = (),
-    tunable: bool = False,
-) -> Any:
-    """A key that says what the weights are or what they compute, and so travels with them.
-
-    A `tunable` one shapes no weight, and a fine-tune or an evaluation may change it.
-    """
-    return key(
-        default,
-        description,
-        section,
-        needs=needs,
-        inherited_on="fine-tune",
-        of_model=True,
-        tunable=tunable,
-    )
+# A key that says what the weights are or what they compute, and so travels with them. One that is
+# marked `tunable` shapes no weight, and a fine-tune or an evaluation may change it.
+model_key = functools.partial(key, inherited_on="fine-tune", of_model=True, tunable=False)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

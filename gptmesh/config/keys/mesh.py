@@ -1,7 +1,5 @@
 """The keys that say how a run is laid out on devices."""
 
-# ruff: noqa: RUF009  (`key` returns a `dataclasses.field`, not a shared default.)
-
 import dataclasses
 import functools
 import math

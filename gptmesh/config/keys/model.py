@@ -1,7 +1,5 @@
 """The keys that say what the model is."""
 
-# ruff: noqa: RUF009  (`key` returns a `dataclasses.field`, not a shared default.)
-
 import dataclasses
 import functools
 import itertools
@@ -11,18 +9,20 @@ from typing import Annotated, Any, Literal
 from pydantic import AfterValidator, Field
 
 from gptmesh.config.keys.group import KeyGroup, Need, key, model_key, other_key
-from gptmesh.config.nested import Experts, ExpertSettings, Scaling
 from gptmesh.config.plugins import Choice, modules_in
 from gptmesh.config.value_types import (
     AttentionTypes,
     Count,
     Counts,
     Depth,
+    Experts,
+    ExpertSettings,
     Fraction,
     LoraTargets,
     Name,
     NonNegative,
     Positive,
+    Scaling,
     Share,
     Size,
     Switch,

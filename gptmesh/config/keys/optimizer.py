@@ -1,7 +1,5 @@
 """The keys of the optimizer and its schedule."""
 
-# ruff: noqa: RUF009  (`key` returns a `dataclasses.field`, not a shared default.)
-
 import dataclasses
 import functools
 from typing import Annotated, Literal

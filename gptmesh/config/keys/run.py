@@ -1,7 +1,5 @@
 """The keys of what happens around the steps: saving, logging, evaluating and sampling."""
 
-# ruff: noqa: RUF009  (`key` returns a `dataclasses.field`, not a shared default.)
-
 import dataclasses
 import functools
 from typing import Annotated, Literal
@@ -9,15 +7,7 @@ from typing import Annotated, Literal
 from gptmesh.config.keys import group
 from gptmesh.config.keys.group import EVERY_COMMAND, KeyGroup, Need, other_key
 from gptmesh.config.messages import show, suggest
-from gptmesh.config.value_types import (
-    Count,
-    Listed,
-    Name,
-    NonNegative,
-    Path,
-    Positive,
-    Size,
-)
+from gptmesh.config.value_types import Count, Listed, Name, NonNegative, Path, Positive, Size
 
 _HIGHER_IS_BETTER = (
     *("accuracy", "lambada_acc", "lambada_last_token_acc"),

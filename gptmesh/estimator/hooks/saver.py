@@ -12,7 +12,7 @@ from gptmesh.estimator.hooks.base import Every, Hook, paused
 from gptmesh.estimator.hooks.replicas import require_equal_replicas
 from gptmesh.estimator.hooks.state import TrainState
 from gptmesh.mesh.variables import VariableStore
-from gptmesh.runs.checkpoint import Piece, clear_checkpoint, write_checkpoint
+from gptmesh.runs.checkpoint import Piece, write_checkpoint
 from gptmesh.runs.checkpoints import Checkpoints, FrozenBase
 from gptmesh.runs.folder import require_usable
 
@@ -85,7 +85,7 @@ class SaverHook(Hook):
         folder = self._config.model_path
         if not is_run_folder(folder):
             write_run_config(folder, self._config)
-        clear_checkpoint(Checkpoints(folder).path(step))
+        Checkpoints(folder).clear(step)
 
     def _save(self, pieces: Iterable[Piece], step: int, memory: dict[str, Any]) -> None:
         config, checkpoints = self._config, Checkpoints(self._config.model_path)

@@ -8,7 +8,7 @@ import math
 import numpy as np
 
 from gptmesh.config import Config
-from gptmesh.config.nested import RotaryScaling
+from gptmesh.config.value_types import RotaryScaling
 from gptmesh.model.layers.base import Layer, Weight
 from gptmesh.model.layers.linear import embd
 from gptmesh.model.layers.tables import TokenTable

@@ -12,10 +12,10 @@ from gptmesh.estimator.hooks.replicas import require_equal_replicas
 from gptmesh.estimator.hooks.state import TrainState
 from gptmesh.eval.metrics import headline
 from gptmesh.language_model import LanguageModel
-from gptmesh.runs.checkpoints import BestKeeper, Checkpoints, basis, chosen_metric, improves
+from gptmesh.runs.best import BestKeeper, basis, chosen_metric, improves
+from gptmesh.runs.checkpoints import Checkpoints
 from gptmesh.runs.journal import Journal
-from gptmesh.training.resuming import out_of_patience
-from gptmesh.training.run_setup import Run
+from gptmesh.training.run_setup import Run, out_of_patience
 
 logger = logging.getLogger(__name__)
 
