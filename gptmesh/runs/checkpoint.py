@@ -169,7 +169,13 @@ class Checkpoint:
         self.saved_at: float = self._manifest["saved_at"]
         self.memory: dict[str, Any] = self._manifest["memory"]
         self.has_base = "base" in self._manifest
-        self._arrays: _Index = self._base()._arrays if self.has_base else {}  # noqa: SLF001
+        self._arrays: _Index = {}
+        if self.has_base:
+            # By name and not through "..", since `checkpoints` may be a link to another disk.
+            base = Checkpoint(base_path(os.path.dirname(os.path.dirname(folder.rstrip("/")))))
+            if base.digest != self._manifest["base"]:
+                raise DamagedCheckpoint(f"{base.folder}: is not the base of {folder}.")
+            self._arrays = base._arrays
         for name, pieces in self._manifest["arrays"].items():
             self._arrays[name] = [
                 piece | {"path": storage.join(folder, _ARRAYS.format(piece["writer"]))}
@@ -187,13 +193,6 @@ class Checkpoint:
     def digest(self) -> int:
         """A checksum of its own arrays' offsets and checksums."""
         return zlib.crc32(json.dumps(self._manifest["arrays"]).encode())
-
-    def _base(self) -> "Checkpoint":
-        # By name and not through "..", since `checkpoints` may be a link to another disk.
-        base = Checkpoint(base_path(os.path.dirname(os.path.dirname(self.folder.rstrip("/")))))
-        if base.digest != self._manifest["base"]:
-            raise DamagedCheckpoint(f"{base.folder}: is not the base of {self.folder}.")
-        return base
 
     @property
     def config(self) -> Config:
@@ -243,7 +242,8 @@ class Checkpoint:
 
     def _take(self, piece: Mapping[str, Any], part: Region) -> np.ndarray:
         key = piece["path"], piece["offset"]
-        values, unread = self._cache.pop(key, None) or (self._read_piece(piece), 0)
+        cached = self._cache.pop(key, None)
+        values, unread = cached or (self._read_piece(piece), 0)
         if (unread := unread - values[part].size) > 0:
             self._cache[key] = values, unread
         return values[part]

@@ -100,11 +100,14 @@ class Tracker:
         self._name = name
         self._library: _Wandb | _Mlflow | None = None
         with self._guarded(), waiting(f"Connecting to {name}"):
-            self._library = (_Wandb if name == "wandb" else _Mlflow)(
-                _run_id(config.model_path, keep_id),
-                os.path.basename(os.path.abspath(config.model_path)),
-                config.to_dict(),
-            )
+            # The id is kept in the run folder, so that a resumed run finds its run in the tracker.
+            path = storage.join(config.model_path, RUN_ID)
+            if not (keep_id and storage.exists(path)):
+                ownership.replace(path, uuid.uuid4().hex.encode(), ownership.TRACKER_ID)
+            run_id = storage.read_bytes(path).decode(errors="replace").strip()
+            title = os.path.basename(os.path.abspath(config.model_path))
+            library = _Wandb if name == "wandb" else _Mlflow
+            self._library = library(run_id, title, config.to_dict())
             logger.info("Reporting to %s: %s", name, self._library.location)
 
     def scalars(self, step: int, values: Mapping[str, float]) -> None:
@@ -151,11 +154,3 @@ def reporting(config: Config, resumed: bool) -> Iterator[list[Tracker]]:
     finally:
         for tracker in trackers:
             tracker.finish(failed)
-
-
-def _run_id(folder: str, keep: bool) -> str:
-    """Kept in the run folder, so that a resumed run finds its run in the tracker."""
-    path = storage.join(folder, RUN_ID)
-    if not (keep and storage.exists(path)):
-        ownership.replace(path, uuid.uuid4().hex.encode(), ownership.TRACKER_ID)
-    return storage.read_bytes(path).decode(errors="replace").strip()
