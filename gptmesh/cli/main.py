@@ -72,7 +72,7 @@ def build_parser() -> argparse.ArgumentParser:
     for name, (add_arguments, run) in COMMANDS.items():
         command = commands.add_parser(name, help=run.__doc__, description=run.__doc__)
         add_arguments(command)
-        command.set_defaults(run=run, command_name=name, parse=parser.parse_args)
+        command.set_defaults(run=run, command_name=name)
     return parser
 
 
@@ -89,7 +89,8 @@ def _dispatch(words: Translation) -> int | None:
     if isinstance(words, str):
         write(words)
         return 0
-    args = build_parser().parse_args(words, argparse.Namespace(words=words))
+    parse = build_parser().parse_args
+    args = parse(words, argparse.Namespace(words=words, parse=parse))  # For commands that launch.
     for name in getattr(args, "plugins", ()):
         from gptmesh.plugins import load_plugin
 
