@@ -10,6 +10,7 @@ from typing import Any, Literal
 
 from gptmesh import storage
 from gptmesh.config.keys.group import EVERY_COMMAND, Need
+from gptmesh.config.layout import parse_mesh_shape
 from gptmesh.config.messages import show, suggest
 from gptmesh.config.run_folder import find_run, run_config_path, unpack_run_config
 from gptmesh.config.schema import KEYS, Config, check_keys
@@ -46,6 +47,13 @@ class ConfigValues:
         keys = self.overridden if self.is_run_folder else self.values
         return {key: value for key, value in self.values.items() if key in keys}
 
+    @property
+    def mesh_axes(self) -> dict[str, int]:
+        return parse_mesh_shape(self.values.get("mesh_shape"), self.source)
+
+    def with_values(self, changes: Mapping[str, Any]) -> "ConfigValues":
+        return dataclasses.replace(self, values={**self.values, **changes})
+
     def build(self, **defaults: Any) -> Config:
         """The whole config. Given values win over `defaults`, and those over `Config`'s own."""
         return Config.from_dict(_overlay(defaults, self.values), self.source, self.config_dir)
@@ -56,15 +64,12 @@ class ConfigValues:
             self.build()
         except InputError:
             dropped = dict.fromkeys(["layout"] if keep_mesh else ["layout", "mesh_shape"])
-            return dataclasses.replace(self, values=self.values | dropped)
+            return self.with_values(dropped)
         return self
 
 
 def resolve(
-    given: ConfigValues,
-    stored: Mapping[str, Any],
-    purpose: Literal["fine-tune", "resume", "load"],
-    also_inherited: Collection[str] = (),
+    given: ConfigValues, stored: Mapping[str, Any], purpose: Literal["fine-tune", "resume", "load"]
 ) -> Config:
     """The config for using a stored model, whose keys are `stored`.
 
@@ -84,7 +89,7 @@ def resolve(
     # A run adds the ids of its new tokens to those that its config lists.
     if purpose == "resume" and {*values.get("lora_token_ids", ())} <= {*stored["lora_token_ids"]}:
         values.pop("lora_token_ids", None)
-    defaults = {key: stored[key] for key in (*inherited, *also_inherited) if key in stored}
+    defaults = {key: stored[key] for key in inherited if key in stored}
     return Config.from_dict(_overlay(defaults, values), given.source, given.config_dir)
 
 
@@ -147,16 +152,10 @@ def read_config_values(
         values["model_path"] = folder
     changes = parse_overrides(overrides)
     # Skip checking overridden keys: the override may be replacing an invalid value.
-    overridden = frozenset(override.partition("=")[0].strip() for override in overrides)
-    kept = check_keys({key: values[key] for key in values if key not in overridden}, path)
+    kept = check_keys({key: values[key] for key in values if key not in changes}, path)
     if from_run and "moe_params" in values:
         kept |= check_keys({"moe_params": values["moe_params"]}, path)
     # Either of the two lengths, as an override, replaces the other one in the file.
-    if changes.get("train_epochs") and "train_steps" in changes:
-        where = for_caller("--set", "arguments")
-        raise InputError(
-            f'{where}: "train_epochs" stands in place of "train_steps". Give only one.'
-        )
     if changes.get("train_epochs"):
         kept.pop("train_steps", None)
     elif "train_steps" in changes:
@@ -164,14 +163,7 @@ def read_config_values(
     given = _overlay(kept, changes)
     if not isinstance(model, str) and not given.get("model_path"):
         given["model_path"] = _DICT_MODEL_PATH
-    return ConfigValues(
-        given,
-        frozenset(changes),
-        path,
-        config_dir or folder,
-        is_run_folder=from_run,
-        checkpoint=checkpoint,
-    )
+    return ConfigValues(given, frozenset(changes), path, config_dir or folder, from_run, checkpoint)
 
 
 def parse_overrides(overrides: Sequence[str]) -> dict[str, Any]:
@@ -182,7 +174,10 @@ def parse_overrides(overrides: Sequence[str]) -> dict[str, Any]:
         if not equals:
             raise InputError(f"{source}: {show(override)} has no value. Write it as key=value.")
         values[key.strip()] = _override_value(text)
-    return check_keys(values, source)
+    changes = check_keys(values, source)
+    if changes.get("train_epochs") and "train_steps" in changes:
+        raise InputError(f'{source}: "train_epochs" replaces "train_steps". Give only one.')
+    return changes
 
 
 def _override_value(text: str) -> Any:

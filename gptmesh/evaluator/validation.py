@@ -13,7 +13,7 @@ from gptmesh.config import Config
 from gptmesh.data import Corpus, Reading, Recipe, open_corpus, prepare
 from gptmesh.data.encoding import encode_examples
 from gptmesh.data.readers.documents import DataFiles
-from gptmesh.errors import InputError, setting
+from gptmesh.errors import InputError, for_caller, setting
 from gptmesh.eval.documents import score_examples
 from gptmesh.eval.lambada import LAMBADA_METRICS, read_lambada, score_lambada
 from gptmesh.eval.metrics import Totals, add_up
@@ -22,7 +22,7 @@ from gptmesh.language_model import LanguageModel
 from gptmesh.model.objective import Objective
 from gptmesh.objectives import objective_of
 from gptmesh.runs.best import chosen_metric
-from gptmesh.runs.folder import has_datasets, open_run_corpus
+from gptmesh.runs.folder import open_run_corpus, with_own_text
 from gptmesh.runs.sources import StoredModel
 from gptmesh.steps.rows import Rows
 from gptmesh.tokenizer.new_tokens import missing_markers
@@ -60,10 +60,8 @@ def _metrics_of_sets(objective: Objective, totals: dict[str, dict[str, float]]) 
     def metrics_of(sums: dict[str, float]) -> dict[str, float]:
         if not objective.has_own_validation:
             return Totals(**sums).metrics()
-        count = sums[objective.unit]
-        return {name: sums[name] / count for name in objective.metrics} | {
-            objective.unit: int(count)
-        }
+        means = {name: sums[name] / sums[objective.unit] for name in objective.metrics}
+        return means | {objective.unit: int(sums[objective.unit])}
 
     metrics = metrics_of(add_up(totals.values())) if totals else {}
     for name, own in totals.items() if len(totals) > 1 else ():
@@ -95,14 +93,12 @@ class Validation:
 
     @classmethod
     def of_run(cls, model: LanguageModel, limit: int | None = None) -> "Validation":
-        config, corpus = model.config, None
-        if has_datasets(config):
-            corpus = open_run_corpus(config, eval_only=True)
+        config = with_own_text(model.config)
+        corpus = open_run_corpus(config, eval_only=True) if config.datasets else None
         validation = cls(model, corpus, limit)
         if not validation.has_data:
-            raise InputError(
-                f"{config.source}: has no validation data. Give --data FILE or --lambada FILE."
-            )
+            files = for_caller("Give --data FILE or --lambada FILE", "Use `score` or `lambada`")
+            raise InputError(f"{config.source}: has no validation data. {files}.")
         if corpus:
             corpus.log_notes(tokenizer=None)
         return validation
@@ -157,7 +153,13 @@ def _score_files(
                 f"{first.origin}: holds a preference, which only a run that was trained on "
                 "preferences can score. Evaluate such a run, or give conversations or text."
             )
-        return _score_preferences(model, data, reading, limit)
+        # As a validation set, since the two sides of a pair must share a row.
+        with tempfile.TemporaryDirectory() as folder:
+            prepare(data, folder, model.tokenizer, recipe=Recipe(reading, to_score=True))
+            config = model.config.replace(datasets=[folder])
+            corpus = open_corpus(config, None, eval_only=True, validation_folder=folder)
+            corpus.log_notes(tokenizer=None)
+            return score_validation_sets(model, corpus, limit)
     entries = itertools.islice(itertools.chain([first], entries), limit)
     if first.shape == "text":
         metrics = model.score("".join(entry.whole()) for entry in entries)
@@ -176,25 +178,9 @@ def _score_files(
     return metrics
 
 
-def _score_preferences(
-    model: LanguageModel, data: Sequence[str], reading: Reading, most_batches: int | None
-) -> dict[str, float]:
-    """As a validation set, since the two sides of a pair must share a row."""
-    with tempfile.TemporaryDirectory() as folder:
-        prepare(data, folder, model.tokenizer, recipe=Recipe(reading, to_score=True))
-        config = model.config.replace(datasets=[folder])
-        corpus = open_corpus(config, None, eval_only=True, validation_folder=folder)
-        corpus.log_notes(tokenizer=None)
-        return score_validation_sets(model, corpus, most_batches)
-
-
 @waiting("Evaluating")
 def evaluate(
-    job: Job,
-    stored: StoredModel,
-    data: Sequence[str],
-    lambada: str | None,
-    limit: int | None,
+    job: Job, stored: StoredModel, data: Sequence[str], lambada: str | None, limit: int | None
 ) -> dict[str, float]:
     """Scores `data` and `lambada` or, with neither, the run's validation sets and tasks."""
     metrics: dict[str, float] = {"step": stored.snapshot.step}

@@ -10,16 +10,8 @@ from gptmesh.cluster.job import Job
 from gptmesh.config import Config
 from gptmesh.config.keys.run import SIZE_METRICS
 from gptmesh.errors import InputError
-from gptmesh.runs.checkpoint import (
-    Checkpoint,
-    DamagedCheckpoint,
-    Piece,
-    clear_checkpoint,
-    remove_checkpoint,
-    write_checkpoint,
-)
-from gptmesh.runs.checkpoints import Checkpoints
-from gptmesh.runs.frozen_base import FrozenBase
+from gptmesh.runs.checkpoint import Checkpoint, DamagedCheckpoint, Piece, write_checkpoint
+from gptmesh.runs.checkpoints import Checkpoints, FrozenBase
 from gptmesh.runs.lock import locked
 from gptmesh.runs.sources import StoredModel
 from gptmesh.tokenizer import Tokenizer
@@ -98,7 +90,7 @@ class BestKeeper:
                 "The evaluation has changed, so the best is chosen anew. %s is kept.", best.folder
             )
         if better := improves(config, value, record):
-            clear_checkpoint(self._kept.path(step))
+            self._kept.clear(step)
         return better
 
     def _settle(self) -> Checkpoint | None:
@@ -118,7 +110,7 @@ class BestKeeper:
         kept = {x.step for x in whole if x is best or not (best and _has_beaten(best, x))}
         for step in self._kept.begun_steps():
             if step not in kept:
-                remove_checkpoint(self._kept.path(step))
+                self._kept.remove(step)
         return best
 
     def _export(self, best: Checkpoint, kind: str) -> None:

@@ -1,40 +1,33 @@
-"""All that is settled and checked before training: config, data, tokenizer and starting point."""
+"""All that is settled before training, and which changes a resumed run refuses or reports."""
 
 import dataclasses
+import json
 import logging
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import Any
 
-from gptmesh import ownership, storage
+from gptmesh import storage
 from gptmesh.cluster.job import Job
-from gptmesh.config import (
-    SHAPE_KEYS,
-    Config,
-    ConfigValues,
-    is_run_folder,
-    load_config,
-    resolve,
-    write_run_config,
-)
-from gptmesh.config.keys.data import RAW_DATA, TEXT_TO_ENCODE, TEXT_TO_SPLIT
+from gptmesh.config import SHAPE_KEYS, Config, ConfigValues, is_run_folder, load_config, resolve
+from gptmesh.config.keys.data import RAW_DATA, TEXT_TO_ENCODE, TEXT_TO_SPLIT, DataKeys
 from gptmesh.config.keys.mesh import OWN_LAYOUT, OWN_MESH
-from gptmesh.config.keys.model import TEXT_DOCUMENTS
-from gptmesh.config.keys.optimizer import SEVERAL_PROCESSES
+from gptmesh.config.keys.model import TEXT_DOCUMENTS, ModelKeys
+from gptmesh.config.keys.optimizer import SEVERAL_PROCESSES, OptimizerKeys
 from gptmesh.config.loading import keys_without_effect
 from gptmesh.config.schema import Sources
 from gptmesh.data import Corpus
 from gptmesh.data.datasets import absolute_entry, reads_bare_token_files
 from gptmesh.data.readers.containers import Source
-from gptmesh.errors import InputError
-from gptmesh.objectives import needs_second_model, placed_beside
+from gptmesh.errors import InputError, option
+from gptmesh.objectives import needs_second_model, objective_of, placed_beside
 from gptmesh.plan.mesh_choice import Auto, check_machine, fit_for_training
 from gptmesh.plan.search import PLANNED_KEYS
-from gptmesh.runs.checkpoint import TOKENIZER, Checkpoint, Snapshot
+from gptmesh.runs.checkpoint import Checkpoint, Snapshot
 from gptmesh.runs.checkpoints import Checkpoints
-from gptmesh.runs.job import described, has_devices_for, require_same_weights
-from gptmesh.runs.links import lies_in
-from gptmesh.runs.plan_inputs import matrices_fit_bfloat16, sources_of_run
-from gptmesh.runs.reference import keep_reference, open_teacher
+from gptmesh.runs.folder import lies_in
+from gptmesh.runs.job import described, matrices_fit_bfloat16, require_same_weights, sources_of_run
+from gptmesh.runs.reference import AS_TYPED, open_teacher
 from gptmesh.runs.sources import (
     SOURCE_STEP,
     StoredModel,
@@ -42,13 +35,22 @@ from gptmesh.runs.sources import (
     open_model,
     require_same_shape,
 )
-from gptmesh.tokenizer import Tokenizer
+from gptmesh.tokenizer import Tokenizer, load_tokenizer
 from gptmesh.tokenizer.loading import BUILT_IN_TOKENIZERS
-from gptmesh.training import resuming
-from gptmesh.training.run_data import RunData, open_run_data
+from gptmesh.training.run_data import open_run_data
 from gptmesh.waiting import waiting
 
 logger = logging.getLogger(__name__)
+
+# A finished run accepts changes to its length, its devices and the paths of its data.
+_MAY_CHANGE = {"train_steps", "train_epochs", "datasets", "tokenizer", "columns", *PLANNED_KEYS}
+_DECIDE_THE_WEIGHTS = {
+    *(x.name for keys in (ModelKeys, OptimizerKeys, DataKeys) for x in dataclasses.fields(keys)),
+    *("seed", "precision", "tf32", "weight_dtype"),
+} - {
+    *("eval_batch_size", "predict_batch_size", "remove_partial_sequences", "entmax_sampling"),
+    "chat_template",  # The same file may have a new path.
+}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -61,26 +63,7 @@ class Run:
     has_other_data: bool  # Its data differs from that of the checkpoint it resumes from.
     resumed_config: Config | None  # What the checkpoint that it resumes from was trained with.
     notes: Sequence[str]  # Warnings. They wait, so that a refused run prints only its error.
-    note_on_tokens: str = ""
-
-    @property
-    def takes_samples(self) -> bool:
-        return self.config.asks_for_samples and not _why_no_samples(self.config, self.tokenizer)
-
-    def write_description(self) -> None:
-        """The chief writes the config, tokenizer and reference model. The other ranks wait."""
-        self.job.from_chief("the description", self._write_description)
-        if self.note_on_tokens:
-            logger.info("%s", self.note_on_tokens)
-
-    def _write_description(self) -> None:
-        folder = self.config.model_path
-        if not self.start.step:  # It may be from an attempt with other settings.
-            ownership.remove_within(Checkpoints(folder, "best").folder, ownership.CHECKPOINTS)
-        keep_reference(self.config, self.start)
-        write_run_config(folder, self.config)
-        if self.tokenizer:
-            self.tokenizer.save(storage.join(folder, TOKENIZER))
+    note_on_tokens: str
 
 
 @waiting("Setting up the run")
@@ -98,10 +81,11 @@ def set_up(
     # An import's checkpoint is at step 0, and is fine-tuned like any other source of weights.
     resumed = checkpoint if checkpoint and checkpoint.step else None
     init_from = given.values.get("init_from", earlier.init_from if earlier else None)
+    teacher = given.values.get("teacher")
     if not resumed:
-        _require_sources_to_last(folder, init_from, given.values.get("teacher"))
+        _require_sources_to_last(folder, init_from, teacher)
     if checkpoint:
-        resuming.require_same_start(checkpoint, folder, init_from)
+        _require_same_start(checkpoint, folder, init_from)
         source = StoredModel.of(checkpoint)
         if init_from:  # Its source may have moved since.
             init_from = checkpoint.config.init_from
@@ -113,32 +97,31 @@ def set_up(
         if given.values.get("datasets"):
             used = "the text that was given" if data else "the text that the run began with"
             notes.append(f'Training on {used}. "datasets" is not used.')
-    asked = _asked_config(
-        job, dataclasses.replace(given, values=given.values | keys), source, bool(resumed)
-    )
+    asked = _asked_config(given.with_values(keys), source, bool(resumed))
     if asked.mesh_shape is not None and auto != "mesh":
         check_machine(asked)
-    counts = {
-        "the number of data files": len(data),
-        "the number of validation files": len(eval_data),
-    }
-    job.require_same("the config", described(asked) | counts)
+    files = {"their numbers of data and validation files": [len(data), len(eval_data)]}
+    job.require_same("the config", described(asked) | files)
     require_same_weights(source, job)
 
     opened = open_run_data(job, asked, source, data, eval_data, resumed)
-    config, corpus, tokenizer = (
-        _placed(job, given, opened, resumed, auto),
-        opened.corpus,
-        opened.tokenizer,
-    )
+    config, corpus, tokenizer, grown, note = opened
+    if resumed:
+        _require_same_run(config, resumed, teacher, tokenizer)
+        config = config.replace(teacher=resumed.config.teacher)
+    sources = sources_of_run(config) if resumed else _sources(config, grown, tokenizer, job)
+    with waiting("Fitting the model to the machine"):
+        config = fit_for_training(config.replace(sources=sources), auto)
+    if sources.teacher:
+        placed_beside(sources.teacher, config)  # Refuses a layout that cannot split the teacher.
     job.require_same("the data", {"their data": corpus.fingerprint} | described(config))
-    start = (
-        resumed.snapshot()
-        if resumed
-        else initial_snapshot(config, job, opened.source and opened.source.merged())
-    )
+
+    merged = grown.merged() if grown and not resumed else None
+    start = resumed.snapshot() if resumed else initial_snapshot(config, job, merged)
     other_data = start.memory.get("data", corpus.fingerprint) != corpus.fingerprint
-    memory = {**resuming.names_as_given(given), **start.memory, **corpus.memory}
+    # Unlike the config's paths, the names as they were typed survive renaming the project.
+    as_typed = {key: given.values.get(key) for key in ("init_from", "teacher")}
+    memory = {AS_TYPED: as_typed, **start.memory, **corpus.memory}
     if source and source.config.lora_rank and not resumed:
         memory[SOURCE_STEP] = source.snapshot.step
     start = dataclasses.replace(start, memory=memory)
@@ -154,47 +137,27 @@ def set_up(
         OWN_LAYOUT: given.values.get("layout") in (None, config.layout),
     }
     notes += keys_without_effect(given, config, [need for need in is_met if not is_met[need]])
-    if config.asks_for_samples and (reason := _why_no_samples(config, tokenizer)):
-        notes.append(f"No samples are taken: {reason}.")
+    if config.asks_for_samples and config.mlm_training:
+        notes.append('No samples are taken: a model with "mlm_training" cannot generate text.')
+    elif config.asks_for_samples and not tokenizer:
+        notes.append("No samples are taken: the data names no tokenizer.")
     before = resumed.config if resumed else None
-    return Run(
-        job, config, corpus, tokenizer, start, other_data, before, notes, opened.note_on_tokens
-    )
+    return Run(job, config, corpus, tokenizer, start, other_data, before, notes, note)
 
 
-def _asked_config(
-    job: Job, given: ConfigValues, source: StoredModel | None, resumes: bool
-) -> Config:
+def _asked_config(given: ConfigValues, source: StoredModel | None, resumes: bool) -> Config:
     """The config before the data and the machine have decided their keys."""
     if source is None:
         return _with_absolute_paths(given.build(), None)
     stored = source.config
     if resumes:
-        # The same mesh gives the same bits.
-        keeps_mesh = "mesh_shape" not in given.values and has_devices_for(stored, job)
-        config = resolve(given, vars(stored), "resume", PLANNED_KEYS if keeps_mesh else ())
+        config = resolve(given, vars(stored), "resume")
         require_same_shape(config, stored, config.model_path, resuming=True)
     else:
         config = resolve(given, vars(stored), "fine-tune")
         keys = [key for key in SHAPE_KEYS if key != "n_vocab"]  # New tokens may raise it.
         require_same_shape(config, stored, config.init_from or config.model_path, keys=keys)
     return _with_absolute_paths(config, stored if resumes else None)
-
-
-def _placed(
-    job: Job, given: ConfigValues, opened: RunData, resumed: Checkpoint | None, auto: Auto | None
-) -> Config:
-    """The config with a mesh that holds the run's models."""
-    config, _, tokenizer, source, _ = opened
-    if resumed:
-        resuming.require_same_run(config, resumed, given.values.get("teacher"), tokenizer)
-        config = config.replace(teacher=resumed.config.teacher)
-    sources = sources_of_run(config) if resumed else _sources(config, source, tokenizer, job)
-    with waiting("Fitting the model to the machine"):
-        config = fit_for_training(config.replace(sources=sources), auto)
-    if sources.teacher:
-        placed_beside(sources.teacher, config)
-    return config
 
 
 def _require_sources_to_last(folder: str, *sources: str | None) -> None:
@@ -240,7 +203,98 @@ def _with_absolute_paths(config: Config, resumed: Config | None) -> Config:
     )
 
 
-def _why_no_samples(config: Config, tokenizer: Tokenizer | None) -> str | None:
-    if config.mlm_training:
-        return 'a model with "mlm_training" cannot generate text'
-    return None if tokenizer else "the data names no tokenizer"
+def _is_the_same_name(checkpoint: Checkpoint, key: str, name: str) -> bool:
+    earlier = getattr(checkpoint.config, key), checkpoint.memory.get(AS_TYPED, {}).get(key)
+    return name in earlier or os.path.abspath(name) in earlier
+
+
+def _require_same_start(checkpoint: Checkpoint, folder: str, init_from: str | None) -> None:
+    if not init_from or _is_the_same_name(checkpoint, "init_from", init_from):
+        return
+    afresh = "" if lies_in(init_from, folder) else f"add {option('new', True)} or "
+    raise InputError(
+        f'{checkpoint.folder}: did not start from "init_from" {init_from}. To go on with this run, '
+        f"give {folder} in place of the config. To fine-tune that model, {afresh}choose another "
+        '"model_path".'
+    )
+
+
+def _require_same_run(
+    config: Config, checkpoint: Checkpoint, teacher: str | None, own: Tokenizer | None
+) -> None:
+    """`teacher` is the name as the user gave it, and `own` is the run's tokenizer."""
+    before = checkpoint.config
+    same_teacher = _is_the_same_name(checkpoint, "teacher", teacher) if teacher else True
+    has_reference = any(objective_of(x).reference for x in (before, config))
+    if not same_teacher or (has_reference and before.objective != config.objective):
+        raise InputError(
+            f'{config.model_path}: was trained with another "objective" or "teacher". Set '
+            'those again, or start another run with this one as "init_from".'
+        )
+    # The key applies only to raw text. Another name for the same tokenizer is accepted.
+    spec = config.tokenizer
+    is_renamed = spec != before.tokenizer and not (config.datasets or config.init_from)
+    if is_renamed and own and (spec == "chars" or not load_tokenizer(spec).agrees_with(own)):
+        raise InputError(
+            f'{config.model_path}: was trained with "tokenizer" {before.tokenizer}, not {spec}. '
+            f"Set that again, or start afresh with {option('new', True)}."
+        )
+    # Checkpoints store LoRA's base weights as rounded, so a lossy type could not be undone.
+    if not config.lora_rank or config.weight_dtype == before.weight_dtype:
+        return
+    if config.rounds_weights:
+        raise InputError(
+            f'{config.model_path}: was trained with "weight_dtype" {before.weight_dtype}, and '
+            f"{config.weight_dtype} would round its base for good. Set that again, or start "
+            'another run with this one as "init_from".'
+        )
+    if before.rounds_weights:
+        logger.warning("The base stays rounded to %s, as it was saved.", before.weight_dtype)
+
+
+def out_of_patience(config: Config, memory: Mapping[str, Any]) -> str | None:
+    """The reason to stop early, if there is one."""
+    misses = memory.get("early_stopping", {}).get("misses", 0)
+    if config.early_stopping_patience and misses >= config.early_stopping_patience:
+        return f"{config.best_metric} has not improved in {misses} evaluations"
+    return None
+
+
+def _changed_keys(config: Config, before: Config) -> list[str]:
+    then, now = before.to_dict(), config.to_dict()
+    return [key for key in now if now[key] != then[key] and key != "model_path"]
+
+
+def report_changes(config: Config, before: Config, has_other_data: bool) -> None:
+    then, now = before.to_dict(), config.to_dict()
+    for key in _changed_keys(config, before):
+        logger.info("Changed: %s from %s to %s", key, *map(json.dumps, (then[key], now[key])))
+    if has_other_data or _data_order(config) != _data_order(before):
+        logger.warning("The data or its order has changed, so some text will repeat or be skipped.")
+
+
+def refuse_idle_changes(config: Config, before: Config, has_other_data: bool, ending: str) -> None:
+    """For a run that takes no more steps. `ending` says why not, and how to go on."""
+    changed = [key for key in _changed_keys(config, before) if key not in _MAY_CHANGE]
+    wanted = [f'the new "{key}"' for key in changed if key in _DECIDE_THE_WEIGHTS]
+    if not wanted and (has_other_data or _data_order(config) != _data_order(before)):
+        wanted = ["the new data"]
+    if wanted:
+        raise InputError(
+            f"{config.model_path}: nothing would be trained with {wanted[0]}. {ending} To train "
+            f"again from the start, add {option('new', True)}."
+        )
+    for key in changed:
+        logger.warning('"%s" has no effect: the run is over.', key)
+
+
+def _data_order(config: Config) -> list[Any]:
+    """All that decides the rows of each step, apart from the content of the data sets."""
+    refs, rows = config.datasets, (config.train_batch_size, config.pack_examples)
+    if config.reads_in_order:
+        shuffled = config.seed if config.shuffle_input_filenames else None
+        return [rows, shuffled, [ref.mode == "chunks" for ref in refs]]
+    total = sum(ref.weight for ref in refs)
+    shares = [round(ref.weight / total, 12) for ref in refs]
+    mixture = "rotation" if config.dataset_mixing == "rotation" and len(refs) > 1 else shares
+    return [rows, config.seed, mixture, [(x.mode, x.stitch) for x in refs]]
