@@ -47,7 +47,7 @@ class Config(RunKeys, MeshKeys, DataKeys, OptimizerKeys, ModelKeys):
         self._check_model()
         self._check_optimizer()
         self._check_data()
-        self._check_run()
+        self._check_run(self.objective)
         self._check_across_groups()
         check_layout(self.layout_rules, self.mesh_axes, self.dimension_sizes(), self.source)
 

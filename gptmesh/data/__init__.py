@@ -1,6 +1,6 @@
 """Documents, records and the order of batches. Knows no mesh, and imports no TensorFlow."""
 
-from gptmesh.data.corpus import Corpus, check_data_order, open_corpus
+from gptmesh.data.corpus import Corpus, open_corpus
 from gptmesh.data.preparation import Recipe, prepare, prepare_once
 from gptmesh.data.readers.layout import Reading
 from gptmesh.data.tokenizer_training import train_tokenizer
@@ -9,7 +9,6 @@ __all__ = [
     "Corpus",
     "Reading",
     "Recipe",
-    "check_data_order",
     "open_corpus",
     "prepare",
     "prepare_once",

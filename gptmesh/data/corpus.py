@@ -126,21 +126,6 @@ def open_corpus(
     return Corpus(config, vocabulary, train, validation)
 
 
-def check_data_order(memory: Mapping[str, Any], config: Config) -> None:
-    """For a run that resumes from a checkpoint with this memory."""
-    # Order 1 recorded only the data's fingerprint. An imported model has recorded neither.
-    order = memory.get("data_order", 1 if "data" in memory else _DATA_ORDER)
-    require_known_version("the run's data order", order, _DATA_ORDER)
-    changed = ["`slices` and of prompts with completions"] * (order == 1)
-    changed += ["examples, which linear attention now packs"] * ("linear" in config.layer_attention)
-    if order < _DATA_ORDER and changed:
-        _log.warning(
-            "This run began under data order %d, and goes on under order %d. That changes the "
-            "rows of %s. Some may repeat or be skipped.",
-            *(order, _DATA_ORDER, ", and of ".join(changed)),
-        )
-
-
 class Corpus:
     """Made by `open_corpus`."""
 
@@ -177,6 +162,23 @@ class Corpus:
     def tokenizer(self) -> Tokenizer | None:
         """Loaded on first use. None if the data names no tokenizer."""
         return self._vocabulary.tokenizer
+
+    def check_data_order(self, memory: Mapping[str, Any]) -> None:
+        """For a run that resumes from a checkpoint with this memory."""
+        # Order 1 recorded only the data's fingerprint. An imported model has recorded neither.
+        order = memory.get("data_order", 1 if "data" in memory else _DATA_ORDER)
+        require_known_version("the run's data order", order, _DATA_ORDER)
+        has_examples = any(isinstance(part.rows, ExampleRows) for part in self._train)
+        has_slices = any(part.ref.mode == "slices" for part in self._train)
+        # Order 2 changed `slices` and examples, and order 3 packs them under linear attention.
+        if (order < 2 and (has_examples or has_slices)) or (
+            order < 3 and has_examples and "linear" in self._config.layer_attention
+        ):
+            _log.warning(
+                "This run began under data order %d, and goes on under order %d, which makes other "
+                "rows of its data. Some of it may repeat or be skipped.",
+                *(order, _DATA_ORDER),
+            )
 
     def steps_for(self, epochs: float) -> int:
         """An epoch of a mixture has as many rows as its data sets have together."""

@@ -8,6 +8,8 @@ import tempfile
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+import numpy as np
+
 from gptmesh.cluster.job import Job
 from gptmesh.config import Config
 from gptmesh.data import Corpus, Reading, Recipe, open_corpus, prepare
@@ -46,7 +48,7 @@ def score_validation_sets(
     for name in corpus.eval_sets:
         batches = functools.partial(_batches, corpus, name, model.config, most_batches)
         if objective.has_own_validation:
-            rows = (Rows(x["tokens"], labels, x["positions"]) for x, labels in batches())
+            rows = (_packed(x["tokens"], labels, x.get("positions")) for x, labels in batches())
             totals[name] = add_up(map(model.objective_sums, rows))
             continue
         found = model.estimator.evaluate(batches)
@@ -54,6 +56,11 @@ def score_validation_sets(
         if not totals[name]["tokens"]:
             raise InputError(f"{name}: its validation part has no token to score. Add more text.")
     return _metrics_of_sets(objective, totals)
+
+
+def _packed(tokens: np.ndarray, labels: np.ndarray, positions: np.ndarray | None) -> Rows:
+    """A row of text is one example."""
+    return Rows(tokens, labels, np.indices(tokens.shape)[1] if positions is None else positions)
 
 
 def _metrics_of_sets(objective: Objective, totals: dict[str, dict[str, float]]) -> dict[str, float]:

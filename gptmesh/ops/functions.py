@@ -36,7 +36,8 @@ def over_sequences(
 ) -> mtf.Tensor:
     """`function(*inputs, documents)` on whole sequences, with a gradient for each of `inputs`.
 
-    `like` is [batch, sequence, ...]. Without `documents`, the function is given zeros for them.
+    An input may be a weight, whose gradient is summed over the devices. `like` is
+    [batch, sequence, ...]. Without `documents`, the function is given zeros for them.
     """
 
     def whole(x: mtf.Tensor) -> mtf.Tensor:
@@ -56,7 +57,8 @@ def sums_and_factors(
 ) -> list[mtf.Tensor]:
     """`function(*columns)` on whole sequences, where each column is [batch, sequence].
 
-    It gives `n_sums` float32 sums over its rows, and then a float32 factor for each token.
+    It gives `n_sums` float32 sums over its rows, and then a float32 factor for each token. The sums
+    must leave out the tokens that have no label.
     """
     columns = [gathered(x, "sequence") for x in columns]
     dims = columns[0].shape.dims

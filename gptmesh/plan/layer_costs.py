@@ -135,7 +135,12 @@ def _branch(layer: Branch, on: Slices) -> Cost:
     for matrix in shared.values():
         sums += on.sum_activations(on.tokens * on.elements(matrix.inputs), *names(matrix.outputs))
     passes = Work(streamed=2 * on.stream + on.branch)
-    return Cost(on.stream if layer.gain else 0, 0, passes, passes + sums)
+    kept = on.stream if layer.gain else 0
+    if not isinstance(layer.body, Attention | Mlp | Experts | CustomLayer):
+        # A new kind of layer is taken to keep what each of its matmuls gives.
+        outputs = (on.elements(m.outputs) for _, m in layer.body.find(Matrix))
+        kept += on.tokens * sum(outputs) * on.itemsize
+    return Cost(kept, 0, passes, passes + sums)
 
 
 @_own_cost.register

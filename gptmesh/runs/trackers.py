@@ -7,9 +7,10 @@ import logging
 import os
 import re
 import sys
+import threading
 import time
 import uuid
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from gptmesh import ownership, storage
@@ -21,6 +22,7 @@ logger = logging.getLogger(__name__)
 
 RUN_ID = "tracker-id.txt"
 _PROJECT = "gptmesh"
+TIMEOUT_SECONDS = 60.0  # For each call of a library, whose own limits add up to many minutes.
 _WANDB_TIMEOUT_SECONDS = 30.0  # By default it waits for ever, for a login and for its last upload.
 
 
@@ -89,48 +91,56 @@ class _Mlflow:
         self._client.log_batch(self._id, [Metric(*x, now, step) for x in named.items()])
 
     def finish(self, failed: bool) -> None:
-        with contextlib.redirect_stdout(sys.stderr):  # It prints links.
-            self._client.set_terminated(self._id, "FAILED" if failed else "FINISHED")
+        self._client.set_terminated(self._id, "FAILED" if failed else "FINISHED")
 
 
 class Tracker:
-    """A library's first failure gets a warning, and then it is called no more."""
+    """A library's first failure or timeout gets a warning, and then it is called no more."""
 
     def __init__(self, name: str, config: Config, keep_id: bool) -> None:
-        self._name = name
-        self._library: _Wandb | _Mlflow | None = None
-        with self._guarded(), waiting(f"Connecting to {name}"):
-            # The id is kept in the run folder, so that a resumed run finds its run in the tracker.
-            path = storage.join(config.model_path, RUN_ID)
-            if not (keep_id and storage.exists(path)):
-                ownership.replace(path, uuid.uuid4().hex.encode(), ownership.TRACKER_ID)
-            run_id = storage.read_bytes(path).decode(errors="replace").strip()
-            title = os.path.basename(os.path.abspath(config.model_path))
-            library = _Wandb if name == "wandb" else _Mlflow
-            self._library = library(run_id, title, config.to_dict())
+        # The id is kept in the run folder, so that a resumed run finds its run in the tracker.
+        path = storage.join(config.model_path, RUN_ID)
+        if not (keep_id and storage.exists(path)):
+            ownership.replace(path, uuid.uuid4().hex.encode(), ownership.TRACKER_ID)
+        run_id = storage.read_bytes(path).decode(errors="replace").strip()
+        title = os.path.basename(os.path.abspath(config.model_path))
+        self._name, connect = name, _Wandb if name == "wandb" else _Mlflow
+        with waiting(f"Connecting to {name}"):
+            self._library = self._guarded(connect, run_id, title, config.to_dict())
+        if self._library:
             logger.info("Reporting to %s: %s", name, self._library.location)
 
     def scalars(self, step: int, values: Mapping[str, float]) -> None:
         if self._library:
-            with self._guarded():
-                self._library.log(step, values)
+            self._guarded(self._library.log, step, values)
 
     def finish(self, failed: bool) -> None:
         if self._library:
-            with self._guarded(), waiting(f"Sending the last metrics to {self._name}"):
-                self._library.finish(failed)
+            links_to_stderr = contextlib.redirect_stdout(sys.stderr)
+            with waiting(f"Sending the last metrics to {self._name}"), links_to_stderr:
+                self._guarded(self._library.finish, failed)
 
-    @contextlib.contextmanager
-    def _guarded(self) -> Iterator[None]:
-        try:
-            yield
-        except Exception as error:
-            self._library = None
-            logger.warning(
-                "Reporting to %s failed (%s). Training goes on, and metrics.jsonl has all metrics.",
-                self._name,
-                str(error).strip().partition("\n")[0][:300] or type(error).__name__,
-            )
+    def _guarded(self, function: Callable[..., Any], *arguments: Any) -> Any:
+        outcome: dict[str, Any] = {"error": f"no answer in {TIMEOUT_SECONDS:g} s"}
+
+        def call() -> None:
+            try:
+                outcome["result"] = function(*arguments)
+            except Exception as error:
+                outcome["error"] = str(error).strip().partition("\n")[0][:300] or repr(error)
+
+        # A daemon, unlike an executor's thread, does not keep the program from ending.
+        thread = threading.Thread(target=call, daemon=True)
+        thread.start()
+        thread.join(TIMEOUT_SECONDS)
+        if "result" in outcome:
+            return outcome["result"]
+        self._library = None
+        logger.warning(
+            "Reporting to %s failed (%s). Training goes on, and metrics.jsonl has all metrics.",
+            *(self._name, outcome["error"]),
+        )
+        return None
 
 
 def require_trackers(config: Config) -> None:

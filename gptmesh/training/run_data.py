@@ -7,7 +7,7 @@ from typing import NamedTuple
 from gptmesh import storage
 from gptmesh.cluster.job import Job
 from gptmesh.config import Config, read_json_object
-from gptmesh.data import Corpus, Reading, Recipe, check_data_order, prepare_once
+from gptmesh.data import Corpus, Reading, Recipe, prepare_once
 from gptmesh.data.datasets import Vocabulary, find_datasets
 from gptmesh.data.manifest import MANIFEST, parse_manifest
 from gptmesh.data.preparation import discard_prepared
@@ -86,9 +86,9 @@ def open_run_data(
         require_same_shape(config, source.config, where, keys=["n_vocab"])
     if eval_data:
         _prepare_in_job(job, prepare_validation, bool(resumed))
-    check_data_order(resumed.memory if resumed else {}, config)
     with job.chief_first():
         corpus = open_run_corpus(config)
+    corpus.check_data_order(resumed.memory if resumed else {})
     tokenizer = _settle_tokenizer(corpus, source)
     _require_new_tokens(config, tokenizer, bool(resumed))
     trained: set[int] = set()

@@ -15,7 +15,7 @@ import numpy as np
 import pytest
 
 import gptmesh
-from gptmesh.data import Reading, Recipe, check_data_order, open_corpus, prepare_once
+from gptmesh.data import Reading, Recipe, open_corpus, prepare_once
 from gptmesh.data.manifest import Manifest, Part, RecordFile
 from gptmesh.data.part_writer import PartWriter
 from gptmesh.data.record_index import RecordSet
@@ -109,14 +109,20 @@ def test_data_without_the_tokenizers_bos_is_pointed_out(order, caplog):
     assert ("prepare the text again" in caplog.text) == (order == 1)
 
 
-def test_a_run_is_told_if_its_rows_change_and_a_later_order_is_refused(caplog):
-    plain, linear = gptmesh.Config(), gptmesh.Config(n_layer=1, attention_types=[[["linear"], 1]])
-    for order, config in (2, plain), (3, linear), (2, linear):
-        assert not caplog.text
-        check_data_order({"data": "", "data_order": order}, config)
-    assert "linear attention now packs" in caplog.text
+@pytest.mark.parametrize("order", [2], indirect=True)
+def test_a_run_is_told_if_its_rows_change_and_a_later_order_is_refused(order, caplog):
+    def check(order, data, kind):
+        config = gptmesh.Config(datasets=[data], n_ctx=16, train_batch_size=2, n_layer=1)
+        corpus = open_corpus(config.replace(attention_types=[[[kind], 1]]), None)
+        caplog.clear()
+        corpus.check_data_order({"data": "", "data_order": order})
+        return "began under data order" in caplog.text
+
+    assert check(2, "examples", "linear") and check(1, "examples", "global")
+    assert not check(3, "examples", "linear") and not check(2, "examples", "global")
+    assert not check(1, "documents", "linear")
     with pytest.raises(InputError, match="Upgrade gptmesh"):
-        check_data_order({"data": "", "data_order": 4}, plain)
+        check(4, "documents", "global")
 
 
 @pytest.mark.parametrize("order", [1], indirect=True)

@@ -3,6 +3,7 @@ import os
 import sqlite3
 import struct
 import sys
+import threading
 from unittest.mock import Mock
 
 import pytest
@@ -81,16 +82,21 @@ def test_both_trackers_get_a_resumed_runs_config_and_metrics_in_one_run(tmp_path
 
 
 @pytest.mark.parametrize("call", ["init", "log", "finish"])
-def test_a_tracker_that_fails_costs_one_warning(call, tmp_path, monkeypatch, caplog):
+@pytest.mark.parametrize("hangs", [False, True])
+def test_a_tracker_that_fails_or_hangs_costs_one_warning(
+    call, hangs, tmp_path, monkeypatch, caplog
+):
     monkeypatch.setitem(sys.modules, "wandb", wandb := Mock())
     run = wandb.init.return_value
-    getattr(wandb if call == "init" else run, call).side_effect = RuntimeError("refused")
+    fault = (lambda *_, **__: threading.Event().wait(30)) if hangs else RuntimeError("refused")
+    getattr(wandb if call == "init" else run, call).side_effect = fault
+    monkeypatch.setattr(trackers, "TIMEOUT_SECONDS", 0.5 if hangs else 600)
     config = small_config(report_to="wandb", model_path=str(tmp_path))
     with trackers.reporting(config, resumed=False) as [tracker]:
         for step in range(3):
             tracker.scalars(step, {"train/loss": 1.0})
     [warning] = [record.getMessage() for record in caplog.records if record.levelname == "WARNING"]
-    assert "wandb failed (refused)" in warning
+    assert f"wandb failed ({'no answer in 0.5 s' if hangs else 'refused'})" in warning
 
 
 @pytest.mark.slow

@@ -9,20 +9,18 @@ from gptmesh.config.keys.group import EVERY_COMMAND, KeyGroup, Need, other_key
 from gptmesh.config.messages import show, suggest
 from gptmesh.config.value_types import Count, Listed, Name, NonNegative, Path, Positive, Size
 
-_HIGHER_IS_BETTER = (
-    *("accuracy", "lambada_acc", "lambada_last_token_acc"),
-    *("reward_accuracy", "reward_margin"),
-)
+# The language model's. An objective's own metrics are checked when its validation is set up.
 _METRICS = (
-    *("loss", "perplexity", "bits_per_byte", "mean_logits", "lambada_log_ppl", "lambada_ppl"),
-    *_HIGHER_IS_BETTER,
+    *("loss", "perplexity", "bits_per_byte", "mean_logits", "accuracy"),
+    *("lambada_log_ppl", "lambada_ppl", "lambada_acc", "lambada_last_token_acc"),
 )
 # How much an evaluation scored. Two evaluations are comparable only if these are equal.
 SIZE_METRICS = ("tokens", "bytes", "lambada_passages")
 
 
 def higher_is_better(metric: str, mode: str | None) -> bool:
-    return mode == "max" if mode else any(part in _HIGHER_IS_BETTER for part in metric.split("/"))
+    words = set(metric.rpartition("/")[2].split("_"))
+    return mode == "max" if mode else bool(words & {"accuracy", "acc", "reward"})
 
 
 key = functools.partial(group.key, used_by="")
@@ -106,14 +104,15 @@ class RunKeys(KeyGroup):
         """The direction of `best_metric`."""
         return higher_is_better(self.best_metric, self.best_mode)
 
-    def _check_run(self) -> None:
+    def _check_run(self, objective: str) -> None:
         if "lambada" in self.eval_tasks and self.lambada_path is None:
             self._refuse(
                 '"eval_tasks" holds "lambada", but "lambada_path" is not set. '
                 "Set it to the file of passages."
             )
         # A slash joins a metric to one data set's name.
-        if not set(self.best_metric.split("/")) & set(_METRICS):
+        is_known = set(self.best_metric.split("/")) & set(_METRICS) or "reward" in self.best_metric
+        if not is_known and objective == "lm":
             advice = suggest(self.best_metric, _METRICS, f"Use one of {', '.join(_METRICS)}.")
             self._refuse(
                 f'"best_metric" is {show(self.best_metric)}, which is not a metric. {advice}'
