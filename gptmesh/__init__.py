@@ -4,12 +4,10 @@ The names here are the whole public API. Each is imported on first use, so impor
 does not load TensorFlow.
 """
 
-# ruff: noqa: F401  (The imports for type checkers repeat `_HOMES`.)
-
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from gptmesh.version import __version__
+from gptmesh.version import __version__ as __version__
 
 if TYPE_CHECKING:
     from gptmesh.api import (
@@ -39,27 +37,57 @@ if TYPE_CHECKING:
         register_optimizer,
     )
 
+__all__ = [
+    "Config",
+    "Estimator",
+    "Every",
+    "GPTLayer",
+    "GptMeshError",
+    "Hook",
+    "InputError",
+    "Parameter",
+    "PeriodicHook",
+    "RunError",
+    "export_model",
+    "import_model",
+    "keras_layer",
+    "load",
+    "load_config",
+    "model_fn",
+    "register_activation",
+    "register_attention",
+    "register_family",
+    "register_mlp",
+    "register_norm",
+    "register_objective",
+    "register_optimizer",
+    "session_config",
+    "train",
+    "train_tokenizer",
+]
+
 _HOMES = {
-    "api": "export_model import_model keras_layer load load_config train train_tokenizer",
-    "config": "Config",
-    "errors": "GptMeshError InputError RunError",
-    "estimator.estimator": "Estimator",
-    "estimator.hooks.base": "Every Hook PeriodicHook",
-    "estimator.model_fn": "model_fn",
-    "interop.keras_layer": "GPTLayer",
-    "mesh.session": "session_config",
-    "model.layers.custom": "Parameter",
-    "plugins": "register_activation register_attention register_family register_mlp "
-    "register_norm register_objective register_optimizer",
+    "api": (
+        *("export_model", "import_model", "keras_layer", "load", "load_config"),
+        *("train", "train_tokenizer"),
+    ),
+    "config": ("Config",),
+    "errors": ("GptMeshError", "InputError", "RunError"),
+    "estimator.estimator": ("Estimator",),
+    "estimator.hooks.base": ("Every", "Hook", "PeriodicHook"),
+    "estimator.model_fn": ("model_fn",),
+    "interop.keras_layer": ("GPTLayer",),
+    "mesh.session": ("session_config",),
+    "model.layers.custom": ("Parameter",),
+    "plugins": tuple(name for name in __all__ if name.startswith("register_")),
 }
-_MODULES = {name: module for module, names in _HOMES.items() for name in names.split()}
-__all__ = sorted(_MODULES)
 
 
 def __getattr__(name: str) -> Any:
-    if name not in _MODULES:
-        raise AttributeError(f"module 'gptmesh' has no attribute {name!r}")
-    return getattr(importlib.import_module(f"gptmesh.{_MODULES[name]}"), name)
+    for module, names in _HOMES.items():
+        if name in names:
+            return getattr(importlib.import_module(f"gptmesh.{module}"), name)
+    raise AttributeError(f"module 'gptmesh' has no attribute {name!r}")
 
 
 def __dir__() -> list[str]:

@@ -8,7 +8,7 @@ import math
 import os
 from collections.abc import Iterator
 from fractions import Fraction
-from typing import Any
+from typing import Any, cast
 
 from tqdm import tqdm
 
@@ -29,6 +29,7 @@ from gptmesh.data.manifest import (
 from gptmesh.data.part_writer import PartWriter
 from gptmesh.data.readers.documents import Data, DataFiles, Document, Entry
 from gptmesh.data.readers.examples import Example
+from gptmesh.data.readers.inputs import Inputs, files_of_version_1
 from gptmesh.data.readers.layout import Reading
 from gptmesh.errors import InputError, RunError, option
 from gptmesh.publishing import require_empty
@@ -123,6 +124,8 @@ def prepare_once(
     if storage.exists(path := storage.join(folder, MANIFEST)):
         manifest = parse_manifest(read_json_object(path), path)
         is_outdated, made_from = manifest.format_version < FORMAT_VERSION, manifest.source
+        if manifest.format_version == 1 and not replace:
+            inputs = files_of_version_1(cast(Inputs, inputs))
         files, chosen = _open(inputs, tokenizer, recipe)
         wanted = _describe_source(files, chosen, eval_fraction)
         if "chat_template" in made_from:

@@ -1,6 +1,7 @@
 """The decoding engine's `Device`, on a TensorFlow session."""
 
 import dataclasses
+import functools
 import uuid
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -58,14 +59,17 @@ class _Staged:
 class SessionDevice:
     """The weights are staged too, as reading them would add two nodes each to a token."""
 
+    _model: BoundModel
+
     def __init__(self, runner: Runner, ids: SampledIds) -> None:
         self._ids = ids
         size, vector, matrix = (np.zeros([0] * rank, np.int32) for rank in range(3))
         step, options = Step(vector, vector, vector, vector, matrix), _as_arrays(SamplingOptions())
         self.allocate = runner.build("decoding", self._allocate, size, size)
-        self.free = runner.build("decoding", self._free)
-        self.rearrange = runner.build("decoding", self._rearrange, vector, size)
-        self.prefill = runner.build("decoding", self._prefill, vector, matrix, vector, size)
+        build = functools.partial(runner.build, "decoding", model=self._model)
+        self.free = build(self._free)
+        self.rearrange = build(self._rearrange, vector, size)
+        self.prefill = build(self._prefill, vector, matrix, vector, size)
         self._run_decode = runner.build("decoding", self._decode, step, options, False)
 
     def decode(
@@ -75,6 +79,7 @@ class SessionDevice:
 
     def _allocate(self, model: BoundModel, *sizes: tf.Tensor) -> tf.Operation:
         """It is built first, and also learns from the bound model what the other steps need."""
+        self._model = model
         self.n_shards, self.compiles = model.mesh.shards("batch"), not model.mesh.kernels
         devices, host = model.mesh.devices, host_device(model.config, model.mesh)
         weights = [

@@ -15,6 +15,7 @@ from gptmesh.mesh.session import open_session
 from gptmesh.mesh.variables import VariableStore
 from gptmesh.runs.checkpoint import Piece, Snapshot
 from gptmesh.runtime import tf
+from gptmesh.steps.binding import BoundModel
 from gptmesh.tf_private import abandon_session, session_callable
 from gptmesh.waiting import waiting
 
@@ -50,15 +51,21 @@ class Runner:
             self.session = open_session(self.graph, self.params["config"], self.job)
 
     def build(
-        self, purpose: str, step: Callable[..., Any], *examples: Any, reference: bool = False
+        self,
+        purpose: str,
+        step: Callable[..., Any],
+        *examples: Any,
+        reference: bool = False,
+        model: BoundModel | None = None,
     ) -> Callable[..., Any]:
         """`step(model, *tensors)` as a function of arrays like `examples`.
 
-        With `reference`, the model has the second model that its objective compares with.
+        With `reference`, the model has the second model that its objective compares with. A given
+        `model` is not bound again. Its mesh orders its collectives, so only one step may have any.
         """
         with self.building(purpose):
             inputs = Inputs(examples)
-            model, hooks = bind_model(self.params, reference=reference)
+            model, hooks = (model, []) if model else bind_model(self.params, reference=reference)
             outputs = step(model, *inputs.tensors)
         leaves, dtypes = tf.nest.flatten(outputs), [x.dtype.as_numpy_dtype for x in inputs.leaves]
         prepared = functools.cache(lambda: session_callable(self.session, inputs.leaves, leaves))

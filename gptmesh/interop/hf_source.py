@@ -21,6 +21,8 @@ class ModelSource(ModelFiles):
         if not (path := self.fetch("config.json") or self.fetch(ADAPTER_CONFIG)):
             raise self.missing("config.json", "Give a Hugging Face model's name or folder.")
         self.config_path = path
+        if path.endswith(ADAPTER_CONFIG):  # Adapters that have no tokenizer use their base's.
+            self._deciding = []
         # The cache names a snapshot after its commit. Keep to it, even if the branch moves.
         self._commit = os.path.basename(os.path.dirname(path))
 

@@ -196,8 +196,15 @@ def export_peft(
     # All get the rank that the joined ones need, since few servers read PEFT's `rank_pattern`.
     own_rank, most_parts = config.lora_rank, max(len(x.parts) for x in modules.values())
     rank, alpha = own_rank * most_parts, (config.lora_alpha or own_rank) * most_parts
-    tensors: dict[str, np.ndarray] = {}
-    for module, tensor in modules.items():
+    pairs = {module: _their_shapes(module, x, rank) for module, x in modules.items()}
+    holders = {name: modules[module] for module in modules for name in pairs[module]}
+    of_tables, tables = _exported_tables(config, weights, family, theirs)
+
+    def make(name: str) -> np.ndarray:
+        """One tensor at a time, so that memory does not follow the model's size."""
+        if name in tables:
+            return tables[name]
+        tensor = holders[name]
         a = np.zeros((rank, tensor.parts[0].shape[0]), np.float32)
         b = [np.zeros((rank, part.shape[1]), np.float32) for part in tensor.parts]
         for i, part in enumerate(tensor.parts):
@@ -206,12 +213,11 @@ def export_peft(
                 down, up = (weights.read(_our_name(part, x)) for x in ("lora_a", "lora_b"))
                 a[rows], b[i][rows] = down.reshape(-1, own_rank).T, up.reshape(own_rank, -1)
                 b[i] *= value_change(family, base, theirs, part.weight)[0]
-        name_of_a, name_of_b = _their_shapes(module, tensor, rank)
-        tensors |= {name_of_a: a, name_of_b: _as_b(tensor, rank).join(b)}
-    of_tables, tables = _exported_tables(config, weights, family, theirs)
-    tensors |= tables
-    shapes = {name: values.shape for name, values in tensors.items()}
-    write_tensor_file(storage.join(output, ADAPTER_FILE), shapes, tensors.__getitem__, dtype)
+        return a if ".lora_A." in name else _as_b(tensor, rank).join(b)
+
+    shapes = {name: shape for pair in pairs.values() for name, shape in pair.items()}
+    shapes |= {name: values.shape for name, values in tables.items()}
+    write_tensor_file(storage.join(output, ADAPTER_FILE), shapes, make, dtype)
     write_hf_tokenizer(output, tokenizer, family, exported_context(config, tokenizer))
     settings: dict[str, Any] = {
         "peft_type": "LORA",

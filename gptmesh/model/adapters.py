@@ -1,5 +1,7 @@
 """LoRA adapters and trained rows of tokens: merging them into their base, and stacking them."""
 
+from collections.abc import Container
+
 import numpy as np
 
 from gptmesh.config import Config
@@ -109,11 +111,20 @@ def stack_adapters(
             axis = 0 if name.endswith("b") else -1
             runs = (lower, lower_weights), (upper, upper_weights)
             return np.concatenate([share(name, axis, *run) for run in runs], axis)
-        if name in TABLES or (table := name.removesuffix("_change")) not in TABLES:
-            return base.read(name)
+        table = name.removesuffix("_change")
         if config.train_embeddings:
             return np.asarray(final.read(table) - base.read(table))
         ids = config.lora_token_ids
         return np.asarray(read_rows(final, table, ids) - read_rows(base, table, ids))
 
-    return config, LazyWeights(shapes, load)
+    return config, _OverBase(LazyWeights(shapes, load), base, weight_shapes(config))
+
+
+class _OverBase:
+    """The frozen weights are read from the base by region, and the others from `trained`."""
+
+    def __init__(self, trained: Weights, base: Weights, frozen: Container[str]) -> None:
+        self.shapes, self._trained, self._base, self._frozen = trained.shapes, trained, base, frozen
+
+    def read(self, name: str, region: Region | None = None) -> np.ndarray:
+        return (self._base if name in self._frozen else self._trained).read(name, region)

@@ -81,7 +81,7 @@ def _attend_to_cache(
 
 def _cached_attention(*slices: tf.Tensor, window: int, scale: float) -> list[tf.Tensor]:
     q, k, v, keys, values, positions = slices
-    k, v = _to_store(k, v)
+    k, v = compiled(_to_store)(k, v)
     cache = write_token(keys, k, positions), write_token(values, v, positions)
     return [*_attend_to_cache(q, *cache, positions, window=window, scale=scale), *cache]
 

@@ -19,8 +19,7 @@ BUILT_IN_TOKENIZERS = ("bytes", "chars")  # These names are never paths.
 _HUB_ALIASES = {"gpt2": "openai-community/gpt2"}
 _HUB_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*(?<!\.json)")
 _NOT_LOCAL = "no such file or folder"
-# Without these, a tokenizer would load and differ. So their absence must be known, not assumed.
-_DECIDING_FILES = ("tokenizer.json", "tokenizer_config.json")
+_VOCABULARY_FILES = ("tokenizer.json", "vocab.json", "merges.txt")
 
 
 class ModelFiles:
@@ -31,6 +30,8 @@ class ModelFiles:
         self._hub_name = _HUB_ALIASES.get(name, name) if prefers_cache else name
         self._hub = HubModel(self._hub_name, _NOT_LOCAL)
         self._commit: str | None = None
+        # Without these, a tokenizer would load and differ. So their absence must be known.
+        self._deciding = ["tokenizer_config.json", *(_VOCABULARY_FILES if prefers_cache else ())]
 
     def fetch(self, file: str) -> str | None:
         """The path of one of the files; None if it is not to be had."""
@@ -44,8 +45,13 @@ class ModelFiles:
             cached = try_to_load_from_cache(self._hub_name, file, revision=self._commit)
         if self._prefers_cache and cached is not None:
             return cached if isinstance(cached, str) else None
-        path = self._hub.fetch(file, self._commit)
-        if not path and cached is None and self._hub.trouble and file in _DECIDING_FILES:
+        try:
+            path = self._hub.fetch(file, self._commit)
+        except InputError:  # The cache may have a gated tokenizer, but not its optional files.
+            if not self._prefers_cache or file in _VOCABULARY_FILES:
+                raise
+            path, self._hub.trouble = None, "gives no answer"
+        if not path and cached is None and self._hub.trouble and file in self._deciding:
             raise self.missing(file)
         return path
 

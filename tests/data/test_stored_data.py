@@ -80,7 +80,7 @@ def test_a_run_of_order_1_goes_on_under_todays_rules_and_says_so_once(order, unc
     status, _, errors = cli("eval", "run")
     assert status == 0 and "now kept apart" in errors
     for steps, is_told in ((4, True), (6, False)):
-        command = "train", "run", f"--set=train_steps={steps}"
+        command = "train", "run", "--data", STORED / "text", f"--set=train_steps={steps}"
         status, _, errors = cli(*command)
         assert status == 0 and ("began under data order 1" in errors) == is_told
     assert [line["step"] for line in logged(Path("run"), "train")] == [1, 2, 3, 4, 5, 6]

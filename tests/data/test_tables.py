@@ -131,7 +131,7 @@ def test_an_array_is_read_an_object_at_a_time(write, monkeypatch):
         ("a.json", '{"data": [{"text": "a"}]}', "its fields: 'data'"),
         ("a.json", '{"text": {"0": "a"}}', "a string in each row"),
         ("a.arrow", arrow(ROWS, as_stream)[:300], "not valid Arrow"),
-        ("a.jsonl", [{"input_ids": [1]}], "its fields: 'input_ids'"),
+        ("a.jsonl", [{"input_ids": [1]}], "holds token ids"),
     ],
     ids=lambda value: str(value)[:20],
 )

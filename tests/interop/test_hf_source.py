@@ -11,6 +11,7 @@ import huggingface_hub
 import pytest
 
 import gptmesh
+from gptmesh.interop.hf_source import ModelSource
 from tests.interop.tiny_models import (
     edit_json,
     open_pretrained,
@@ -138,6 +139,17 @@ def test_offline_a_model_is_not_read_without_its_tokenizers_settings(hub, monkey
     next((tmp_path / "cache").rglob("tokenizer_config.json")).unlink()
     go_offline(monkeypatch)
     assert "tokenizer_config.json is not in the cache" in refusal(open_pretrained, "someone/tiny")
+
+
+def test_offline_adapters_without_a_tokenizer_leave_it_to_their_base(monkeypatch, tmp_path):
+    model, commit = tmp_path / "cache/models--someone--adapters", "1" * 40
+    for name, text in ("refs/main", commit), (f"snapshots/{commit}/adapter_config.json", "{}"):
+        (model / name).parent.mkdir(parents=True)
+        (model / name).write_text(text)
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path / "cache"))
+    go_offline(monkeypatch)
+    source = ModelSource("someone/adapters")
+    assert source.fetch("tokenizer.json") is source.fetch("tokenizer_config.json") is None
 
 
 def test_a_folder_with_both_a_whole_model_and_adapters_is_refused(tmp_path):

@@ -1,8 +1,10 @@
+import json
 import re
 import shlex
 
 import pytest
 
+import gptmesh
 from gptmesh.cluster import machine
 from gptmesh.cluster.members import Cluster
 from gptmesh.config import parse_overrides, read_config_values, write_run_config
@@ -11,7 +13,7 @@ from gptmesh.mesh.tiling import count_microbatches
 from gptmesh.plan import mesh_choice
 from gptmesh.plan.mesh_choice import fit_for_training
 from gptmesh.runs.job import join_to_train
-from tests.helpers import on_mesh, small_config
+from tests.helpers import on_mesh, small_config, write_run_inputs
 
 GPT2 = {"n_layer": 12, "n_head": 12, "n_embd": 768, "n_ctx": 1024, "attention_types": None}
 
@@ -145,6 +147,22 @@ def test_a_runs_own_mesh_gives_way_on_a_smaller_machine(computer, tmp_path):
     for cores, mesh in ((32, "all:32"), (4, None)):
         computer(cores, 64)
         assert join_to_train(read_config_values(str(tmp_path)), None)[1].build().mesh_shape == mesh
+
+
+def test_a_run_that_is_resumed_by_its_config_keeps_the_mesh_that_was_chosen(
+    computer, tmp_path, uncompiled
+):
+    keys = on_mesh("all:2 batch:all") | {"tokens_per_mb_per_replica": 16, "train_steps": 1}
+    gptmesh.train(*write_run_inputs(tmp_path, **keys))
+    path, _ = write_run_inputs(tmp_path)
+    path.write_text(
+        json.dumps({k: x for k, x in json.loads(path.read_text()).items() if k not in keys})
+    )
+    computer(8, 64)
+    resumed, new = (join_to_train(read_config_values(str(path)), None, x)[1] for x in (False, True))
+    planned = ["mesh_shape", "layout", "tokens_per_mb_per_replica"]
+    assert [resumed.values[key] for key in planned] == [keys[key] for key in planned]
+    assert [new.values.get(key) for key in planned] == [None] * 3
 
 
 def test_an_evaluator_task_does_not_train(monkeypatch):

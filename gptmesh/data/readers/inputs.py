@@ -79,6 +79,20 @@ def find_files(data: Inputs | Sequence[Source], fault_of: FaultOf, to_score: boo
     return found
 
 
+def files_of_version_1(data: Inputs) -> TextFiles:
+    """The files that a prepared folder of format version 1 was made from: it knew no splits."""
+    names = [data] if isinstance(data, str | os.PathLike) else data
+    files: list[str] = []
+    for pattern in (os.path.expanduser(name) for name in names):
+        for match in (x for x in storage.glob(pattern) if not _strays_into_run(x, pattern)):
+            is_folder = storage.is_dir(match)
+            files += filter(_is_always_data, _walk(match, set())) if is_folder else [match]
+    if not files:
+        raise InputError(f"{some_of(list(map(str, names)))}: holds no text. Check the path.")
+    seen: set[str] = set()
+    return TextFiles([path for path in files if _is_new(path, seen)])
+
+
 def split_of(path: str) -> str:
     """By the first word that names one, so a folder's name comes before its files' names."""
     words = _BETWEEN_WORDS.split(path.lower())

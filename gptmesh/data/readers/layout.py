@@ -199,4 +199,6 @@ def _no_shape(row: Row, reading: Reading) -> InputError:
     fix = f"Say which hold what, as in {' or '.join(examples)}."
     if is_message(row.fields):
         fix = 'It is one message. Write each conversation as one row, {"messages": [...]}.'
+    elif "input_ids" in row.names and not missing:
+        fix = "It holds token ids, which are not read. Give the text that they were made from."
     return row.error(f"{fault} (its fields: {present}). {fix}")
