@@ -176,9 +176,8 @@ class Engine:
     def _borrow(self, slot: _Slot, others: Iterable[_Slot]) -> None:
         """Takes the state of whichever has read the most of the slot's context."""
         for other in others if slot.n_unread else ():
-            if (
-                usable := self._n_usable(other.context[: other.n_read], slot.context)
-            ) > slot.n_read:
+            usable = self._n_usable(other.context[: other.n_read], slot.context)
+            if usable > slot.n_read:
                 slot.n_read, slot.row = usable, other.row
 
     def _lay_out(self) -> None:

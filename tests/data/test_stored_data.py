@@ -110,6 +110,17 @@ def test_data_without_the_tokenizers_bos_is_pointed_out(order, caplog):
 
 
 @pytest.mark.parametrize("order", [2], indirect=True)
+def test_order_3_gives_linear_attention_the_packed_rows_of_order_2(order):
+    config = gptmesh.Config(datasets=["examples"], n_ctx=64, train_batch_size=2, n_layer=1)
+    usual, linear = (
+        open_corpus(config.replace(attention_types=[[[kind], 1]]), None).train_batch(0)
+        for kind in ("global", "linear")
+    )
+    np.testing.assert_array_equal(linear, usual)
+    assert (linear.positions[linear.labels >= 0] < np.nonzero(linear.labels >= 0)[1]).any()
+
+
+@pytest.mark.parametrize("order", [2], indirect=True)
 def test_a_run_is_told_if_its_rows_change_and_a_later_order_is_refused(order, caplog):
     def check(order, data, kind):
         config = gptmesh.Config(datasets=[data], n_ctx=16, train_batch_size=2, n_layer=1)
