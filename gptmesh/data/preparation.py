@@ -8,7 +8,7 @@ import math
 import os
 from collections.abc import Iterator
 from fractions import Fraction
-from typing import Any, cast
+from typing import Any
 
 from tqdm import tqdm
 
@@ -29,7 +29,7 @@ from gptmesh.data.manifest import (
 from gptmesh.data.part_writer import PartWriter
 from gptmesh.data.readers.documents import Data, DataFiles, Document, Entry
 from gptmesh.data.readers.examples import Example
-from gptmesh.data.readers.inputs import Inputs, files_of_version_1
+from gptmesh.data.readers.inputs import TextFiles, files_of_version_1
 from gptmesh.data.readers.layout import Reading
 from gptmesh.errors import InputError, RunError, option
 from gptmesh.publishing import require_empty
@@ -124,8 +124,8 @@ def prepare_once(
     if storage.exists(path := storage.join(folder, MANIFEST)):
         manifest = parse_manifest(read_json_object(path), path)
         is_outdated, made_from = manifest.format_version < FORMAT_VERSION, manifest.source
-        if manifest.format_version == 1 and not replace:
-            inputs = files_of_version_1(cast(Inputs, inputs))
+        if manifest.format_version == 1 and not replace and not isinstance(inputs, TextFiles):
+            inputs = files_of_version_1(inputs)
         files, chosen = _open(inputs, tokenizer, recipe)
         wanted = _describe_source(files, chosen, eval_fraction)
         if "chat_template" in made_from:

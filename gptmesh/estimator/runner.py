@@ -60,8 +60,9 @@ class Runner:
     ) -> Callable[..., Any]:
         """`step(model, *tensors)` as a function of arrays like `examples`.
 
-        With `reference`, the model has the second model that its objective compares with. A given
-        `model` is not bound again. Its mesh orders its collectives, so only one step may have any.
+        With `reference`, the model has the second model that its objective compares with.
+        A given `model` is reused, and this step loads no weights for it. Each collective on a mesh
+        waits for the one built before it, so only one of the steps that share it may communicate.
         """
         with self.building(purpose):
             inputs = Inputs(examples)

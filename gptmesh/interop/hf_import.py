@@ -50,7 +50,9 @@ def open_hf_model(
     family, theirs = from_hf_config(settings, source.config_path)
     # The tokenizer comes first, so that a model that we cannot use is not downloaded.
     assert theirs.n_vocab is not None
-    n_vocab, locate = max(theirs.n_vocab, grown_vocab), tokenizer_files or source.fetch
+    n_vocab, locate = max(theirs.n_vocab, grown_vocab), tokenizer_files or source.locate
+    if not (locate("tokenizer.json") or (locate("vocab.json") and locate("merges.txt"))):
+        raise source.missing("tokenizer.json", "Save the model's tokenizer beside its weights.")
     with naming(source.name):
         tokenizer = read_hf_tokenizer(locate, n_vocab=n_vocab, n_ctx=theirs.n_ctx)
     if tokenizer.n_vocab > n_vocab:

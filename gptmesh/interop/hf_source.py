@@ -1,6 +1,7 @@
 """A Hugging Face model or its adapters, in a local folder or on the hub."""
 
 import functools
+import logging
 import os
 
 from gptmesh import storage
@@ -9,6 +10,8 @@ from gptmesh.errors import InputError
 from gptmesh.interop.safetensors_files import INDEX_FILE, SINGLE_FILE
 from gptmesh.tokenizer.hf_files import Locate
 from gptmesh.tokenizer.loading import ModelFiles
+
+logger = logging.getLogger(__name__)
 
 ADAPTER_CONFIG = "adapter_config.json"
 
@@ -21,8 +24,6 @@ class ModelSource(ModelFiles):
         if not (path := self.fetch("config.json") or self.fetch(ADAPTER_CONFIG)):
             raise self.missing("config.json", "Give a Hugging Face model's name or folder.")
         self.config_path = path
-        if path.endswith(ADAPTER_CONFIG):  # Adapters that have no tokenizer use their base's.
-            self._deciding = []
         # The cache names a snapshot after its commit. Keep to it, even if the branch moves.
         self._commit = os.path.basename(os.path.dirname(path))
 
@@ -58,13 +59,20 @@ class ModelSource(ModelFiles):
 
     def tokenizer_files(self, base: "ModelSource") -> Locate:
         """Adapters may bring a tokenizer, or only a template, in place of their base's."""
+        # A download of all their files does not record which they lack, so that is no error.
+        fetch = self.locate if self.fetch("tokenizer.json") else self.fetch
+        if not fetch("tokenizer_config.json") and "tokenizer_config.json" in self.unknown:
+            logger.warning(
+                "%s: has no tokenizer in the cache, and the hub %s, so that of %s is used.",
+                *(self.name, self._hub.trouble, base.name),
+            )
 
         def locate(file: str) -> str | None:
             if file == "config.json":
                 return base.config_path
-            own = self.fetch(file)
-            if file == "chat_template.jinja" and self.fetch("tokenizer_config.json"):
+            own = fetch(file)
+            if file == "chat_template.jinja" and fetch("tokenizer_config.json"):
                 return own  # The base's file would override a template in that one.
-            return own or base.fetch(file)
+            return own or base.locate(file)
 
         return locate

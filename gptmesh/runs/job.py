@@ -86,7 +86,7 @@ def _with_mesh(
     if given.is_run_folder:
         dropped = {"mesh_shape", "layout", "tokens_per_mb_per_replica"} - given.overridden
         return given if suits(given.mesh_axes) else given.with_values(dict.fromkeys(dropped))
-    last = None if new else Checkpoints(given.model_path).newest()
+    last = None if new or auto == "mesh" else Checkpoints(given.model_path).newest()
     if last and last.step and suits((stored := last.config).mesh_axes):
         return given.with_values({key: getattr(stored, key) for key in PLANNED_KEYS} | given.values)
     return given

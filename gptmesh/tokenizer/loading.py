@@ -30,8 +30,8 @@ class ModelFiles:
         self._hub_name = _HUB_ALIASES.get(name, name) if prefers_cache else name
         self._hub = HubModel(self._hub_name, _NOT_LOCAL)
         self._commit: str | None = None
-        # Without these, a tokenizer would load and differ. So their absence must be known.
-        self._deciding = ["tokenizer_config.json", *(_VOCABULARY_FILES if prefers_cache else ())]
+        self._needed = ["tokenizer_config.json", *(_VOCABULARY_FILES if prefers_cache else ())]
+        self.unknown: set[str] = set()  # Neither the hub nor the cache could say if these exist.
 
     def fetch(self, file: str) -> str | None:
         """The path of one of the files; None if it is not to be had."""
@@ -48,10 +48,17 @@ class ModelFiles:
         try:
             path = self._hub.fetch(file, self._commit)
         except InputError:  # The cache may have a gated tokenizer, but not its optional files.
-            if not self._prefers_cache or file in _VOCABULARY_FILES:
+            if not self._prefers_cache or file in self._needed:
                 raise
-            path, self._hub.trouble = None, "gives no answer"
-        if not path and cached is None and self._hub.trouble and file in self._deciding:
+            path = None
+        if not path and cached is None and self._hub.trouble:
+            self.unknown.add(file)
+        return path
+
+    def locate(self, file: str) -> str | None:
+        """`fetch` for a tokenizer, which would differ if a file were wrongly taken as absent."""
+        path = self.fetch(file)
+        if file in self._needed and file in self.unknown:
             raise self.missing(file)
         return path
 
@@ -98,7 +105,7 @@ def load_tokenizer(spec: str, eos_id: int | None = None) -> Tokenizer:
             return _from_file(spec, eos_id)
         if _HUB_NAME.fullmatch(spec):
             with waiting(f"Fetching the tokenizer of {spec}"):
-                return read_hf_tokenizer(files.fetch, eos_id)
+                return read_hf_tokenizer(files.locate, eos_id)
     raise InputError(
         f"{spec}: no such tokenizer. Give bytes, chars, a tokenizer.json or a Hugging Face name."
     )

@@ -86,6 +86,16 @@ def test_a_run_of_order_1_goes_on_under_todays_rules_and_says_so_once(order, unc
     assert [line["step"] for line in logged(Path("run"), "train")] == [1, 2, 3, 4, 5, 6]
 
 
+@pytest.mark.parametrize("order", [1], indirect=True)
+@pytest.mark.parametrize(
+    ("data", "words"),
+    [([{"text": "a b"}] * 5, "a different text"), ([STORED / "text", "typo"], "typo: no file")],
+)
+def test_a_run_of_order_1_refuses_other_data(order, data, words):
+    with pytest.raises(InputError, match=words):
+        gptmesh.train("run", data=data, train_steps=4)
+
+
 @pytest.mark.parametrize("order", [2], indirect=True)
 def test_a_run_resumes_on_its_own_rows_with_the_same_command(order, uncompiled, cli):
     status, output, errors = cli("eval", "run", "--json", "--text-key", "body")

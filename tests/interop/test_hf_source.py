@@ -12,6 +12,7 @@ import pytest
 
 import gptmesh
 from gptmesh.interop.hf_source import ModelSource
+from gptmesh.tokenizer import load_tokenizer
 from tests.interop.tiny_models import (
     edit_json,
     open_pretrained,
@@ -141,15 +142,41 @@ def test_offline_a_model_is_not_read_without_its_tokenizers_settings(hub, monkey
     assert "tokenizer_config.json is not in the cache" in refusal(open_pretrained, "someone/tiny")
 
 
-def test_offline_adapters_without_a_tokenizer_leave_it_to_their_base(monkeypatch, tmp_path):
-    model, commit = tmp_path / "cache/models--someone--adapters", "1" * 40
-    for name, text in ("refs/main", commit), (f"snapshots/{commit}/adapter_config.json", "{}"):
-        (model / name).parent.mkdir(parents=True)
-        (model / name).write_text(text)
-    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path / "cache"))
+def test_offline_a_tokenizer_that_is_not_cached_is_not_called_absent(hub, monkeypatch):
+    ModelSource("someone/tiny")
     go_offline(monkeypatch)
-    source = ModelSource("someone/adapters")
-    assert source.fetch("tokenizer.json") is source.fetch("tokenizer_config.json") is None
+    assert "tokenizer.json is not in the cache" in refusal(open_pretrained, "someone/tiny")
+
+
+@pytest.mark.parametrize("beside", [[], ["config.json"], ["tokenizer.json"]], ids=str)
+def test_offline_only_adapters_without_a_tokenizer_take_their_bases_settings(
+    hub, monkeypatch, tmp_path, caplog, beside
+):
+    model, commit = tmp_path / "cache/models--someone--adapters", "1" * 40
+    files = {f"snapshots/{commit}/{name}": "{}" for name in ["adapter_config.json", *beside]}
+    for name, text in (files | {"refs/main": commit}).items():
+        (model / name).parent.mkdir(parents=True, exist_ok=True)
+        (model / name).write_text(text)
+    (settings := hub.folder / "tokenizer_config.json").write_text("{}")
+    go_offline(monkeypatch)
+    source, base = ModelSource("someone/adapters"), ModelSource(str(hub.folder))
+    if "tokenizer.json" in beside:
+        assert "tokenizer_config.json is not in the cache" in refusal(source.tokenizer_files, base)
+    else:
+        assert source.tokenizer_files(base)("tokenizer_config.json") == str(settings)
+        assert "has no tokenizer in the cache" in caplog.text
+
+
+@pytest.mark.parametrize("has_settings", [True, False])
+def test_a_gated_tokenizer_is_read_from_the_cache_only_with_its_settings(hub, has_settings):
+    (hub.folder / "tokenizer_config.json").write_text('{"chat_template": "x"}')
+    for name in ["tokenizer.json", *["tokenizer_config.json"] * has_settings]:
+        huggingface_hub.hf_hub_download("someone/tiny", name)
+    hub.refusal = 403, "GatedRepo"
+    if has_settings:
+        assert load_tokenizer("someone/tiny").has_chat_template
+    else:
+        assert "Accept its terms" in refusal(load_tokenizer, "someone/tiny")
 
 
 def test_a_folder_with_both_a_whole_model_and_adapters_is_refused(tmp_path):

@@ -162,7 +162,8 @@ def test_a_run_that_is_resumed_by_its_config_keeps_the_mesh_that_was_chosen(
     resumed, new = (join_to_train(read_config_values(str(path)), None, x)[1] for x in (False, True))
     planned = ["mesh_shape", "layout", "tokens_per_mb_per_replica"]
     assert [resumed.values[key] for key in planned] == [keys[key] for key in planned]
-    assert [new.values.get(key) for key in planned] == [None] * 3
+    _, planned_anew = join_to_train(read_config_values(str(path)), "mesh")
+    assert [x.values.get(key) for x in (new, planned_anew) for key in planned] == [None] * 6
 
 
 def test_an_evaluator_task_does_not_train(monkeypatch):

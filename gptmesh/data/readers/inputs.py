@@ -79,18 +79,20 @@ def find_files(data: Inputs | Sequence[Source], fault_of: FaultOf, to_score: boo
     return found
 
 
-def files_of_version_1(data: Inputs) -> TextFiles:
+def files_of_version_1(data: Inputs | Sequence[Source]) -> TextFiles:
     """The files that a prepared folder of format version 1 was made from: it knew no splits."""
     names = [data] if isinstance(data, str | os.PathLike) else data
-    files: list[str] = []
-    for pattern in (os.path.expanduser(name) for name in names):
-        for match in (x for x in storage.glob(pattern) if not _strays_into_run(x, pattern)):
+    files: list[Source] = [name for name in names if isinstance(name, Table)]
+    for pattern in (os.path.expanduser(name) for name in names if not isinstance(name, Table)):
+        for match in _matches(pattern):
             is_folder = storage.is_dir(match)
-            files += filter(_is_always_data, _walk(match, set())) if is_folder else [match]
+            files += (
+                [x for x in _walk(match, set()) if _is_always_data(x)] if is_folder else [match]
+            )
     if not files:
         raise InputError(f"{some_of(list(map(str, names)))}: holds no text. Check the path.")
     seen: set[str] = set()
-    return TextFiles([path for path in files if _is_new(path, seen)])
+    return TextFiles([path for path in files if _is_new(str(path), seen)])
 
 
 def split_of(path: str) -> str:
@@ -103,11 +105,16 @@ def some_of(names: Sequence[str], most: int = 3) -> str:
     return ", ".join(names[:most]) + (f" and {len(names) - most:,} more" if names[most:] else "")
 
 
-def _add_matches(found: TextFiles, pattern: str, fault_of: FaultOf, to_score: bool) -> None:
+def _matches(pattern: str) -> list[str]:
     if not (matches := [x for x in storage.glob(pattern) if not _strays_into_run(x, pattern)]):
         may_be_on_hub = re.fullmatch(r"\w[\w.-]*/\w[\w.:@-]*", pattern) and not _is_data(pattern)
         hint = f" For the Hugging Face hub, give {HUB_PREFIX}{pattern}" if may_be_on_hub else ""
         raise InputError(f"{pattern}: no file has this name or matches it. Check the path.{hint}")
+    return matches
+
+
+def _add_matches(found: TextFiles, pattern: str, fault_of: FaultOf, to_score: bool) -> None:
+    matches = _matches(pattern)
     entered, empty = {posixpath.dirname(x.rstrip("/")) for x in matches}, []
     for match in matches:
         if match.rstrip("/") in entered:  # The pattern takes its files too, so it has no splits.
