@@ -12,6 +12,9 @@ from torch.nn import functional as F
 
 import gptmesh
 from gptmesh.config import plugins
+from gptmesh.plan import hardware
+from gptmesh.plan.estimate import Planner
+from gptmesh.plan.layer_costs import flops_per_token
 from gptmesh.runtime import tf
 from tests import reference_model
 from tests.families.checks import check_family
@@ -105,6 +108,14 @@ def test_plug_ins_train_on_a_split_mesh_with_one_devices_losses(mesh, keys):
     found = train_steps(config.replace(**on_mesh(mesh), **keys), 6, arrays).series("loss")
     np.testing.assert_allclose(found, expected, atol=1e-4)
     assert expected[-1] < expected[0]
+
+
+def test_a_plug_ins_matrices_are_planned_like_our_own():
+    gptmesh.register_mlp("squares", lambda x, up, down: tf.square(x @ up) @ down, matrices)
+    ours, theirs = small_config(n_inner=7), small_config(mlp_type="squares")
+    assert flops_per_token(theirs) == flops_per_token(ours) < flops_per_token(small_config())
+    first, second = (Planner(x, hardware.this_machine()).estimate(x).peak for x in (ours, theirs))
+    assert second == pytest.approx(first, abs=2**20)
 
 
 @pytest.mark.usefixtures("examples")

@@ -63,6 +63,18 @@ def test_document_figures_match_a_reference_at_any_batch_size_and_layout(
     )
 
 
+@pytest.mark.parametrize("by_document", [False, True])
+def test_tensorflows_kernels_give_the_logits_of_a_long_context(by_document, tensorflow_kernels):
+    """Past 2,048 positions, they loop over blocks of queries."""
+    config = small_config(n_ctx=2100, n_kv_head=2, mask_documents=by_document)
+    arrays, tokens = random_weights(config), np.random.default_rng(0).integers(0, 37, (2, 601))
+    weights = {name: torch.tensor(x).double() for name, x in arrays.items()}
+    model = language_model(config, arrays)
+    for ids in tokens, tokens[:, :5]:
+        expected = reference_logits(config, weights, ids)
+        np.testing.assert_allclose(model.logits(ids), expected, rtol=0, atol=1e-4)
+
+
 def test_a_long_document_has_each_token_scored_once(model):
     assert model.score("twenty-one bytes here")["tokens"] == 21
 

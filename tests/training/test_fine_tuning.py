@@ -11,6 +11,7 @@ import torch
 import transformers
 
 import gptmesh
+from gptmesh.data import prepare
 from tests.chat_data import CHATML, conversations, preferences, save_chat_model, write_rows
 from tests.helpers import (
     TEXT,
@@ -155,6 +156,14 @@ def test_validation_data_can_be_given_on_resuming_and_is_then_kept(tmp_path):
         gptmesh.train(config, text, eval_data=eval_data, train_steps=steps)
     first, *later = (line["tokens"] for line in logged(tmp_path / "run", "eval"))
     assert first > 100 and later == [9, 9]
+
+
+def test_validation_data_is_encoded_with_the_data_sets_tokenizer(tmp_path, uncompiled):
+    config, text = write_run_inputs(tmp_path)
+    prepare(text, tmp_path / "prepared", "chars")
+    (held := tmp_path / "held.txt").write_text("naïve café", "utf-8")
+    gptmesh.train(config, eval_data=held, datasets=[str(tmp_path / "prepared")], train_steps=1)
+    assert [line["tokens"] for line in logged(tmp_path / "run", "eval")] == [10]
 
 
 @pytest.mark.parametrize(
