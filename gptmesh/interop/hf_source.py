@@ -59,12 +59,14 @@ class ModelSource(ModelFiles):
 
     def tokenizer_files(self, base: "ModelSource") -> Locate:
         """Adapters may bring a tokenizer, or only a template, in place of their base's."""
-        # A download of all their files does not record which they lack, so that is no error.
+        # Their own tokenizer.json needs their settings. Without it, a file that is not cached may
+        # simply not exist: a download of a whole model does not record which files it lacks.
         fetch = self.locate if self.fetch("tokenizer.json") else self.fetch
-        if not fetch("tokenizer_config.json") and "tokenizer_config.json" in self.unknown:
+        files = "tokenizer.json", "tokenizer_config.json"
+        if unknown := [file for file in files if not fetch(file) and file in self.unknown]:
             logger.warning(
-                "%s: has no tokenizer in the cache, and the hub %s, so that of %s is used.",
-                *(self.name, self._hub.trouble, base.name),
+                "%s: has no %s in the cache, and the hub %s, so that of %s is used.",
+                *(self.name, " or ".join(unknown), self._hub.trouble, base.name),
             )
 
         def locate(file: str) -> str | None:

@@ -30,6 +30,7 @@ class ModelFiles:
         self._hub_name = _HUB_ALIASES.get(name, name) if prefers_cache else name
         self._hub = HubModel(self._hub_name, _NOT_LOCAL)
         self._commit: str | None = None
+        # `locate` must know whether these exist. A model's importer checks its vocabulary itself.
         self._needed = ["tokenizer_config.json", *(_VOCABULARY_FILES if prefers_cache else ())]
         self.unknown: set[str] = set()  # Neither the hub nor the cache could say if these exist.
 

@@ -148,7 +148,9 @@ def test_offline_a_tokenizer_that_is_not_cached_is_not_called_absent(hub, monkey
     assert "tokenizer.json is not in the cache" in refusal(open_pretrained, "someone/tiny")
 
 
-@pytest.mark.parametrize("beside", [[], ["config.json"], ["tokenizer.json"]], ids=str)
+@pytest.mark.parametrize(
+    "beside", [[], ["config.json"], ["tokenizer.json"], ["tokenizer_config.json"]], ids=str
+)
 def test_offline_only_adapters_without_a_tokenizer_take_their_bases_settings(
     hub, monkeypatch, tmp_path, caplog, beside
 ):
@@ -163,8 +165,9 @@ def test_offline_only_adapters_without_a_tokenizer_take_their_bases_settings(
     if "tokenizer.json" in beside:
         assert "tokenizer_config.json is not in the cache" in refusal(source.tokenizer_files, base)
     else:
-        assert source.tokenizer_files(base)("tokenizer_config.json") == str(settings)
-        assert "has no tokenizer in the cache" in caplog.text
+        found = source.tokenizer_files(base)("tokenizer_config.json")
+        assert (found == str(settings)) == ("tokenizer_config.json" not in beside)
+        assert "has no tokenizer.json" in caplog.text
 
 
 @pytest.mark.parametrize("has_settings", [True, False])
