@@ -65,7 +65,8 @@ class ModelSource(ModelFiles):
         files = "tokenizer.json", "tokenizer_config.json"
         if unknown := [file for file in files if not fetch(file) and file in self.unknown]:
             logger.warning(
-                "%s: has no %s in the cache, and the hub %s, so that of %s is used.",
+                "%s: has no %s in the cache, and the hub %s. It is taken to have none, and "
+                "the tokenizer files that it lacks are looked for in %s.",
                 *(self.name, " or ".join(unknown), self._hub.trouble, base.name),
             )
 

@@ -19,7 +19,8 @@ BUILT_IN_TOKENIZERS = ("bytes", "chars")  # These names are never paths.
 _HUB_ALIASES = {"gpt2": "openai-community/gpt2"}
 _HUB_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*(?<!\.json)")
 _NOT_LOCAL = "no such file or folder"
-_VOCABULARY_FILES = ("tokenizer.json", "vocab.json", "merges.txt")
+# A tokenizer would differ if one of these were wrongly taken as absent.
+_NEEDED_FILES = ("tokenizer_config.json", "tokenizer.json", "vocab.json", "merges.txt")
 
 
 class ModelFiles:
@@ -30,8 +31,6 @@ class ModelFiles:
         self._hub_name = _HUB_ALIASES.get(name, name) if prefers_cache else name
         self._hub = HubModel(self._hub_name, _NOT_LOCAL)
         self._commit: str | None = None
-        # `locate` must know whether these exist. A model's importer checks its vocabulary itself.
-        self._needed = ["tokenizer_config.json", *(_VOCABULARY_FILES if prefers_cache else ())]
         self.unknown: set[str] = set()  # Neither the hub nor the cache could say if these exist.
 
     def fetch(self, file: str) -> str | None:
@@ -49,7 +48,7 @@ class ModelFiles:
         try:
             path = self._hub.fetch(file, self._commit)
         except InputError:  # The cache may have a gated tokenizer, but not its optional files.
-            if not self._prefers_cache or file in self._needed:
+            if not self._prefers_cache or file in _NEEDED_FILES:
                 raise
             path = None
         if not path and cached is None and self._hub.trouble:
@@ -57,9 +56,9 @@ class ModelFiles:
         return path
 
     def locate(self, file: str) -> str | None:
-        """`fetch` for a tokenizer, which would differ if a file were wrongly taken as absent."""
+        """`fetch` for a tokenizer: refuses if it cannot tell whether a needed file exists."""
         path = self.fetch(file)
-        if file in self._needed and file in self.unknown:
+        if file in _NEEDED_FILES and file in self.unknown:
             raise self.missing(file)
         return path
 

@@ -142,8 +142,12 @@ def test_offline_a_model_is_not_read_without_its_tokenizers_settings(hub, monkey
     assert "tokenizer_config.json is not in the cache" in refusal(open_pretrained, "someone/tiny")
 
 
-def test_offline_a_tokenizer_that_is_not_cached_is_not_called_absent(hub, monkeypatch):
-    ModelSource("someone/tiny")
+@pytest.mark.parametrize("cached", [[], ["vocab.json", "merges.txt", "tokenizer_config.json"]])
+def test_offline_a_tokenizer_that_is_not_cached_is_not_called_absent(hub, monkeypatch, cached):
+    source = ModelSource("someone/tiny")
+    for name in cached:
+        (hub.folder / name).write_text("{}")
+        assert source.fetch(name)
     go_offline(monkeypatch)
     assert "tokenizer.json is not in the cache" in refusal(open_pretrained, "someone/tiny")
 
@@ -166,8 +170,12 @@ def test_offline_only_adapters_without_a_tokenizer_take_their_bases_settings(
         assert "tokenizer_config.json is not in the cache" in refusal(source.tokenizer_files, base)
     else:
         found = source.tokenizer_files(base)("tokenizer_config.json")
-        assert (found == str(settings)) == ("tokenizer_config.json" not in beside)
-        assert "has no tokenizer.json" in caplog.text
+        if "tokenizer_config.json" in beside:
+            assert found == str(model / "snapshots" / commit / "tokenizer_config.json")
+            assert "has no tokenizer.json in the cache" in caplog.text
+        else:
+            assert found == str(settings)
+            assert "has no tokenizer.json or tokenizer_config.json in the cache" in caplog.text
 
 
 @pytest.mark.parametrize("has_settings", [True, False])
