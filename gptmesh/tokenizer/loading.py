@@ -71,7 +71,8 @@ class ModelFiles:
         if self._hub.trouble:
             return InputError(
                 f"{self.name}: is not a local folder, its {file} is not in the cache, and the "
-                f"Hugging Face hub {self._hub.trouble}. Check the name and the network."
+                f"Hugging Face hub {self._hub.trouble}. Check the name and the network, or give "
+                "the model's folder."
             )
         return InputError(f"{self.name}: has no {file}. {advice}")
 
