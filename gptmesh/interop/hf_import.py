@@ -51,8 +51,6 @@ def open_hf_model(
     # The tokenizer comes first, so that a model that we cannot use is not downloaded.
     assert theirs.n_vocab is not None
     n_vocab, locate = max(theirs.n_vocab, grown_vocab), tokenizer_files or source.locate
-    if not (locate("tokenizer.json") or (locate("vocab.json") and locate("merges.txt"))):
-        raise source.missing("tokenizer.json", "Add it, or vocab.json with merges.txt.")
     with naming(source.name):
         tokenizer = read_hf_tokenizer(locate, n_vocab=n_vocab, n_ctx=theirs.n_ctx)
     if tokenizer.n_vocab > n_vocab:

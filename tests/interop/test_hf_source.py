@@ -102,6 +102,14 @@ def test_a_model_that_we_cannot_run_is_not_downloaded(hub):
     assert hub.downloaded == {"config.json"}
 
 
+def test_a_model_without_a_vocabulary_is_not_downloaded(hub):
+    (hub.folder / "tokenizer.json").unlink()
+    assert refusal(open_pretrained, "someone/tiny").startswith(
+        "someone/tiny: has no tokenizer.json"
+    )
+    assert hub.downloaded == {"config.json"}
+
+
 def test_the_cache_serves_when_offline(hub, monkeypatch):
     expected = open_pretrained("someone/tiny").weights.read("wte")
     go_offline(monkeypatch)
