@@ -8,11 +8,14 @@ import numpy as np
 
 from gptmesh import ops
 from gptmesh.doctor.rigs import Rig
-from gptmesh.kernels.operation import ACTIVATIONS
+from gptmesh.kernels.operation import ACTIVATIONS, Kernels
 from gptmesh.mesh.dimensions import indices
+from gptmesh.mesh.fused import Fused, Native, Output
 from gptmesh.mesh.program import Program, slices_of
 from gptmesh.mesh.random import Dropout, Noise
 from gptmesh.mesh.shim import mtf, tf
+from gptmesh.sampling.filters import sample
+from gptmesh.sampling.options import OPTION_TYPES, SampledIds, SamplingOptions
 
 _SIZES = {
     **{"batch": 2, "sequence": 150, "embd": 72, "hidden": 83, "vocab": 301, "cached": 37},
@@ -181,6 +184,24 @@ def _scores(make: Inputs) -> list[mtf.Tensor]:
     return [scores.nll, scores.mean_logit]  # Rounding may rightly change which id is the top one.
 
 
+def _sample(kernels: Kernels | None, *inputs: tf.Tensor) -> list[tf.Tensor]:
+    logits, seen, n_sampled, numbers = inputs
+    chosen = SamplingOptions(temperature=0.8, top_k=40, top_p=0.9, repetition_penalty=1.3)
+    options = {name: tf.constant(getattr(chosen, name), x) for name, x in OPTION_TYPES.items()}
+    ids = SampledIds(_HEAD.n_vocab, entmax=False, start=0, eos=())
+    return sample(kernels, logits, seen, n_sampled, numbers, options, _HEAD, ids, tf.constant(True))
+
+
+def _sampling(make: Inputs) -> list[mtf.Tensor]:
+    logits = make.normal(f"{_TOKEN} vocab")
+    counts = [
+        make.integers(dims, 0, _SIZES["vocab"]) for dims in ("batch cached", "batch", "batch")
+    ]
+    results = [Output(logits.shape[:1], dtype) for dtype in (tf.int32, tf.float32)]
+    plain = functools.partial(_sample, None)
+    return Fused(plain, [logits, *counts], results, native=Native(_sample), name="sample").outputs
+
+
 CASES: dict[str, Case] = {
     "matmul": _matmul,
     "matmuls in decoding": _decoding_matmuls,
@@ -206,4 +227,5 @@ CASES: dict[str, Case] = {
     "entmax loss": functools.partial(_loss, criterion=ops.Entmax(_HEAD)),
     "distillation loss": _distillation,
     "token scores": _scores,
+    "sampling": _sampling,
 }

@@ -12,7 +12,7 @@ from gptmesh.estimator.runner import Runner
 from gptmesh.mesh.packed import Packed
 from gptmesh.runtime import tf
 from gptmesh.sampling.engine import Rounding, Step
-from gptmesh.sampling.filters import choose
+from gptmesh.sampling.filters import sample
 from gptmesh.sampling.options import OPTION_TYPES, SampledIds, SamplingOptions
 from gptmesh.steps import decode as steps
 from gptmesh.steps.binding import BoundModel, host_device
@@ -34,12 +34,8 @@ def next_tokens(
 ) -> tuple[tf.Tensor, tf.Tensor, steps.State]:
     """Each slot's token, its log-probability if `logprobs`, and the new state."""
     logits, state = steps.decode(model, state, step.tokens, step.positions)
-    tokens = choose(logits, step.seen, step.n_sampled, step.numbers, options, ids)
-    scores = tf.cond(
-        logprobs,
-        lambda: tf.gather(tf.nn.log_softmax(logits), tokens, batch_dims=1),
-        lambda: tf.zeros_like(tokens, tf.float32),
-    )
+    inputs = logits, step.seen, step.n_sampled, step.numbers, options
+    tokens, scores = sample(model.mesh.kernels, *inputs, model.decoder.head, ids, logprobs)
     return tokens, scores, state
 
 
@@ -99,6 +95,8 @@ class SessionDevice:
     def decode(
         self, step: Step, options: SamplingOptions, logprobs: bool
     ) -> tuple[np.ndarray, np.ndarray]:
+        if not step.seen.size:  # Kernels take no empty tensor.
+            step = step._replace(seen=np.full((len(step.seen), 1), -1, np.int32))
         return self._run_decode(step, as_arrays(options), logprobs)[:2]
 
     def _allocate(self, model: BoundModel, *sizes: tf.Tensor) -> tf.Operation:

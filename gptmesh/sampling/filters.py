@@ -1,7 +1,11 @@
-"""From logits [batch, vocab] to the next token, in transformers' order of filters."""
+"""From logits to the next token, in transformers' order of filters.
+
+kernels/c/sampling.c does the same: change the two together.
+"""
 
 from collections.abc import Mapping
 
+from gptmesh.kernels.operation import Kernels
 from gptmesh.mesh.fused import run_alone
 from gptmesh.mesh.random import make_key, uniform
 from gptmesh.mesh.xla import compiled, in_xla_engine
@@ -10,6 +14,7 @@ from gptmesh.runtime import sizes, tf
 from gptmesh.sampling.options import SampledIds
 
 _NEVER = float("-inf")
+_KERNEL_OPTIONS = ("repetition_penalty", "temperature", "top_k", "top_p", "seed")
 
 
 def penalize_repeats(logits: tf.Tensor, tokens: tf.Tensor, penalty: tf.Tensor) -> tf.Tensor:
@@ -82,3 +87,37 @@ def choose(
 
     scores = tf.cond(options["temperature"] > 0, randomized, lambda: penalized)
     return tf.argmax(scores, -1, tf.int32)
+
+
+def sample(
+    kernels: Kernels | None,
+    raw_logits: tf.Tensor,
+    seen: tf.Tensor,
+    n_sampled: tf.Tensor,
+    numbers: tf.Tensor,
+    options: Mapping[str, tf.Tensor],
+    head: Head,
+    ids: SampledIds,
+    logprobs: tf.Tensor | None = None,
+) -> list[tf.Tensor]:
+    """`choose` for the output matmul's result [batch, 1, padded vocabulary]. `seen` is not empty.
+
+    With `logprobs`, a second result is each token's log-probability, or zero if that is false.
+    """
+    if kernels and not ids.entmax:
+        inputs = {"logits": raw_logits, "seen": seen, "n_sampled": n_sampled, "numbers": numbers}
+        inputs |= {name: options[name] for name in _KERNEL_OPTIONS} | {"logprobs": logprobs}
+        types = [tf.int32] if logprobs is None else [tf.int32, tf.float32]
+        results = [(dtype, raw_logits.shape[:1]) for dtype in types]
+        counts = {"n_vocab": head.n_vocab, "n_ids": ids.count}
+        return kernels.run("sample", inputs, results, **counts, soft_cap=head.soft_cap or 0)
+    logits = head.capped(raw_logits[:, 0, : head.n_vocab])
+    tokens = choose(logits, seen, n_sampled, numbers, options, ids)
+    if logprobs is None:
+        return [tokens]
+    scores = tf.cond(
+        logprobs,
+        lambda: tf.gather(tf.nn.log_softmax(logits), tokens, batch_dims=1),
+        lambda: tf.zeros_like(tokens, tf.float32),
+    )
+    return [tokens, scores]

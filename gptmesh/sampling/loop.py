@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 from gptmesh.runtime import sizes, tf
-from gptmesh.sampling.filters import choose
+from gptmesh.sampling.filters import sample
 from gptmesh.sampling.options import SampledIds
 from gptmesh.steps.binding import BoundModel
 from gptmesh.steps.decode import State, decode, init_state, prefill, rearrange, with_types
@@ -60,7 +60,8 @@ def generate(
         positions = tf.minimum(rows.lengths - rows.starts, n_ctx) - 1
         logits, state = decode(model, state, newest, positions)
         seen = tf.where(columns < rows.lengths[:, None], rows.tokens, -1)
-        token = choose(logits, seen, rows.n_steps, numbers, options, ids)
+        kernels, head = model.mesh.kernels, model.decoder.head
+        [token] = sample(kernels, logits, seen, rows.n_steps, numbers, options, head, ids)
         done = rows.done | tf.reduce_any(tf.equal(token[:, None], eos_ids), 1)
         end = tf.stack([numbers, rows.lengths], 1)
         tokens = tf.tensor_scatter_nd_update(rows.tokens, end, tf.where(done, padding, token))

@@ -90,14 +90,16 @@ def prefill(
 def decode(
     model: BoundModel, state: State, tokens: tf.Tensor, positions: tf.Tensor
 ) -> tuple[tf.Tensor, State]:
-    """Reads one token [batch] into each slot, at its position. Gives logits [batch, n_vocab]."""
+    """Reads one token [batch] into each slot, at its position.
+
+    Gives the output matmul's result [batch, 1, padded vocabulary], before any soft cap.
+    """
     program, scope = _begin(model, state, positions)
     inputs = Tokens(*(model.take_column(program, x) for x in (tokens, positions)))
     hidden = model.decoder(inputs, scope)
     projected = ops.project(hidden, model.decoder.output_table.read(scope, hidden))
     lowering, state = _lower(model, program, scope)
-    logits = lowering.export_to_tf_tensor(projected)[:, 0, : model.n_vocab]
-    return model.decoder.head.capped(logits), state
+    return lowering.export_to_tf_tensor(projected), state
 
 
 def _specs(model: BoundModel) -> list[StateSpec]:

@@ -98,6 +98,14 @@ CALLS = {
         [F],
         {"n_vocab": 5, "z_loss": 0},
     ),
+    "sample": (
+        {"logits": ones(3, 1, 70), "seen": counting(3, 2), "seed": np.int64(1)}
+        | {"n_sampled": counting(3), "numbers": counting(3), "logprobs": np.True_}
+        | dict.fromkeys(("temperature", "top_p", "repetition_penalty"), np.float32(0.5))
+        | {"top_k": np.int32(2)},
+        [I32, F],
+        {"n_vocab": 70, "n_ids": 69, "soft_cap": 3},
+    ),
     "adamw": (
         dict.fromkeys(("gradient", "weight", "m", "v"), ones(3, 5))
         | {"numbers": ones(4), "apply": np.True_},
@@ -172,6 +180,10 @@ def test_a_wrong_shape_or_type_or_a_missing_part_is_an_error(name):
         ("matmul", {"summed_axes": 3}, "summed_axes"),
         ("matmul packed", {"columns": 129}, "do not hold"),
         ("matmul packed", {"b": np.zeros((5, 2, 3), np.uint8)}, "no known format"),
+        ("sample", {"n_vocab": 71}, "n_vocab"),
+        ("sample", {"n_ids": 71}, "n_ids"),
+        ("sample", {"soft_cap": -1}, "soft_cap"),
+        ("sample", {"logits": ones(3, 2, 70)}, "one position"),
         ("activate", {"kind": 6}, "kind"),
         ("activate", {"kind": float("nan")}, "kind"),
     ],

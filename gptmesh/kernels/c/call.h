@@ -17,6 +17,7 @@ enum {
     FLOAT32 = 1 << TF_FLOAT,
     BFLOAT16 = 1 << TF_BFLOAT16,
     INT32 = 1 << TF_INT32,
+    INT64 = 1 << TF_INT64,
     UINT8 = 1 << TF_UINT8,
     BOOLEAN = 1 << TF_BOOL,
     ACTIVATIONS = FLOAT32 | BFLOAT16,
@@ -97,7 +98,7 @@ INLINE Floats floats(Tensor tensor) { return (Floats){tensor.data, tensor.type =
     X(attention) X(attention_gradient) X(cached_attention) X(rotate)                               \
     X(norm) X(norm_gradient) X(activate) X(activate_gradient)                                      \
     X(add) X(sum_rows) X(dropout) X(score_logits) X(cross_entropy)                                 \
-    X(sum_squares) X(adamw)
+    X(sum_squares) X(adamw) X(sample)
 // clang-format on
 #define DECLARE(name) void name##_kernel(Call *call);
 KERNELS(DECLARE)

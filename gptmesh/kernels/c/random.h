@@ -1,4 +1,4 @@
-// Dropout's hash, bit for bit as in mesh/random.py. A state takes in one coordinate after another.
+// The hash of mesh/random.py, bit for bit. A state takes in one coordinate after another.
 #pragma once
 
 #include <math.h>

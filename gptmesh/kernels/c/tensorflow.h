@@ -17,7 +17,8 @@ typedef struct TF_OpKernelContext TF_OpKernelContext;
 typedef struct TF_ShapeInferenceContext TF_ShapeInferenceContext;
 
 enum { TF_OK = 0, TF_INVALID_ARGUMENT = 3, TF_RESOURCE_EXHAUSTED = 8 };
-enum { TF_FLOAT = 1, TF_INT32 = 3, TF_UINT8 = 4, TF_BOOL = 10, TF_BFLOAT16 = 14, TF_RESOURCE = 20 };
+enum { TF_FLOAT = 1, TF_INT32 = 3, TF_UINT8 = 4, TF_INT64 = 9, TF_BOOL = 10 };
+enum { TF_BFLOAT16 = 14, TF_RESOURCE = 20 };
 
 typedef void (*ShapeFunction)(TF_ShapeInferenceContext *, TF_Status *);
 typedef void *(*CreateFunction)(TF_OpKernelConstruction *);
