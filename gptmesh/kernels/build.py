@@ -23,6 +23,7 @@ SOURCES = PACKAGE / "c"
 INSTRUCTION_SETS = {
     "avx512": (16, ["-mavx512f", "-mavx512dq", "-mavx512bw", "-mavx512vl", "-mavx2", "-mfma"]),
     "avx2": (8, ["-mavx2", "-mfma"]),
+    "neon": (4, ["-DNEON"]),  # Every 64-bit Arm processor has it, with FMA.
     "portable": (4, []),
 }
 _FLAGS = [
@@ -40,8 +41,10 @@ class BuildError(Exception):
 
 def instruction_sets() -> list[str]:
     """Those of this kind of processor."""
-    on_x86 = platform.machine().lower() in ("x86_64", "amd64")
-    return list(INSTRUCTION_SETS) if on_x86 else ["portable"]
+    machine = platform.machine().lower()
+    if machine in ("x86_64", "amd64"):
+        return [name for name in INSTRUCTION_SETS if name != "neon"]
+    return ["neon", "portable"] if machine in ("aarch64", "arm64") else ["portable"]
 
 
 def library_path(folder: Path, name: str) -> Path:

@@ -14,6 +14,10 @@
 #include <immintrin.h>
 #define LANES 8
 #define REGISTERS 16
+#elif defined(NEON)
+#include <arm_neon.h>
+#define LANES 4
+#define REGISTERS 32
 #else
 #define LANES 4
 #define REGISTERS 16
@@ -81,6 +85,8 @@ INLINE Vector square_root(Vector x) {
     return _mm512_sqrt_ps(x);
 #elif LANES == 8
     return _mm256_sqrt_ps(x);
+#elif defined(NEON)
+    return vsqrtq_f32(x);
 #else
     UNROLLED for (int lane = 0; lane < LANES; lane++) { x[lane] = __builtin_sqrtf(x[lane]); }
     return x;
@@ -140,6 +146,8 @@ INLINE Vector load_bfloat16(const uint16_t *from, int64_t count) {
     return (Vector)((Bits)_mm512_cvtepu16_epi32((__m256i)halves) << 16);
 #elif LANES == 8
     return (Vector)((Bits)_mm256_cvtepu16_epi32((__m128i)halves) << 16);
+#elif defined(NEON)
+    return (Vector)vshll_n_u16(halves, 16);
 #else
     return (Vector)(__builtin_convertvector(halves, Bits) << 16);
 #endif
@@ -164,6 +172,10 @@ INLINE Vector load_int8(const int8_t *from) {
     return _mm512_cvtepi32_ps(_mm512_cvtepi8_epi32(_mm_loadu_si128((const __m128i *)from)));
 #elif LANES == 8
     return _mm256_cvtepi32_ps(_mm256_cvtepi8_epi32(_mm_loadl_epi64((const __m128i *)from)));
+#elif defined(NEON)
+    int32_t word;
+    memcpy(&word, from, sizeof word);
+    return vcvtq_f32_s32(vmovl_s16(vget_low_s16(vmovl_s8((int8x8_t)vdup_n_s32(word)))));
 #else
     Bytes bytes;
     memcpy(&bytes, from, sizeof bytes);
@@ -204,6 +216,8 @@ INLINE void transpose(Vector rows[LANES]) {
 INLINE float sum_lanes(Vector x) {
 #if LANES == 16
     return _mm512_reduce_add_ps(x);
+#elif defined(NEON)
+    return vaddvq_f32(x);
 #else
     UNROLLED for (int round = 0; round < __builtin_ctz(LANES); round++) {
         x = zip_low(x, x) + zip_high(x, x);
