@@ -1,68 +1,112 @@
-"""Matrices as the kernels read them (see c/matrix.h): bytes [rows, units, bytes in a unit].
+"""Matrices as the kernels read them (see c/matrix.h): bytes [panels, units, bytes in a unit].
 
-A unit is a float32, a bfloat16, or a block of int8 values with their scale.
+A panel is 16 consecutive rows, and a unit some consecutive columns of them. Zeros fill both.
+
+A unit of float32 is [2 columns][16 rows]. Any other holds the scales of its 16 rows, if it has
+any, and then 16-bit words [groups][16 rows][2]. A word holds 16 / bits fields, from its lowest
+bits up. Field f of word j in group g is column g * (32 / bits) + 2 * f + j of the unit.
 """
-
-import math
-from collections.abc import Sequence
 
 import ml_dtypes
 import numpy as np
 
-INT8_BLOCK = 64
-_BLOCK = np.dtype([("scale", np.float32), ("values", np.int8, INT8_BLOCK)])
+from gptmesh.kernels.rounding import INTEGER_TYPES, to_integers
+
+PANEL = 16
+BYTES_PER_ELEMENT = {"float32": 4, "bfloat16": 2} | {
+    name: kind.itemsize for name, kind in INTEGER_TYPES.items()
+}
+_UNIT_COLUMNS = {"float32": 2, "bfloat16": 2} | {
+    name: kind.block for name, kind in INTEGER_TYPES.items()
+}
+_UNIT_BYTES = {name: int(PANEL * n * BYTES_PER_ELEMENT[name]) for name, n in _UNIT_COLUMNS.items()}
+_DTYPES = {size: name for name, size in _UNIT_BYTES.items()}
 _BAND_ELEMENTS = 2**16  # Intermediate arrays of this size stay in the cache.
-BYTES_PER_ELEMENT = {"float32": 4, "bfloat16": 2, "int8": _BLOCK.itemsize / INT8_BLOCK}
 
 
 def pack(matrix: np.ndarray, dtype: str) -> np.ndarray:
-    """Rounds a float32 matrix to `dtype`. Packing what `unpack` gives changes nothing."""
-    if dtype == "int8":
-        height = max(1, _BAND_ELEMENTS // matrix.shape[1])
-        units = np.empty((len(matrix), -(-matrix.shape[1] // INT8_BLOCK)), _BLOCK)
-        for top in range(0, len(matrix), height):
-            _quantize(matrix[top : top + height], units[top : top + height])
-    else:
-        units = matrix.astype(ml_dtypes.bfloat16 if dtype == "bfloat16" else np.float32, "C")
-    return units[..., None].view(np.uint8)
+    """Rounds a float32 matrix to `dtype`. Packing what `unpack` gives changes no value."""
+    rows, columns = matrix.shape
+    shape = -(-rows // PANEL), -(-columns // _UNIT_COLUMNS[dtype]), _UNIT_BYTES[dtype]
+    packed = np.empty(shape, np.uint8)
+    for band in _bands(packed):
+        _pack_band(matrix[band.start * PANEL : band.stop * PANEL], dtype, packed[band])
+    return packed
 
 
-def _quantize(matrix: np.ndarray, blocks: np.ndarray) -> None:
-    padded = np.zeros((*blocks.shape, INT8_BLOCK), np.float32)
-    padded.reshape(len(matrix), -1)[:, : matrix.shape[1]] = matrix
-    scales = np.abs(padded).max(-1) / np.float32(127)
-    # A scale keeps 16 bits, so multiplying by int8 is exact and repacking changes nothing.
-    scales = np.where(scales < np.finfo(np.float32).tiny, np.float32(0), scales)
-    scales = ((scales.view(np.uint32) + 0x80) & 0xFFFFFF00).view(np.float32)
-    with np.errstate(invalid="ignore"):  # A block that is not finite keeps that in its scale.
-        blocks["values"] = np.rint(padded / np.where(scales > 0, scales, np.inf)[..., None])
-    blocks["scale"] = scales
+def unpack(packed: np.ndarray, rows: int, columns: int) -> np.ndarray:
+    panels, units, _ = packed.shape
+    matrix = np.empty((panels, PANEL, units, _UNIT_COLUMNS[dtype_of(packed)]), np.float32)
+    for band in _bands(packed):
+        matrix[band] = _unpack_band(packed[band])
+    return matrix.reshape(panels * PANEL, -1)[:rows, :columns]
 
 
-def int8_run(own: Sequence[int], whole: Sequence[int]) -> int:
-    """How many values in a row of a slice surely share a scale. These are the columns' shapes."""
-    cut = [axis for axis, size in enumerate(own) if size != whole[axis]]
-    if not cut:
-        return INT8_BLOCK
-    # A slice's values lie in runs, which begin at multiples of their length within each band.
-    band = math.prod(whole[cut[-1] :]) if cut[-1] else 0
-    return math.gcd(INT8_BLOCK, math.prod(own[cut[-1] :]), band)
-
-
-def as_blocks(packed: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Of an int8 matrix: its values [rows, blocks, values], and their scales [rows, blocks]."""
-    blocks = packed.view(_BLOCK)[..., 0]
-    return blocks["values"], blocks["scale"]
-
-
-def unpack(packed: np.ndarray, columns: int) -> np.ndarray:
-    if packed.shape[2] == _BLOCK.itemsize:
-        values, scales = as_blocks(packed)
-        return (values * scales[..., None]).reshape(len(packed), -1)[:, :columns]
-    dtype = ml_dtypes.bfloat16 if packed.shape[2] == 2 else np.float32
-    return packed.view(dtype)[..., 0].astype(np.float32, copy=False)
+def dtype_of(packed: np.ndarray) -> str:
+    return _DTYPES[packed.shape[2]]
 
 
 def fits_bfloat16(matrix: np.ndarray) -> bool:
     """Whether bfloat16 holds every element exactly."""
     return not np.bitwise_or.reduce(matrix.view(np.uint32), None) & 0xFFFF
+
+
+def _bands(packed: np.ndarray) -> list[slice]:
+    """Of panels."""
+    height = max(1, _BAND_ELEMENTS // (PANEL * packed.shape[1] * _UNIT_COLUMNS[dtype_of(packed)]))
+    return [slice(top, top + height) for top in range(0, len(packed), height)]
+
+
+def _pack_band(matrix: np.ndarray, dtype: str, packed: np.ndarray) -> None:
+    panels, units, _ = packed.shape
+    shape = panels * PANEL, units * _UNIT_COLUMNS[dtype]
+    if matrix.shape != shape:
+        matrix = np.pad(matrix, [(0, n - own) for n, own in zip(shape, matrix.shape, strict=True)])
+    if dtype == "float32":
+        columns = matrix.reshape(panels, PANEL, -1).swapaxes(1, 2)
+        packed.view(np.float32).reshape(columns.shape)[...] = columns
+        return
+    if dtype == "bfloat16":
+        words, start = matrix.astype(ml_dtypes.bfloat16, "C").view(np.uint16), 0
+    else:
+        kind, (values, scales) = INTEGER_TYPES[dtype], to_integers(matrix, dtype)
+        start = PANEL * kind.scale_type.itemsize
+        scales = scales.reshape(panels, PANEL, units).swapaxes(1, 2)
+        packed[..., :start].view(kind.scale_type)[...] = scales
+        words = _to_words(values, kind.bits)
+    pairs = words.view(np.uint32).reshape(panels, PANEL, units, -1).transpose(0, 2, 3, 1)
+    packed[..., start:].view(np.uint32).reshape(pairs.shape)[...] = pairs
+
+
+def _unpack_band(packed: np.ndarray) -> np.ndarray:
+    """[panels, rows, units, columns]."""
+    dtype, (panels, units, _) = dtype_of(packed), packed.shape
+    if dtype == "float32":
+        return packed.view(np.float32).reshape(panels, units, 2, PANEL).transpose(0, 3, 1, 2)
+    kind = INTEGER_TYPES.get(dtype)
+    start = PANEL * kind.scale_type.itemsize if kind else 0
+    pairs = packed[..., start:].view(np.uint32).reshape(panels, units, -1, PANEL)
+    words = np.ascontiguousarray(pairs.transpose(0, 3, 1, 2)).view(np.uint16)
+    if kind is None:
+        return words.view(ml_dtypes.bfloat16)
+    scales = packed[..., :start].view(kind.scale_type).astype(np.float32).swapaxes(1, 2)
+    return _from_words(words, kind.bits) * scales[..., None]
+
+
+def _to_words(values: np.ndarray, bits: int) -> np.ndarray:
+    """Joins the fields of int8 values [..., columns], a pair of words at a time."""
+    fields = (values.view(np.uint8) & (2**bits - 1)).astype(np.uint16).view(np.uint32)
+    count = 16 // bits
+    pairs = fields[..., ::count].copy()
+    for field in range(1, count):
+        pairs |= fields[..., field::count] << (field * bits)
+    return pairs.view(np.uint16)
+
+
+def _from_words(words: np.ndarray, bits: int) -> np.ndarray:
+    count = 16 // bits
+    fields = np.empty((*words.shape[:-1], words.shape[-1] // 2 * count), np.uint32)
+    for field in range(count):
+        at_top = (words << (16 - (field + 1) * bits)).view(np.int16)
+        fields[..., field::count] = (at_top >> (16 - bits)).view(np.uint32)
+    return fields.view(np.int16)

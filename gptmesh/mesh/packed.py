@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from gptmesh.kernels import packing
+from gptmesh.kernels import packing, rounding
 from gptmesh.kernels.operation import Kernels
 from gptmesh.mesh.regions import Region
 from gptmesh.runtime import tf
@@ -34,7 +34,7 @@ class Packing:
         return packing.pack(matrix, self.dtype)
 
     def unpack(self, packed: np.ndarray, shape: Sequence[int]) -> np.ndarray:
-        return self.from_matrix(packing.unpack(packed, math.prod(self.sides(shape)[1])), shape)
+        return self.from_matrix(packing.unpack(packed, *map(math.prod, self.sides(shape))), shape)
 
     def from_matrix(self, matrix: np.ndarray, shape: Sequence[int]) -> np.ndarray:
         """Drops any columns that only fill a block."""
@@ -57,8 +57,8 @@ class Packing:
         """The two factors of `read_rounded`: the int8 values, and the scale of each."""
         whole_rows, own = self._whole_rows(region, shape)
         value = read(whole_rows)
-        values, scales = packing.as_blocks(self.pack(value))
-        factors = values.reshape(len(values), -1), np.repeat(scales, packing.INT8_BLOCK, 1)
+        values, scales = rounding.to_integers(self.as_matrix(value), self.dtype)
+        factors = values.reshape(len(values), -1), np.repeat(scales, values.shape[2], 1)
         return [self.from_matrix(x, value.shape)[own] for x in factors]
 
     def _whole_rows(self, region: Region, shape: Sequence[int]) -> tuple[Region, Region]:
@@ -81,6 +81,17 @@ class Packing:
         return value.reshape(columns, rows).T if self.transposed else value.reshape(rows, columns)
 
 
+def shared_run(dtype: str, own: Sequence[int], whole: Sequence[int]) -> int:
+    """How many values in a row of a slice surely share a scale. These are the columns' shapes."""
+    block = rounding.INTEGER_TYPES[dtype].block
+    cut = [axis for axis, size in enumerate(own) if size != whole[axis]]
+    if not cut:
+        return block
+    # A slice's values lie in runs, which begin at multiples of their length within each band.
+    band = math.prod(whole[cut[-1] :]) if cut[-1] else 0
+    return math.gcd(block, math.prod(own[cut[-1] :]), band)
+
+
 @dataclasses.dataclass(frozen=True, eq=False)
 class Packed:
     """A slice of a packed weight. TensorFlow's operations see a float32 tensor of its `shape`."""
@@ -92,20 +103,23 @@ class Packed:
     dtype = tf.float32
 
     @property
-    def columns(self) -> int:
-        return int(math.prod(self.packing.sides(self.shape)[1]))
+    def settings(self) -> dict[str, int]:
+        """What a kernel needs to tell the matrix from the zeros that fill its panels and units."""
+        rows, columns = map(math.prod, self.packing.sides(self.shape))
+        return {"n_matrix_rows": rows, "n_matrix_columns": columns}
 
     def as_stored(self, dtype: tf.DType = tf.float32) -> tf.Tensor:
         """The plain matrix [rows, columns]."""
-        result = dtype, [self.shape.num_elements() // self.columns, self.columns]
-        inputs = {"matrix": self.data}
-        return self.kernels.run("unpack", inputs, [result], columns=self.columns)[0]
+        result = dtype, list(self.settings.values())
+        return self.kernels.run("unpack", {"matrix": self.data}, [result], **self.settings)[0]
 
     def __getitem__(self, ids: slice) -> "Packed":
-        """Some rows of a table."""
-        assert not self.packing.transposed
-        shape = tf.TensorShape([len(range(self.shape[0])[ids]), *self.shape[1:]])
-        return dataclasses.replace(self, data=self.data[ids], shape=shape)
+        """Some rows of a table, from the start of a panel."""
+        rows = range(self.shape[0])[ids]
+        assert not self.packing.transposed and rows.start % packing.PANEL == 0
+        data = self.data[rows.start // packing.PANEL : -(-rows.stop // packing.PANEL)]
+        shape = tf.TensorShape([len(rows), *self.shape[1:]])
+        return dataclasses.replace(self, data=data, shape=shape)
 
     def __tf_tensor__(self, dtype: tf.DType | None = None, name: str | None = None) -> tf.Tensor:
         matrix = self.as_stored()
@@ -115,7 +129,7 @@ class Packed:
 def matrix_input(
     name: str, matrix: tf.Tensor | Packed, row_axes: int
 ) -> tuple[dict[str, tf.Tensor], dict[str, int]]:
-    """The input and the setting that a kernel's `matrix_input` reads."""
+    """The input and the settings that a kernel's `matrix_input` reads."""
     if isinstance(matrix, Packed):
-        return {name: matrix.data}, {"columns": matrix.columns}
+        return {name: matrix.data}, matrix.settings
     return {name: matrix}, {"row_axes": row_axes}

@@ -14,10 +14,10 @@ import ml_dtypes
 import numpy as np
 
 from gptmesh.cluster.machine import return_freed_memory
-from gptmesh.kernels.packing import fits_bfloat16, int8_run
+from gptmesh.kernels.packing import fits_bfloat16
 from gptmesh.mesh.fused import Dims
 from gptmesh.mesh.layer_loop import Stack
-from gptmesh.mesh.packed import Packing
+from gptmesh.mesh.packed import Packing, shared_run
 from gptmesh.mesh.placement import PlacementMesh
 from gptmesh.mesh.regions import Region
 from gptmesh.mesh.shim import mtf, tf
@@ -82,7 +82,7 @@ class _Held:
         if self._packing and self._asked == "int8":
             rows, columns = self._packing.sides(self._shape)
             # Where a layout cuts through blocks, their parts each hold a copy of the scale.
-            run = int8_run(columns, self._packing.sides(first.shape)[1])
+            run = shared_run("int8", columns, self._packing.sides(first.shape)[1])
             blocks = math.prod(rows), -(-math.prod(columns) // run)
             types = [("int8", (*blocks, run)), ("float32", blocks)]
         stack = (len(members),) * stacked

@@ -6,8 +6,9 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from gptmesh.config import Config
-from gptmesh.kernels.packing import BYTES_PER_ELEMENT, int8_run
+from gptmesh.kernels.packing import BYTES_PER_ELEMENT
 from gptmesh.mesh.native import runs_natively
+from gptmesh.mesh.packed import shared_run
 from gptmesh.model.decoder import decoder_of
 from gptmesh.model.layers.base import Weight, WeightSpec
 from gptmesh.optim import slots
@@ -125,7 +126,8 @@ def _itemsize(on: Slices, spec: WeightSpec, dtype: str) -> float:
         return BYTES_PER_ELEMENT[dtype]
     stored = slots.weight_dims(on.config, spec)
     inputs = stored[: -spec.output_axes] if spec.output_axes else stored[1:]
-    return 1 + FLOAT / int8_run([on.size(*dim) for dim in inputs], [size for _, size in inputs])
+    own, whole = [on.size(*dim) for dim in inputs], [size for _, size in inputs]
+    return 1 + FLOAT / shared_run(dtype, own, whole)
 
 
 def _traffic(on: Slices, use: _Use) -> Work:

@@ -8,7 +8,7 @@ import ml_dtypes
 import numpy as np
 
 from gptmesh.config import Config
-from gptmesh.kernels.packing import INT8_BLOCK
+from gptmesh.kernels.rounding import INTEGER_TYPES
 from gptmesh.mesh.regions import Region
 from gptmesh.model.weights import weight_specs
 
@@ -28,7 +28,8 @@ def int8_encodings(config: Config) -> dict[str, Encoding]:
         if spec.packable and not spec.trainable:
             axes = range(len(spec.shape))
             axes = axes[: -spec.output_axes] if spec.output_axes else axes[1:]
-            blocks = {"length": INT8_BLOCK, "axis": axes[0], "of": [spec.shape[i] for i in axes]}
+            length = INTEGER_TYPES["int8"].block
+            blocks = {"length": length, "axis": axes[0], "of": [spec.shape[i] for i in axes]}
             encodings[name] = {"dtype": "int8", "blocks": blocks}
     return encodings
 

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from gptmesh.kernels import packing
+from gptmesh.kernels import packing, rounding
 from gptmesh.mesh.packed import Packed, Packing
 from gptmesh.ops.matmul import matmul
 from gptmesh.runtime import tf
@@ -19,13 +19,34 @@ def matrix(seed, rows, columns):
 def test_int8_is_within_half_a_step_and_rounding_again_changes_nothing(columns):
     x = matrix(columns, 2000, columns) * np.logspace(-44, 30, 2000, dtype="f")[:, None]
     packed = packing.pack(x, "int8")
-    rounded = packing.unpack(packed, columns)
+    rounded = packing.unpack(packed, *x.shape)
     for start in range(0, columns, 64):
         block = slice(start, start + 64)
         step = np.abs(x[:, block]).max(1, keepdims=True).astype(np.float64) / 127
         assert (np.abs(rounded - x)[:, block] <= 0.5001 * step + 2e-36).all()
-    assert packed.shape == (2000, -(-columns // 64), 68)
+    assert packed.shape == (125, -(-columns // 64), 1088)
     assert packing.pack(rounded, "int8").tobytes() == packed.tobytes()
+
+
+@pytest.mark.parametrize(("dtype", "bits"), [("bfloat16", 16), ("int8", 8), ("int4", 4)])
+def test_each_value_lies_where_the_layout_says(dtype, bits):
+    x = matrix(0, 19, 70)
+    packed = packing.pack(x, dtype)
+    if dtype == "bfloat16":
+        values, start = x.astype(BFLOAT16).view(np.int16).reshape(19, -1, 2), 0
+        expected = x.astype(BFLOAT16).astype("f")
+    else:
+        values, scales = rounding.to_integers(x, dtype)
+        start, scale_type = (64, "f") if dtype == "int8" else (32, BFLOAT16)
+        stored = packed[..., :start].copy().view(scale_type).swapaxes(1, 2).reshape(32, -1)
+        np.testing.assert_array_equal(stored.astype("f"), np.pad(scales, [(0, 13), (0, 0)]))
+        expected = (values * scales[..., None]).reshape(19, -1)[:, :70]
+    words = packed[..., start:].copy().view("<u2").reshape(2, packed.shape[1], -1, 16, 2)
+    for (row, unit, column), value in np.ndenumerate(values):
+        group, (field, word) = column // (32 // bits), divmod(column % (32 // bits), 2)
+        found = int(words[row // 16, unit, group, row % 16, word]) >> (field * bits)
+        assert (found - int(value)) % 2**bits == 0
+    np.testing.assert_array_equal(packing.unpack(packed, 19, 70), expected)
 
 
 def test_auto_is_the_narrowest_type_that_loses_nothing():
@@ -34,7 +55,7 @@ def test_auto_is_the_narrowest_type_that_loses_nothing():
     wide[4, 5] = np.nextafter(wide[4, 5], np.float32(9))
     held = Packing("auto", 1, transposed=True)
     for x, n_bytes in ((narrow, 2), (wide, 4)):
-        assert held.pack(x).shape == (7, 9, n_bytes)
+        assert held.pack(x).shape == (1, 5, 32 * n_bytes)
         assert held.unpack(held.pack(x), x.shape).tobytes() == x.tobytes()
 
 
