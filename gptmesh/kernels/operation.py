@@ -3,12 +3,12 @@
 import ctypes
 import dataclasses
 import functools
-import struct
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from gptmesh.kernels import library
+from gptmesh.kernels.program import Call, encode
 from gptmesh.runtime import tf
 
 # In the order of `Kind` in activation.c.
@@ -30,6 +30,7 @@ class Kernels:
     threads: int
     # Whether the processor has bfloat16 matmuls, which only TensorFlow's oneDNN makes use of.
     multiplies_bfloat16: bool = False
+    int16: bool = False  # Whether large matmuls round both sides to 16-bit integers.
 
     def run(
         self, kernel: str, inputs: Mapping[str, Any], results: Sequence[Result], **settings: float
@@ -41,19 +42,46 @@ class Kernels:
         given = {name: x for name, x in inputs.items() if x is not None}
         tensors = [x.handle if isinstance(x, tf.Variable) else x for x in given.values()]
         settings["threads"] = self.threads
-        names = "signature", "settings", "input_types", "output_types"
-        attributes = {name: tf.compat.v1.AttrValue() for name in names}
-        attributes["signature"].s = " ".join([kernel, *given, *settings]).encode()
-        doubles = struct.pack(f"{len(settings)}d", *settings.values())
-        attributes["settings"].list.i.extend(struct.unpack(f"{len(settings)}q", doubles))
-        attributes["input_types"].list.type.extend(x.dtype.as_datatype_enum for x in tensors)
-        attributes["output_types"].list.type.extend(x.as_datatype_enum for x, _ in results)
-        operation = tf.compat.v1.get_default_graph().create_op(
-            _operation_type(self.name), tensors, name=kernel, attrs=attributes
-        )
-        for output, (_, shape) in zip(operation.outputs, results, strict=True):
-            output.set_shape(shape)
+        types = [dtype.as_datatype_enum for dtype, _ in results]
+        call = Call(kernel, {name: index for index, name in enumerate(given)}, settings, types)
+        outputs = {len(tensors) + index: result for index, result in enumerate(results)}
+        operation = self.run_program(tensors, [call], outputs, kernel)
+        single_calls(operation.graph)[operation] = call
         return list(operation.outputs)
+
+    def run_program(
+        self,
+        inputs: Sequence[tf.Tensor],
+        calls: Sequence[Call],
+        outputs: Mapping[int, Result],
+        name: str,
+    ) -> tf.Operation:
+        """`outputs` are the values that leave the program."""
+        input_types = [x.dtype.as_datatype_enum for x in inputs]
+        names = "text", "numbers", "input_types", "output_types"
+        attributes = {key: tf.compat.v1.AttrValue() for key in names}
+        attributes["text"].s, numbers = encode(input_types, calls, list(outputs))
+        attributes["numbers"].list.i.extend(numbers)
+        attributes["input_types"].list.type.extend(input_types)
+        attributes["output_types"].list.type.extend(x.as_datatype_enum for x, _ in outputs.values())
+        operation = tf.compat.v1.get_default_graph().create_op(
+            _operation_type(self.name), inputs, name=name, attrs=attributes
+        )
+        for output, (_, shape) in zip(operation.outputs, outputs.values(), strict=True):
+            output.set_shape(shape)
+        return operation
+
+
+def single_calls(graph: tf.Graph) -> dict[tf.Operation, Call]:
+    """The nodes that `Kernels.run` has added to a graph."""
+    held = graph.get_collection_ref(("gptmesh_calls",))  # No tuple key is exported.
+    if not held:
+        held.append({})
+    return held[0]
+
+
+def axes_as_settings(sizes: Sequence[int]) -> dict[str, int]:
+    return {"n_axes": len(sizes)} | {f"axis_{axis}": size for axis, size in enumerate(sizes)}
 
 
 def _operation_type(name: str) -> str:

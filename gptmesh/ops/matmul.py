@@ -1,6 +1,6 @@
 """The native matmul, over tensors with any number of axes."""
 
-from gptmesh.kernels.operation import Kernels
+from gptmesh.kernels.operation import Kernels, axes_as_settings
 from gptmesh.mesh.packed import Packed, matrix_input
 from gptmesh.mesh.xla import as_matrix, to_float32
 from gptmesh.ops.token_rows import ChangedTable
@@ -57,8 +57,8 @@ def matmul(
         summed_axes=summed_axes,
         transpose_a=transpose_a,
         transpose_b=transpose_b,
-        n_axes=len(columns),
-        **{f"axis_{axis}": size for axis, size in enumerate(columns)},
+        int16=kernels.int16,
+        **axes_as_settings(columns),
         **settings,
     )
     return tf.cast(product, dtype or a.dtype)

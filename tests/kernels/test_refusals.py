@@ -26,7 +26,7 @@ HEADS |= {"row_numbers": counting(2), "head_numbers": counting(4)}
 ATTENTION = {"window": 3, "causal": 1, "scale": 1, "rate": 0.1}
 GATED = {"x": ones(3, 5), "linear": ones(3, 5), "bias": ones(5), "linear_bias": ones(5)}
 LOGITS = {"logits": ones(3, 5), "labels": counting(3), "ids": counting(5)}
-PRODUCT = {"summed_axes": 1, "transpose_a": 0, "n_axes": 1, "axis_0": 5}
+PRODUCT = {"summed_axes": 1, "transpose_a": 0, "int16": 1, "n_axes": 1, "axis_0": 5}
 # A sound call of each kernel: its inputs, its outputs' types and its settings.
 CALLS = {
     "matmul": (
@@ -35,9 +35,9 @@ CALLS = {
         PRODUCT | {"transpose_b": 0, "row_axes": 1},
     ),
     "matmul packed": (
-        {"a": ones(3, 70), "b": np.zeros((5, 2, 68), np.uint8), "addend": ones(3, 5)},
+        {"a": ones(3, 70), "b": np.zeros((1, 2, 1088), np.uint8), "addend": ones(3, 5)},
         [F],
-        PRODUCT | {"transpose_b": 1, "columns": 70},
+        PRODUCT | {"transpose_b": 1, "n_matrix_rows": 5, "n_matrix_columns": 70},
     ),
     "lookup": (
         {"table": ones(5, 3), "ids": counting(2, 2), "rows": counting(5)},
@@ -98,6 +98,8 @@ CALLS = {
         [F],
         {"n_vocab": 5, "z_loss": 0},
     ),
+    "multiply": ({"x": ones(3, 5), "factors": ones(3)}, [F], {}),
+    "reshape": ({"x": ones(3, 4)}, [F], {"n_axes": 2, "axis_0": 2, "axis_1": 6}),
     "adamw": (
         dict.fromkeys(("gradient", "weight", "m", "v"), ones(3, 5))
         | {"numbers": ones(4), "apply": np.True_},
@@ -147,7 +149,7 @@ def test_a_wrong_shape_or_type_or_a_missing_part_is_an_error(name):
         faults[f"no {key}"] = inputs, types, {k: x for k, x in settings.items() if k != key}
     if name in ("norm", "activate"):
         faults["x without axes"] = inputs | {"x": np.float32(1)}, types, settings
-    if name == "norm":  # So is any number of rows.
+    if name in ("norm", "multiply"):  # So is any number of rows.
         del faults["x too large"]
     first, *errors = outcomes(name, [sound, *faults.values()])
     assert first is None
@@ -170,7 +172,7 @@ def test_a_wrong_shape_or_type_or_a_missing_part_is_an_error(name):
         ("cached_attention", {"positions": np.int32([1, 5])}, "outside"),
         ("matmul", {"axis_0": 4}, "do not fit"),
         ("matmul", {"summed_axes": 3}, "summed_axes"),
-        ("matmul packed", {"columns": 129}, "do not hold"),
+        ("matmul packed", {"n_matrix_columns": 129}, "do not hold"),
         ("matmul packed", {"b": np.zeros((5, 2, 3), np.uint8)}, "no known format"),
         ("activate", {"kind": 6}, "kind"),
         ("activate", {"kind": float("nan")}, "kind"),
@@ -187,7 +189,7 @@ def test_a_wrong_id_or_setting_is_named(name, changes, words):
 
 def test_an_unknown_kernel_is_an_error():
     [error] = outcomes("nonsense", [({"x": ones(1)}, [F], {})])
-    assert "no kernel has this signature" in error
+    assert "no program of known kernels" in error
 
 
 @pytest.mark.parametrize("name", CALLS)

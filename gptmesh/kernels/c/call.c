@@ -1,54 +1,61 @@
-// The one TensorFlow operation behind all kernels. Its attributes say which kernel a node runs.
-#include "call.h"
-
-#include <dlfcn.h>
+// Running a program: what each call sees, and where its results lie.
+//
+// A result that leaves the program is in its host's memory. Any other is in the arena until its
+// last reader has run.
 #include <setjmp.h>
 #include <stdarg.h>
+#include <stdatomic.h>
 #include <stdio.h>
-#include <stdlib.h>
+#include <time.h>
 
-enum { MOST_ARGUMENTS = 16, LONGEST_TEXT = 512, MOST_TEMPORARIES = 4 };
+#include "arena.h"
+#include "program.h"
+
+enum { MOST_TEMPORARIES = 8 };
 // Sizes up to this can be multiplied by small factors, and never overflow.
 static const int64_t MOST_ELEMENTS = INT64_C(1) << 48;
 
-static TensorFlow tf;
+static atomic_int trace_file = -1;
 
-// What the graph says about one node. Its signature is the kernel's name, then the inputs' names,
-// then the settings' names, with a space between each two.
 typedef struct {
-    void (*kernel)(Call *);
-    char signature[LONGEST_TEXT];
-    int n_inputs, n_outputs, n_settings;
-    const char *input_names[MOST_ARGUMENTS], *setting_names[MOST_ARGUMENTS];
-    int input_types[MOST_ARGUMENTS], output_types[MOST_ARGUMENTS];
-    double settings[MOST_ARGUMENTS];
-} Node;
+    void *start;
+    int64_t bytes;
+} Block;
+
+// A value in one run. Several may lie in the memory that was taken for one of them, their owner.
+typedef struct {
+    Tensor tensor;
+    int owner;
+    int n_users; // Of an owner: how many values in its memory are still needed.
+    Block block; // Of an owner, if that memory is the arena's.
+    int read_by; // One more than the number of the last call that asked for it.
+} Held;
 
 struct Call {
-    const Node *node;
-    TF_OpKernelContext *context;
-    TF_Status *status;
-    int n_outputs, n_temporaries;
-    uint32_t inputs_read;
-    void *temporaries[MOST_TEMPORARIES];
+    const Program *program;
+    const Instruction *instruction;
+    int number, n_results, n_temporaries;
+    Host *host;
+    Arena *arena;
+    Held *held;
+    Block temporaries[MOST_TEMPORARIES];
+    char *message;
+    Outcome outcome;
     jmp_buf exit;
 };
 
-void refuse(Call *call, const char *format, ...) {
-    char reason[LONGEST_TEXT];
-    char message[2 * LONGEST_TEXT + 32];
-    va_list arguments;
-    va_start(arguments, format);
-    (void)vsnprintf(reason, sizeof reason, format, arguments);
-    va_end(arguments);
-    (void)snprintf(message, sizeof message, "kernel %s: %s", call->node->signature, reason);
-    tf.SetStatus(call->status, TF_INVALID_ARGUMENT, message);
+__attribute__((noreturn)) static void fail(Call *call, Outcome outcome) {
+    call->outcome = outcome;
     longjmp(call->exit, 1);
 }
 
-__attribute__((noreturn)) static void out_of_memory(Call *call) {
-    tf.SetStatus(call->status, TF_RESOURCE_EXHAUSTED, "a kernel ran out of memory");
-    longjmp(call->exit, 1);
+void refuse(Call *call, const char *format, ...) {
+    int length = snprintf(call->message, LONGEST_MESSAGE, "kernel %s: ", call->instruction->name);
+    va_list arguments;
+    va_start(arguments, format);
+    (void)vsnprintf(call->message + length, LONGEST_MESSAGE - length, format, arguments);
+    va_end(arguments);
+    fail(call, REFUSED);
 }
 
 static int find(const char *const *names, int count, const char *name) {
@@ -61,9 +68,9 @@ static int find(const char *const *names, int count, const char *name) {
 }
 
 double setting(Call *call, const char *name) {
-    int index = find(call->node->setting_names, call->node->n_settings, name);
+    int index = find(call->instruction->setting_names, call->instruction->n_settings, name);
     REQUIRE(call, index >= 0, "the setting %s is missing", name);
-    return call->node->settings[index];
+    return call->instruction->settings[index];
 }
 
 int64_t integer_setting(Call *call, const char *name, int64_t least, int64_t most) {
@@ -75,59 +82,47 @@ int64_t integer_setting(Call *call, const char *name, int64_t least, int64_t mos
     return (int64_t)value;
 }
 
-static int type_set(int type) { return type > 0 && type < TF_RESOURCE ? 1 << type : 0; }
-
-// The context keeps the memory alive. The handle must go, or no input could become an output.
-static Tensor take(Call *call, TF_Tensor *handle, const char *name) {
-    if (tf.GetCode(call->status) != TF_OK) {
-        longjmp(call->exit, 1);
+Shape with_axes_of_settings(Call *call, Shape shape) {
+    const int64_t n_axes = integer_setting(call, "n_axes", 0, MOST_AXES - shape.rank);
+    char name[] = "axis_0";
+    for (int axis = 0; axis < n_axes; axis++) {
+        name[sizeof name - 2] = (char)('0' + axis);
+        shape.axes[shape.rank++] = integer_setting(call, name, -1, MOST_ELEMENTS);
     }
-    REQUIRE(call, handle, "%s cannot be read", name);
-    Tensor tensor = {.data = tf.TensorData(handle),
-                     .type = type_set(tf.TensorType(handle)),
-                     .shape.rank = tf.NumDims(handle),
-                     .name = name};
-    for (int axis = 0; axis < smaller(tensor.shape.rank, MOST_AXES); axis++) {
-        tensor.shape.axes[axis] = tf.Dim(handle, axis);
-    }
-    tf.DeleteTensor(handle);
-    REQUIRE(call, tensor.shape.rank <= MOST_AXES, "%s has too many axes", name);
-    tensor.size = axes_size(tensor.shape, 0, tensor.shape.rank);
-    REQUIRE(call, tensor.size > 0 && tensor.data, "%s is empty", name);
-    return tensor;
+    return shape;
 }
 
-// TensorFlow calls this if someone still reads the old value of a variable that is to change.
-static void copy_variable(TF_OpKernelContext *context, TF_Tensor *from, TF_Tensor *to) {
-    (void)context;
-    if (tf.TensorData(from)) {
-        memcpy(tf.TensorData(to), tf.TensorData(from), tf.TensorByteSize(from));
-    }
-    tf.DeleteTensor(from);
-    tf.DeleteTensor(to);
-}
+int input_count(Call *call) { return call->instruction->n_inputs; }
 
 bool has_input(Call *call, const char *name) {
-    return find(call->node->input_names, call->node->n_inputs, name) >= 0;
+    return find(call->instruction->input_names, input_count(call), name) >= 0;
+}
+
+Tensor input_at(Call *call, int index, int types) {
+    const int value = (int)call->instruction->inputs[index];
+    const char *name = call->instruction->input_names[index];
+    Held *held = &call->held[value];
+    Tensor *tensor = &held->tensor;
+    if (!tensor->data) {
+        if (!call->host->input(call->host, value, tensor)) {
+            fail(call, HOST_FAILED);
+        }
+        REQUIRE(call, tensor->shape.rank <= MOST_AXES, "%s has too many axes", name);
+        tensor->size = axes_size(tensor->shape, 0, tensor->shape.rank);
+        REQUIRE(call, tensor->size > 0 && tensor->data, "%s is empty", name);
+        tensor->is_variable = call->program->values[value].type == VARIABLE;
+        tensor->value = held->owner = value;
+        held->n_users = 1;
+    }
+    REQUIRE(call, tensor->type & types, "%s has the wrong type", name);
+    held->read_by = call->number + 1;
+    return *tensor;
 }
 
 Tensor input(Call *call, const char *name, int types) {
-    int number = find(call->node->input_names, call->node->n_inputs, name);
-    REQUIRE(call, number >= 0, "the input %s is missing", name);
-    bool is_variable = call->node->input_types[number] == TF_RESOURCE;
-    TF_Tensor *handle = NULL;
-    if (is_variable) {
-        tf.GetInputTensorFromVariable(call->context, number, false, false, false, copy_variable,
-                                      &handle, call->status);
-    } else {
-        tf.GetInput(call->context, number, &handle, call->status);
-    }
-    Tensor tensor = take(call, handle, name);
-    REQUIRE(call, tensor.type & types, "%s has the wrong type", name);
-    tensor.number = number;
-    tensor.is_variable = is_variable;
-    call->inputs_read |= 1U << number;
-    return tensor;
+    int index = find(call->instruction->input_names, input_count(call), name);
+    REQUIRE(call, index >= 0, "the input %s is missing", name);
+    return input_at(call, index, types);
 }
 
 Tensor input_of_rank(Call *call, const char *name, int types, int rank) {
@@ -158,164 +153,185 @@ Tensor optional_input(Call *call, const char *name, int types, int64_t size) {
     return has_input(call, name) ? input_of_size(call, name, types, size) : (Tensor){0};
 }
 
-bool wants_output(Call *call) { return call->n_outputs < call->node->n_outputs; }
+bool wants_output(Call *call) { return call->n_results < call->instruction->n_results; }
+
+static Block take(Call *call, int64_t bytes) {
+    Block block = {take_block(call->arena, bytes), bytes};
+    if (!block.start) {
+        fail(call, OUT_OF_MEMORY);
+    }
+    return block;
+}
+
+// The next result, which has no memory yet.
+static Held *next_result(Call *call, int types, Shape shape) {
+    REQUIRE(call, wants_output(call), "it has more outputs than were asked for");
+    const int value = call->instruction->first_result + call->n_results;
+    const int type = call->program->values[value].type;
+    REQUIRE(call, type & types & ~VARIABLE, "output %d has the wrong type", call->n_results);
+    if (shape_size(shape) > (double)MOST_ELEMENTS) {
+        fail(call, OUT_OF_MEMORY);
+    }
+    const int64_t size = axes_size(shape, 0, shape.rank);
+    REQUIRE(call, size > 0, "output %d is empty", call->n_results);
+    call->n_results++;
+    call->held[value] = (Held){{NULL, type, shape, size, value, false}, value, .n_users = 1};
+    return &call->held[value];
+}
+
+static Tensor share(Call *call, Held *result, Tensor source, int64_t first) {
+    result->owner = call->held[source.value].owner;
+    call->held[result->owner].n_users++;
+    result->tensor.data = (char *)source.data + first * element_bytes(source.type);
+    return result->tensor;
+}
+
+// Whether this call alone still reads that memory, and does so under one name.
+static bool is_last_use(Call *call, Tensor x) {
+    int n_names = 0;
+    for (int index = 0; index < input_count(call); index++) {
+        n_names += call->instruction->inputs[index] == x.value;
+    }
+    return n_names == 1 && call->program->values[x.value].last_call == call->number &&
+           call->held[call->held[x.value].owner].n_users == 1 && !x.is_variable;
+}
 
 Tensor output_over(Call *call, Tensor spent, int types, Shape shape) {
-    REQUIRE(call, wants_output(call), "it has more outputs than were asked for");
-    int number = call->n_outputs++;
-    REQUIRE(call, type_set(call->node->output_types[number]) & types,
-            "output %d has the wrong type", number);
-    double size = 1;
-    for (int axis = 0; axis < shape.rank; axis++) {
-        size *= (double)shape.axes[axis];
+    Held *result = next_result(call, types, shape);
+    Tensor *tensor = &result->tensor;
+    const bool fits = spent.data && spent.type == tensor->type && spent.size == tensor->size &&
+                      is_last_use(call, spent);
+    const int output = call->program->values[tensor->value].output;
+    if (output >= 0) {
+        const bool is_input = fits && spent.value < call->program->n_inputs;
+        if (!call->host->output(call->host, output, is_input ? spent.value : -1, tensor)) {
+            fail(call, HOST_FAILED);
+        }
+    } else if (fits && call->held[call->held[spent.value].owner].block.start) {
+        share(call, result, spent, 0);
+    } else {
+        result->block = take(call, tensor->size * element_bytes(tensor->type));
+        tensor->data = result->block.start;
     }
-    if (size > (double)MOST_ELEMENTS) {
-        out_of_memory(call);
-    }
-    int forwarded = -1;
-    TF_Tensor *handle = tf.ForwardInputOrAllocateOutput(
-        call->context, &spent.number, spent.data && !spent.is_variable, number, shape.axes,
-        shape.rank, &forwarded, call->status);
-    return take(call, handle, "an output");
+    return *tensor;
 }
 
 Tensor output(Call *call, int types, Shape shape) {
     return output_over(call, (Tensor){0}, types, shape);
 }
 
-Tensor output_from(Call *call, Tensor source) {
-    REQUIRE(call, source.data, "an input to copy is missing");
-    Tensor result = output_over(call, source, source.type, source.shape);
+static Tensor copy_of(Call *call, Tensor source, int64_t first, Shape shape) {
+    Tensor result = output_over(call, source, source.type, shape);
+    const int64_t bytes = element_bytes(source.type);
     if (result.data != source.data) {
-        copy_floats(floats(result), floats(source), source.size);
+        memcpy(result.data, (char *)source.data + first * bytes, result.size * bytes);
     }
     return result;
 }
 
+Tensor output_from(Call *call, Tensor source) {
+    REQUIRE(call, source.data, "an input to copy is missing");
+    return copy_of(call, source, 0, source.shape);
+}
+
+void output_part(Call *call, Tensor source, int64_t first, Shape shape) {
+    const int value = call->instruction->first_result + call->n_results;
+    if (!wants_output(call) || call->program->values[value].output >= 0) {
+        copy_of(call, source, first, shape);
+    } else {
+        share(call, next_result(call, source.type, shape), source, first);
+    }
+}
+
 float *temporary(Call *call, int64_t floats) {
     REQUIRE(call, call->n_temporaries < MOST_TEMPORARIES, "it needs too many temporaries");
-    void *memory = NULL;
-    if (posix_memalign(&memory, CACHE_LINE, larger(floats, 1) * sizeof(float)) != 0) {
-        out_of_memory(call);
-    }
-    call->temporaries[call->n_temporaries++] = memory;
-    return memory;
+    const Block block = take(call, larger(floats, 1) * (int64_t)sizeof(float));
+    call->temporaries[call->n_temporaries++] = block;
+    return block.start;
 }
 
 int thread_count(Call *call) { return (int)integer_setting(call, "threads", 1, INT16_MAX); }
 
 void run_tasks(Call *call, Task task, const void *job, int64_t count, int64_t scratch_floats) {
     if (!run_on_threads(thread_count(call), task, job, count, scratch_floats)) {
-        out_of_memory(call);
+        fail(call, OUT_OF_MEMORY);
     }
 }
 
-static void run_kernel(Call *call) {
-    const Node *node = call->node;
+static void give_back(Call *call, Block *block) {
+    if (block->start) {
+        return_block(call->arena, block->start, block->bytes);
+        block->start = NULL;
+    }
+}
+
+static void free_temporaries(Call *call) {
+    while (call->n_temporaries > 0) {
+        give_back(call, &call->temporaries[--call->n_temporaries]);
+    }
+}
+
+static void release_if_done(Call *call, int64_t value) {
+    Held *held = &call->held[value];
+    if (held->tensor.data && call->program->values[value].last_call == call->number) {
+        held->tensor.data = NULL;
+        if (--call->held[held->owner].n_users == 0) {
+            give_back(call, &call->held[held->owner].block);
+        }
+    }
+}
+
+static long long microseconds(void) {
+    struct timespec time;
+    clock_gettime(CLOCK_REALTIME, &time);
+    return time.tv_sec * 1000000LL + time.tv_nsec / 1000;
+}
+
+static void run_call(Call *call) {
+    const Instruction *instruction = call->instruction = &call->program->calls[call->number];
+    const int trace = trace_file;
+    const long long start = trace >= 0 ? microseconds() : 0;
+    call->n_results = 0;
+    instruction->kernel(call);
+    REQUIRE(call, !wants_output(call), "it has fewer outputs than were asked for");
+    for (int index = 0; index < instruction->n_inputs; index++) {
+        REQUIRE(call, call->held[instruction->inputs[index]].read_by == call->number + 1,
+                "it has no use for %s", instruction->input_names[index]);
+        release_if_done(call, instruction->inputs[index]);
+    }
+    for (int index = 0; index < instruction->n_results; index++) {
+        release_if_done(call, instruction->first_result + index);
+    }
+    free_temporaries(call);
+    if (trace >= 0) {
+        dprintf(trace, "%s %lld %lld\n", instruction->label, start, microseconds());
+    }
+}
+
+static void run_calls(Call *call) {
     if (setjmp(call->exit)) {
-        tf.OpKernelContext_Failure(call->context, call->status);
+        free_temporaries(call);
+        for (int value = 0; value < call->program->n_values; value++) {
+            give_back(call, &call->held[value].block);
+        }
         return;
     }
-    node->kernel(call);
-    REQUIRE(call, !wants_output(call), "it has fewer outputs than were asked for");
-    for (int number = 0; number < node->n_inputs; number++) {
-        REQUIRE(call, call->inputs_read >> number & 1, "it has no use for %s",
-                node->input_names[number]);
+    for (; call->number < call->program->n_calls; call->number++) {
+        run_call(call);
     }
 }
 
-static void compute(void *node, TF_OpKernelContext *context) {
-    Call call = {.node = node, .context = context, .status = tf.NewStatus()};
-    run_kernel(&call);
-    for (int index = 0; index < call.n_temporaries; index++) {
-        free(call.temporaries[index]);
+Outcome gptmesh_run_program(const Program *program, Host *host, char message[LONGEST_MESSAGE]) {
+    Call call = {.program = program, .host = host, .arena = own_arena(), .message = message};
+    const int64_t bytes = (program->n_values + 1) * (int64_t)sizeof(Held);
+    call.held = call.arena ? take_block(call.arena, bytes) : NULL;
+    if (!call.held) {
+        return OUT_OF_MEMORY;
     }
-    tf.DeleteStatus(call.status);
+    memset(call.held, 0, bytes);
+    run_calls(&call);
+    return_block(call.arena, call.held, bytes);
+    return call.outcome;
 }
 
-// The length of a list attribute, or -1 if it is too long.
-static int list_length(TF_OpKernelConstruction *graph, const char *name, TF_Status *status) {
-    int32_t length = -1;
-    int32_t bytes = 0;
-    tf.OpKernelConstruction_GetAttrSize(graph, name, &length, &bytes, status);
-    return length <= MOST_ARGUMENTS ? length : -1;
-}
-
-static bool read_signature(Node *node) {
-    char *rest = NULL;
-    const char *name = strtok_r(node->signature, " ", &rest);
-#define MATCH(known)                                                                               \
-    node->kernel = name && strcmp(name, #known) == 0 ? known##_kernel : node->kernel;
-    KERNELS(MATCH)
-#undef MATCH
-    for (int index = 0; name && index < node->n_inputs; index++) {
-        name = node->input_names[index] = strtok_r(NULL, " ", &rest);
-    }
-    for (int index = 0; name && index < node->n_settings; index++) {
-        name = node->setting_names[index] = strtok_r(NULL, " ", &rest);
-    }
-    return node->kernel && name && !strtok_r(NULL, " ", &rest);
-}
-
-static bool read_node(Node *node, TF_OpKernelConstruction *graph, TF_Status *status) {
-    node->n_inputs = list_length(graph, "input_types", status);
-    node->n_outputs = list_length(graph, "output_types", status);
-    node->n_settings = list_length(graph, "settings", status);
-    if (node->n_inputs < 0 || node->n_outputs < 0 || node->n_settings < 0) {
-        return false;
-    }
-    tf.OpKernelConstruction_GetAttrTypeList(graph, "input_types", node->input_types, node->n_inputs,
-                                            status);
-    tf.OpKernelConstruction_GetAttrTypeList(graph, "output_types", node->output_types,
-                                            node->n_outputs, status);
-    // They travel as the bits of doubles, since an attribute's own floats cannot hold every size.
-    int64_t bits[MOST_ARGUMENTS] = {0};
-    tf.OpKernelConstruction_GetAttrInt64List(graph, "settings", bits, node->n_settings, status);
-    memcpy(node->settings, bits, sizeof bits);
-    tf.OpKernelConstruction_GetAttrString(graph, "signature", node->signature, LONGEST_TEXT - 1,
-                                          status);
-    return read_signature(node);
-}
-
-static void *create(TF_OpKernelConstruction *graph) {
-    TF_Status *status = tf.NewStatus();
-    Node *node = calloc(1, sizeof(Node));
-    if (!node || !read_node(node, graph, status)) {
-        tf.SetStatus(status, TF_INVALID_ARGUMENT, "no kernel has this signature");
-        tf.OpKernelConstruction_Failure(graph, status);
-    }
-    tf.DeleteStatus(status);
-    return node;
-}
-
-// Registers the operation with the TensorFlow that `library` is a handle of.
-// Gives null, or the name of the function that is missing or that failed.
-__attribute__((visibility("default"))) const char *gptmesh_register(void *library,
-                                                                    const char *operation) {
-#define LOOK_UP(result, name, ...)                                                                 \
-    *(void **)&tf.name = dlsym(library, "TF_" #name);                                              \
-    if (!tf.name) {                                                                                \
-        return "TF_" #name;                                                                        \
-    }
-    TENSORFLOW_FUNCTIONS(LOOK_UP)
-#undef LOOK_UP
-    TF_OpDefinitionBuilder *definition = tf.NewOpDefinitionBuilder(operation);
-    tf.OpDefinitionBuilderAddInput(definition, "inputs: input_types");
-    tf.OpDefinitionBuilderAddOutput(definition, "outputs: output_types");
-    tf.OpDefinitionBuilderAddAttr(definition, "input_types: list(type)");
-    tf.OpDefinitionBuilderAddAttr(definition, "output_types: list(type)");
-    tf.OpDefinitionBuilderAddAttr(definition, "signature: string");
-    tf.OpDefinitionBuilderAddAttr(definition, "settings: list(int)");
-    tf.OpDefinitionBuilderSetShapeInferenceFunction(definition,
-                                                    tf.ShapeInferenceContextSetUnknownShape);
-    TF_Status *status = tf.NewStatus();
-    const char *failed = "TF_RegisterOpDefinition";
-    tf.RegisterOpDefinition(definition, status);
-    if (tf.GetCode(status) == TF_OK) {
-        tf.RegisterKernelBuilder(
-            operation, tf.NewKernelBuilder(operation, "CPU", create, compute, free), status);
-        failed = tf.GetCode(status) == TF_OK ? NULL : "TF_RegisterKernelBuilder";
-    }
-    tf.DeleteStatus(status);
-    return failed;
-}
+void gptmesh_trace_calls(int file) { trace_file = file; }

@@ -17,9 +17,11 @@ enum {
     FLOAT32 = 1 << TF_FLOAT,
     BFLOAT16 = 1 << TF_BFLOAT16,
     INT32 = 1 << TF_INT32,
+    INT64 = 1 << TF_INT64,
     UINT8 = 1 << TF_UINT8,
     BOOLEAN = 1 << TF_BOOL,
     ACTIVATIONS = FLOAT32 | BFLOAT16,
+    ANY_TYPE = ACTIVATIONS | INT32 | INT64 | UINT8 | BOOLEAN,
 };
 
 typedef struct {
@@ -36,8 +38,7 @@ typedef struct {
     int type;
     Shape shape;
     int64_t size;
-    const char *name;
-    int number; // Among the inputs.
+    int value; // Its number in the program.
     bool is_variable;
 } Tensor;
 
@@ -50,6 +51,8 @@ __attribute__((noreturn, format(printf, 2, 3))) void refuse(Call *call, const ch
 double setting(Call *call, const char *name);
 // A setting that must be a whole number within the bounds.
 int64_t integer_setting(Call *call, const char *name, int64_t least, int64_t most);
+// Appends `n_axes` axes, of the sizes `axis_0`, `axis_1` and so on. The caller checks those.
+Shape with_axes_of_settings(Call *call, Shape shape);
 
 Tensor input(Call *call, const char *name, int types);
 Tensor input_of_rank(Call *call, const char *name, int types, int rank);
@@ -58,6 +61,9 @@ Tensor input_of_shape(Call *call, const char *name, int types, Shape shape);
 Tensor input_of_size(Call *call, const char *name, int types, int64_t size);
 Tensor optional_input(Call *call, const char *name, int types, int64_t size);
 bool has_input(Call *call, const char *name);
+// For a kernel that takes any number of inputs.
+int input_count(Call *call);
+Tensor input_at(Call *call, int index, int types);
 
 // Outputs are made in order. Each has the type that the graph gave it, which must be in `types`.
 Tensor output(Call *call, int types, Shape shape);
@@ -66,6 +72,8 @@ Tensor output(Call *call, int types, Shape shape);
 Tensor output_over(Call *call, Tensor spent, int types, Shape shape);
 // An output that starts as a copy of `source`. It is made without copying where it can be.
 Tensor output_from(Call *call, Tensor source);
+// An output that is the elements of `source` from `first` on, which must all be there.
+void output_part(Call *call, Tensor source, int64_t first, Shape shape);
 bool wants_output(Call *call);
 
 // Memory that lasts until the call ends.
@@ -83,6 +91,19 @@ INLINE int64_t axes_size(Shape shape, int first, int end) {
     return size;
 }
 
+// It cannot overflow, whatever the sizes.
+INLINE double shape_size(Shape shape) {
+    double size = 1;
+    for (int axis = 0; axis < shape.rank; axis++) {
+        size *= (double)shape.axes[axis];
+    }
+    return size;
+}
+
+INLINE int64_t element_bytes(int type) {
+    return type == INT64 ? 8 : type & (FLOAT32 | INT32) ? 4 : type == BFLOAT16 ? 2 : 1;
+}
+
 INLINE Shape leading_axes(Shape shape, int rank) {
     shape.rank = rank;
     return shape;
@@ -97,6 +118,7 @@ INLINE Floats floats(Tensor tensor) { return (Floats){tensor.data, tensor.type =
     X(attention) X(attention_gradient) X(cached_attention) X(rotate)                               \
     X(norm) X(norm_gradient) X(activate) X(activate_gradient)                                      \
     X(add) X(sum_rows) X(dropout) X(score_logits) X(cross_entropy)                                 \
+    X(reshape) X(split) X(concat) X(multiply)                                                      \
     X(sum_squares) X(adamw)
 // clang-format on
 #define DECLARE(name) void name##_kernel(Call *call);

@@ -33,7 +33,7 @@ static void look_up_row(const void *untyped, int64_t index, float *sums) {
     float *result = job->result + index * job->width;
     int64_t row = job->ids[index] - job->first_row;
     if (row >= 0 && row < job->n_rows) {
-        copy_row(float32s(result), job->table, row);
+        copy_rows(float32s(result), job->table, row, 1);
     } else {
         memset(result, 0, job->width * sizeof(float));
     }

@@ -1,14 +1,19 @@
-// c = a b + bias + addend, in float32. Each element is summed in an order that its depth alone
-// decides, whatever the threads and caches.
+// c = a b + bias + addend. Each element is summed in an order that its depth alone decides,
+// whatever the threads and caches.
 #pragma once
 
 #include "matrix.h"
 
+// One side of a product, with an entry for each row or column of the result and each step of a sum.
+typedef struct {
+    Matrix matrix;
+    bool steps_are_lines; // Otherwise the steps go along a line.
+} Side;
+
 typedef struct {
     int64_t rows, columns, depth;
-    const float *a; // [rows, depth], or its transpose.
-    Matrix b;       // [depth, columns], or its transpose.
-    bool transpose_a, transpose_b;
+    Side a, b;           // `a` is plain.
+    bool in_integers;    // Whether `multiply_blocks` rounds both sides to 16-bit integers.
     const float *bias;   // [columns], or null.
     const float *addend; // [rows, columns], or null. It may be `c` itself.
     float *c;
@@ -16,5 +21,6 @@ typedef struct {
 
 // For many rows, where arithmetic is the limit.
 void multiply_blocks(Call *call, const Matmul *matmul);
-// For few rows and a transposed `b`, where reading `b` is the limit.
+// For few rows and a packed `b` whose rows are the result's columns, where reading `b` is the
+// limit. If that holds integers, `a` is rounded to 16-bit ones.
 void multiply_few_rows(Call *call, const Matmul *matmul);

@@ -1,7 +1,8 @@
 // Large matmuls.
 //
 // A block of `b` is packed into panels that stay in the second-level cache. Strips of `a` pass
-// over it, straight from where they lie unless they are transposed.
+// over it, straight from where they lie if they can. Otherwise all threads first pack a slab of
+// `a`, small enough for the third-level cache.
 //
 // The result is cut into parts, and each thread starts on its own. One that has finished helps
 // with another's, a band of rows at a time, since cores are rarely all as fast.
@@ -12,9 +13,9 @@
 #include "matmul_tiles.h"
 
 enum {
-    MOST_DEPTH = 384,
-    // Shallower blocks are wider, so a transposed `a` is packed less often.
-    MOST_TRANSPOSED_DEPTH = 256,
+    SLAB_ROWS = 3072,
+    SLAB_FLOATS = 1 << 19,
+    COLUMN_UNIT = (int)PANEL > (int)PANEL_ROWS ? PANEL : PANEL_ROWS,
     BAND = 8 * TILE_ROWS,
     BANDS_WORTH_PACKING = 2,
     MULTIPLICATIONS_WORTH_A_THREAD = 1 << 18,
@@ -27,81 +28,103 @@ static Range part_of(int64_t size, int64_t unit, int64_t index, int64_t count) {
     return (Range){units * index / count * unit, smaller(size, units * (index + 1) / count * unit)};
 }
 
-typedef struct {
-    Range rows, columns, steps;
-} Block;
-
-static void multiply_band(const Matmul *matmul, Block band, const float *panels, float *strips) {
-    const bool packed = matmul->transpose_a;
-    const bool is_first = band.steps.start == 0;
-    const int64_t stride = matmul->columns;
-    const bool adds = !is_first || matmul->addend;
-    const float *addend = is_first ? matmul->addend : matmul->c;
-    TileJob tile = {.a_stride = packed ? 1 : matmul->depth,
-                    .a_step = packed ? TILE_ROWS : 1,
-                    .depth = length(band.steps),
-                    .c_stride = stride};
-    if (packed) {
-        pack_a(matmul, band.steps, band.rows, strips);
-    }
-    for (int64_t row = band.rows.start; row < band.rows.end; row += TILE_ROWS) {
-        tile.rows = smaller(TILE_ROWS, band.rows.end - row);
-        tile.a = packed ? strips : matmul->a + row * matmul->depth + band.steps.start;
-        for (int64_t panel = 0; panel * PANEL < length(band.columns); panel++) {
-            const int64_t column = band.columns.start + panel * PANEL;
-            tile.panel = panels + panel * tile.depth * PANEL;
-            tile.columns = smaller(PANEL, band.columns.end - column);
-            tile.bias = is_first && matmul->bias ? matmul->bias + column : NULL;
-            tile.addend = adds ? addend + row * stride + column : NULL;
-            tile.c = matmul->c + row * stride + column;
-            multiply_tile(&tile);
-        }
-        strips += packed ? strip_floats(tile.depth) : 0;
-    }
-}
-
+// One slab: some rows, and some of the blocks into which the depth is cut.
 typedef struct {
     const Matmul *matmul;
-    int64_t threads, row_parts, column_parts, depth_parts;
-    int64_t panel_floats;
+    Range rows, blocks;
+    int64_t n_blocks, most_slots;
+    int64_t threads, row_parts, column_parts;
+    float *strips; // [blocks, strips], or null if `a` is read where it lies.
     // For each part: how many of its turns are taken, then how far down the depth each band is.
     _Atomic int64_t *counters;
     int64_t counters_per_part;
 } Job;
 
-// A part's turns go through all its bands at one range of the depth, and then at the next.
-static Block block_of_turn(const Job *job, Block part, int64_t n_bands, int64_t turn) {
-    int64_t top = part.rows.start + turn % n_bands * BAND;
-    return (Block){{top, smaller(top + BAND, part.rows.end)},
-                   part.columns,
-                   part_of(job->matmul->depth, LANES, turn / n_bands, job->depth_parts)};
+static Range steps_of(const Job *job, int64_t block) {
+    return part_of(job->matmul->depth, 2L * LANES, job->blocks.start + block, job->n_blocks);
 }
 
+static float *strip_at(const Job *job, int64_t block, int64_t row) {
+    const int64_t slots = slots_of(job->matmul, length(steps_of(job, block)));
+    return job->strips +
+           block * divide_up(length(job->rows), TILE_ROWS) * strip_floats(job->most_slots) +
+           (row - job->rows.start) / TILE_ROWS * strip_floats(slots);
+}
+
+static int64_t rows_packed_together(const Job *job) {
+    const int64_t pieces = round_up(divide_up(length(job->rows), PACKED_TOGETHER), job->threads);
+    return round_up(divide_up(length(job->rows), pieces), TILE_ROWS);
+}
+
+static void pack_strips(const void *untyped, int64_t index, float *scratch) {
+    (void)scratch;
+    const Job *job = untyped;
+    const int64_t block = index % length(job->blocks);
+    const int64_t size = rows_packed_together(job);
+    const int64_t top = job->rows.start + index / length(job->blocks) * size;
+    pack_a(job->matmul, steps_of(job, block), (Range){top, smaller(top + size, job->rows.end)},
+           strip_at(job, block, top));
+}
+
+static void multiply_band(const Job *job, Range rows, Range columns, int64_t block,
+                          const float *panels) {
+    const Matmul *matmul = job->matmul;
+    const Range steps = steps_of(job, block);
+    const int64_t slots = slots_of(matmul, length(steps));
+    const bool is_first = steps.start == 0;
+    const float *addend = is_first ? matmul->addend : matmul->c;
+    Strip strip = {.a_stride = matmul->a.steps_are_lines ? 1
+                               : job->strips             ? slots
+                                                         : matmul->depth,
+                   .a_step = matmul->a.steps_are_lines ? TILE_ROWS : 1,
+                   .panels = panels,
+                   .columns = length(columns),
+                   .slots = slots,
+                   .bias = is_first && matmul->bias ? matmul->bias + columns.start : NULL,
+                   .c_stride = matmul->columns};
+    strip.next_a =
+        job->strips ? strip_at(job, block, rows.start)
+                    : (const float *)address_in(PLAIN, matmul->a.matrix, rows.start, steps.start);
+    for (int64_t row = rows.start; row < rows.end; row += TILE_ROWS) {
+        strip.rows = smaller(TILE_ROWS, rows.end - row);
+        strip.a = strip.next_a;
+        strip.next_a += job->strips ? strip_floats(slots) : TILE_ROWS * matmul->depth;
+        strip.a_scales = matmul->in_integers ? strip.a + strip_scales(slots) : NULL;
+        strip.addend = addend ? addend + row * matmul->columns + columns.start : NULL;
+        strip.c = matmul->c + row * matmul->columns + columns.start;
+        multiply_strip(&strip);
+    }
+}
+
+// A part's turns go through all its bands at one block of the depth, and then at the next.
 static void multiply_part(const Job *job, int64_t index, float *scratch) {
     const Matmul *matmul = job->matmul;
-    const Block part = {
-        .rows = part_of(matmul->rows, TILE_ROWS, index / job->column_parts, job->row_parts),
-        .columns = part_of(matmul->columns, PANEL, index % job->column_parts, job->column_parts)};
-    const int64_t n_bands = divide_up(length(part.rows), BAND);
-    const int64_t n_turns = n_bands * job->depth_parts;
+    const Range rows =
+        part_of(length(job->rows), TILE_ROWS, index / job->column_parts, job->row_parts);
+    const Range columns =
+        part_of(matmul->columns, COLUMN_UNIT, index % job->column_parts, job->column_parts);
+    const int64_t n_bands = divide_up(length(rows), BAND);
+    const int64_t n_turns = n_bands * length(job->blocks);
     _Atomic int64_t *taken = job->counters + index * job->counters_per_part;
     _Atomic int64_t *progress = taken + 1;
     if (*taken > 0 && (n_bands == 1 || n_turns - *taken < BANDS_WORTH_PACKING)) {
         return; // Whoever began it will finish it.
     }
-    int64_t packed_depth = -1;
+    int64_t packed = -1;
     for (int64_t turn = (*taken)++; turn < n_turns; turn = (*taken)++) {
-        const Block band = block_of_turn(job, part, n_bands, turn);
-        const int64_t depth = turn / n_bands;
-        if (depth != packed_depth) {
-            pack_b(matmul, band.steps, band.columns, scratch);
-            packed_depth = depth;
+        const int64_t block = turn / n_bands;
+        const int64_t band = turn % n_bands;
+        if (block != packed) {
+            pack_b(matmul, steps_of(job, block), columns, scratch);
+            packed = block;
         }
-        while (progress[turn % n_bands] < depth) {
+        while (progress[band] < block) {
             sched_yield();
         }
-        multiply_band(matmul, band, scratch, scratch + job->panel_floats);
-        atomic_store_explicit(&progress[turn % n_bands], depth + 1, memory_order_release);
+        const int64_t top = job->rows.start + rows.start + band * BAND;
+        const Range own = {top, smaller(top + BAND, job->rows.start + rows.end)};
+        multiply_band(job, own, columns, block, scratch);
+        atomic_store_explicit(&progress[band], block + 1, memory_order_release);
     }
 }
 
@@ -133,12 +156,11 @@ static int64_t block_bytes(void) {
 
 // Each part of the rows packs `b` again, and each part of the columns reads `a` again. This finds
 // the cut at which the busiest thread has the least to do.
-static void choose_parts(Job *job, int64_t most_panels) {
+static void choose_parts(Job *job, int64_t strips, int64_t most_panels) {
     // Reading an element from memory takes about as long as this many multiplications.
     const double packing_cost = 24;
-    const double reading_cost = job->matmul->transpose_a ? 12 : 4;
-    const int64_t strips = divide_up(job->matmul->rows, TILE_ROWS);
-    const int64_t panels = divide_up(job->matmul->columns, PANEL);
+    const double reading_cost = 4;
+    const int64_t panels = divide_up(job->matmul->columns, COLUMN_UNIT);
     const int64_t fewest = divide_up(panels, most_panels);
     double least = __builtin_inf();
     for (int64_t row_parts = 1; row_parts <= smaller(job->threads, strips); row_parts++) {
@@ -161,23 +183,41 @@ static void choose_parts(Job *job, int64_t most_panels) {
 
 void multiply_blocks(Call *call, const Matmul *matmul) {
     const double work = (double)matmul->rows * (double)matmul->columns * (double)matmul->depth;
+    const bool packs_a = matmul->in_integers || matmul->a.steps_are_lines;
+    const int64_t n_slabs = packs_a ? divide_up(matmul->rows, SLAB_ROWS) : 1;
+    const int64_t most_strips = divide_up(divide_up(matmul->rows, TILE_ROWS), n_slabs);
     Job job = {
         .matmul = matmul,
+        .n_blocks = divide_up(matmul->depth, MOST_STEPS),
         .threads =
             smaller(thread_count(call), 1 + (int64_t)(work / MULTIPLICATIONS_WORTH_A_THREAD)),
-        .row_parts = 1,
-        .column_parts = 1,
-        .depth_parts =
-            divide_up(matmul->depth, matmul->transpose_a ? MOST_TRANSPOSED_DEPTH : MOST_DEPTH),
     };
-    const int64_t depth = round_up(divide_up(matmul->depth, job.depth_parts), LANES);
-    choose_parts(&job, larger(1, block_bytes() / (depth * PANEL * AS_FLOAT32)));
-    job.panel_floats =
-        divide_up(divide_up(matmul->columns, PANEL), job.column_parts) * PANEL * depth;
-    const int64_t most_rows = divide_up(matmul->rows, job.row_parts) + TILE_ROWS;
-    job.counters_per_part = round_up(1 + divide_up(most_rows, BAND), COUNTERS_PER_LINE);
+    job.most_slots = slots_of(matmul, round_up(divide_up(matmul->depth, job.n_blocks), 2L * LANES));
+    const int64_t unit_floats = COLUMN_UNIT / PANEL * panel_floats(job.most_slots);
+    choose_parts(&job, most_strips,
+                 larger(1, block_bytes() / (unit_floats * (int64_t)sizeof(float))));
+    const int64_t scratch_floats =
+        divide_up(divide_up(matmul->columns, COLUMN_UNIT), job.column_parts) * unit_floats;
+    int64_t slab_blocks = job.n_blocks;
+    if (packs_a) {
+        const int64_t block_floats = most_strips * strip_floats(job.most_slots);
+        slab_blocks = smaller(slab_blocks, larger(1, SLAB_FLOATS / block_floats));
+        job.strips = temporary(call, slab_blocks * block_floats);
+    }
+    const int64_t most_bands = divide_up(divide_up(most_strips, job.row_parts) * TILE_ROWS, BAND);
+    job.counters_per_part = round_up(1 + most_bands, COUNTERS_PER_LINE);
     const int64_t n_counters = job.row_parts * job.column_parts * job.counters_per_part;
-    job.counters = memset(temporary(call, 2 * n_counters), 0, n_counters * sizeof(int64_t));
-    run_tasks(call, multiply_parts, &job, job.threads,
-              job.panel_floats + BAND / TILE_ROWS * strip_floats(depth));
+    job.counters = (_Atomic int64_t *)temporary(call, 2 * n_counters);
+    for (int64_t slab = 0; slab < n_slabs; slab++) {
+        job.rows = part_of(matmul->rows, TILE_ROWS, slab, n_slabs);
+        for (int64_t block = 0; block < job.n_blocks; block += slab_blocks) {
+            job.blocks = (Range){block, smaller(block + slab_blocks, job.n_blocks)};
+            if (packs_a) {
+                const int64_t pieces = divide_up(length(job.rows), rows_packed_together(&job));
+                run_tasks(call, pack_strips, &job, pieces * length(job.blocks), 0);
+            }
+            memset((void *)job.counters, 0, n_counters * sizeof(int64_t));
+            run_tasks(call, multiply_parts, &job, job.threads, scratch_floats);
+        }
+    }
 }

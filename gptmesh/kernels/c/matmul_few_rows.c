@@ -1,108 +1,125 @@
-// Products of a few rows with weights [columns, depth], as in decoding. Each result is the dot
-// product of two rows, so the weights are read once, in order, and widened in registers.
+// Products of a few rows with packed weights, as in decoding. The weights are read once, in order,
+// and widened in registers. A row's result does not depend on the other rows.
 #include "matmul.h"
 #include "tile.h"
 
 enum {
-    WEIGHT_ROWS = 4,
-    INPUT_ROWS = REGISTERS / 8,
-    BYTES_PER_TASK = 32 << 10,
-    BYTES_AHEAD = 4 << 10,
+    VECTORS = PANEL_ROWS / LANES,
+    MOST_INPUTS = LANES == 16 ? 8 : REGISTERS * 3 / 4 / VECTORS,
+    BYTES_PER_TASK = 16 << 10,
+    BYTES_AHEAD = 2 << 10,
 };
 
 typedef struct {
     const Matmul *matmul;
-    const float *a; // Aligned, and padded with zeros to whole blocks.
-    int64_t a_stride, columns_per_task;
+    // For each unit of the weights, each row's elements: floats, or pairs of integers and a scale.
+    const float *inputs;
+    int64_t n_units, panels_per_task, n_passes;
 } Job;
 
-typedef struct {
-    const char *weights[WEIGHT_ROWS];
-    const float *a;
-    int64_t a_stride;
-} Rows;
+INLINE int64_t input_floats(Format format) {
+    return holds_integers(format) ? unit_columns(format) / 2 + 1 : unit_columns(format);
+}
 
-INLINE void add_products(Format format, Tile *tile, const Rows *rows, int n_inputs, int64_t at,
-                         int64_t count) {
-    UNROLLED for (int row = 0; row < WEIGHT_ROWS; row++) {
-        Vector weights = read_row(rows->weights[row], format, at, count);
-        UNROLLED for (int64_t index = 0; index < n_inputs; index++) {
-            tile->sums[row][index] += weights * load(rows->a + index * rows->a_stride + at);
+INLINE void add_floats(Format format, Tile *tile, int n_inputs, const char *unit,
+                       const float *inputs) {
+    UNROLLED for (int64_t column = 0; column < 2; column++) {
+        Vector weights[VECTORS];
+        UNROLLED for (int64_t vector = 0; vector < VECTORS; vector++) {
+            weights[vector] =
+                read_line(format, (Matrix){.data = unit}, column, vector * LANES, LANES);
+        }
+        FOR_TILE (row, n_inputs, vector, VECTORS) {
+            tile->sums[row][vector] += splat(inputs[row * 2 + column]) * weights[vector];
         }
     }
 }
 
-// A block's scale multiplies its sum, which is cheaper than scaling each weight.
-INLINE void add_int8_block(Tile *tile, const Rows *rows, int n_inputs, int64_t number) {
-    const float *a = rows->a + number * INT8_BLOCK;
-    UNROLLED for (int row = 0; row < WEIGHT_ROWS; row++) {
-        const Int8Block *block = (const Int8Block *)rows->weights[row] + number;
-        Vector sums[INPUT_ROWS];
-        UNROLLED for (int at = 0; at < INT8_BLOCK; at += LANES) {
-            Vector weights = load_int8(block->values + at);
-            UNROLLED for (int64_t index = 0; index < n_inputs; index++) {
-                Vector products = weights * load(a + index * rows->a_stride + at);
-                sums[index] = at == 0 ? products : sums[index] + products;
+INLINE void add_integers(Format format, Tile *tile, int n_inputs, const char *unit,
+                         const float *inputs) {
+    const int bits = element_bits(format);
+    const int64_t stride = input_floats(format);
+    const char *group = unit + scale_bytes(format);
+    Tile exact;
+    clear_tile(&exact, n_inputs, VECTORS);
+    _Pragma("GCC unroll 2") for (const float *pair = inputs; pair < inputs + stride - 1;
+                                 group += GROUP_BYTES) {
+        UNROLLED for (int lowest_bit = 0; lowest_bit < 16; lowest_bit += bits, pair++) {
+            Vector weights[VECTORS];
+            UNROLLED for (int64_t vector = 0; vector < VECTORS; vector++) {
+                UnsignedWords words = (UnsignedWords)load((const float *)group + vector * LANES);
+                weights[vector] =
+                    (Vector)((Words)(words << (16 - bits - lowest_bit)) >> (16 - bits));
+            }
+            add_outer_pairs(&exact, n_inputs, VECTORS, pair, stride, weights, false);
+        }
+    }
+    FOR_TILE (row, n_inputs, vector, VECTORS) {
+        const Vector sums = to_floats((Integers)exact.sums[row][vector]);
+        tile->sums[row][vector] +=
+            sums * read_scales(format, unit, vector * LANES) * inputs[row * stride + stride - 1];
+    }
+}
+
+// Gives where to fetch ahead next.
+INLINE const char *multiply_panel(Format format, const Job *job, int64_t panel, int64_t first_row,
+                                  int n_inputs, const char *ahead) {
+    const Matmul *matmul = job->matmul;
+    const char *unit = matmul->b.matrix.data + panel * matmul->b.matrix.stride;
+    const char *end = unit + matmul->b.matrix.stride;
+    const float *inputs = job->inputs + first_row * input_floats(format);
+    const int64_t input_stride = matmul->rows * input_floats(format);
+    const int64_t share = divide_up(format, job->n_passes);
+    Tile tile;
+    clear_tile(&tile, n_inputs, VECTORS);
+    for (; unit < end; unit += format, inputs += input_stride, ahead += share) {
+        // The hardware stops fetching ahead at the end of each page, so this does it instead.
+        UNROLLED for (int64_t at = 0; at < (int64_t)format; at += CACHE_LINE) {
+            if (at == 0 || at < share) {
+                prefetch_far(ahead + at);
             }
         }
-        UNROLLED for (int index = 0; index < n_inputs; index++) {
-            tile->sums[row][index] += sums[index] * block->scale;
+        if (holds_integers(format)) {
+            add_integers(format, &tile, n_inputs, unit, inputs);
+        } else {
+            add_floats(format, &tile, n_inputs, unit, inputs);
         }
     }
+    float sums[MOST_INPUTS][PANEL_ROWS];
+    FOR_TILE (row, n_inputs, vector, VECTORS) {
+        store(sums[row] + vector * LANES, tile.sums[row][vector]);
+    }
+    const int64_t column = panel * PANEL_ROWS;
+    _Pragma("GCC unroll 1") for (int64_t row = 0; row < n_inputs; row++) {
+        const int64_t place = (first_row + row) * matmul->columns + column;
+        FOR_VECTORS(i, n, smaller(PANEL_ROWS, matmul->columns - column), {
+            Vector sum = load(sums[row] + i);
+            sum = matmul->bias ? sum + load_some(matmul->bias + column + i, n) : sum;
+            sum = matmul->addend ? sum + load_some(matmul->addend + place + i, n) : sum;
+            store_some(matmul->c + place + i, sum, n);
+        });
+    }
+    return ahead;
 }
 
-INLINE void multiply_tile(Format format, const Job *job, int64_t first_row, int n_inputs,
-                          int64_t column) {
-    const Matmul *matmul = job->matmul;
-    const int64_t depth = matmul->depth;
-    const int64_t n_columns = smaller(WEIGHT_ROWS, matmul->columns - column);
-    Rows rows = {.a = job->a + first_row * job->a_stride, .a_stride = job->a_stride};
-    UNROLLED for (int row = 0; row < WEIGHT_ROWS; row++) {
-        int64_t number = column + smaller(row, n_columns - 1);
-        rows.weights[row] = matmul->b.data + number * matmul->b.row_bytes;
-    }
-    // The hardware stops fetching ahead at the end of each page, so this does it instead.
-    const char *ahead = rows.weights[0] + larger(BYTES_AHEAD, WEIGHT_ROWS * matmul->b.row_bytes);
-    const int64_t unit = format == AS_INT8 ? INT8_BLOCK : CACHE_LINE / format;
-    const int64_t whole = format == AS_INT8 ? round_up(depth, unit) : depth / unit * unit;
-    Tile tile;
-    clear_tile(&tile, WEIGHT_ROWS, n_inputs);
-    for (int64_t at = 0; at < whole; at += unit) {
-        UNROLLED for (int row = 0; row < WEIGHT_ROWS; row++) {
-            prefetch_far(ahead);
-            ahead += format == AS_INT8 ? AS_INT8 : CACHE_LINE;
-        }
-        if (format == AS_INT8) {
-            prefetch_far(ahead - CACHE_LINE / 2); // Blocks are a little longer than lines.
-            add_int8_block(&tile, &rows, n_inputs, at / INT8_BLOCK);
-            continue;
-        }
-        UNROLLED for (int64_t lane = 0; lane < unit; lane += LANES) {
-            add_products(format, &tile, &rows, n_inputs, at + lane, LANES);
-        }
-    }
-    for (int64_t at = whole; at < depth; at += LANES) {
-        add_products(format, &tile, &rows, n_inputs, at, lanes_at(at, depth));
-    }
-    FOR_TILE (row, WEIGHT_ROWS, index, n_inputs) {
-        if (row < n_columns) {
-            int64_t place = (first_row + index) * matmul->columns + column + row;
-            float sum = sum_lanes(tile.sums[row][index]);
-            sum += matmul->bias ? matmul->bias[column + row] : 0;
-            matmul->c[place] = matmul->addend ? sum + matmul->addend[place] : sum;
-        }
-    }
+// How many of the rows that are left go in the next pass over a panel.
+INLINE int rows_of_pass(int64_t left) {
+    return left >= MOST_INPUTS ? MOST_INPUTS : left >= 4 ? 4 : left >= 2 ? 2 : 1;
 }
 
-INLINE void multiply_columns(Format format, const Job *job, int64_t start, int64_t end) {
+INLINE void multiply_panels(Format format, const Job *job, int64_t start, int64_t end) {
+    const Matrix b = job->matmul->b.matrix;
     const int64_t rows = job->matmul->rows;
-    for (int64_t column = start; column < end; column += WEIGHT_ROWS) {
+    const int sizes[] = {MOST_INPUTS, 4, 2, 1};
+    for (int64_t panel = start; panel < end; panel++) {
+        // Only the first of several passes would wait for memory, so they all fetch the next panel.
+        const char *ahead =
+            b.data + panel * b.stride + (job->n_passes > 1 ? b.stride : BYTES_AHEAD);
         int64_t row = 0;
-        for (; row + INPUT_ROWS <= rows; row += INPUT_ROWS) {
-            multiply_tile(format, job, row, INPUT_ROWS, column);
-        }
-        for (; row < rows; row++) {
-            multiply_tile(format, job, row, 1, column);
+        UNROLLED for (int index = 0; index < 4; index++) {
+            for (; sizes[index] <= MOST_INPUTS && row + sizes[index] <= rows; row += sizes[index]) {
+                ahead = multiply_panel(format, job, panel, row, sizes[index], ahead);
+            }
         }
     }
 }
@@ -110,21 +127,55 @@ INLINE void multiply_columns(Format format, const Job *job, int64_t start, int64
 static void multiply_part(const void *untyped, int64_t index, float *scratch) {
     (void)scratch;
     const Job *job = untyped;
-    int64_t start = index * job->columns_per_task;
-    int64_t end = smaller(start + job->columns_per_task, job->matmul->columns);
-    WITH_FORMAT(job->matmul->b.format, multiply_columns, job, start, end);
+    const int64_t start = index * job->panels_per_task;
+    const int64_t end =
+        smaller(start + job->panels_per_task, divide_up(job->matmul->columns, PANEL_ROWS));
+    WITH_PACKED_FORMAT(job->matmul->b.matrix.format, multiply_panels, job, start, end);
+}
+
+// Each block has a scale of its own, by which its largest element keeps 15 bits.
+INLINE void round_block(const float *from, int64_t count, int64_t size, float *to) {
+    Vector block[64 / LANES];
+    Vector top = splat(0);
+    UNROLLED for (int64_t at = 0; at < size; at += LANES) {
+        block[at / LANES] = at < count ? load_some(from + at, lanes_at(at, count)) : splat(0);
+        top = larger_magnitude(top, block[at / LANES]);
+    }
+    const Vector scale = scale_for_top(largest_magnitude(top));
+    UNROLLED for (int64_t at = 0; at < size; at += LANES) {
+        HalfBits words =
+            __builtin_convertvector(rounded_bits(block[at / LANES], 1 / scale), HalfBits);
+        memcpy(to + at / 2, &words, sizeof words);
+    }
+    to[size / 2] = scale[0];
+}
+
+INLINE void lay_out_inputs(Format format, const Matmul *matmul, float *to) {
+    const int64_t size = unit_columns(format);
+    for (int64_t step = 0; step < matmul->depth; step += size) {
+        const int64_t count = smaller(size, matmul->depth - step);
+        for (int64_t row = 0; row < matmul->rows; row++, to += input_floats(format)) {
+            const float *from = (const float *)address_in(PLAIN, matmul->a.matrix, row, step);
+            if (holds_integers(format)) {
+                round_block(from, count, size, to);
+            } else {
+                to[0] = from[0];
+                to[1] = count > 1 ? from[1] : 0;
+            }
+        }
+    }
 }
 
 void multiply_few_rows(Call *call, const Matmul *matmul) {
-    const int64_t depth = matmul->depth;
-    const int64_t stride = round_up(depth, INT8_BLOCK);
-    float *a = temporary(call, matmul->rows * stride);
-    for (int64_t row = 0; row < matmul->rows; row++) {
-        memcpy(a + row * stride, matmul->a + row * depth, depth * sizeof(float));
-        memset(a + row * stride + depth, 0, (stride - depth) * sizeof(float));
+    const Matrix b = matmul->b.matrix;
+    Job job = {matmul, .n_units = b.stride / b.format,
+               .panels_per_task = divide_up(BYTES_PER_TASK, b.stride)};
+    float *inputs = temporary(call, job.n_units * matmul->rows * input_floats(b.format));
+    WITH_PACKED_FORMAT(b.format, lay_out_inputs, matmul, inputs);
+    job.inputs = inputs;
+    for (int64_t left = matmul->rows; left > 0; left -= rows_of_pass(left)) {
+        job.n_passes++;
     }
-    // Whole cache lines of results, so that threads do not write to the same one.
-    int64_t columns = round_up(divide_up(BYTES_PER_TASK, matmul->b.row_bytes), CACHE_LINE / 4);
-    Job job = {matmul, a, stride, columns};
-    run_tasks(call, multiply_part, &job, divide_up(matmul->columns, columns), 0);
+    const int64_t n_panels = divide_up(matmul->columns, PANEL_ROWS);
+    run_tasks(call, multiply_part, &job, divide_up(n_panels, job.panels_per_task), 0);
 }

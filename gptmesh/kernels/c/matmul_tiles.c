@@ -1,175 +1,184 @@
 #include "matmul_tiles.h"
 
+#include <time.h>
+
 #include "tile.h"
 
-enum { ROWS_AHEAD = 8, STEPS_UNROLLED = 4 };
+enum { STEPS_UNROLLED = 4 };
 
-INLINE float *place_in_panels(float *panels, int64_t depth, int64_t step, int64_t column) {
-    return panels + (column / PANEL * depth + step) * PANEL + column % PANEL;
+typedef enum { IN_FLOATS, IN_PAIRS, WITH_VNNI } Arithmetic;
+
+INLINE void add_step(Arithmetic arithmetic, Tile *tile, int rows, int vectors, const float *a,
+                     int64_t a_stride, const float *b) {
+    if (arithmetic == IN_FLOATS) {
+        add_outer_product(tile, rows, vectors, a, a_stride, b);
+        return;
+    }
+    Vector b_row[TILE_VECTORS];
+    UNROLLED for (int64_t vector = 0; vector < vectors; vector++) {
+        b_row[vector] = load(b + vector * LANES);
+    }
+    add_outer_pairs(tile, rows, vectors, a, a_stride, b_row, arithmetic == WITH_VNNI);
 }
 
-INLINE void pack_rows(Format format, Matrix b, Range steps, Range columns, float *panels) {
-    for (int64_t step = 0; step < length(steps); step++) {
-        const char *row = b.data + (steps.start + step) * b.row_bytes;
-        FOR_VECTORS(i, n, length(columns), {
-            prefetch_far(row + ROWS_AHEAD * b.row_bytes + bytes_before(format, columns.start + i));
-            store(place_in_panels(panels, length(steps), step, i),
-                  read_row(row, format, columns.start + i, n));
-        });
-    }
-}
-
-INLINE void pack_square(Format format, Matrix b, int64_t row, int64_t n_rows, int64_t step,
-                        int64_t n_steps, float *to) {
-    Vector square[LANES];
-    UNROLLED for (int64_t lane = 0; lane < LANES; lane++) {
-        // Lanes past the last row repeat it. Their results are never stored.
-        const char *from = b.data + (row + smaller(lane, n_rows - 1)) * b.row_bytes;
-        prefetch_far(from + LANES * b.row_bytes + bytes_before(format, step));
-        square[lane] = read_row(from, format, step, n_steps);
-    }
-    transpose(square);
-    UNROLLED for (int64_t lane = 0; lane < LANES; lane++) {
-        if (lane < n_steps) {
-            store(to + lane * PANEL, square[lane]);
-        }
-    }
-}
-
-INLINE void pack_transposed(Format format, Matrix b, Range steps, Range columns, float *panels) {
-    for (int64_t column = 0; column < length(columns); column += LANES) {
-        FOR_VECTORS(i, n, length(steps), {
-            pack_square(format, b, columns.start + column, lanes_at(column, length(columns)),
-                        steps.start + i, n, place_in_panels(panels, length(steps), i, column));
-        });
-    }
-}
-
-void pack_b(const Matmul *matmul, Range steps, Range columns, float *panels) {
-    if (matmul->transpose_b) {
-        WITH_FORMAT(matmul->b.format, pack_transposed, matmul->b, steps, columns, panels);
-    } else {
-        WITH_FORMAT(matmul->b.format, pack_rows, matmul->b, steps, columns, panels);
-    }
-}
-
-void pack_a(const Matmul *matmul, Range steps, Range rows, float *strips) {
-    // Copying a whole register is one instruction. What is too much is overwritten next.
-    enum { COPIED = 8 };
-    _Static_assert(COPIED - TILE_ROWS >= 0, "a strip's rows fit in one copy");
-    const int64_t stride = matmul->rows;
-    const int64_t strip = strip_floats(length(steps));
-    const int64_t n_strips = divide_up(length(rows), TILE_ROWS);
-    const int64_t n_quick =
-        smaller(n_strips, (stride - rows.start - COPIED + TILE_ROWS) / TILE_ROWS);
-    const float *from = matmul->a + steps.start * stride + rows.start;
-    for (int64_t step = 0; step < length(steps); step++, from += stride, strips += TILE_ROWS) {
-        for (int64_t at = 0; at <= length(rows); at += CACHE_LINE / AS_FLOAT32) {
-            prefetch_near(from + ROWS_AHEAD * stride + smaller(at, length(rows) - 1));
-        }
-        _Pragma("GCC unroll 8") for (int64_t index = 0; index < n_quick; index++) {
-            memcpy(strips + index * strip, from + index * TILE_ROWS, COPIED * sizeof(float));
-        }
-        for (int64_t index = n_quick; index < n_strips; index++) {
-            UNROLLED for (int64_t row = 0; row < TILE_ROWS; row++) {
-                if (index * TILE_ROWS + row < length(rows)) {
-                    strips[index * strip + row] = from[index * TILE_ROWS + row];
-                }
-            }
-        }
-    }
+INLINE const float *panel_at(const Strip *strip, uint64_t column) {
+    return strip->panels + column / PANEL * panel_floats(strip->slots) + column % PANEL;
 }
 
 // The last vector of a row has `last` lanes.
-INLINE void write_tile(Tile *tile, const TileJob *job, int64_t first_row, int rows, int vectors,
-                       int64_t last) {
-    const int64_t stride = job->c_stride;
-    const float *bias = job->bias;
-    if (bias) {
+INLINE void write_tile(Arithmetic arithmetic, Tile *tile, const Strip *strip, int64_t first_row,
+                       int rows, int64_t column, int vectors, int64_t last) {
+    const int64_t stride = strip->c_stride;
+    if (arithmetic != IN_FLOATS) {
+        const float *scales = panel_at(strip, column) + strip->slots * PANEL;
         FOR_TILE (row, rows, vector, vectors) {
-            int64_t lanes = vector + 1 < vectors ? LANES : last;
-            tile->sums[row][vector] += load_some(bias + vector * LANES, lanes);
+            tile->sums[row][vector] = to_floats((Integers)tile->sums[row][vector]) *
+                                      strip->a_scales[first_row + row] *
+                                      load(scales + vector * LANES);
         }
     }
-    if (job->addend) {
-        const float *addend = job->addend + first_row * stride;
+    if (strip->bias) {
+        FOR_TILE (row, rows, vector, vectors) {
+            int64_t lanes = vector + 1 < vectors ? LANES : last;
+            tile->sums[row][vector] += load_some(strip->bias + column + vector * LANES, lanes);
+        }
+    }
+    if (strip->addend) {
+        const float *addend = strip->addend + first_row * stride + column;
         FOR_TILE (row, rows, vector, vectors) {
             int64_t lanes = vector + 1 < vectors ? LANES : last;
             tile->sums[row][vector] += load_some(addend + row * stride + vector * LANES, lanes);
         }
     }
-    float *c = job->c + first_row * stride;
+    float *c = strip->c + first_row * stride + column;
     FOR_TILE (row, rows, vector, vectors) {
         int64_t lanes = vector + 1 < vectors ? LANES : last;
         store_some(c + row * stride + vector * LANES, tile->sums[row][vector], lanes);
     }
 }
 
-INLINE void multiply_whole_rows(const TileJob *job, int vectors, int64_t a_stride, int64_t a_step) {
-    const float *a = job->a;
-    const float *b = job->panel;
-    const float *end = b + job->depth * PANEL;
+// It also fetches the floats `fetched` of each row of the next strip.
+INLINE void multiply_whole_rows(Arithmetic arithmetic, const Strip *strip, int64_t column,
+                                int vectors, int64_t a_stride, int64_t a_step, Range fetched) {
+    const float *a = strip->a;
+    const float *b = panel_at(strip, column);
+    const float *end = b + strip->slots * PANEL;
+    const float *end_groups = end - strip->slots % STEPS_UNROLLED * PANEL;
+    const int64_t share = round_up(divide_up(strip->slots, TILE_ROWS), STEPS_UNROLLED) * PANEL;
     Tile tile;
     clear_tile(&tile, TILE_ROWS, vectors);
-    const int64_t n_groups = job->depth / STEPS_UNROLLED;
-    // Memory answers only a few requests at a time, so the result's rows are fetched one by one.
-    _Pragma("GCC unroll 1") for (int64_t row = 0, group = 0; row < TILE_ROWS; row++) {
-        UNROLLED for (int64_t at = 0; at < (int64_t)vectors * LANES;
-                      at += CACHE_LINE / AS_FLOAT32) {
-            prefetch_far(job->c + row * job->c_stride + at);
-            if (job->addend) {
-                prefetch_far(job->addend + row * job->c_stride + at);
+    // Memory answers only a few requests at a time, so rows are fetched one by one.
+    _Pragma("GCC unroll 1") for (int64_t row = 0; row < TILE_ROWS; row++) {
+        const int64_t place = row * strip->c_stride + column;
+        UNROLLED for (int64_t at = 0; at < (int64_t)vectors * LANES; at += LINE_FLOATS) {
+            prefetch_far(strip->c + place + at);
+            if (strip->addend) {
+                prefetch_far(strip->addend + place + at);
             }
         }
-        const int64_t end_group = smaller(n_groups, group + divide_up(n_groups, TILE_ROWS));
-        for (; group < end_group; group++) {
+        const float *next = strip->next_a + row * (a_step == 1 ? a_stride : strip->slots);
+        _Pragma("GCC unroll 1") for (int64_t at = fetched.start; at < fetched.end;
+                                     at += LINE_FLOATS) {
+            prefetch_far(next + at);
+        }
+        for (const float *pause = b + smaller(share, end_groups - b); b < pause;) {
             UNROLLED for (int step = 0; step < STEPS_UNROLLED; step++, a += a_step, b += PANEL) {
-                add_outer_product(&tile, TILE_ROWS, vectors, a, a_stride, b);
+                add_step(arithmetic, &tile, TILE_ROWS, vectors, a, a_stride, b);
             }
         }
     }
     _Pragma("GCC unroll 1") for (; b < end; a += a_step, b += PANEL) {
-        add_outer_product(&tile, TILE_ROWS, vectors, a, a_stride, b);
+        add_step(arithmetic, &tile, TILE_ROWS, vectors, a, a_stride, b);
     }
-    write_tile(&tile, job, 0, TILE_ROWS, vectors, LANES);
+    write_tile(arithmetic, &tile, strip, 0, TILE_ROWS, column, vectors, LANES);
 }
 
 // For a matrix's edges, which are not worth much code.
-INLINE void multiply_edge(const TileJob *job, int64_t first_row, int rows, int vectors) {
-    const float *a = job->a + first_row * job->a_stride;
+INLINE void multiply_edge(Arithmetic arithmetic, const Strip *strip, int64_t first_row, int rows,
+                          int64_t column, int vectors, int64_t last) {
+    const float *a = strip->a + first_row * strip->a_stride;
+    const float *b = panel_at(strip, column);
     Tile tile;
     clear_tile(&tile, rows, vectors);
-    for (int64_t step = 0; step < job->depth; step++, a += job->a_step) {
-        add_outer_product(&tile, rows, vectors, a, job->a_stride, job->panel + step * PANEL);
+    for (int64_t slot = 0; slot < strip->slots; slot++, a += strip->a_step, b += PANEL) {
+        add_step(arithmetic, &tile, rows, vectors, a, strip->a_stride, b);
     }
-    write_tile(&tile, job, first_row, rows, vectors, job->columns - (int64_t)(vectors - 1) * LANES);
+    write_tile(arithmetic, &tile, strip, first_row, rows, column, vectors, last);
 }
 
-__attribute__((noinline)) static void multiply_partial_tile(const TileJob *job) {
-    UNROLLED for (int vectors = 1; vectors <= TILE_VECTORS; vectors++) {
-        if (vectors != divide_up(job->columns, LANES)) {
-            continue;
+INLINE void multiply_edges(Arithmetic arithmetic, const Strip *strip, int64_t column) {
+    if (strip->rows == TILE_ROWS) {
+        for (; column < strip->columns; column += LANES) {
+            multiply_edge(arithmetic, strip, 0, TILE_ROWS, column, 1,
+                          lanes_at(column, strip->columns));
         }
-        if (vectors < TILE_VECTORS && job->rows == TILE_ROWS && job->columns % LANES == 0) {
-            multiply_whole_rows(job, vectors, job->a_stride, job->a_step);
-            return;
-        }
+    }
+    for (; column + PANEL <= strip->columns; column += PANEL) {
         int64_t row = 0;
-        for (; row + 2 <= job->rows; row += 2) {
-            multiply_edge(job, row, 2, vectors);
+        for (; row + 2 <= strip->rows; row += 2) {
+            multiply_edge(arithmetic, strip, row, 2, column, TILE_VECTORS, LANES);
         }
-        if (row < job->rows) {
-            multiply_edge(job, row, 1, vectors);
+        if (row < strip->rows) {
+            multiply_edge(arithmetic, strip, row, 1, column, TILE_VECTORS, LANES);
+        }
+    }
+    for (; column < strip->columns; column += LANES) {
+        for (int64_t row = 0; row < strip->rows; row++) {
+            multiply_edge(arithmetic, strip, row, 1, column, 1, lanes_at(column, strip->columns));
         }
     }
 }
 
-void multiply_tile(const TileJob *job) {
-    if (job->rows < TILE_ROWS || job->columns < PANEL) {
-        multiply_partial_tile(job);
-    } else if (job->a_step == 1) {
-        multiply_whole_rows(job, TILE_VECTORS, job->a_stride, 1);
-    } else {
-        multiply_whole_rows(job, TILE_VECTORS, 1, TILE_ROWS);
+INLINE void multiply_tiles(Arithmetic arithmetic, const Strip *strip) {
+    const int64_t n_whole = strip->rows == TILE_ROWS ? strip->columns / PANEL : 0;
+    const int64_t share = round_up(divide_up(strip->slots, larger(n_whole, 1)), LINE_FLOATS);
+    for (int64_t panel = 0; panel < n_whole; panel++) {
+        const Range fetched = {panel * share, smaller((panel + 1) * share, strip->slots)};
+        if (strip->a_step == 1) {
+            multiply_whole_rows(arithmetic, strip, panel * PANEL, TILE_VECTORS, strip->a_stride, 1,
+                                fetched);
+        } else {
+            multiply_whole_rows(arithmetic, strip, panel * PANEL, TILE_VECTORS, 1, TILE_ROWS,
+                                fetched);
+        }
     }
+    multiply_edges(arithmetic, strip, n_whole * PANEL);
+}
+
+void multiply_strip(const Strip *strip) {
+    if (!strip->a_scales) {
+        multiply_tiles(IN_FLOATS, strip);
+    } else if (MAY_HAVE_VNNI && has_vnni()) {
+        multiply_tiles(WITH_VNNI, strip);
+    } else {
+        multiply_tiles(IN_PAIRS, strip);
+    }
+}
+
+static double seconds_for(const Strip *strip) {
+    struct timespec times[2];
+    clock_gettime(CLOCK_MONOTONIC, &times[0]);
+    for (int turn = 0; turn < 64; turn++) {
+        multiply_strip(strip);
+    }
+    clock_gettime(CLOCK_MONOTONIC, &times[1]);
+    return (double)(times[1].tv_sec - times[0].tv_sec) +
+           1e-9 * (double)(times[1].tv_nsec - times[0].tv_nsec);
+}
+
+// How many times as fast this processor multiplies a tile in integers as in floats. Other work on
+// the machine only ever slows a trial, so the best of many counts.
+EXPORTED double gptmesh_int16_gain(void) {
+    enum { SLOTS = MOST_STEPS / 2 };
+    _Alignas(CACHE_LINE) float zeros[(SLOTS + 1) * PANEL] = {0};
+    _Alignas(CACHE_LINE) float c[TILE_ROWS * PANEL];
+    Strip strip = {zeros, zeros, 1,      TILE_ROWS,        NULL, zeros, TILE_ROWS,
+                   PANEL, SLOTS, .c = c, .c_stride = PANEL};
+    double least[2] = {__builtin_inf(), __builtin_inf()};
+    for (int trial = 0; trial < 600; trial++) {
+        strip.a_scales = trial % 2 ? zeros : NULL;
+        const double seconds = seconds_for(&strip);
+        least[trial % 2] = seconds < least[trial % 2] ? seconds : least[trial % 2];
+    }
+    return 2 * least[0] / least[1];
 }

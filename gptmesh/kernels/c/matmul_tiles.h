@@ -1,4 +1,7 @@
-// The pieces of a large matmul: packing its operands, and multiplying one tile.
+// The pieces of a large matmul: packing its two sides, and multiplying them a tile at a time.
+//
+// What is packed is a block of steps, as floats or as pairs of 16-bit integers. Either takes one
+// 32-bit slot. A pair is of two steps that are LANES apart.
 #pragma once
 
 #include "matmul.h"
@@ -7,6 +10,10 @@ enum {
     TILE_ROWS = 6,
     TILE_VECTORS = REGISTERS / 8,
     PANEL = TILE_VECTORS * LANES,
+    MOST_STEPS = 384,
+    LINE_FLOATS = CACHE_LINE / sizeof(float),
+    // A transposed `a` is read in pieces this long.
+    PACKED_TOGETHER = 32 * TILE_ROWS,
 };
 
 typedef struct {
@@ -15,22 +22,32 @@ typedef struct {
 
 INLINE int64_t length(Range range) { return range.end - range.start; }
 
-// Gives panels [columns / PANEL, steps, PANEL], in float32.
+INLINE int64_t slots_of(const Matmul *matmul, int64_t steps) {
+    return matmul->in_integers ? round_up(steps, 2L * LANES) / 2 : steps;
+}
+
+// A panel is [slots, PANEL], and then the scales of its columns.
+INLINE int64_t panel_floats(int64_t slots) { return (slots + 1) * PANEL; }
+
+// A strip is [slots, TILE_ROWS] if `a` is transposed, and else [TILE_ROWS, slots]. Then come a gap
+// that packing writes into, and the scales of its rows.
+INLINE int64_t strip_scales(int64_t slots) { return slots * TILE_ROWS + LINE_FLOATS; }
+INLINE int64_t strip_floats(int64_t slots) { return strip_scales(slots) + LINE_FLOATS; }
+
 void pack_b(const Matmul *matmul, Range steps, Range columns, float *panels);
-// Of a transposed `a`, gives a strip [steps, TILE_ROWS] for each tile's rows.
+// For at most PACKED_TOGETHER rows.
 void pack_a(const Matmul *matmul, Range steps, Range rows, float *strips);
 
-// With a gap after it, which `pack_a` writes into.
-INLINE int64_t strip_floats(int64_t depth) { return depth * TILE_ROWS + CACHE_LINE / AS_FLOAT32; }
-
+// One strip of `a` times all the panels of a block.
 typedef struct {
-    const float *a;
+    const float *a, *next_a;
     int64_t a_stride, a_step; // Between its rows, and along a row.
-    const float *panel;
-    int64_t rows, columns, depth;
+    const float *a_scales;    // Null for floats.
+    const float *panels;
+    int64_t rows, columns, slots;
     const float *bias, *addend;
     float *c;
     int64_t c_stride;
-} TileJob;
+} Strip;
 
-void multiply_tile(const TileJob *job);
+void multiply_strip(const Strip *strip);

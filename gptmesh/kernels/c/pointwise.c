@@ -1,4 +1,4 @@
-// Biases, sums, dropout and rotary positions.
+// Biases, sums, scaling, dropout and rotary positions.
 #include "random.h"
 #include "rows.h"
 
@@ -27,6 +27,30 @@ void add_kernel(Call *call) {
     job.addend = floats(optional_input(call, "addend", ACTIVATIONS, x.size));
     job.y = floats(output_over(call, x, ACTIVATIONS, x.shape));
     for_each_row(call, add_row, &job, x.size / job.width, job.width, 0, NULL);
+}
+
+typedef struct {
+    int64_t width;
+    Floats x, y;
+    const float *factors;
+} Scaling;
+
+static void multiply_row(const void *untyped, int64_t row, float *sums) {
+    (void)sums;
+    const Scaling job = *(const Scaling *)untyped;
+    const int64_t start = row * job.width;
+    FOR_VECTORS(i, n, job.width,
+                { put(job.y, start + i, get(job.x, start + i, n) * job.factors[row], n); });
+}
+
+// Cuts x into as many rows as there are factors, and multiplies each by its own.
+void multiply_kernel(Call *call) {
+    Tensor x = input(call, "x", ACTIVATIONS);
+    Tensor factors = input(call, "factors", FLOAT32);
+    REQUIRE(call, x.size % factors.size == 0, "factors do not divide x");
+    Scaling job = {x.size / factors.size, floats(x), .factors = factors.data};
+    job.y = floats(output_over(call, x, x.type, x.shape));
+    for_each_row(call, multiply_row, &job, factors.size, job.width, 0, NULL);
 }
 
 static void sum_row(const void *untyped, int64_t row, float *sums) {

@@ -1,14 +1,16 @@
-// Which builds this processor can run. Only the portable build is asked.
-#include <stdbool.h>
-#include <stdint.h>
+// What this processor can run.
+#include <stdatomic.h>
+
+#include "integers.h"
 
 #if defined(__x86_64__)
 #include <cpuid.h>
 
 static bool has_all(uint32_t bits, uint32_t wanted) { return (bits & wanted) == wanted; }
 
-// The float32 lanes of the widest vectors that both the processor and the system support.
-__attribute__((visibility("default"))) int gptmesh_widest_lanes(void) {
+// The float32 lanes of the widest vectors that both the processor and the system support. Only the
+// portable build is asked.
+EXPORTED int gptmesh_widest_lanes(void) {
     enum { SAVES_256_BITS = 0x06, SAVES_512_BITS = 0xE6 };
     uint32_t eax = 0;
     uint32_t ebx = 0;
@@ -26,6 +28,21 @@ __attribute__((visibility("default"))) int gptmesh_widest_lanes(void) {
     const uint32_t avx512 = bit_AVX512F | bit_AVX512DQ | bit_AVX512BW | bit_AVX512VL;
     return has_all(saved, SAVES_512_BITS) && has_all(ebx, avx512) ? 16 : 8;
 }
+
+bool has_vnni(void) {
+    enum { AVX512_VNNI = 1 << 11, AVX_VNNI = 1 << 4 };
+    static atomic_int found = -1; // Asking takes microseconds in a virtual machine.
+    if (found < 0) {
+        uint32_t eax = 0;
+        uint32_t ebx = 0;
+        uint32_t ecx = 0;
+        uint32_t edx = 0;
+        __get_cpuid_count(7, LANES == 16 ? 0 : 1, &eax, &ebx, &ecx, &edx);
+        found = LANES == 16 ? has_all(ecx, AVX512_VNNI) : has_all(eax, AVX_VNNI);
+    }
+    return found;
+}
 #else
-__attribute__((visibility("default"))) int gptmesh_widest_lanes(void) { return 4; }
+bool has_vnni(void) { return false; }
+EXPORTED int gptmesh_widest_lanes(void) { return 4; }
 #endif

@@ -17,7 +17,8 @@ typedef struct TF_OpKernelContext TF_OpKernelContext;
 typedef struct TF_ShapeInferenceContext TF_ShapeInferenceContext;
 
 enum { TF_OK = 0, TF_INVALID_ARGUMENT = 3, TF_RESOURCE_EXHAUSTED = 8 };
-enum { TF_FLOAT = 1, TF_INT32 = 3, TF_UINT8 = 4, TF_BOOL = 10, TF_BFLOAT16 = 14, TF_RESOURCE = 20 };
+enum { TF_FLOAT = 1, TF_INT32 = 3, TF_UINT8 = 4, TF_INT64 = 9, TF_BOOL = 10 };
+enum { TF_BFLOAT16 = 14, TF_RESOURCE = 20 };
 
 typedef void (*ShapeFunction)(TF_ShapeInferenceContext *, TF_Status *);
 typedef void *(*CreateFunction)(TF_OpKernelConstruction *);
@@ -52,8 +53,6 @@ typedef void (*CopyFunction)(TF_OpKernelContext *, TF_Tensor *, TF_Tensor *);
       int32_t *, TF_Status *)                                                                      \
     X(void, OpKernelConstruction_GetAttrString, TF_OpKernelConstruction *, const char *, char *,   \
       size_t, TF_Status *)                                                                         \
-    X(void, OpKernelConstruction_GetAttrTypeList, TF_OpKernelConstruction *, const char *, int *,  \
-      int, TF_Status *)                                                                            \
     X(void, OpKernelConstruction_GetAttrInt64List, TF_OpKernelConstruction *, const char *,        \
       int64_t *, int, TF_Status *)                                                                 \
     X(void, OpKernelConstruction_Failure, TF_OpKernelConstruction *, TF_Status *)                  \

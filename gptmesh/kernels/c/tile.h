@@ -1,7 +1,7 @@
 // The innermost loop of every matmul: a tile of results that stays in registers.
 #pragma once
 
-#include "vector.h"
+#include "integers.h"
 
 enum { MOST_TILE_ROWS = 8, MOST_TILE_VECTORS = 4 };
 
@@ -31,5 +31,17 @@ INLINE void add_outer_product(Tile *tile, int rows, int vectors, const float *a,
     }
     FOR_TILE (row, rows, vector, vectors) {
         tile->sums[row][vector] += splat(a[row * a_stride]) * b_row[vector];
+    }
+}
+
+// The same for pairs of 16-bit integers. The tile's sums are then 32-bit integers.
+INLINE void add_outer_pairs(Tile *tile, int rows, int vectors, const float *a, int64_t a_stride,
+                            const Vector *b_row, bool vnni) {
+    UNROLLED for (int64_t row = 0; row < rows; row++) {
+        UNROLLED for (int64_t vector = 0; vector < vectors; vector++) {
+            tile->sums[row][vector] = (Vector)add_pair_products((Integers)tile->sums[row][vector],
+                                                                splat_pair(a + row * a_stride),
+                                                                (Integers)b_row[vector], vnni);
+        }
     }
 }

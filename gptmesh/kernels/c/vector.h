@@ -1,4 +1,5 @@
-// One vector type over the compiler's extensions. Only this file knows the instruction set.
+// One vector type over the compiler's extensions. Only this file and integers.h know the
+// instruction set.
 #pragma once
 
 #include <stdbool.h>
@@ -20,6 +21,7 @@
 #endif
 
 #define INLINE static inline __attribute__((always_inline))
+#define EXPORTED __attribute__((visibility("default")))
 #define UNROLLED _Pragma("GCC unroll 16")
 #define CACHE_LINE 64
 
@@ -27,7 +29,6 @@ typedef float Vector __attribute__((vector_size(4 * LANES)));
 typedef int32_t Integers __attribute__((vector_size(4 * LANES)));
 typedef uint32_t Bits __attribute__((vector_size(4 * LANES)));
 typedef uint16_t HalfBits __attribute__((vector_size(2 * LANES)));
-typedef int8_t Bytes __attribute__((vector_size(LANES)));
 
 INLINE int64_t smaller(int64_t a, int64_t b) { return a < b ? a : b; }
 INLINE int64_t larger(int64_t a, int64_t b) { return a > b ? a : b; }
@@ -159,62 +160,67 @@ INLINE void store_bfloat16(uint16_t *to, Vector x, int64_t count) {
     }
 }
 
-INLINE Vector load_int8(const int8_t *from) {
-#if LANES == 16
-    return _mm512_cvtepi32_ps(_mm512_cvtepi8_epi32(_mm_loadu_si128((const __m128i *)from)));
-#elif LANES == 8
-    return _mm256_cvtepi32_ps(_mm256_cvtepi8_epi32(_mm_loadl_epi64((const __m128i *)from)));
-#else
-    Bytes bytes;
-    memcpy(&bytes, from, sizeof bytes);
-    return __builtin_convertvector(__builtin_convertvector(bytes, Integers), Vector);
-#endif
-}
-
 #if defined(__clang__)
 #define SHUFFLE(a, b, ...) __builtin_shufflevector(a, b, __VA_ARGS__)
 #else
 #define SHUFFLE(a, b, ...) __builtin_shuffle(a, b, (Integers){__VA_ARGS__})
 #endif
-#define ZIP_2(at) (at), (at) + LANES, (at) + 1, (at) + 1 + LANES
+// clang-format off
+#define EACH_OF_4(f, d, at) f(d, at), f(d, (at) + 1), f(d, (at) + 2), f(d, (at) + 3)
 #if LANES == 16
-#define ZIP(at) ZIP_2(at), ZIP_2((at) + 2), ZIP_2((at) + 4), ZIP_2((at) + 6)
+#define EACH_LANE(f, d) EACH_OF_4(f, d, 0), EACH_OF_4(f, d, 4), EACH_OF_4(f, d, 8), EACH_OF_4(f, d, 12)
 #elif LANES == 8
-#define ZIP(at) ZIP_2(at), ZIP_2((at) + 2)
+#define EACH_LANE(f, d) EACH_OF_4(f, d, 0), EACH_OF_4(f, d, 4)
 #else
-#define ZIP(at) ZIP_2(at)
+#define EACH_LANE(f, d) EACH_OF_4(f, d, 0)
 #endif
+#define SHUFFLE_BY(distance, f, a, b)                                                              \
+    ((distance) == 1 ? SHUFFLE(a, b, EACH_LANE(f, 1)) : (distance) == 2 ? SHUFFLE(a, b, EACH_LANE(f, 2))  \
+   : (distance) == 4 ? SHUFFLE(a, b, EACH_LANE(f, 4 % LANES)) : SHUFFLE(a, b, EACH_LANE(f, 8 % LANES)))
+#define PARTNER(d, lane) ((lane) ^ (d))
+#define LOW_HALVES(d, lane) ((lane) & (d) ? (lane) - (d) + LANES : (lane))
+#define HIGH_HALVES(d, lane) ((lane) & (d) ? (lane) + LANES : (lane) + (d))
+#define ZIPPED(d, lane) ((lane) / 4 * 4 + (lane) % 4 / 2 + (d) + (lane) % 2 * LANES)
+// clang-format on
 
-// Interleave the first, or the second, halves of two vectors.
-INLINE Vector zip_low(Vector a, Vector b) { return SHUFFLE(a, b, ZIP(0)); }
-INLINE Vector zip_high(Vector a, Vector b) { return SHUFFLE(a, b, ZIP(LANES / 2)); }
+// Each lane changes places with the one that is `distance` away, a power of two.
+INLINE Vector swap_lanes(Vector x, int64_t distance) { return SHUFFLE_BY(distance, PARTNER, x, x); }
 
-// Each round of interleaving turns the bits of an element's index by one.
+// First within groups of four lanes, and then of those groups: each shuffle is one instruction.
 INLINE void transpose(Vector rows[LANES]) {
-    UNROLLED for (int round = 0; round < __builtin_ctz(LANES); round++) {
-        Vector zipped[LANES];
-        UNROLLED for (int64_t row = 0; row < LANES / 2; row++) {
-            zipped[2 * row] = zip_low(rows[row], rows[row + LANES / 2]);
-            zipped[2 * row + 1] = zip_high(rows[row], rows[row + LANES / 2]);
+    UNROLLED for (Vector *four = rows; four < rows + LANES; four += 4) {
+        const Vector low[2] = {SHUFFLE(four[0], four[1], EACH_LANE(ZIPPED, 0)),
+                               SHUFFLE(four[2], four[3], EACH_LANE(ZIPPED, 0))};
+        const Vector high[2] = {SHUFFLE(four[0], four[1], EACH_LANE(ZIPPED, 2)),
+                                SHUFFLE(four[2], four[3], EACH_LANE(ZIPPED, 2))};
+        four[0] = SHUFFLE_BY(2, LOW_HALVES, low[0], low[1]);
+        four[1] = SHUFFLE_BY(2, HIGH_HALVES, low[0], low[1]);
+        four[2] = SHUFFLE_BY(2, LOW_HALVES, high[0], high[1]);
+        four[3] = SHUFFLE_BY(2, HIGH_HALVES, high[0], high[1]);
+    }
+    UNROLLED for (int round = 2; round < __builtin_ctz(LANES); round++) {
+        const int64_t distance = 1 << round;
+        UNROLLED for (int64_t row = 0; row < LANES; row++) {
+            if (!(row & distance)) {
+                const Vector first = rows[row];
+                const Vector second = rows[row + distance];
+                rows[row] = SHUFFLE_BY(distance, LOW_HALVES, first, second);
+                rows[row + distance] = SHUFFLE_BY(distance, HIGH_HALVES, first, second);
+            }
         }
-        UNROLLED for (int row = 0; row < LANES; row++) { rows[row] = zipped[row]; }
     }
 }
 
 INLINE float sum_lanes(Vector x) {
-#if LANES == 16
-    return _mm512_reduce_add_ps(x);
-#else
-    UNROLLED for (int round = 0; round < __builtin_ctz(LANES); round++) {
-        x = zip_low(x, x) + zip_high(x, x);
+    UNROLLED for (int round = 1; round <= __builtin_ctz(LANES); round++) {
+        x += swap_lanes(x, LANES >> round);
     }
     return x[0];
-#endif
 }
 
 INLINE float max_lanes(Vector x) {
-    UNROLLED for (int round = 0; round < __builtin_ctz(LANES); round++) {
-        x = at_least(zip_low(x, x), zip_high(x, x));
+    UNROLLED for (int round = 1; round <= __builtin_ctz(LANES); round++) {
+        x = at_least(x, swap_lanes(x, LANES >> round));
     }
     return x[0];
 }
