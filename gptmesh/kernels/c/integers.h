@@ -1,4 +1,5 @@
 // Products of 16-bit integers. A 32-bit lane holds a pair of them, and sums both of its products.
+// Pairs and their sums have the type of floats, so that the same code moves both.
 #pragma once
 
 #include "vector.h"
@@ -16,12 +17,14 @@ typedef uint16_t UnsignedWords __attribute__((vector_size(4 * LANES)));
 // Whether one instruction multiplies and adds, at this build's width. The sums are the same.
 bool has_vnni(void);
 
-INLINE Integers load_pairs(const void *from) { return (Integers)load(from); }
-INLINE Integers splat_pair(const void *from) { return *(const int32_t *)from + (Integers){0}; }
+INLINE Vector splat_pair(const void *from) {
+    return (Vector)(*(const int32_t *)from + (Integers){0});
+}
+
 INLINE Vector to_floats(Integers x) { return __builtin_convertvector(x, Vector); }
 
-// Each is one statement, or the compiler reorders the sums and runs out of registers.
-INLINE Integers add_pair_products(Integers sums, Integers a, Integers b, bool vnni) {
+// With casts, or with more than one statement, the compiler runs out of registers.
+INLINE Vector add_pair_products(Vector sums, Vector a, Vector b, bool vnni) {
 #if LANES == 16 || LANES == 8
     if (MAY_HAVE_VNNI && vnni) {
 #if LANES == 16
@@ -31,9 +34,9 @@ INLINE Integers add_pair_products(Integers sums, Integers a, Integers b, bool vn
 #endif
         return sums;
     }
-    Integers products;
+    Vector products;
     __asm__("vpmaddwd %3, %2, %1\n\tvpaddd %1, %0, %0"
-            : "+v"(sums), "=&v"(products)
+            : "+v"(sums), "=v"(products)
             : "v"(a), "v"(b));
     return sums;
 #elif defined(__x86_64__) && LANES == 4
@@ -43,14 +46,13 @@ INLINE Integers add_pair_products(Integers sums, Integers a, Integers b, bool vn
 #else
     (void)vnni;
     Integers low = ((Integers)((Bits)a << 16) >> 16) * ((Integers)((Bits)b << 16) >> 16);
-    return (Integers)((Bits)sums + (Bits)low + (Bits)((a >> 16) * (b >> 16)));
+    return (Vector)((Bits)sums + (Bits)low + (Bits)(((Integers)a >> 16) * ((Integers)b >> 16)));
 #endif
 }
 
 // The low 16 bits of each lane are the integer that is nearest to x times `factor`.
 INLINE Bits rounded_bits(Vector x, Vector factor) { return (Bits)(x * factor + 12582912.0F); }
 
-// It has the type of floats, so that the same code moves both.
 INLINE Vector round_to_pairs(Vector first, Vector second, Vector factor) {
     return (Vector)((rounded_bits(first, factor) & 0xFFFF) | rounded_bits(second, factor) << 16);
 }

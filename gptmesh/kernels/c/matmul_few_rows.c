@@ -5,7 +5,7 @@
 
 enum {
     VECTORS = PANEL_ROWS / LANES,
-    MOST_INPUTS = LANES == 16 ? 8 : REGISTERS * 3 / 4 / VECTORS,
+    MOST_INPUTS = LANES == 16 ? 8 : REGISTERS / 2 / VECTORS,
     BYTES_PER_TASK = 16 << 10,
     BYTES_AHEAD = 2 << 10,
 };
@@ -110,7 +110,7 @@ INLINE int rows_of_pass(int64_t left) {
 INLINE void multiply_panels(Format format, const Job *job, int64_t start, int64_t end) {
     const Matrix b = job->matmul->b.matrix;
     const int64_t rows = job->matmul->rows;
-    const int sizes[] = {MOST_INPUTS, 4, 2, 1};
+    const int sizes[] = {8, 4, 2, 1};
     for (int64_t panel = start; panel < end; panel++) {
         // Only the first of several passes would wait for memory, so they all fetch the next panel.
         const char *ahead =

@@ -63,8 +63,8 @@ INLINE void multiply_whole_rows(Arithmetic arithmetic, const Strip *strip, int64
     const float *a = strip->a;
     const float *b = panel_at(strip, column);
     const float *end = b + strip->slots * PANEL;
-    const float *end_groups = end - strip->slots % STEPS_UNROLLED * PANEL;
-    const int64_t share = round_up(divide_up(strip->slots, TILE_ROWS), STEPS_UNROLLED) * PANEL;
+    uint64_t groups_left = (uint64_t)strip->slots / STEPS_UNROLLED;
+    const uint64_t share = (groups_left + TILE_ROWS - 1) / TILE_ROWS;
     Tile tile;
     clear_tile(&tile, TILE_ROWS, vectors);
     // Memory answers only a few requests at a time, so rows are fetched one by one.
@@ -81,7 +81,9 @@ INLINE void multiply_whole_rows(Arithmetic arithmetic, const Strip *strip, int64
                                      at += LINE_FLOATS) {
             prefetch_far(next + at);
         }
-        for (const float *pause = b + smaller(share, end_groups - b); b < pause;) {
+        const uint64_t groups = groups_left < share ? groups_left : share;
+        groups_left -= groups;
+        for (uint64_t group = 0; group < groups; group++) {
             UNROLLED for (int step = 0; step < STEPS_UNROLLED; step++, a += a_step, b += PANEL) {
                 add_step(arithmetic, &tile, TILE_ROWS, vectors, a, a_stride, b);
             }

@@ -38,10 +38,9 @@ INLINE void add_outer_product(Tile *tile, int rows, int vectors, const float *a,
 INLINE void add_outer_pairs(Tile *tile, int rows, int vectors, const float *a, int64_t a_stride,
                             const Vector *b_row, bool vnni) {
     UNROLLED for (int64_t row = 0; row < rows; row++) {
+        const Vector pair = splat_pair(a + row * a_stride);
         UNROLLED for (int64_t vector = 0; vector < vectors; vector++) {
-            tile->sums[row][vector] = (Vector)add_pair_products((Integers)tile->sums[row][vector],
-                                                                splat_pair(a + row * a_stride),
-                                                                (Integers)b_row[vector], vnni);
+            tile->sums[row][vector] = add_pair_products(tile->sums[row][vector], pair, b_row[vector], vnni);
         }
     }
 }
