@@ -2,7 +2,7 @@
 
 import contextlib
 import types
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 from gptmesh.runtime import tf
@@ -59,6 +59,16 @@ def variable_from_nodes(
         graph_element=value,
         initializer_op=load,
     )
+
+
+def replace_input(operation: tf.Operation, index: int, x: tf.Tensor) -> None:
+    """This and the next are for an operation that no session has run yet."""
+    operation._update_input(index, x)
+
+
+def replace_control_inputs(operation: tf.Operation, others: Iterable[tf.Operation]) -> None:
+    operation._remove_all_control_inputs()
+    operation._add_control_inputs(list(others))
 
 
 def abandon_session(session: tf.compat.v1.Session) -> None:

@@ -74,7 +74,9 @@ def model_fn(
 
 
 def _run(binder: Binder, step: Callable[..., Any], *inputs: Any) -> Any:
-    return call_step(binder, step, *inputs) if on_xla() else step(binder.bind(), *inputs)
+    if on_xla():
+        return call_step(binder, step, *inputs)
+    return binder.mesh.in_programs(lambda: step(binder.bind(), *inputs))
 
 
 def _training(rows: Rows, params: Mapping[str, Any]) -> EstimatorSpec:
@@ -88,7 +90,7 @@ def _training(rows: Rows, params: Mapping[str, Any]) -> EstimatorSpec:
     if on_xla():
         metrics = call_train_step(binder, rows, step)
     else:
-        metrics = train_step(binder.bind(), store, rows, step)
+        metrics = binder.mesh.in_programs(lambda: train_step(binder.bind(), store, rows, step))
     train_op = global_step.assign(metrics["step"]).op
     TrainState.create(config, metrics, store, Job.of(params))
     hooks += [AgreementHook(), ReplicaHook(), SaverHook(store, params)]

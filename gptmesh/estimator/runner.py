@@ -72,7 +72,8 @@ class Runner:
             if on_xla():
                 call: Callable[..., Any] = binder.on_xla(step, *examples, constants=constants)
             else:
-                call = self._in_session(inputs, step(model, *inputs.tensors))
+                outputs = model.mesh.in_programs(functools.partial(step, model, *inputs.tensors))
+                call = self._in_session(inputs, outputs)
 
         def run(*arrays: Any) -> Any:
             return self._checked(inputs, leaves(arrays), hooks, lambda: call(*arrays))

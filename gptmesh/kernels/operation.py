@@ -80,6 +80,11 @@ def single_calls(graph: tf.Graph) -> dict[tf.Operation, Call]:
     return held[0]
 
 
+def numbered(inputs: Sequence[tf.Tensor]) -> dict[str, tf.Tensor]:
+    """For a kernel that takes any number."""
+    return {f"x{index}": x for index, x in enumerate(inputs)}
+
+
 def axes_as_settings(sizes: Sequence[int]) -> dict[str, int]:
     return {"n_axes": len(sizes)} | {f"axis_{axis}": size for axis, size in enumerate(sizes)}
 

@@ -63,7 +63,7 @@ class _Loop(mtf.WhileLoopOperation):
         ]
         _, totals = tf.while_loop(
             lambda index, _: index < self._count,
-            step,
+            lambda index, totals: mesh.in_programs(lambda: step(index, totals)),
             (0, zeros),
             parallel_iterations=1,  # Overlapping iterations would use the memory that this saves.
         )

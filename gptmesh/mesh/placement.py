@@ -2,12 +2,15 @@
 
 import functools
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
+from gptmesh.kernels.joining import in_programs
 from gptmesh.kernels.operation import Kernels
 from gptmesh.mesh.shim import mtf, tf
 from gptmesh.mesh.tiling import Tiling
 from gptmesh.mesh.xla import to_float32
+
+Results = TypeVar("Results")
 
 
 class PlacementMesh(mtf.placement_mesh_impl.PlacementMeshImpl):
@@ -98,6 +101,10 @@ class PlacementMesh(mtf.placement_mesh_impl.PlacementMeshImpl):
             with tf.device(device):
                 results.append(function(index))
         return results
+
+    def in_programs(self, build: Callable[[], Results]) -> Results:
+        """What `build` gives, with each run of its native calls joined into one node."""
+        return in_programs(self.kernels, self.devices[0], build)
 
     def laid_out_pnum(self) -> Any:
         return self.LaidOutTensor(self.on_each_device(lambda i: tf.constant(self.numbers[i])))

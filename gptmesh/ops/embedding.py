@@ -38,7 +38,7 @@ def _sums_by_id(terms: tf.Tensor, ids: tf.Tensor, wanted: tf.Tensor) -> tf.Tenso
     return tf.where(tf.equal(tf.gather(ids, last), wanted)[:, None], tf.gather(sums, last), 0.0)
 
 
-def _native_lookup(
+def native_lookup(
     kernels: Kernels, table: tf.Tensor, ids: tf.Tensor, rows: tf.Tensor, *, n_rows: int
 ) -> tf.Tensor:
     inputs, settings = matrix_input("table", table, 1)
@@ -47,7 +47,7 @@ def _native_lookup(
     return kernels.run("lookup", inputs, [result], n_rows=n_rows, **settings)[0]
 
 
-def _native_lookup_gradient(
+def native_lookup_gradient(
     kernels: Kernels,
     dy: tf.Tensor,
     ids: tf.Tensor,
@@ -68,11 +68,11 @@ def lookup(table: mtf.Tensor, ids: mtf.Tensor) -> mtf.Tensor:
 
     def gradient(_: Fused, grads: list[mtf.Tensor]) -> list[mtf.Tensor]:
         result = Output.like(table, summed=ids.shape.dims)
-        inputs, native = [*grads, ids, rows], Native(_native_lookup_gradient, ("addend",))
+        inputs, native = [*grads, ids, rows], Native(native_lookup_gradient, ("addend",))
         return list(Fused(_lookup_gradient, inputs, [result], native=native, n_rows=n_rows).outputs)
 
     result = Output([*ids.shape, embd], table.dtype, summed=[row_dim])
-    inputs, native = [table, ids, rows], Native(_native_lookup)
+    inputs, native = [table, ids, rows], Native(native_lookup)
     op = Fused(_lookup, inputs, [result], gradient=gradient, native=native, n_rows=n_rows)
     return op.outputs[0]
 

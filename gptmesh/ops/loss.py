@@ -12,6 +12,7 @@ from gptmesh.mesh.tiling import Tiling
 from gptmesh.mesh.weight_copies import cast_weight
 from gptmesh.mesh.xla import as_matrix, compiled, to_float32, wait_for
 from gptmesh.ops.dense import against_rows
+from gptmesh.ops.embedding import native_lookup, native_lookup_gradient
 from gptmesh.ops.logits import Criterion, CrossEntropy, Tile, tile_parts
 from gptmesh.ops.matmul import matmul
 from gptmesh.ops.scores import native_score_parts
@@ -133,10 +134,17 @@ def _native_loss(
     # Adapters are often trained on answers alone. No all-reduce is given a size that varies.
     skips_unscored = frozen and (ids.shape[0], rows.shape[1]) == (vocab.size, embd.size)
     for x, y, scaled_x in _in_chunks(rows, labels, factors, chunks):
-        shape = x.shape
+        n_rows = x.shape[0]
         if skips_unscored:  # The first row always stays, since kernels take no empty tensor.
-            kept = tf.where((y >= 0) | tf.equal(tf.range(shape[0]), 0))
-            x, y, scaled_x = (tf.gather_nd(part, kept) for part in (x, y, scaled_x))
+            numbers = tf.range(n_rows)
+            kept = tf.cast(tf.where((y >= 0) | tf.equal(numbers, 0))[:, 0], tf.int32)
+            x, scaled_x = (
+                tf.cast(
+                    native_lookup(kernels, to_float32(z), kept, numbers, n_rows=n_rows), z.dtype
+                )
+                for z in (x, scaled_x)
+            )
+            y = tf.gather(y, kept)
         with tf.control_dependencies(d_rows[-1:] + d_table):  # One chunk's logits at a time.
             logits = matmul(kernels, x, table, transpose_b=True)
         logits = yield Sum(logits, [embd])
@@ -150,9 +158,11 @@ def _native_loss(
             losses, (inputs["log_z"],) = yield from criterion.statistics([], parts, vocab)
             [d_logits] = kernels.run("cross_entropy", inputs, [like(logits)], **settings)
             losses *= to_float32(y >= 0)
-        sums.append(losses)
+        sums.append(tf.reduce_sum(losses))
         dx = matmul(kernels, d_logits, table)
-        d_rows.append(tf.scatter_nd(kept, dx, shape) if skips_unscored else dx)
+        if skips_unscored:
+            dx = native_lookup_gradient(kernels, to_float32(dx), kept, numbers, n_rows=n_rows)
+        d_rows.append(tf.cast(dx, x.dtype))
         if trained != ():
             so_far = d_table[0] if d_table else None
             columns = trained_columns(d_logits, trained, ids)
@@ -164,7 +174,7 @@ def _native_loss(
     d_hidden = tf.reshape(_scaled(tf.concat(d_rows, 0), factors), hidden.shape)
     if trained:
         d_table = [(yield Sum(d_table[0], [vocab]))]
-    return tf.reduce_sum(tf.concat(sums, 0)), d_hidden, *d_table
+    return tf.reduce_sum(tf.stack(sums)), d_hidden, *d_table
 
 
 def training_loss(

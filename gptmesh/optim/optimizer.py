@@ -9,6 +9,7 @@ from typing import NamedTuple, TypeVar
 import numpy as np
 
 from gptmesh.config import Config
+from gptmesh.kernels.operation import like
 from gptmesh.mesh.packed import Packed
 from gptmesh.mesh.pending import split_axes
 from gptmesh.mesh.placement import PlacementMesh
@@ -72,23 +73,21 @@ class Optimizer:
         config, scale = self._config, self.loss_scale
         owned = {p.split: p.split.owned(gradients[p.name]) for p in self._parameters}
         squares = squared_norms(self._mesh, owned)
-        norm = tf.sqrt(tf.reduce_sum(squares)) / scale
-        finite = tf.math.is_finite(norm) & tf.math.is_finite(loss)
-        share, clip = rate_share(config, step), clipping_factor(norm, config.gradient_clipping)
+        norm, finite, factor = self._clip(squares, loss)
+        share = rate_share(config, step)
         uncounted = self._state["guard/skipped_steps"] + self._state["guard/first_update"]
         n_updates = tf.cast(step, tf.float64) + 1 - tf.cast(uncounted, tf.float64)
         steps: dict[str, Step] = {}
         for rule in dict.fromkeys(parameter.rule for parameter in self._parameters):
             own = rules.numbers(config, rule, share, n_updates)
-            numbers = tf.stack([tf.cast(clip / scale, tf.float64), *own])
-            steps[rule] = Step(tf.cast(numbers, tf.float32), finite)
+            steps[rule] = Step(tf.stack([factor, *(tf.cast(x, tf.float32) for x in own)]), finite)
         state = self._next_state(finite)
         with tf.control_dependencies(self._update(gradients, steps)):
             writes = [self._counters[name].assign(value) for name, value in state.items()]
         metrics = {
             "lr": tf.cast(config.lr * share, tf.float32),
             "grad_norm": norm,
-            "clipped": clip < 1,
+            "clipped": norm > (config.gradient_clipping or math.inf),
             "skipped_steps": state["guard/skipped_steps"],
             "skipped_in_a_row": state["guard/skipped_in_a_row"],
         }
@@ -99,6 +98,17 @@ class Optimizer:
             named = zip(self._parameters, norms, strict=True)
             metrics |= {f"grad_norm/{parameter.name}": x for parameter, x in named}
         return Update(tf.group(writes), metrics)
+
+    def _clip(self, squares: tf.Tensor, loss: tf.Tensor) -> Sequence[tf.Tensor]:
+        """The norm, whether it and the loss are finite, and the factor for the gradients."""
+        scale, limit = self.loss_scale, self._config.gradient_clipping
+        if kernels := self._mesh.kernels:
+            inputs = {"squares": squares, "loss": loss, "scale": scale}
+            results = [like(loss), like(loss, tf.bool), like(loss)]
+            return kernels.run("clip", inputs, results, limit=limit or 0)
+        norm = tf.sqrt(tf.reduce_sum(squares)) / scale
+        finite = tf.math.is_finite(norm) & tf.math.is_finite(loss)
+        return norm, finite, clipping_factor(norm, limit) / scale
 
     def _next_state(self, finite: tf.Tensor) -> dict[str, tf.Tensor]:
         """The loss scale halves at an overflow, and doubles after a long stretch without one."""
@@ -173,7 +183,7 @@ def squared_norms(mesh: PlacementMesh, tensors: Mapping[_Split, Sequence[tf.Tens
                     sums.append(2 * tf.nn.l2_loss(x))
             shares.append(1 / held.copies)
             owners.append(index)
-    squares = tf.stack(sums) * shares
+    squares = tf.stack(sums) if min(shares) == 1 else tf.stack(sums) * shares
     if len(sums) > len(tensors):
         squares = tf.math.unsorted_segment_sum(squares, owners, len(tensors))
     return mesh.sum_over_processes(squares)

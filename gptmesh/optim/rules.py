@@ -22,6 +22,8 @@ _FORGETTING_EXPONENT = -0.8  # Adafactor's.
 def numbers(config: Config, rule: str, schedule: tf.Tensor, n_updates: tf.Tensor) -> list[Any]:
     """What a rule finds in `Step.numbers`, after the factor for the gradient."""
     rate = (config.muon_lr if rule == "muon" else config.lr) * schedule
+    if rule == "muon":
+        return [rate]
     if rule == "adam":
         betas = config.beta1, config.beta2
         return [rate, *(1 / (1 - x**n_updates) if config.bias_correction else 1.0 for x in betas)]

@@ -124,7 +124,8 @@ def loss_and_gradients(
         left = {name: None if stacks.is_summed(name) else axis for name, axis in axes.items()}
         gradients = sum_gradients(mesh, pending, left)
     totals = finish_sums(mesh, {name: lowering.tensors[x] for name, x in sums.items()})
-    return {name: x[0] / count for name, x in totals.items()}, {n: gradients[n] for n in names}
+    means = {name: x[0] * (1 / count) for name, x in totals.items()}
+    return means, {name: gradients[name] for name in names}
 
 
 def _frozen_in(program: Program, model: BoundModel) -> tuple[Decoder, Scope]:

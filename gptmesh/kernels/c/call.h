@@ -119,7 +119,7 @@ INLINE Floats floats(Tensor tensor) { return (Floats){tensor.data, tensor.type =
     X(norm) X(norm_gradient) X(activate) X(activate_gradient)                                      \
     X(add) X(sum_rows) X(dropout) X(score_logits) X(cross_entropy)                                 \
     X(reshape) X(split) X(concat) X(multiply)                                                      \
-    X(sum_squares) X(adamw)
+    X(total) X(sum_squares) X(clip) X(adamw) X(nesterov) X(orthogonalize) X(descend)
 // clang-format on
 #define DECLARE(name) void name##_kernel(Call *call);
 KERNELS(DECLARE)

@@ -52,6 +52,6 @@ void matmul_kernel(Call *call) {
     if (rows <= FEW_ROWS && b.format != PLAIN && transpose_b && !transpose_a) {
         multiply_few_rows(call, &matmul);
     } else {
-        multiply_blocks(call, &matmul);
+        multiply_blocks(call, &matmul, temporary(call, workspace_floats(call, &matmul)));
     }
 }

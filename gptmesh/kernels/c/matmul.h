@@ -19,8 +19,10 @@ typedef struct {
     float *c;
 } Matmul;
 
-// For many rows, where arithmetic is the limit.
-void multiply_blocks(Call *call, const Matmul *matmul);
+// For many rows, where arithmetic is the limit. With a null `call`, this thread does it alone, as
+// a task may. `workspace` is aligned to a cache line.
+void multiply_blocks(Call *call, const Matmul *matmul, float *workspace);
+int64_t workspace_floats(Call *call, const Matmul *matmul);
 // For few rows and a packed `b` whose rows are the result's columns, where reading `b` is the
 // limit. If that holds integers, `a` is rounded to 16-bit ones.
 void multiply_few_rows(Call *call, const Matmul *matmul);

@@ -32,7 +32,8 @@ static Range part_of(int64_t size, int64_t unit, int64_t index, int64_t count) {
 typedef struct {
     const Matmul *matmul;
     Range rows, blocks;
-    int64_t n_blocks, most_slots;
+    int64_t n_slabs, n_blocks, slab_blocks;
+    int64_t block_floats, scratch_floats; // Of a block's strips, and of its panels.
     int64_t threads, row_parts, column_parts;
     float *strips; // [blocks, strips], or null if `a` is read where it lies.
     // For each part: how many of its turns are taken, then how far down the depth each band is.
@@ -47,7 +48,7 @@ static Range steps_of(const Job *job, int64_t block) {
 static float *strip_at(const Job *job, int64_t block, int64_t row) {
     const int64_t slots = slots_of(job->matmul, length(steps_of(job, block)));
     return job->strips +
-           block * divide_up(length(job->rows), TILE_ROWS) * strip_floats(job->most_slots) +
+           block * job->block_floats +
            (row - job->rows.start) / TILE_ROWS * strip_floats(slots);
 }
 
@@ -181,43 +182,62 @@ static void choose_parts(Job *job, int64_t strips, int64_t most_panels) {
     }
 }
 
-void multiply_blocks(Call *call, const Matmul *matmul) {
+static Job plan(Call *call, const Matmul *matmul) {
     const double work = (double)matmul->rows * (double)matmul->columns * (double)matmul->depth;
     const bool packs_a = matmul->in_integers || matmul->a.steps_are_lines;
-    const int64_t n_slabs = packs_a ? divide_up(matmul->rows, SLAB_ROWS) : 1;
-    const int64_t most_strips = divide_up(divide_up(matmul->rows, TILE_ROWS), n_slabs);
     Job job = {
         .matmul = matmul,
+        .n_slabs = packs_a ? divide_up(matmul->rows, SLAB_ROWS) : 1,
         .n_blocks = divide_up(matmul->depth, MOST_STEPS),
-        .threads =
-            smaller(thread_count(call), 1 + (int64_t)(work / MULTIPLICATIONS_WORTH_A_THREAD)),
+        .threads = smaller(call ? thread_count(call) : 1, 1 + (int64_t)(work / MULTIPLICATIONS_WORTH_A_THREAD)),
     };
-    job.most_slots = slots_of(matmul, round_up(divide_up(matmul->depth, job.n_blocks), 2L * LANES));
-    const int64_t unit_floats = COLUMN_UNIT / PANEL * panel_floats(job.most_slots);
-    choose_parts(&job, most_strips,
-                 larger(1, block_bytes() / (unit_floats * (int64_t)sizeof(float))));
-    const int64_t scratch_floats =
-        divide_up(divide_up(matmul->columns, COLUMN_UNIT), job.column_parts) * unit_floats;
-    int64_t slab_blocks = job.n_blocks;
-    if (packs_a) {
-        const int64_t block_floats = most_strips * strip_floats(job.most_slots);
-        slab_blocks = smaller(slab_blocks, larger(1, SLAB_FLOATS / block_floats));
-        job.strips = temporary(call, slab_blocks * block_floats);
-    }
+    const int64_t most_strips = divide_up(divide_up(matmul->rows, TILE_ROWS), job.n_slabs);
+    const int64_t slots = slots_of(matmul, round_up(divide_up(matmul->depth, job.n_blocks), 2L * LANES));
+    const int64_t unit_floats = COLUMN_UNIT / PANEL * panel_floats(slots);
+    choose_parts(&job, most_strips, larger(1, block_bytes() / (unit_floats * (int64_t)sizeof(float))));
+    job.scratch_floats = divide_up(divide_up(matmul->columns, COLUMN_UNIT), job.column_parts) * unit_floats;
+    job.block_floats = packs_a ? round_up(most_strips * strip_floats(slots), LINE_FLOATS) : 0;
+    job.slab_blocks = packs_a ? smaller(job.n_blocks, larger(1, SLAB_FLOATS / job.block_floats)) : job.n_blocks;
     const int64_t most_bands = divide_up(divide_up(most_strips, job.row_parts) * TILE_ROWS, BAND);
     job.counters_per_part = round_up(1 + most_bands, COUNTERS_PER_LINE);
-    const int64_t n_counters = job.row_parts * job.column_parts * job.counters_per_part;
-    job.counters = (_Atomic int64_t *)temporary(call, 2 * n_counters);
-    for (int64_t slab = 0; slab < n_slabs; slab++) {
-        job.rows = part_of(matmul->rows, TILE_ROWS, slab, n_slabs);
-        for (int64_t block = 0; block < job.n_blocks; block += slab_blocks) {
-            job.blocks = (Range){block, smaller(block + slab_blocks, job.n_blocks)};
-            if (packs_a) {
+    return job;
+}
+
+static int64_t counter_floats(const Job *job) {
+    return 2 * job->row_parts * job->column_parts * job->counters_per_part;
+}
+
+// It holds the counters, the strips and, for a thread that is alone, the panels.
+int64_t workspace_floats(Call *call, const Matmul *matmul) {
+    const Job job = plan(call, matmul);
+    return counter_floats(&job) + job.slab_blocks * job.block_floats + (call ? 0 : job.scratch_floats);
+}
+
+static void run_stage(Call *call, Task task, const Job *job, int64_t count, float *own_scratch) {
+    if (call) {
+        run_tasks(call, task, job, count, job->scratch_floats);
+        return;
+    }
+    for (int64_t index = 0; index < count; index++) {
+        task(job, index, own_scratch);
+    }
+}
+
+void multiply_blocks(Call *call, const Matmul *matmul, float *workspace) {
+    Job job = plan(call, matmul);
+    job.counters = (_Atomic int64_t *)workspace;
+    job.strips = job.block_floats ? workspace + counter_floats(&job) : NULL;
+    float *own_scratch = workspace + counter_floats(&job) + job.slab_blocks * job.block_floats;
+    for (int64_t slab = 0; slab < job.n_slabs; slab++) {
+        job.rows = part_of(matmul->rows, TILE_ROWS, slab, job.n_slabs);
+        for (int64_t block = 0; block < job.n_blocks; block += job.slab_blocks) {
+            job.blocks = (Range){block, smaller(block + job.slab_blocks, job.n_blocks)};
+            if (job.strips) {
                 const int64_t pieces = divide_up(length(job.rows), rows_packed_together(&job));
-                run_tasks(call, pack_strips, &job, pieces * length(job.blocks), 0);
+                run_stage(call, pack_strips, &job, pieces * length(job.blocks), own_scratch);
             }
-            memset((void *)job.counters, 0, n_counters * sizeof(int64_t));
-            run_tasks(call, multiply_parts, &job, job.threads, scratch_floats);
+            memset(workspace, 0, counter_floats(&job) * sizeof(float));
+            run_stage(call, multiply_parts, &job, job.threads, own_scratch);
         }
     }
 }

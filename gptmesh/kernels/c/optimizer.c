@@ -1,7 +1,7 @@
-// A gradient's squared norm, and AdamW with clipping in one pass.
-#include "call.h"
+// The gradients' norm, and AdamW with clipping in one pass.
+#include "optimizer.h"
 
-enum { ELEMENTS_PER_TASK = 8192, FLOATS_AHEAD = 512 };
+#include <math.h>
 
 typedef struct {
     const float *x;
@@ -9,16 +9,37 @@ typedef struct {
     float *parts;
 } Squares;
 
+float squares_of(const float *x, int64_t count) {
+    Vector sums[2] = {0};
+    FOR_VECTORS(i, n, count, {
+        prefetch_far(x + i + FLOATS_AHEAD);
+        // Two sums take turns, so that neither waits for the one before.
+        const Vector sum = sums[0] + load_some(x + i, n) * load_some(x + i, n);
+        sums[0] = sums[1];
+        sums[1] = sum;
+    });
+    return sum_lanes(sums[0] + sums[1]);
+}
+
 static void sum_some_squares(const void *untyped, int64_t index, float *scratch) {
     (void)scratch;
     const Squares *job = untyped;
-    const float *x = job->x + index * ELEMENTS_PER_TASK;
-    Vector sum = splat(0);
-    FOR_VECTORS(i, n, smaller(ELEMENTS_PER_TASK, job->size - index * ELEMENTS_PER_TASK), {
-        prefetch_far(x + i + FLOATS_AHEAD);
-        sum += load_some(x + i, n) * load_some(x + i, n);
-    });
-    job->parts[index] = sum_lanes(sum);
+    const int64_t start = index * ELEMENTS_PER_TASK;
+    job->parts[index] = squares_of(job->x + start, smaller(ELEMENTS_PER_TASK, job->size - start));
+}
+
+static double total_of(const float *x, int64_t count) {
+    double total = 0;
+    for (int64_t index = 0; index < count; index++) {
+        total += x[index];
+    }
+    return total;
+}
+
+// The sum of all elements, for a small tensor such as the tokens' losses.
+void total_kernel(Call *call) {
+    Tensor x = input(call, "x", FLOAT32);
+    *(float *)output(call, FLOAT32, SCALAR).data = (float)total_of(x.data, x.size);
 }
 
 void sum_squares_kernel(Call *call) {
@@ -27,11 +48,21 @@ void sum_squares_kernel(Call *call) {
     const int64_t n_parts = divide_up(x.size, ELEMENTS_PER_TASK);
     Squares job = {x.data, x.size, temporary(call, n_parts)};
     run_tasks(call, sum_some_squares, &job, n_parts, 0);
-    double total = 0;
-    for (int64_t index = 0; index < n_parts; index++) {
-        total += job.parts[index];
-    }
-    *result = (float)total;
+    *result = (float)total_of(job.parts, n_parts);
+}
+
+// Takes the gradients' `squares`, which are `scale` squared times too large. Gives their norm,
+// whether that and the loss are finite, and the factor that unscales and clips them. A `limit` of
+// zero clips nothing.
+void clip_kernel(Call *call) {
+    Tensor squares = input_of_rank(call, "squares", FLOAT32, 1);
+    const float loss = *(const float *)input_of_size(call, "loss", FLOAT32, 1).data;
+    const float scale = *(const float *)input_of_size(call, "scale", FLOAT32, 1).data;
+    const float limit = (float)setting(call, "limit");
+    const float norm = sqrtf((float)total_of(squares.data, squares.size)) / scale;
+    *(float *)output(call, FLOAT32, SCALAR).data = norm;
+    *(bool *)output(call, BOOLEAN, SCALAR).data = isfinite(norm) && isfinite(loss);
+    *(float *)output(call, FLOAT32, SCALAR).data = (limit > 0 && norm > limit ? limit / norm : 1) / scale;
 }
 
 typedef struct {
@@ -69,12 +100,6 @@ static void update_some(const void *untyped, int64_t index, float *scratch) {
     });
 }
 
-// A variable is updated where it lies. Any other tensor gets an output.
-static float *to_update(Call *call, const char *name, Shape shape) {
-    Tensor tensor = input_of_shape(call, name, FLOAT32, shape);
-    return tensor.is_variable ? tensor.data : output_from(call, tensor).data;
-}
-
 // Gives `apply` again, as something to wait for. Unless that is true, nothing changes.
 void adamw_kernel(Call *call) {
     Tensor gradient = input(call, "gradient", FLOAT32);
@@ -89,7 +114,7 @@ void adamw_kernel(Call *call) {
         .epsilon = (float)setting(call, "epsilon"),
         .decay = (float)setting(call, "decay"),
     };
-    const bool apply = *(const uint8_t *)input_of_size(call, "apply", BOOLEAN, 1).data;
+    const bool apply = read_apply(call);
     *(bool *)output(call, BOOLEAN, SCALAR).data = apply;
     job.weight = to_update(call, "weight", gradient.shape);
     job.m = to_update(call, "m", gradient.shape);

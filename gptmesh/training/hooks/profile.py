@@ -11,6 +11,9 @@ from gptmesh import ownership, storage
 from gptmesh.cluster.engine import on_xla
 from gptmesh.estimator.hooks.base import Hook, paused
 from gptmesh.estimator.hooks.state import TrainState
+from gptmesh.kernels.joining import NODE_NAME
+from gptmesh.kernels.trace import TracedCall, recording_calls
+from gptmesh.mesh.native import runs_natively
 from gptmesh.runtime import tf
 
 if TYPE_CHECKING:
@@ -23,7 +26,7 @@ _WARM_UP_STEPS, _TRACED_STEPS, _ROWS_SHOWN = 2, 3, 15
 
 def profile_hook(cleanup: contextlib.ExitStack) -> Hook:
     """It must be the first hook, or it would trace what the others run after a step."""
-    return _XlaProfileHook(cleanup) if on_xla() else _SessionProfileHook()
+    return _XlaProfileHook(cleanup) if on_xla() else _SessionProfileHook(cleanup)
 
 
 class _ProfileHook(Hook):
@@ -62,13 +65,19 @@ class _ProfileHook(Hook):
 
 
 class _SessionProfileHook(_ProfileHook):
-    def __init__(self) -> None:
+    """To a session, a program of kernels is one operation, so the kernels trace its calls."""
+
+    def __init__(self, cleanup: contextlib.ExitStack) -> None:
         self._events: list[dict[str, Any]] = []
+        self._calls: list[TracedCall] = []
+        self._recording = cleanup.enter_context(contextlib.ExitStack())  # If the step fails.
 
     def before_run(self, run_context: Any) -> Any:
         request = super().before_run(run_context)
         if self._state.step + 1 not in self._steps:
             return request
+        if runs_natively(self._state.config):
+            self._recording.enter_context(recording_calls(self._calls))
         # A server's session reports nothing for less than a full trace.
         options = tf.compat.v1.RunOptions(
             trace_level="FULL_TRACE" if self._state.job.server else "SOFTWARE_TRACE"
@@ -76,16 +85,21 @@ class _SessionProfileHook(_ProfileHook):
         return tf.compat.v1.train.SessionRunArgs(request.fetches, options=options)
 
     def after_run(self, run_context: Any, run_values: Any) -> None:
-        for number, device in enumerate(run_values.run_metadata.step_stats.dev_stats):
+        self._recording.close()
+        for device in run_values.run_metadata.step_stats.dev_stats:
+            number = _device_number(device.device)
             self._events += [
                 _event(x.node_name, number, x.thread_id, x.all_start_micros, x.all_end_rel_micros)
                 for x in device.node_stats
                 if not re.search(r"= _(Host)?(Recv|Send)\(", x.timeline_label)
+                and not re.search(rf"(^|/){NODE_NAME}(_\d+)?$", x.node_name)
             ]
         super().after_run(run_context, run_values)
 
     def trace_events(self) -> Iterable[dict[str, Any]]:
-        return self._events
+        yield from self._events
+        for x in self._calls:
+            yield _event(x.node, _device_number(x.device), 0, x.start, x.end - x.start)
 
 
 class _XlaProfileHook(_ProfileHook):
@@ -114,6 +128,10 @@ class _XlaProfileHook(_ProfileHook):
 
         for x in named_by_source(self._events, compiled_programs()):
             yield _event(x.name, x.device, x.thread, x.start, x.duration)
+
+
+def _device_number(name: str) -> int:
+    return int(name.rpartition(":")[2] or 0)
 
 
 def _event(node: str, device: int, thread: int, start: float, duration: float) -> dict[str, Any]:
