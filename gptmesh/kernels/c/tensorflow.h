@@ -53,8 +53,6 @@ typedef void (*CopyFunction)(TF_OpKernelContext *, TF_Tensor *, TF_Tensor *);
       int32_t *, TF_Status *)                                                                      \
     X(void, OpKernelConstruction_GetAttrString, TF_OpKernelConstruction *, const char *, char *,   \
       size_t, TF_Status *)                                                                         \
-    X(void, OpKernelConstruction_GetAttrTypeList, TF_OpKernelConstruction *, const char *, int *,  \
-      int, TF_Status *)                                                                            \
     X(void, OpKernelConstruction_GetAttrInt64List, TF_OpKernelConstruction *, const char *,        \
       int64_t *, int, TF_Status *)                                                                 \
     X(void, OpKernelConstruction_Failure, TF_OpKernelConstruction *, TF_Status *)                  \
