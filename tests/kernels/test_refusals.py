@@ -100,6 +100,14 @@ CALLS = {
     ),
     "multiply": ({"x": ones(3, 5), "factors": ones(3)}, [F], {}),
     "reshape": ({"x": ones(3, 4)}, [F], {"n_axes": 2, "axis_0": 2, "axis_1": 6}),
+    "sample": (
+        {"logits": ones(3, 1, 70), "seen": counting(3, 2), "seed": np.int64(1)}
+        | {"n_sampled": counting(3), "numbers": counting(3), "logprobs": np.True_}
+        | dict.fromkeys(("temperature", "top_p", "repetition_penalty"), np.float32(0.5))
+        | {"top_k": np.int32(2)},
+        [I32, F],
+        {"n_vocab": 70, "n_ids": 69, "soft_cap": 3},
+    ),
     "adamw": (
         dict.fromkeys(("gradient", "weight", "m", "v"), ones(3, 5))
         | {"numbers": ones(4), "apply": np.True_},
@@ -174,6 +182,10 @@ def test_a_wrong_shape_or_type_or_a_missing_part_is_an_error(name):
         ("matmul", {"summed_axes": 3}, "summed_axes"),
         ("matmul packed", {"n_matrix_columns": 129}, "do not hold"),
         ("matmul packed", {"b": np.zeros((5, 2, 3), np.uint8)}, "no known format"),
+        ("sample", {"n_vocab": 71}, "n_vocab"),
+        ("sample", {"n_ids": 71}, "n_ids"),
+        ("sample", {"soft_cap": -1}, "soft_cap"),
+        ("sample", {"logits": ones(3, 2, 70)}, "one position"),
         ("activate", {"kind": 6}, "kind"),
         ("activate", {"kind": float("nan")}, "kind"),
     ],
