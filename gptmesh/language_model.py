@@ -23,6 +23,7 @@ from gptmesh.estimator.xla_decoding import XlaDevice
 from gptmesh.eval.documents import score_documents
 from gptmesh.eval.lambada import read_lambada, score_lambada
 from gptmesh.eval.scoring import Scorer
+from gptmesh.mesh.precision import for_inference
 from gptmesh.plan.mesh_choice import check_machine
 from gptmesh.runs.checkpoint import Snapshot
 from gptmesh.runs.sources import StoredModel
@@ -78,7 +79,7 @@ class LanguageModel:
     def of(cls, stored: StoredModel, job: Job) -> "LanguageModel":
         check_machine(stored.config)
         ready = stored.for_inference()
-        return cls(ready.config, ready.tokenizer, ready.snapshot, job, frozen=True)
+        return cls(for_inference(ready.config), ready.tokenizer, ready.snapshot, job, frozen=True)
 
     @property
     def tokenizer(self) -> Tokenizer:

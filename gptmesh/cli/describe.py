@@ -65,19 +65,22 @@ def add_plan(parser: argparse.ArgumentParser) -> None:
 def plan(args: argparse.Namespace) -> None:
     """Show a model's memory, traffic, speed and best layouts, without allocating it."""
     from gptmesh.config import read_config_values
-    from gptmesh.plan.hardware import described
+    from gptmesh.plan.hardware import described, with_precision_for
     from gptmesh.plan.summary import as_text, make_plan
     from gptmesh.runs.job import config_to_plan
 
     if args.compile and args.hardware not in PUBLISHED:
         raise InputError(f"--compile needs a named GPU. Add --hardware {' or '.join(PUBLISHED)}.")
     given = read_config_values(args.model, args.overrides)
+    if args.hardware not in (None, "cpu"):  # What a run chose here says nothing of other hardware.
+        given = given.with_auto_precision()
     resized = args.devices or args.nodes
     config = config_to_plan(given.for_planning(keep_mesh=False) if resized else given)
     rates = {name: getattr(args, name) for name in _RATES}
     hardware, devices = described(
         config, args.hardware, args.devices, args.memory, nodes=args.nodes, **rates
     )
+    config = with_precision_for(hardware, config)
     if args.compile:
         os.environ["JAX_PLATFORMS"] = "cpu"  # This machine's own GPUs may be in use.
         from gptmesh.estimator.compiling import compile_training
@@ -114,6 +117,7 @@ def info(args: argparse.Namespace) -> None:
     from gptmesh.cluster.gpus import count_gpus, unhidden_gpus
     from gptmesh.kernels import library
     from gptmesh.mesh.native import register_kernels
+    from gptmesh.mesh.precision import fastest
 
     kernels = register_kernels()  # This refuses a wrong choice before TensorFlow loads.
     from gptmesh.runtime import tf
@@ -132,6 +136,7 @@ def info(args: argparse.Namespace) -> None:
         "engine": engine_name(),
         "kernels": kernels,
         "available_kernels": library.available(),
+        "auto_precision": fastest(),
     }
     if args.json:
         terminal.write(json.dumps(facts) + "\n")
@@ -145,6 +150,7 @@ def info(args: argparse.Namespace) -> None:
         f"Devices:   {devices}\n"
         f"Engine:    {facts['engine']}\n"
         f"Kernels:   {kernels} (available: {', '.join(facts['available_kernels'])})\n"
+        f"Precision: auto trains in {facts['auto_precision']}\n"
     )
 
 

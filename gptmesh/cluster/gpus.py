@@ -47,6 +47,18 @@ def gpu_memory() -> int | None:
     return min((gpu.memory for gpu in _installed() if gpu.memory), default=None)
 
 
+def gpus_have_bfloat16() -> bool:
+    """False if this machine has one from before Ampere, whose compute capability is 8."""
+    tool = shutil.which("nvidia-smi")
+    return not tool or all(major >= 8 for major in _capabilities(tool))
+
+
+@functools.cache
+def _capabilities(tool: str) -> list[int]:
+    text = _output_of([tool, "--query-gpu=compute_cap", "--format=csv,noheader"])
+    return [int(major) for major in re.findall(r"^(\d+)\.\d+$", text, re.MULTILINE)]
+
+
 def count_gpus() -> int:
     """Those that JAX can use. Only a machine that has a GPU driver is asked."""
     if not (_may_have_gpus() and jax_may_use("cuda", "gpu")):

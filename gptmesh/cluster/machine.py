@@ -102,6 +102,11 @@ def has_instructions_for(precision: str) -> bool:
     return precision not in flags or bool(flags[precision] & set(_read(Path("/proc/cpuinfo"))))
 
 
+def has_amx() -> bool:
+    """Whether the processor has Intel's matrix units, which multiply bfloat16."""
+    return "amx_bf16" in _read(Path("/proc/cpuinfo"))
+
+
 def return_freed_memory() -> None:
     """glibc keeps what a burst of large arrays freed, and TensorFlow's allocator cannot use it."""
     if platform.libc_ver()[0] == "glibc":

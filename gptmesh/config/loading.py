@@ -12,7 +12,7 @@ from gptmesh import storage
 from gptmesh.config.keys.group import EVERY_COMMAND, Need
 from gptmesh.config.layout import parse_mesh_shape
 from gptmesh.config.messages import show, suggest
-from gptmesh.config.run_folder import find_run, run_config_path, unpack_run_config
+from gptmesh.config.run_folder import AUTO_PRECISION, find_run, run_config_path, unpack_run_config
 from gptmesh.config.schema import KEYS, Config, check_keys
 from gptmesh.config.syntax import read_json_object
 from gptmesh.errors import InputError, for_caller, option
@@ -35,6 +35,7 @@ class ConfigValues:
     config_dir: str | None = None
     is_run_folder: bool = False
     checkpoint: str | None = None  # Set if MODEL names one checkpoint of a run.
+    auto_precision: bool = False  # `precision` is what "auto" chose for a run.
 
     @property
     def model_path(self) -> str:
@@ -53,6 +54,10 @@ class ConfigValues:
 
     def with_values(self, changes: Mapping[str, Any]) -> "ConfigValues":
         return dataclasses.replace(self, values={**self.values, **changes})
+
+    def with_auto_precision(self) -> "ConfigValues":
+        """With "auto" in place of what it chose."""
+        return self.with_values({"precision": "auto"}) if self.auto_precision else self
 
     def build(self, **defaults: Any) -> Config:
         """The whole config. Given values win over `defaults`, and those over `Config`'s own."""
@@ -146,6 +151,7 @@ def read_config_values(
         path, values = _DICT_NAME, dict(model)
     folder, config_dir = os.path.dirname(path) or ".", None
     values.pop("$schema", None)  # For editors.
+    was_auto = values.get(AUTO_PRECISION) is True
     if "format_version" in values:
         values, config_dir = unpack_run_config(values, path)
     if from_run:
@@ -163,7 +169,10 @@ def read_config_values(
     given = _overlay(kept, changes)
     if not isinstance(model, str) and not given.get("model_path"):
         given["model_path"] = _DICT_MODEL_PATH
-    return ConfigValues(given, frozenset(changes), path, config_dir or folder, from_run, checkpoint)
+    is_auto = was_auto and "precision" not in changes
+    return ConfigValues(
+        given, frozenset(changes), path, config_dir or folder, from_run, checkpoint, is_auto
+    )
 
 
 def parse_overrides(overrides: Sequence[str]) -> dict[str, Any]:

@@ -15,6 +15,7 @@ from gptmesh.version import __version__
 
 FORMAT_VERSION = 1
 _WRITER, _REAL_PATH = "gptmesh_version", "real_path"
+AUTO_PRECISION = "auto_precision"  # True if "auto" chose the stored `precision`.
 _IN_A_RUN = re.compile(
     r"((?P<folder>.*[^/])/+)?"
     r"((?P<config>config\.json)|best/*|(?P<kind>best|checkpoints)/+step-(?P<step>\d{1,18})/*)",
@@ -96,6 +97,8 @@ def best_steps(folder: str) -> list[int]:
 def write_run_config(folder: str, config: Config) -> None:
     stored: dict[str, Any] = {"format_version": FORMAT_VERSION, _WRITER: __version__}
     stored |= config.to_dict()
+    if config.auto_precision:
+        stored[AUTO_PRECISION] = True
     if local := storage.on_disk(config.model_path):
         stored[_REAL_PATH] = os.path.realpath(local)
     # Data sets given by name must still be found when the run resumes from its folder.
@@ -111,7 +114,8 @@ def write_run_config(folder: str, config: Config) -> None:
 
 def unpack_run_config(stored: Mapping[str, Any], path: str) -> tuple[dict[str, Any], str | None]:
     """The keys in a run's `config.json`, and where its dataset configs lie, if elsewhere."""
-    values = {key: value for key, value in stored.items() if key not in (_WRITER, _REAL_PATH)}
+    notes = _WRITER, _REAL_PATH, AUTO_PRECISION
+    values = {key: value for key, value in stored.items() if key not in notes}
     version, config_dir = values.pop("format_version"), values.pop("config_dir", None)
     if type(version) is not int or version < 1:
         raise InputError(f'{path}: "format_version" is {show(version)}. Restore the file.')

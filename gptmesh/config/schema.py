@@ -37,6 +37,8 @@ class Config(RunKeys, MeshKeys, DataKeys, OptimizerKeys, ModelKeys):
     # Not a key: the folder that holds this config's `dataset_configs/`.
     config_dir: str | None = dataclasses.field(default=None, compare=False)
     sources: Sources = dataclasses.field(default=Sources(), compare=False, repr=False)
+    # Not a key: `precision` holds what "auto" chose, which is for training steps alone.
+    auto_precision: bool = dataclasses.field(default=False, compare=False)
 
     def __post_init__(self) -> None:
         values = check_keys({key: getattr(self, key) for key in KEYS}, self.source)
@@ -62,8 +64,11 @@ class Config(RunKeys, MeshKeys, DataKeys, OptimizerKeys, ModelKeys):
         return {key: to_json(getattr(self, key)) for key in KEYS}
 
     def replace(self, **changes: Any) -> "Config":
-        """A validated copy with some keys, or `source`, `config_dir` or `sources`, changed."""
-        others = {x: changes.pop(x, getattr(self, x)) for x in ("source", "config_dir", "sources")}
+        """A validated copy with some keys, or fields that are not keys, changed."""
+        if "precision" in changes:
+            changes.setdefault("auto_precision", False)
+        not_keys = "source", "config_dir", "sources", "auto_precision"
+        others = {x: changes.pop(x, getattr(self, x)) for x in not_keys}
         return type(self)(**check_keys(self.to_dict() | changes, others["source"]), **others)
 
     def dimension_sizes(self) -> dict[str, int]:

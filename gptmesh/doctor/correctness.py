@@ -20,7 +20,8 @@ from gptmesh.doctor.rigs import (
     own_rig,
     plain_rig,
 )
-from gptmesh.mesh.native import kernels_name
+from gptmesh.kernels.library import TENSORFLOW
+from gptmesh.mesh.native import kernels_name, register_kernels
 from gptmesh.mesh.simd import SimdMesh
 from gptmesh.model.initial import InitialWeights
 from gptmesh.optim.optimizer import starting_values
@@ -34,7 +35,9 @@ Results = dict[str, np.ndarray]
 
 # As shares of a result's largest element. TF32, which keeps 10 bits, fails the first.
 TOLERANCES = {"float32": 5e-5, "bfloat16": 4e-2}
-_STEP_TOLERANCE = 1e-4
+_INT16_TOLERANCE, _STEP_TOLERANCE = 1e-3, 1e-4
+# Between them, these have every order of a matmul's operands.
+_INT16_CASES = ("matmul", "attention", "cross-entropy")
 _STEPS, _N_VOCAB = 3, 101
 _MODEL = {
     **{"n_head": 2, "head_dim": 8, "n_embd": 32, "n_ctx": 16, "n_vocab": _N_VOCAB},
@@ -98,6 +101,8 @@ def check_collectives(job: Job) -> Finding:
 
 def check_operations(job: Job) -> Finding:
     problems = [x for precision in TOLERANCES for x in _compare_cases(list(CASES), precision)]
+    if register_kernels() != TENSORFLOW:
+        problems += _compare_cases([name for name in CASES if name in _INT16_CASES], "int16")
     training, config = "training with clipping and AdamW", _small_model({})
     try:
         problems += _compare(
@@ -125,7 +130,7 @@ def _compare_cases(names: list[str], precision: str) -> list[str]:
     """They are one program, which compiles sooner. If it fails, its halves are tried."""
 
     def compute(rig: Rig, is_reference: bool) -> list[dict[str, Results]]:
-        dtype = tf.float32 if is_reference else tf.as_dtype(precision)
+        dtype = tf.float32 if is_reference or precision == "int16" else tf.as_dtype(precision)
 
         def build() -> dict[str, dict[str, tf.Tensor]]:
             return {
@@ -135,7 +140,7 @@ def _compare_cases(names: list[str], precision: str) -> list[str]:
         return rig.evaluate(build)
 
     try:
-        return _compare(compute, TOLERANCES[precision])
+        return _compare(compute, TOLERANCES.get(precision, _INT16_TOLERANCE), precision)
     except FAILURES as error:
         if not (half := len(names) // 2):
             return [f"{names[0]} in {precision} does not run ({cause_of(error)})"]
@@ -143,10 +148,12 @@ def _compare_cases(names: list[str], precision: str) -> list[str]:
 
 
 def _compare(
-    compute: Callable[[Rig, bool], list[dict[str, Results]]], tolerance: float
+    compute: Callable[[Rig, bool], list[dict[str, Results]]],
+    tolerance: float,
+    precision: str = "float32",
 ) -> list[str]:
     """`compute(rig, is_reference)` gives each device's results, by what they are results of."""
-    with own_rig() as rig:
+    with own_rig(precision) as rig:
         by_device = compute(rig, False)
     with plain_rig() as rig:
         [expected] = compute(rig, True)

@@ -150,9 +150,10 @@ def plain_rig() -> Iterator[Rig]:
         yield _TensorFlowRig(mesh, ONE_PROCESS, session)
 
 
-def own_rig() -> contextlib.AbstractContextManager[Rig]:
+def own_rig(precision: str = "float32") -> contextlib.AbstractContextManager[Rig]:
     """Each of this process's devices, doing the same work."""
-    return open_rig(Config.from_dict({"mesh_shape": f"all:{len(own_devices())}"}))
+    keys = {"mesh_shape": f"all:{len(own_devices())}", "precision": precision}
+    return open_rig(Config.from_dict(keys))
 
 
 def own_devices() -> list[str]:

@@ -14,6 +14,9 @@ from gptmesh.estimator.on_xla import call_generate, call_step, call_train_step
 from gptmesh.estimator.restore import Binder, model_binder
 from gptmesh.estimator.spec import EstimatorSpec, ModeKeys, make_spec
 from gptmesh.eval.streaming import streaming_metrics
+from gptmesh.mesh.native import register_kernels
+from gptmesh.mesh.precision import for_training
+from gptmesh.runs.checkpoints import Checkpoints
 from gptmesh.runtime import tf
 from gptmesh.sampling.loop import generate
 from gptmesh.sampling.options import OPTION_TYPES, SampledIds, SamplingOptions
@@ -80,7 +83,8 @@ def _run(binder: Binder, step: Callable[..., Any], *inputs: Any) -> Any:
 def _training(rows: Rows, params: Mapping[str, Any]) -> EstimatorSpec:
     if params.get("frozen"):
         raise InputError('a model with "frozen" in its params cannot train. Leave that out.')
-    config: Config = params["config"]
+    config = _with_precision(params["config"], Job.of(params))
+    params = {**params, "config": config}
     binder = model_binder(params, training=True, reference=True)
     store, hooks = binder.store, binder.hooks
     global_step = tf.compat.v1.train.get_or_create_global_step()
@@ -93,3 +97,13 @@ def _training(rows: Rows, params: Mapping[str, Any]) -> EstimatorSpec:
     TrainState.create(config, metrics, store, Job.of(params))
     hooks += [AgreementHook(), ReplicaHook(), SaverHook(store, params)]
     return make_spec(ModeKeys.TRAIN, loss=metrics["loss"], train_op=train_op, training_hooks=hooks)
+
+
+def _with_precision(config: Config, job: Job) -> Config:
+    def recorded() -> str | None:
+        last = Checkpoints(config.model_path).newest()
+        return last.config.precision if last and last.step else None
+
+    register_kernels(config.precision)  # If TensorFlow refuses them, int16 cannot run.
+    is_auto = config.precision == "auto"
+    return for_training(config, job, job.from_chief("the record", recorded) if is_auto else None)

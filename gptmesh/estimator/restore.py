@@ -10,6 +10,7 @@ from gptmesh.config import Config
 from gptmesh.errors import InputError
 from gptmesh.estimator.hooks.state import TrainState
 from gptmesh.mesh.placement import PlacementMesh
+from gptmesh.mesh.precision import for_inference
 from gptmesh.mesh.session import default_store, make_mesh
 from gptmesh.mesh.simd import SimdMesh
 from gptmesh.mesh.tracing import XlaFunction, tracing
@@ -52,6 +53,7 @@ def model_binder(
     job, store, rules = Job.of(params), default_store(), config.layout_rules
     hooks: list[Any] = [RestoreHook(store, params, training)]
     if not training:
+        config = for_inference(config)
         # Sequences then come in any length. No weight has these dimensions, so none moves.
         rules = {dim: rules[dim] for dim in rules.keys() - {"sequence", "memory_length"}}
     mesh, frozen = make_mesh(config, rules, job), params.get("frozen", False)

@@ -79,7 +79,7 @@ class XlaDevice:
     def _copies_of(self, model: BoundModel) -> dict[str, Buffer]:
         """Matrices that are held in float32 are cast to `precision` once, if there is room."""
         assert isinstance(self._store, ResidentStore)
-        variables, dtype = self._store.variables, tf.as_dtype(model.config.precision)
+        variables, dtype = self._store.variables, tf.as_dtype(model.config.activation_dtype)
         tables = dict(model.decoder.output_table.find(Weight))
         wide = [
             name

@@ -12,6 +12,7 @@ from gptmesh.config.run_folder import find_run
 from gptmesh.errors import InputError, RunError
 from gptmesh.evaluator.validation import Validation
 from gptmesh.language_model import LanguageModel
+from gptmesh.mesh.precision import for_inference
 from gptmesh.plan.mesh_choice import check_machine
 from gptmesh.runs.best import BestKeeper
 from gptmesh.runs.checkpoint import Checkpoint, DamagedCheckpoint, Snapshot
@@ -122,7 +123,9 @@ class _Evaluator:
         self._config, self._journal = config, journal
         trainer = load_config(config.model_path)
         has_own_type = config.weight_dtype != trainer.weight_dtype
-        self.model = LanguageModel(config, tokenizer, None, ONE_PROCESS, frozen=has_own_type)
+        self.model = LanguageModel(
+            for_inference(config), tokenizer, None, ONE_PROCESS, frozen=has_own_type
+        )
         self._validation = Validation.of_run(self.model)
         self._validation.check_best_metric()
         self._best = BestKeeper(config, tokenizer, ONE_PROCESS)

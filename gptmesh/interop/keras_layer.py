@@ -5,6 +5,7 @@ from typing import Any
 
 from gptmesh.config import ADAPTER_KEYS, SHAPE_KEYS, Config
 from gptmesh.errors import InputError
+from gptmesh.mesh.precision import without_int16
 from gptmesh.mesh.random import make_key
 from gptmesh.mesh.xla import without_xla
 from gptmesh.model.initial import InitialWeights
@@ -31,7 +32,8 @@ class GPTLayer(keras.layers.Layer):  # type: ignore[name-defined]
         self, config: Config | Mapping[str, Any], weights: Weights | None = None, **options: Any
     ) -> None:
         super().__init__(**options)
-        self.config = config if isinstance(config, Config) else Config.from_dict(config)
+        config = config if isinstance(config, Config) else Config.from_dict(config)
+        self.config = without_int16(config)
         if self.config.n_vocab is None:
             raise InputError(f'{self.config.source}: a Keras layer needs "n_vocab". Set it.')
         source, specs = InitialWeights(self.config, weights), weight_specs(self.config)

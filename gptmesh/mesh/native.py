@@ -8,7 +8,7 @@ from gptmesh.kernels import library
 
 
 def kernels_name(precision: str | None = None) -> str:
-    """The native kernels are for processors, in float32 and bfloat16."""
+    """The native kernels are for processors, in any precision but float16."""
     if on_xla() or precision == "float16":
         return library.TENSORFLOW
     return library.chosen()

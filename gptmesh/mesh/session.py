@@ -63,7 +63,10 @@ def load_kernels(config: Config, n_devices: int = 1) -> Kernels | None:
         return None
     threads = machine.threads_per_device(n_devices)
     return Kernels(
-        kernels_name(config.precision), threads, machine.has_instructions_for("bfloat16")
+        kernels_name(config.precision),
+        threads,
+        machine.has_instructions_for("bfloat16"),
+        int16=config.precision == "int16",
     )
 
 

@@ -94,7 +94,7 @@ class Slices:
         self.embd = self.size("embd", config.n_embd)
         assert config.n_vocab is not None
         self.vocab = self.size("vocab", config.n_vocab)
-        self.itemsize = FLOAT if config.precision == "float32" else 2
+        self.itemsize = FLOAT if config.activation_dtype == "float32" else 2
         # The bytes of the residual stream, and of a branch's input or output.
         self.stream = self.tokens * self.embd * FLOAT
         self.branch = self.tokens * self.embd * self.itemsize

@@ -8,14 +8,16 @@ from gptmesh.cluster.gpus import gpu_memory
 from gptmesh.cluster.pjrt_client import GPU_MEMORY_SHARE
 from gptmesh.config import Config
 from gptmesh.config.layout import MAX_DEVICES
-from gptmesh.errors import InputError
+from gptmesh.errors import InputError, setting
 from gptmesh.kernels.library import TENSORFLOW, chosen
+from gptmesh.mesh.precision import fastest_on_processor
 from gptmesh.plan import accelerators
 
 MIB, GIB = 2**20, 2**30
 _CORE_FLOPS = 60e9
 _CORE_MEMORY_BANDWIDTH = 10e9
 _CORE_SEND_RATE = 1e9
+_INT16_SPEEDUP = 1.3
 # The runtime's size and the fragmentation factor, `slack`, are fitted to measured peak memory: see
 # benchmarks/planning.py. Without native kernels, the runtime includes XLA's compiler, and threads
 # that share an operation wait for one another at its end.
@@ -59,11 +61,26 @@ class Hardware:
         return self.memory * (GPU_MEMORY_SHARE if self.is_gpu else 1)
 
     def sustained(self, precision: str) -> float:
-        return self.flops * (1 if precision == "float32" else self.half_precision_speedup)
+        half = self.half_precision_speedup
+        speedups = {"bfloat16": half, "float16": half, "int16": _INT16_SPEEDUP}
+        return self.flops * speedups.get(precision, 1)
 
     def peak(self, precision: str) -> float:
         published = self.peak_flops if precision == "float32" else self.peak_half_flops
         return published or self.sustained(precision)
+
+
+def with_precision_for(hardware: Hardware, config: Config) -> Config:
+    """Settles `auto`, for which a processor is taken to be like this one."""
+    if config.precision == "auto":
+        fastest = fastest_on_processor(chosen()) if hardware.is_cpu else "bfloat16"
+        return config.replace(precision=fastest)
+    if config.precision == "int16" and not hardware.is_cpu:
+        raise InputError(
+            f'{config.source}: "precision" int16 is for processors, and this plan is for '
+            f"--hardware {hardware.name}. Add {setting('precision', 'auto')}."
+        )
+    return config
 
 
 def this_machine() -> Hardware:

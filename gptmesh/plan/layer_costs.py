@@ -234,7 +234,7 @@ def _softmax(layer: SoftmaxMixer, on: Slices) -> Cost:
     # Where a split slice lies is known only at run time, so no masked block is skipped.
     is_whole = sequence * key_shards == 1
     seen = min(keys, _keys_seen(layer, on.n_ctx) + block / 2) if is_whole else keys
-    rule = on.config.precision, layer.width, layer.causal, layer.window
+    rule = on.config.activation_dtype, layer.width, layer.causal, layer.window
     if is_fused := on.tiling.cudnn and suits_cudnn(*rule):
         seen = _keys_seen(layer, on.n_ctx) / _CUDNN_SPEED
     matmul = Work(flops=2 * q * seen)

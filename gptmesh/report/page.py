@@ -35,7 +35,10 @@ _EVAL_TITLES = {
     "lambada_acc": "LAMBADA accuracy",
 }
 _NORMS = ("grad_norm", "weight_norm")
-_NOT_SETTINGS = ("format_version", "gptmesh_version", "real_path", "model_path", "config_dir")
+_NOT_SETTINGS = (
+    *("format_version", "gptmesh_version", "real_path", "model_path", "config_dir"),
+    "auto_precision",
+)
 _MOST_EARLIER_SAMPLES = 20
 _ABSENT = "–"
 

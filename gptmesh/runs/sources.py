@@ -154,11 +154,11 @@ def open_model(
 
 def run_config(model: str, overrides: Sequence[str]) -> Config:
     """The config of an existing run, under what MODEL and the overrides say."""
-    given = read_config_values(model, overrides)
+    given = read_config_values(model, overrides).with_auto_precision()
     folder = given.model_path
     if not is_run_folder(folder):
         raise InputError(f'{folder}: holds no run. Train {model} first, or correct "model_path".')
-    stored = read_config_values(folder)
+    stored = read_config_values(folder).with_auto_precision()
     return resolve(dataclasses.replace(given, config_dir=stored.config_dir), stored.values, "load")
 
 

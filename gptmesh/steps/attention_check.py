@@ -50,11 +50,11 @@ def shapes_for_cudnn(configs: Iterable[Config]) -> list[Shape]:
             width=mixer.width,
             causal=mixer.causal,
             window=mixer.window,
-            precision=config.precision,
+            precision=config.activation_dtype,
         )
         for config in configs
         for _, mixer in decoder_of(config).find(SoftmaxMixer)
-        if suits_cudnn(config.precision, mixer.width, mixer.causal, mixer.window)
+        if suits_cudnn(config.activation_dtype, mixer.width, mixer.causal, mixer.window)
     ]
     return list(dict.fromkeys(found))
 

@@ -67,7 +67,7 @@ class BoundModel:
             for name in self.decoder.weight_specs
         }
         recomputes = self.config.recompute_grad or self.fetch is not None
-        return Scope(weights, self.config.precision, self.fetch, recomputes)
+        return Scope(weights, self.config.activation_dtype, self.fetch, recomputes)
 
     def without_adapters(self) -> "BoundModel":
         """The base model, on the very same weights."""

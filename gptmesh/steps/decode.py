@@ -27,7 +27,7 @@ def state_types(model: BoundModel) -> list[tf.TensorSpec]:
     def of(spec: StateSpec) -> tf.TensorSpec:
         own = model.mesh.slice_shape(mtf.Shape(spec.dims))
         shape = [None if dim == CACHED else n for dim, n in zip(spec.dims, own, strict=True)]
-        return tf.TensorSpec([None, *shape], spec.dtype or model.config.precision)
+        return tf.TensorSpec([None, *shape], spec.dtype or model.config.activation_dtype)
 
     return list(map(of, _specs(model)))
 

@@ -58,7 +58,7 @@ class Stacks:
         if names[0] in model.held_stacks:
             return model.held_stacks[names[0]]()
         is_cast = model.decoder.weight_specs[names[0]].is_only_multiplied
-        dtype = model.config.precision if is_cast else tf.float32
+        dtype = model.config.activation_dtype if is_cast else tf.float32
         stack = tf.stack([tf.cast(model.slices[name][0], dtype) for name in names])
         return Stack([stack], stack.shape, to_float32)
 

@@ -107,6 +107,10 @@ def _announce(run: Run) -> None:
         'Model: %s parameters%s. Mesh: "%s", layout "%s"%s.',
         *(f"{total:,}", trained, config.mesh_shape, config.layout or "", spread),
     )
+    if config.auto_precision:
+        is_kept = run.resumed_config and run.resumed_config.precision == config.precision
+        why = "keeps from the checkpoint" if is_kept else "chose for this machine"
+        logger.info('Precision: %s, which "auto" %s.', config.precision, why)
     if config.rounds_weights and not config.lora_rank:
         logger.info(
             'All weights are trained, so "weight_dtype" applies only once this run is loaded.'

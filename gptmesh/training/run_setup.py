@@ -21,6 +21,8 @@ from gptmesh.data import Corpus
 from gptmesh.data.datasets import absolute_entry, reads_bare_token_files
 from gptmesh.data.readers.containers import Source
 from gptmesh.errors import InputError, option
+from gptmesh.mesh.native import runs_natively
+from gptmesh.mesh.precision import for_training
 from gptmesh.objectives import needs_second_model, objective_of, placed_beside
 from gptmesh.plan.mesh_choice import Auto, check_machine, fit_for_training
 from gptmesh.plan.search import PLANNED_KEYS
@@ -75,7 +77,7 @@ def set_up(
     auto: Auto | None = None,
     eval_data: Sequence[Source] = (),
 ) -> Run:
-    folder = given.model_path
+    folder, given = given.model_path, given.with_auto_precision()
     earlier = load_config(folder) if is_run_folder(folder) and not given.is_run_folder else None
     source: StoredModel | None
     checkpoint = Checkpoints(folder).to_resume_from(job)
@@ -104,6 +106,7 @@ def set_up(
     files = {"their numbers of data and validation files": [len(data), len(eval_data)]}
     job.require_same("the config", described(asked) | files)
     require_same_weights(source, job)
+    asked = _with_precision(asked, given, job, resumed)
 
     opened = open_run_data(job, asked, source, data, eval_data, resumed)
     config, corpus, tokenizer, grown, note = opened
@@ -159,6 +162,16 @@ def _asked_config(given: ConfigValues, source: StoredModel | None, resumes: bool
         keys = [key for key in SHAPE_KEYS if key != "n_vocab"]  # New tokens may raise it.
         require_same_shape(config, stored, config.init_from or config.model_path, keys=keys)
     return _with_absolute_paths(config, stored if resumes else None)
+
+
+def _with_precision(
+    config: Config, given: ConfigValues, job: Job, resumed: Checkpoint | None
+) -> Config:
+    """A run folder's int16 gives way to `auto` where it cannot run. The user's own is refused."""
+    is_stored = config.precision == "int16" and "precision" not in given.chosen
+    if is_stored and not runs_natively(config):
+        config = config.replace(precision="auto")
+    return for_training(config, job, resumed.config.precision if resumed else None)
 
 
 def _require_sources_to_last(folder: str, *sources: str | None) -> None:
@@ -276,7 +289,8 @@ def report_changes(config: Config, before: Config, has_other_data: bool) -> None
 
 def refuse_idle_changes(config: Config, before: Config, has_other_data: bool, ending: str) -> None:
     """For a run that takes no more steps. `ending` says why not, and how to go on."""
-    changed = [key for key in _changed_keys(config, before) if key not in _MAY_CHANGE]
+    may_change = {*_MAY_CHANGE, "precision"} if config.auto_precision else _MAY_CHANGE
+    changed = [key for key in _changed_keys(config, before) if key not in may_change]
     wanted = [f'the new "{key}"' for key in changed if key in _DECIDE_THE_WEIGHTS]
     if not wanted and (has_other_data or _data_order(config) != _data_order(before)):
         wanted = ["the new data"]

@@ -27,8 +27,10 @@ class MeshKeys(KeyGroup):
     layout: str | None = key(
         None, 'Dimensions and their axes, such as `"batch:x,heads:y"`.', needs=OWN_LAYOUT
     )
-    precision: Literal["float32", "bfloat16", "float16"] = key(
-        "float32", "Type of the activations. Weights that are trained stay float32."
+    precision: Literal["float32", "bfloat16", "float16", "int16", "auto"] = key(
+        "float32",
+        "Type of the activations. `int16` rounds only the operands of matmuls, and `auto` is the "
+        "fastest for training on this machine. Weights that are trained stay float32.",
     )
     tf32: bool = key(
         False,
@@ -44,6 +46,10 @@ class MeshKeys(KeyGroup):
     compare_replicas_every: Size = key(100, "Steps between comparisons of replicas' weights.")
     iterations: Size = key(100, "No effect: each step is one call.")
     num_cores: Size | None = key(None, "No effect: `mesh_shape` gives the number of devices.")
+
+    @property
+    def activation_dtype(self) -> str:
+        return self.precision if self.precision in ("bfloat16", "float16") else "float32"
 
     @functools.cached_property
     def mesh_axes(self) -> dict[str, int]:
