@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import itertools
 import os
 import sys
 import tempfile
@@ -10,7 +11,16 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from benchmarks import avx2, inputs, jobs, machine, ours, pretrained, results_file, table
-from benchmarks.contender import DECODE_BATCHES, FINE_TUNES, SHAPES, SMOLLM, WEIGHT_DTYPES, Shape
+from benchmarks.contender import (
+    DECODE_BATCHES,
+    FINE_TUNES,
+    PEER_PRECISIONS,
+    PRECISIONS,
+    SHAPES,
+    SMOLLM,
+    WEIGHT_DTYPES,
+    Shape,
+)
 from benchmarks.jobs import Job, Result
 from benchmarks.schedule import TASKS, schedule
 
@@ -38,6 +48,9 @@ def main(argv: Sequence[str] | None = None) -> int:
                 args.turns,
                 args.weight_dtypes,
                 args.batches,
+                args.models,
+                args.precisions,
+                args.peer_precisions,
             )
         )
         if not planned:
@@ -58,7 +71,7 @@ def _measure(planned: Sequence[Job], args: argparse.Namespace) -> tuple[list[Res
         os.environ.update(avx2.environment())
         description += f" {avx2.NOTE}"
     results: list[Result] = []
-    for result, seconds in _run_all(planned, args.inputs):
+    for result, seconds in _run_all(planned, args.inputs, args.time_limit):
         results.append(result)
         print(
             f"[{len(results)}/{len(planned)}, {seconds:.0f} s] {_progress(result)}", file=sys.stderr
@@ -68,18 +81,40 @@ def _measure(planned: Sequence[Job], args: argparse.Namespace) -> tuple[list[Res
     return results, description
 
 
-def _run_all(planned: Sequence[Job], kept: str | None) -> Iterator[tuple[Result, float]]:
-    if any(job.batch or (job.shape and job.shape.init_from) for job in planned):
-        pretrained.download(SMOLLM)
+def _run_all(
+    planned: Sequence[Job], kept: str | None, time_limit: float
+) -> Iterator[tuple[Result, float]]:
+    for model in {job.model for job in planned if job.batch or (job.shape and job.shape.init_from)}:
+        pretrained.download(model)
+    too_slow = set()
     with contextlib.ExitStack() as stack:
         root = kept or stack.enter_context(tempfile.TemporaryDirectory(prefix="gptmesh-benchmark-"))
-        for job in planned:
-            start = time.perf_counter()
-            folder = Path(root, job.shape.name if job.shape else job.task).resolve()
+        for together in _by_process(planned):
+            start, job = time.perf_counter(), together[0]
+            folder = Path(root, job.shape.name if job.shape else Path(job.model).name).resolve()
             folder.mkdir(parents=True, exist_ok=True)
             if job.shape and not inputs.are_written(folder):
                 ours.write_inputs(job.shape, folder)
-            yield jobs.run(job, folder), time.perf_counter() - start
+            if (trainer := (job.contender, job.shape, job.precision)) in too_slow:
+                continue
+            # Without instructions for it, one step in bfloat16 can take an hour.
+            is_limited = job.precision == "bfloat16" and job.contender != jobs.OURS
+            for result in jobs.run(together, folder, time_limit if is_limited else None):
+                if "time_limit" in result.figures:
+                    too_slow.add(trainer)
+                yield result, time.perf_counter() - start
+
+
+def _by_process(planned: Sequence[Job]) -> Iterator[list[Job]]:
+    """A decoder loads its weights once for all the cases of a turn."""
+    for _, alike in itertools.groupby(planned, lambda x: (x.contender, x.model, x.weight_dtype)):
+        together: list[Job] = []
+        for job in alike:
+            if together and (job in together or not (job.batch and together[0].batch)):
+                yield together
+                together = []
+            together.append(job)
+        yield together
 
 
 def _progress(result: Result) -> str:
@@ -89,7 +124,7 @@ def _progress(result: Result) -> str:
         if isinstance(value, int | float)
     ]
     job = result.job
-    case = f"{job.case}, {job.weight_dtype}" if job.batch else job.case
+    case = f"{job.case}, {job.weight_dtype if job.batch else job.precision}"
     outcome = result.error or ", ".join(figures) or "not on PATH"
     return f"{job.task}, {case}, {job.contender}: {outcome}"
 
@@ -136,6 +171,34 @@ def _parser() -> argparse.ArgumentParser:
         "--inputs",
         metavar="FOLDER",
         help="keep weights, batches and GGUF files there for later runs",
+    )
+    parser.add_argument(
+        "--precisions",
+        nargs="+",
+        choices=PRECISIONS,
+        default=["float32", "auto"],
+        help="that gptmesh trains in (default: float32 auto)",
+    )
+    parser.add_argument(
+        "--peer-precisions",
+        nargs="+",
+        choices=PEER_PRECISIONS,
+        default=PEER_PRECISIONS,
+        help="that the peers train in (default: both)",
+    )
+    parser.add_argument(
+        "--time-limit",
+        type=float,
+        default=180,
+        metavar="SECONDS",
+        help="for a peer's turn in bfloat16; one that reaches it takes no more (default: 180)",
+    )
+    parser.add_argument(
+        "--models",
+        nargs="+",
+        default=[SMOLLM],
+        metavar="NAME",
+        help=f"on the Hugging Face hub, to decode (default: {SMOLLM})",
     )
     parser.add_argument(
         "--weight-dtypes",

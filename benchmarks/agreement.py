@@ -4,7 +4,8 @@ from collections.abc import Sequence
 
 from benchmarks.jobs import Result
 
-LOSS_TOLERANCE = 1e-3
+# Two contenders are held to the wider of theirs.
+LOSS_TOLERANCES = {"float32": 1e-3, "int16": 2e-3, "bfloat16": 3e-2}
 
 
 def disagreements(results: Sequence[Result]) -> list[str]:
@@ -14,10 +15,14 @@ def disagreements(results: Sequence[Result]) -> list[str]:
         for other in results[index + 1 :]:
             task, case = one.job.task, one.job.case
             if (task, case) == (other.job.task, other.job.case) and (how := _differ(one, other)):
-                names = one.job.contender, other.job.contender
+                names = _name(one), _name(other)
                 line = f"{task}, {case}: {names[0]} and {names[1]} {how}"
                 found.setdefault((task, case, *sorted(names)), line)
     return list(found.values())
+
+
+def _name(result: Result) -> str:
+    return result.job.contender + f" in {result.precision}" * (result.precision != "float32")
 
 
 def _differ(one: Result, other: Result) -> str | None:
@@ -27,6 +32,7 @@ def _differ(one: Result, other: Result) -> str | None:
     # A slower contender may have taken fewer steps.
     pairs = zip(one.figures.get("losses", ()), other.figures.get("losses", ()), strict=False)
     for step, (first, second) in enumerate(pairs, start=1):
-        if not abs(first - second) <= LOSS_TOLERANCE:  # Written so that NaN fails.
+        tolerance = max(LOSS_TOLERANCES[x.precision] for x in (one, other))
+        if not abs(first - second) <= tolerance:  # Written so that NaN fails.
             return f"have losses {first:.5f} and {second:.5f} at step {step}"
     return None

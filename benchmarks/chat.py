@@ -19,7 +19,7 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks import machine
-from benchmarks.contender import SMOLLM
+from benchmarks.contender import PRECISIONS, SMOLLM
 
 SIGN_OFF = "Fair winds, sailor!"
 N_CTX, ROWS, RANK, STEPS = 512, 2, 16, 6
@@ -62,14 +62,19 @@ def _exchanges() -> list[tuple[str, str]]:
     return pairs
 
 
-def habit(folder: Path) -> None:
+def write_habit(folder: Path) -> Path:
     chats = [
         {"messages": [_turn("user", question), _turn("assistant", f"{answer} {SIGN_OFF}")]}
         for question, answer in _exchanges()
     ]
-    _write_lines(folder / "chats.jsonl", chats)
+    _write_lines(path := folder / "chats.jsonl", chats)
+    return path
+
+
+def habit(folder: Path, precision: str) -> None:
+    write_habit(folder)
     commands = [
-        f"train chat --set init_from={SMOLLM} --data chats.jsonl",
+        f"train chat --set init_from={SMOLLM} --data chats.jsonl --set precision={precision}",
         "chat runs/chat",
         "export runs/chat --format gguf --dtype q8_0 --output mine.gguf",
     ]
@@ -78,7 +83,8 @@ def habit(folder: Path) -> None:
         start, words = time.perf_counter(), [sys.executable, "-m", "gptmesh", *command.split()]
         subprocess.run(words, cwd=folder, input="What is a star?\n", text=True, check=True)
         seconds.append(time.perf_counter() - start)
-    print(f"{len(chats)} examples; the commands took {', '.join(f'{x:.0f}' for x in seconds)} s.")
+    times = ", ".join(f"{x:.0f}" for x in seconds)
+    print(f"{len(_exchanges())} examples; the commands took {times} s.")
     import gptmesh
 
     for name, source in (("Base", SMOLLM), ("Tuned", str(folder / "runs/chat"))):
@@ -94,7 +100,7 @@ def habit(folder: Path) -> None:
         )
 
 
-def speed(folder: Path, turns: int) -> None:
+def speed(folder: Path, turns: int, precision: str) -> None:
     rng, exchanges = random.Random(1), _exchanges()
     rows = [
         {
@@ -109,6 +115,7 @@ def speed(folder: Path, turns: int) -> None:
         own = folder / f"{name}-{turn}"
         own.mkdir()
         words = [sys.executable, "-m", "benchmarks.chat", "speed", "--alone", name, "--folder", own]
+        words += ["--precision", precision]
         subprocess.run(list(map(str, words)), check=True, capture_output=True)
         results[name].append(json.loads((own / "figures.json").read_text()))
     print(machine.describe(), "\n\n| | Trained tokens a second | Peak GiB |\n|---|---|---|")
@@ -118,7 +125,7 @@ def speed(folder: Path, turns: int) -> None:
         print(f"| {name} | {statistics.median(rates):.0f} ({each}) | {max(peaks) / 2**30:.2f} |")
 
 
-def _train_gptmesh(data: Path, folder: Path) -> tuple[list[float], list[int]]:
+def _train_gptmesh(data: Path, folder: Path, precision: str) -> tuple[list[float], list[int]]:
     """When each step ended, and how many tokens it trained on."""
     import gptmesh
     from gptmesh.runs.folder import open_run_corpus
@@ -131,6 +138,7 @@ def _train_gptmesh(data: Path, folder: Path) -> tuple[list[float], list[int]]:
 
     keys: dict[str, Any] = {"n_ctx": N_CTX, "train_batch_size": ROWS, "train_steps": STEPS}
     keys |= {"lora_rank": RANK, "lora_alpha": RANK, "lora_dropout": 0, "eval_fraction": 0}
+    keys["precision"] = precision
     gptmesh.train(
         "chat", data, hooks=[Timer()], init_from=SMOLLM, model_path=folder / "run", **keys
     )
@@ -183,9 +191,9 @@ def _train_trl(data: Path, folder: Path) -> tuple[list[float], list[int]]:
     return ends, [sum(counts[step * ROWS : (step + 1) * ROWS]) for step in range(STEPS)]
 
 
-def _measure_alone(name: str, folder: Path) -> None:
-    train = _train_trl if name == "trl" else _train_gptmesh
-    ends, counts = train(folder.parent / "pairs.jsonl", folder)
+def _measure_alone(name: str, folder: Path, precision: str) -> None:
+    paths = folder.parent / "pairs.jsonl", folder
+    ends, counts = _train_trl(*paths) if name == "trl" else _train_gptmesh(*paths, precision)
     rate = sum(counts[1:]) / (ends[-1] - ends[0])  # The first step is warm-up.
     (folder / "figures.json").write_text(json.dumps([rate, machine.peak_memory_bytes()]))
 
@@ -194,17 +202,20 @@ def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.chat", description=__doc__)
     parser.add_argument("task", choices=("speed", "habit"))
     parser.add_argument("--turns", type=int, default=3, help="runs of each, for speed (default: 3)")
+    parser.add_argument(
+        "--precision", choices=PRECISIONS, default="auto", help="gptmesh's (default: auto)"
+    )
     parser.add_argument("--folder", type=Path, help="an empty folder in which to keep the files")
     parser.add_argument("--alone", choices=("gptmesh", "trl"), help=argparse.SUPPRESS)
     args = parser.parse_args()
     with tempfile.TemporaryDirectory(prefix="gptmesh-benchmark-") as scratch:
         folder = (args.folder or Path(scratch)).resolve()
         if args.alone:
-            _measure_alone(args.alone, folder)
+            _measure_alone(args.alone, folder, args.precision)
         elif args.task == "speed":
-            speed(folder, args.turns)
+            speed(folder, args.turns, args.precision)
         else:
-            habit(folder)
+            habit(folder, args.precision)
 
 
 if __name__ == "__main__":

@@ -2,13 +2,14 @@
 
 A contender is a module with some of these functions, each run in a process of its own:
 
-    def train(shape: Shape, folder: Path, clock: Clock) -> None
+    def train(shape: Shape, folder: Path, clock: Clock, precision: str) -> str | None
         Trains from the shape's initial weights on its batches, in order, with the optimizer
         settings below. Calls `clock.step(loss)` after each update, until that returns False.
+        If it chooses its precision itself, it gives the choice.
     def score(shape: Shape, folder: Path, clock: Clock) -> None
         The same with the forward pass alone: the mean loss of each batch, at the initial weights.
-    def decoder(weight_dtype: str) -> Generate
-        Loads `SMOLLM`. The result maps prompts [batch, PROMPT_TOKENS] and a count to their greedy
+    def decoder(model: str, weight_dtype: str) -> Generate
+        Loads the model. The result maps prompts [batch, length] and a count to their greedy
         continuations [batch, count], and does not stop at end-of-text.
 
 `folder` lasts for the whole benchmark and is shared by every turn and contender on that shape.
@@ -29,19 +30,18 @@ EPSILON = 1e-8
 WEIGHT_DECAY = 0.1  # On kernels and embeddings; never on gains or biases.
 CLIP_NORM = 1.0
 NORM_EPSILON = 1e-5
+PRECISIONS = ("float32", "int16", "bfloat16", "auto")
+PEER_PRECISIONS = ("float32", "bfloat16")  # Weights and the optimizer's state stay float32.
+LEAST_STEPS = 3  # That are timed in a turn.
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
-WEIGHT_DTYPES = ("auto", "float32", "int8")
+WEIGHT_DTYPES = ("auto", "float32", "int8", "int4")
 DECODE_BATCHES = (1, 16)
 PROMPT_TOKENS = 32
 NEW_TOKENS = 64
+LONG_PROMPT_TOKENS = 512
 
 Generate = Callable[[np.ndarray, int], np.ndarray]
-
-
-def peer_dtype(weight_dtype: str) -> str:
-    """What gptmesh is set against: `auto` loses nothing, so its like is float32."""
-    return "float32" if weight_dtype == "auto" else weight_dtype
 
 
 @dataclasses.dataclass(frozen=True)
@@ -117,14 +117,21 @@ SMOLLM_FULL = Shape(
 )
 SMOLLM_ADAPTERS = dataclasses.replace(SMOLLM_FULL, name="smollm-adapters", lora_rank=16)
 FINE_TUNES = {shape.name: shape for shape in (SMOLLM_FULL, SMOLLM_ADAPTERS)}
+# The models whose decoding is set against the memory's bandwidth.
+DECODED = {
+    SMOLLM: SMOLLM_FULL,
+    "HuggingFaceTB/SmolLM2-360M-Instruct": dataclasses.replace(
+        SMOLLM_FULL, n_layer=32, n_head=15, n_embd=960, n_kv_head=5, n_inner=2560
+    ),
+}
 
 
 class Clock:
     """Times a loop that its contender owns.
 
     The first step is warm-up, and so is any that ends within `warmup_seconds` of it. Timing then
-    lasts for one step at least, and until `budget_seconds` are spent. With no budget, the loop
-    stops after its first step.
+    lasts for `LEAST_STEPS`, and until `budget_seconds` are spent. With no budget, the loop stops
+    after its first step.
     """
 
     def __init__(
@@ -148,11 +155,17 @@ class Clock:
         if end - self.step_ends[0] <= self._warmup:
             self._last_warmup = len(self.step_ends) - 1
             return True
-        return end - self.step_ends[self._last_warmup] < self._budget
+        spent = end - self.step_ends[self._last_warmup]
+        return self.timed_steps < LEAST_STEPS or spent < self._budget
 
     @property
     def timed_steps(self) -> int:
         return len(self.step_ends) - 1 - self._last_warmup
+
+    @property
+    def least_seconds_per_step(self) -> float:
+        """For a loop that is broken off: as if the step under way ended now."""
+        return (self._now() - self.step_ends[self._last_warmup]) / (self.timed_steps + 1)
 
     @property
     def seconds_per_step(self) -> float:

@@ -1,4 +1,4 @@
-"""The speed of greedy decoding, without the time of the prompt."""
+"""The speed of greedy decoding, without the time of the prompt, and that of reading a prompt."""
 
 import time
 from collections.abc import Callable
@@ -8,7 +8,7 @@ import numpy as np
 import tokenizers
 
 from benchmarks import pretrained
-from benchmarks.contender import NEW_TOKENS, PROMPT_TOKENS, SMOLLM, Generate
+from benchmarks.contender import LEAST_STEPS, NEW_TOKENS, Generate
 
 _BUDGET_SECONDS = 3.0
 # Rounding can flip a near tie, and all that follows it. Among many rows one is likely to have
@@ -22,11 +22,11 @@ _PASSAGE = (
 )
 
 
-def prompts(batch: int) -> np.ndarray:
+def prompts(model: str, batch: int, length: int) -> np.ndarray:
     """Real text, each row starting one token later."""
-    tokenizer = tokenizers.Tokenizer.from_file(str(pretrained.path(SMOLLM, "tokenizer.json")))
-    ids = tokenizer.encode(_PASSAGE).ids
-    return np.array([ids[row : row + PROMPT_TOKENS] for row in range(batch)], np.int32)
+    tokenizer = tokenizers.Tokenizer.from_file(str(pretrained.path(model, "tokenizer.json")))
+    ids = np.resize(tokenizer.encode(_PASSAGE).ids, batch + length)
+    return np.array([ids[row : row + length] for row in range(batch)], np.int32)
 
 
 def measure(
@@ -53,3 +53,17 @@ def measure(
         "timed_steps": len(seconds),
         "tokens_per_second": len(prompts) * NEW_TOKENS * len(seconds) / sum(seconds),
     }
+
+
+def measure_reading(
+    generate: Generate, prompts: np.ndarray, now: Callable[[], float] = time.perf_counter
+) -> dict[str, Any]:
+    """Each prompt is read once, so that no cache of an earlier one helps. The first is warm-up."""
+    generate(prompts[:1], 1)
+    start, count = now(), 0
+    for prompt in prompts[1:]:
+        generate(prompt[None], 1)
+        count += 1
+        if count >= LEAST_STEPS and now() - start >= _BUDGET_SECONDS:
+            break
+    return {"timed_steps": count, "tokens_per_second": count * prompts.shape[1] / (now() - start)}

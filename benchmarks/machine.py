@@ -115,10 +115,14 @@ def cores() -> int:
     return len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
 
 
+def processor_flags() -> list[str]:
+    return (_proc_field("cpuinfo", "flags") or "").split()
+
+
 def _processor() -> str:
     name = processor_name()
     # A virtual machine often hides the model, and the vector width explains most of the peak.
-    flags = (_proc_field("cpuinfo", "flags") or "").split()
+    flags = processor_flags()
     if "avx512f" in flags:
         return f"{name} with AVX-512"
     return f"{name} with AVX2" if "avx2" in flags else name

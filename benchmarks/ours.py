@@ -90,15 +90,20 @@ def write_inputs(shape: Shape, folder: Path) -> None:
     inputs.write(folder, {name: weights.read(name) for name in names}, batches)
 
 
-def train(shape: Shape, folder: Path, clock: Clock, **keys: Any) -> None:
+def train(shape: Shape, folder: Path, clock: Clock, precision: str = "float32", **keys: Any) -> str:
+    keys["precision"] = precision
+
     class Timer(gptmesh.Hook):
         def after_step(self, state: Any) -> None:
+            self.precision: str = state.config.precision
             if not clock.step(state.figures["loss"]):
                 state.can_save = False
                 raise _TimeIsUp
 
+    timer = Timer()
     with tempfile.TemporaryDirectory() as run, contextlib.suppress(_TimeIsUp):
-        gptmesh.train(folder / "config.json", hooks=[Timer()], model_path=run, **keys)
+        gptmesh.train(folder / "config.json", hooks=[timer], model_path=run, **keys)
+    return timer.precision
 
 
 def score(shape: Shape, folder: Path, clock: Clock) -> None:
@@ -113,13 +118,13 @@ def score(shape: Shape, folder: Path, clock: Clock) -> None:
             return
 
 
-def decoder(weight_dtype: str) -> Generate:
+def decoder(name: str, weight_dtype: str) -> Generate:
     from gptmesh.sampling.engine import Sample
     from gptmesh.sampling.options import SamplingOptions
 
     keys: dict[str, Any] = {} if weight_dtype == "auto" else {"weight_dtype": weight_dtype}
     model = gptmesh.load(
-        contender.SMOLLM, eos_id=None, predict_batch_size=max(contender.DECODE_BATCHES), **keys
+        name, eos_id=None, predict_batch_size=max(contender.DECODE_BATCHES), **keys
     )
 
     def generate(prompts: np.ndarray, count: int) -> np.ndarray:

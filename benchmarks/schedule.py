@@ -3,10 +3,10 @@
 from collections.abc import Collection, Iterator, Sequence
 
 from benchmarks import machine
-from benchmarks.contender import DECODE_BATCHES, WEIGHT_DTYPES, Shape, peer_dtype
-from benchmarks.jobs import LLAMA_CPP, OURS, Job, trainers_of
+from benchmarks.contender import DECODE_BATCHES, SMOLLM, WEIGHT_DTYPES, Shape
+from benchmarks.jobs import DECODERS, LLAMA_CPP, OURS, Job, like_dtype, trainers_of
 
-TASKS = ("train", "score", "decode", "startup")
+TASKS = ("train", "score", "decode", "prompt", "startup")
 
 
 def schedule(
@@ -16,36 +16,53 @@ def schedule(
     turns: int,
     weight_dtypes: Collection[str] = WEIGHT_DTYPES,
     batches: Sequence[int] = DECODE_BATCHES,
+    models: Sequence[str] = (SMOLLM,),
+    precisions: Sequence[str] = ("float32",),
+    peer_precisions: Sequence[str] = ("float32",),
 ) -> Iterator[Job]:
     """Every contender takes one turn before any takes its next, so that drift hits all alike."""
     step_tasks = [task for task in ("train", "score") if task in tasks]
     if "startup" in tasks and "train" not in tasks:  # Training gives that figure on its way.
         step_tasks.append("startup")
+    cases = [("decode", batch) for batch in batches] + [("prompt", 1)]
     decoding = [
-        Job("decode", name, batch=batch, weight_dtype=weight_dtype)
-        for batch in (batches if "decode" in tasks else ())
-        for name in contenders
-        for weight_dtype in _weight_dtypes_of(name, batch, weight_dtypes)
+        Job(task, name, batch=batch, weight_dtype=held, model=model)
+        for model in models
+        for name, held in _decoders(contenders, weight_dtypes)
+        for task, batch in cases
+        if task in tasks
     ]
     for turn in range(turns):
         stepping = [
-            Job(task, name, shape, cold=name != "torch.compile" or not turn or task == "startup")
+            Job(
+                task,
+                name,
+                shape,
+                cold=name != "torch.compile" or not turn or task == "startup",
+                precision=precision,
+            )
             for shape in shapes
             for task in step_tasks
             for name in contenders
             if name in trainers_of(shape) and not (shape.init_from and task == "score")
+            for precision in (
+                ["float32"] if task == "score" else precisions if name == OURS else peer_precisions
+            )
         ]
         if any(job.task != "startup" for job in stepping):
             yield from (Job("product", library) for library in machine.PRODUCTS)
         yield from stepping
-        if any(job.batch == 1 for job in decoding):
+        if any(job.task == "decode" and job.batch == 1 for job in decoding):
             yield Job("bandwidth", "NumPy")
         yield from decoding
 
 
-def _weight_dtypes_of(name: str, batch: int, wanted: Collection[str]) -> list[str]:
-    """Those of ours that are wanted, or those of a peer that they are set against."""
-    if name == OURS:
-        return [dtype for dtype in WEIGHT_DTYPES if dtype in wanted]
-    offered = {"transformers": ["float32"], LLAMA_CPP: ["float32", "int8"] if batch == 1 else []}
-    return [dtype for dtype in offered.get(name, []) if dtype in map(peer_dtype, wanted)]
+def _decoders(contenders: Sequence[str], wanted: Collection[str]) -> list[tuple[str, str]]:
+    """Each contender with each type that it holds. Those that are compared are neighbours."""
+    pairs = [
+        (name, held)
+        for dtype in WEIGHT_DTYPES
+        for name in contenders
+        if dtype in wanted and name in (*DECODERS, LLAMA_CPP) and (held := like_dtype(name, dtype))
+    ]
+    return list(dict.fromkeys(pairs))

@@ -1,25 +1,28 @@
 """Results as Markdown."""
 
 import dataclasses
+import itertools
+import math
 import statistics
 from collections.abc import Collection, Iterator, Sequence
 
 from benchmarks.agreement import disagreements
 from benchmarks.contender import (
+    DECODED,
+    LONG_PROMPT_TOKENS,
     NEW_TOKENS,
     PROMPT_TOKENS,
     SMOLLM,
     SMOLLM_ADAPTERS,
     SMOLLM_FULL,
     WEIGHT_DTYPES,
-    peer_dtype,
 )
-from benchmarks.jobs import CONTENDERS, OURS, Job, Result
+from benchmarks.jobs import CONTENDERS, OURS, Job, Result, like_dtype
 from benchmarks.machine import PRODUCT_SIZE
 
-# SmolLM2 was published in bfloat16, which `auto` keeps. Blocks of int8 have scales too, which
-# are left out so that no share is overstated.
-_BYTES_PER_WEIGHT = {"float32": 4, "auto": 2, "int8": 1}
+# SmolLM2 was published in bfloat16, which `auto` keeps. Blocks of integers have scales too,
+# which are left out so that no share is overstated.
+_BYTES_PER_WEIGHT = {"float32": 4, "auto": 2, "int8": 1, "int4": 0.5}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -45,6 +48,7 @@ _MEASURES = (
     _TRAINING,
     _Measure("Scoring, tokens/s", "score", ("score",), "tokens_per_second"),
     _Measure("Decoding, tokens/s", "decode", ("decode",), "tokens_per_second", decimals=1),
+    _Measure("Reading a prompt, tokens/s", "prompt", ("prompt",), "tokens_per_second"),
     _Measure("Peak memory in training, GiB", "train", ("train",), "peak_memory_bytes", 2**30, 2),
     _STARTUP,
     dataclasses.replace(
@@ -62,6 +66,11 @@ def problems(results: Sequence[Result]) -> list[str]:
         f"{result.job.task}, {result.job.case}: {result.job.contender} failed"
         for result in results
         if result.error
+    ]
+    failures += [
+        f"{result.job.contender} was built without {', '.join(lacks)}, which this processor has"
+        for result in results
+        if (lacks := result.figures.get("lacks"))
     ]
     return [*dict.fromkeys(failures), *disagreements(results)]
 
@@ -104,22 +113,41 @@ def _cases(measure: _Measure, results: Sequence[Result]) -> Iterator[tuple[str, 
     ]
     for case in dict.fromkeys(result.job.case for result in relevant):
         of_case = [result for result in relevant if result.job.case == case]
-        if of_case[0].job.task == "decode":
+        if of_case[0].job.batch:
             yield from ((f"{case}, {dtype}", alike) for dtype, alike in _like_with_like(of_case))
         else:
-            yield case, of_case
+            yield from ((case + title, pair) for title, pair in _by_precision(of_case))
+
+
+def _by_precision(results: Sequence[Result]) -> Iterator[tuple[str, list[Result]]]:
+    """A row for each of our precisions against each of the peers'. Only float32's has no title."""
+    ours: dict[str, list[Result]] = {}
+    peers: dict[str, list[Result]] = {}
+    for result in results:
+        side = ours if result.job.contender == OURS else peers
+        side.setdefault(result.job.precision, []).append(result)
+    if not (ours and peers):
+        yield from ((f", {x}" * (x != "float32"), own) for x, own in (ours or peers).items())
+    for own, theirs in itertools.product(ours, peers):
+        if own == theirs == "float32":
+            yield "", ours[own] + peers[theirs]
+        elif own != "float32" or len(ours) == 1:
+            yield f", {own} against {theirs}", ours[own] + peers[theirs]
 
 
 def _like_with_like(results: Sequence[Result]) -> Iterator[tuple[str, list[Result]]]:
     """A row for each of our types, and for a peer's that none of those is set against."""
     ours = [result for result in results if result.job.contender == OURS]
     peers = [result for result in results if result.job.contender != OURS]
-    opposed = {peer_dtype(result.job.weight_dtype) for result in ours}
+
+    def is_like(peer: Result, dtype: str) -> bool:
+        return peer.job.weight_dtype == like_dtype(peer.job.contender, dtype)
+
+    alone = [x for x in peers if not any(is_like(x, own.job.weight_dtype) for own in ours)]
     for dtype in WEIGHT_DTYPES:
-        own = [result for result in ours if result.job.weight_dtype == dtype]
-        alike = [result for result in peers if result.job.weight_dtype == peer_dtype(dtype)]
-        if own or (alike and dtype == peer_dtype(dtype) and dtype not in opposed):
-            yield dtype, own + alike
+        if any(result.job.weight_dtype == dtype for result in ours + alone):
+            own = [result for result in ours if result.job.weight_dtype == dtype]
+            yield dtype, own + [peer for peer in peers if is_like(peer, dtype)]
 
 
 def _median(measure: _Measure, results: Sequence[Result]) -> float | None:
@@ -144,7 +172,7 @@ def _adapters_gain(results: Sequence[Result], name: str) -> str:
 def _cells(
     measure: _Measure, results: Sequence[Result], names: Sequence[str], limits: dict[str, float]
 ) -> list[str]:
-    medians, cells = {}, []
+    medians, bounds, cells = {}, {}, []
     for name in names:
         own = [result for result in results if result.job.contender == name]
         if (median := _median(measure, own)) is not None:
@@ -153,25 +181,30 @@ def _cells(
             cells.append(f"{median / measure.unit:,.{measure.decimals}f}{share}")
         elif any(result.error for result in own):
             cells.append("failed")
+        elif measure.is_speed and (ended := [x.figures for x in own if "time_limit" in x.figures]):
+            if bound := ended[0].get("most_tokens_per_second"):
+                bounds[name] = bound
+                cells.append(f"slower than {math.ceil(bound):,}")
+            else:
+                cells.append(f"no step in {ended[0]['time_limit']:.0f} s")
         else:
             cells.append("not on PATH" if any(not result.figures for result in own) else "")
     ours = medians.pop(OURS, None)
+    medians |= bounds
     if ours is None or not medians:
         return [*cells, ""]
     best = (max if measure.is_speed else min)(medians, key=medians.__getitem__)
-    return [*cells, f"{ours / medians[best]:.2f} ({best})"]
+    return [*cells, f"{'over ' * (best in bounds)}{ours / medians[best]:.2f} ({best})"]
 
 
 def _limit(job: Job, peak_flops: float, bandwidth: float) -> float:
     """The most tokens per second that the machine allows; 0 where no simple bound holds."""
     if job.shape is None:
-        return _decoding_limit(job.weight_dtype, bandwidth) if job.batch == 1 else 0.0
+        if (job.task, job.batch) != ("decode", 1) or job.model not in DECODED:
+            return 0.0
+        # A lone token must read every matrix once.
+        return bandwidth / (DECODED[job.model].matrix_weights * _BYTES_PER_WEIGHT[job.weight_dtype])
     return peak_flops / job.shape.training_flops_per_token * (3 if job.task == "score" else 1)
-
-
-def _decoding_limit(weight_dtype: str, bandwidth: float) -> float:
-    """A lone token must read every matrix once."""
-    return bandwidth / (SMOLLM_FULL.matrix_weights * _BYTES_PER_WEIGHT[weight_dtype])
 
 
 def _best(results: Sequence[Result], task: str, figure: str) -> dict[str, float]:
@@ -185,32 +218,37 @@ def _best(results: Sequence[Result], task: str, figure: str) -> dict[str, float]
 
 def _notes(results: Sequence[Result], products: dict[str, float], bandwidth: float) -> list[str]:
     notes = [
-        "Figures are medians over turns. Training and scoring are in float32. Start-up is with "
-        "cold compiler caches."
+        "Figures are medians over turns. Training and scoring are in float32, unless a row names "
+        "gptmesh's precision against the peers'. Start-up is with cold compiler caches."
     ]
+    if chosen := {x.precision for x in results if x.job.precision == "auto" and not x.error}:
+        notes.append(f"gptmesh's `auto` precision chose {' and '.join(sorted(chosen))}.")
     if products:
         rates = ", ".join(f"{library} {flops / 1e9:.0f}" for library, flops in products.items())
         notes.append(
             "Percentages for training and scoring are useful FLOP/s as a share of the best "
-            f"{PRODUCT_SIZE:,}² matrix product. In GFLOP/s: {rates}."
+            f"{PRODUCT_SIZE:,}² matrix product in float32. In GFLOP/s: {rates}."
         )
-    if any(result.job.task == "decode" for result in results):
+    if any(result.job.batch for result in results):
         notes.append(
-            f"Decoding is greedy, with {SMOLLM}: {NEW_TOKENS} new tokens after a prompt of "
-            f"{PROMPT_TOKENS}, whose time does not count. Rows are named after gptmesh's "
-            "`weight_dtype`. Its default, `auto`, holds this model in bfloat16, as it was "
-            "published. Peers hold float32, but in `int8` rows, where llama.cpp has Q8_0."
+            f"Decoding is greedy, with {SMOLLM} unless a row names a model: {NEW_TOKENS} new "
+            f"tokens after a prompt of {PROMPT_TOKENS}, whose time does not count. A prompt that "
+            f"is only read has {LONG_PROMPT_TOKENS} tokens. Rows are named after gptmesh's "
+            "`weight_dtype`, whose `auto` holds SmolLM2 in bfloat16, as it was published. "
+            "transformers holds float32, and llama.cpp as many bits as gptmesh."
         )
+    if settings := [
+        f"{x.job.task}, {x.job.case}: {x.figures['settings'].strip()}"
+        for x in results
+        if "settings" in x.figures
+    ]:
+        notes.append(f"llama.cpp's fastest settings were: {'; '.join(dict.fromkeys(settings))}.")
     for build in dict.fromkeys(result.figures.get("build") for result in results):
         if build:
             notes.append(f"llama.cpp's speed depends on its build, which here has: {build}.")
     if bandwidth:
-        limits = ", ".join(
-            f"{_decoding_limit(dtype, bandwidth):.1f} at {8 * size} bits a weight"
-            for dtype, size in _BYTES_PER_WEIGHT.items()
-        )
         notes.append(
-            f"Memory reads at {bandwidth / 1e9:.1f} GB/s, which allows these tokens/s at batch 1: "
-            f"{limits}. Percentages there are shares of the limit for the contender's own weights."
+            f"Memory reads at {bandwidth / 1e9:.1f} GB/s. Percentages for decoding at batch 1 are "
+            "shares of the speed at which that reads the contender's own weights."
         )
     return notes

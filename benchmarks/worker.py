@@ -1,29 +1,46 @@
-"""The process that `jobs.run` starts: it takes one measurement and writes the figures down."""
+"""The process that `jobs.run` starts: it takes the measurements and writes the figures down."""
 
+import functools
 import importlib
 import json
+import os
 import sys
+import threading
 import time
 from pathlib import Path
 from typing import Any
 
 from benchmarks import decoding, machine
-from benchmarks.contender import Clock, Shape
+from benchmarks.contender import LONG_PROMPT_TOKENS, PROMPT_TOKENS, Clock, Generate, Shape
 from benchmarks.jobs import DECODERS, LLAMA_CPP, OURS, Job, trainers_of
 
 # Adam's first update ignores the betas and the clipping; later losses show those too.
 CHECKED_STEPS = 5
+_LONG_PROMPTS = 8
+
+Figures = dict[str, Any]
 
 
-def measure_steps(
-    task: str, contender: str, shape: Shape, folder: Path, started: float
-) -> dict[str, Any]:
+def measure_steps(job: Job, shape: Shape, order: dict[str, Any], started: float) -> Figures:
+    task, folder, chosen = job.task, Path(order["folder"]), None
     clock = Clock(budget_seconds=None) if task == "startup" else Clock()
     clock_at_start = time.perf_counter() - (time.time() - started)
-    import_seconds = _seconds_to_import("gptmesh.runtime") if contender == OURS else None
-    module = importlib.import_module(trainers_of(shape)[contender])
-    (module.score if task == "score" else module.train)(shape, folder, clock)
-    figures: dict[str, Any] = {"losses": clock.losses[:CHECKED_STEPS]}
+    watchdog = threading.Timer(order["time_limit"] or 0, _give_up, (clock, shape, order))
+    if order["time_limit"]:
+        watchdog.start()
+    try:
+        import_seconds = _seconds_to_import("gptmesh.runtime") if job.contender == OURS else None
+        module = importlib.import_module(trainers_of(shape)[job.contender])
+        if task == "score":
+            module.score(shape, folder, clock)
+        else:
+            chosen = module.train(shape, folder, clock, job.precision)
+    finally:
+        watchdog.cancel()
+    figures: Figures = {
+        "losses": clock.losses[:CHECKED_STEPS],
+        "precision": chosen or job.precision,
+    }
     if task != "score":
         figures["startup_seconds"] = clock.step_ends[0] - clock_at_start
         if import_seconds is not None:
@@ -35,35 +52,52 @@ def measure_steps(
     return figures
 
 
+def _give_up(clock: Clock, shape: Shape, order: dict[str, Any]) -> None:
+    """A first step includes compilation, so only a later one bounds the speed."""
+    figures = {"losses": clock.losses[:CHECKED_STEPS], "time_limit": order["time_limit"]}
+    if clock.step_ends:
+        figures["most_tokens_per_second"] = shape.tokens_per_step / clock.least_seconds_per_step
+    Path(order["output"]).write_text(json.dumps([figures]))
+    os._exit(0)  # The main thread cannot be interrupted inside a library's call.
+
+
 def _seconds_to_import(module: str) -> float:
     start = time.perf_counter()
     importlib.import_module(module)
     return time.perf_counter() - start
 
 
-def measure_decoding(contender: str, batch: int, weight_dtype: str, folder: Path) -> dict[str, Any]:
-    if contender == LLAMA_CPP:
+@functools.cache
+def _decoder(contender: str, model: str, weight_dtype: str) -> Generate:
+    return importlib.import_module(DECODERS[contender]).decoder(model, weight_dtype)
+
+
+def measure_decoding(job: Job, batch: int, folder: Path) -> Figures:
+    if job.contender == LLAMA_CPP:
         from benchmarks.peers import llama_cpp
 
-        return llama_cpp.measure(weight_dtype, folder)
-    generate = importlib.import_module(DECODERS[contender]).decoder(weight_dtype)
-    figures = decoding.measure(generate, decoding.prompts(batch))
-    if weight_dtype == "int8":
+        return llama_cpp.measure(job, folder)
+    generate = _decoder(job.contender, job.model, job.weight_dtype)
+    if job.task == "prompt":
+        prompts = decoding.prompts(job.model, _LONG_PROMPTS, LONG_PROMPT_TOKENS)
+        return decoding.measure_reading(generate, prompts)
+    figures = decoding.measure(generate, decoding.prompts(job.model, batch, PROMPT_TOKENS))
+    if job.weight_dtype in ("int8", "int4"):
         del figures["tokens"]
-    return figures | {"peak_memory_bytes": machine.peak_memory_bytes()}
+    return figures
 
 
-def measure(job: Job, folder: Path, started: float) -> dict[str, Any]:
+def measure(job: Job, order: dict[str, Any], started: float) -> Figures:
     if job.shape:
-        return measure_steps(job.task, job.contender, job.shape, folder, started)
+        return measure_steps(job, job.shape, order, started)
     if job.batch:
-        return measure_decoding(job.contender, job.batch, job.weight_dtype, folder)
+        return measure_decoding(job, job.batch, Path(order["folder"]))
     if job.task == "product":
         return {"flops_per_second": machine.product_flops(job.contender)}
     return {"bytes_per_second": machine.read_bandwidth()}
 
 
 if __name__ == "__main__":
-    order = json.loads(sys.argv[1])
-    figures = measure(Job.from_dict(order["job"]), Path(order["folder"]), float(sys.argv[2]))
-    Path(order["output"]).write_text(json.dumps(figures))
+    order, started = json.loads(sys.argv[1]), float(sys.argv[2])
+    measured = [measure(Job.from_dict(job), order, started) for job in order["jobs"]]
+    Path(order["output"]).write_text(json.dumps(measured))

@@ -13,15 +13,19 @@ Weights = dict[str, jax.Array]
 State = tuple[Weights, Weights, Weights]  # The weights, and Adam's two means.
 
 
-def mean_loss(weights: Weights, tokens: jax.Array, labels: jax.Array, shape: Shape) -> jax.Array:
+def mean_loss(
+    weights: Weights, tokens: jax.Array, labels: jax.Array, shape: Shape, dtype: str = "float32"
+) -> jax.Array:
+    """Matmuls and activations are in `dtype`. The residual stream and the loss stay float32."""
+
     def norm(x: jax.Array, name: str) -> jax.Array:
         centred = x - x.mean(-1, keepdims=True)
         variance = jnp.square(centred).mean(-1, keepdims=True)
         scaled = centred * jax.lax.rsqrt(variance + contender.NORM_EPSILON)
-        return scaled * weights[f"{name}/g"] + weights[f"{name}/b"]
+        return (scaled * weights[f"{name}/g"] + weights[f"{name}/b"]).astype(dtype)
 
     def dense(x: jax.Array, name: str) -> jax.Array:
-        return x @ weights[f"{name}/kernel"] + weights[f"{name}/bias"]
+        return x @ weights[f"{name}/kernel"].astype(dtype) + weights[f"{name}/bias"].astype(dtype)
 
     def attention(x: jax.Array, name: str) -> jax.Array:
         q, k, v = (
@@ -38,17 +42,17 @@ def mean_loss(weights: Weights, tokens: jax.Array, labels: jax.Array, shape: Sha
     for index in range(shape.n_layer):
         x += attention(norm(x, f"h{index}/norm_1"), f"h{index}/attn")
         x += mlp(norm(x, f"h{index}/norm_2"), f"h{index}/mlp")
-    logits = norm(x, "ln_f") @ weights["wte"].T
+    logits = (norm(x, "ln_f") @ weights["wte"].astype(dtype).T).astype(jnp.float32)
     chosen = jnp.take_along_axis(logits, labels.reshape(-1, 1), axis=-1)[:, 0]
     return (jax.nn.logsumexp(logits, axis=-1) - chosen).mean()
 
 
-@functools.partial(jax.jit, static_argnames="shape", donate_argnames="state")
+@functools.partial(jax.jit, static_argnames=("shape", "dtype"), donate_argnames="state")
 def _train_step(
-    state: State, step: int, tokens: jax.Array, labels: jax.Array, shape: Shape
+    state: State, step: int, tokens: jax.Array, labels: jax.Array, shape: Shape, dtype: str
 ) -> tuple[State, jax.Array]:
     weights, means, squares = (dict(part) for part in state)
-    loss, gradients = jax.value_and_grad(mean_loss)(weights, tokens, labels, shape)
+    loss, gradients = jax.value_and_grad(mean_loss)(weights, tokens, labels, shape, dtype)
     norm = jnp.sqrt(sum(jnp.square(gradient).sum() for gradient in gradients.values()))
     clip = contender.CLIP_NORM / jnp.maximum(norm, contender.CLIP_NORM)
     beta1, beta2 = contender.BETAS
@@ -64,10 +68,12 @@ def _train_step(
     return (weights, means, squares), loss
 
 
-def train(shape: Shape, folder: Path, clock: Clock) -> None:
+def train(shape: Shape, folder: Path, clock: Clock, precision: str = "float32") -> None:
     state = _initial_state(_load_weights(folder))
     for step, (tokens, labels) in enumerate(inputs.batches(folder), start=1):
-        state, loss = jax.block_until_ready(_train_step(state, step, tokens, labels, shape))
+        state, loss = jax.block_until_ready(
+            _train_step(state, step, tokens, labels, shape, precision)
+        )
         if not clock.step(loss):
             return
 

@@ -10,8 +10,8 @@ from benchmarks.peers import torch_eager
 _compiled_loss = torch.compile(torch_eager.mean_loss, fullgraph=True, dynamic=False)
 
 
-def train(shape: Shape, folder: Path, clock: Clock) -> None:
-    torch_eager.train(shape, folder, clock, _compiled_loss)
+def train(shape: Shape, folder: Path, clock: Clock, precision: str = "float32") -> None:
+    torch_eager.train(shape, folder, clock, precision, _compiled_loss)
 
 
 def score(shape: Shape, folder: Path, clock: Clock) -> None:

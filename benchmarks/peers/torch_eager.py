@@ -44,13 +44,21 @@ def mean_loss(
     return functional.cross_entropy(logits.flatten(0, 1), labels.flatten())
 
 
-def train(shape: Shape, folder: Path, clock: Clock, loss_of: Loss = mean_loss) -> None:
+def train(
+    shape: Shape, folder: Path, clock: Clock, precision: str = "float32", loss_of: Loss = mean_loss
+) -> None:
     weights = _load_weights(folder)
-    fit(list(weights.values()), lambda x, y: loss_of(weights, x, y, shape), shape, folder, clock)
+    tensors = list(weights.values())
+    fit(tensors, lambda x, y: loss_of(weights, x, y, shape), shape, folder, clock, precision)
 
 
 def fit(
-    tensors: list[torch.Tensor], loss_of: BatchLoss, shape: Shape, folder: Path, clock: Clock
+    tensors: list[torch.Tensor],
+    loss_of: BatchLoss,
+    shape: Shape,
+    folder: Path,
+    clock: Clock,
+    precision: str,
 ) -> None:
     optimizer = torch.optim.AdamW(
         [
@@ -64,7 +72,8 @@ def fit(
         fused=True,
     )
     for tokens, labels in _batches(folder):
-        loss = loss_of(tokens, labels)
+        with torch.autocast("cpu", torch.bfloat16, enabled=precision == "bfloat16"):
+            loss = loss_of(tokens, labels)
         loss.backward()
         torch.nn.utils.clip_grad_norm_(tensors, contender.CLIP_NORM, foreach=True)
         optimizer.step()

@@ -4,12 +4,12 @@ import numpy as np
 import torch
 import transformers
 
-from benchmarks.contender import SMOLLM, Generate
+from benchmarks.contender import Generate
 
 
-def decoder(weight_dtype: str) -> Generate:
+def decoder(name: str, weight_dtype: str) -> Generate:
     model = transformers.AutoModelForCausalLM.from_pretrained(
-        SMOLLM, dtype=getattr(torch, weight_dtype), attn_implementation="sdpa"
+        name, dtype=getattr(torch, weight_dtype), attn_implementation="sdpa"
     ).eval()
     model.generation_config.eos_token_id = None
 

@@ -21,7 +21,7 @@ _OUR_LAYERS = {
 }
 
 
-def train(shape: Shape, folder: Path, clock: Clock) -> None:
+def train(shape: Shape, folder: Path, clock: Clock, precision: str = "float32") -> None:
     model = transformers.AutoModelForCausalLM.from_pretrained(
         shape.init_from, dtype=torch.float32, attn_implementation="sdpa"
     )
@@ -34,7 +34,7 @@ def train(shape: Shape, folder: Path, clock: Clock) -> None:
         return functional.cross_entropy(logits.flatten(0, 1), labels.flatten())
 
     trained = [tensor for tensor in model.parameters() if tensor.requires_grad]
-    torch_eager.fit(trained, mean_loss, shape, folder, clock)
+    torch_eager.fit(trained, mean_loss, shape, folder, clock, precision)
 
 
 def _with_adapters(model: torch.nn.Module, rank: int, folder: Path) -> torch.nn.Module:

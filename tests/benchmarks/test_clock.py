@@ -20,9 +20,15 @@ def test_warm_up_is_dropped_and_the_rest_is_timed_for_the_budget():
     assert clock.seconds_per_step == pytest.approx(0.25)
 
 
-def test_a_step_longer_than_the_budget_is_timed_once():
-    clock = clock_after([60, 20, 20])
-    assert (clock.timed_steps, clock.seconds_per_step) == (1, 20)
+def test_a_step_longer_than_the_budget_is_timed_three_times():
+    clock = clock_after([60, 10, 20, 30, 40])
+    assert (clock.timed_steps, clock.seconds_per_step) == (3, 20)
+
+
+def test_a_loop_that_is_broken_off_is_given_the_step_under_way():
+    clock = Clock(now=iter([60, 80, 90]).__next__)
+    assert clock.step() and clock.step()
+    assert clock.least_seconds_per_step == 15
 
 
 def test_with_no_budget_the_first_step_is_the_last():

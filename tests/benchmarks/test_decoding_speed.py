@@ -18,6 +18,17 @@ def test_neither_the_prompt_nor_compilation_counts(batch, checked):
     assert np.shape(figures["tokens"]) == (batch, checked)
 
 
+def test_no_prompt_is_read_twice_and_the_first_is_warm_up():
+    now, read = [0.0], []
+
+    def generate(prompts, count):
+        now[0] += 2 if read else 30
+        read.append(prompts[0, 0])
+
+    figures = decoding.measure_reading(generate, np.arange(80).reshape(8, 10), lambda: now[0])
+    assert read == [0, 10, 20, 30] and figures["tokens_per_second"] == 5
+
+
 def test_a_decoder_that_stops_early_is_refused():
     with pytest.raises(ValueError, match="decoded"):
         decoding.measure(lambda prompts, count: np.zeros((1, 9), int), np.zeros((1, 32), int))

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 from benchmarks import inputs, jobs
+from benchmarks.agreement import LOSS_TOLERANCES
 from benchmarks.contender import Shape
 from gptmesh.config import Config
 from gptmesh.model.weights import weight_shapes
@@ -37,9 +38,9 @@ def folder(tmp_path_factory):
     return folder
 
 
-def losses(name, task, folder, count):
+def losses(name, task, folder, count, *precision):
     steps = Steps(count)
-    getattr(importlib.import_module(jobs.TRAINERS[name]), task)(SHAPE, folder, steps)
+    getattr(importlib.import_module(jobs.TRAINERS[name]), task)(SHAPE, folder, steps, *precision)
     return steps.losses
 
 
@@ -54,13 +55,24 @@ def test_pytorch_and_jax_compute_the_same_losses(task, folder):
 @pytest.mark.parametrize("name", sized(slow=["torch"], release=["torch.compile"]))
 def test_a_process_of_its_own_gives_every_figure_and_the_same_losses(name, folder):
     expected = losses("torch", "train", folder, 5)
-    result = jobs.run(jobs.Job("train", name, SHAPE), folder)
+    [result] = jobs.run([jobs.Job("train", name, SHAPE)], folder)
     assert result.error is None
     assert {"startup_seconds", "tokens_per_second", "peak_memory_bytes"} <= set(result.figures)
     measured = result.figures["losses"]
     np.testing.assert_allclose(measured, expected[: len(measured)], atol=2e-5)
 
 
+@pytest.mark.parametrize("name", sized(slow=["torch"], release=["jax"]))
+def test_a_peer_in_bfloat16_differs_from_float32_by_rounding(name, folder):
+    exact, rounded = (losses(name, "train", folder, 5, x) for x in ("float32", "bfloat16"))
+    assert 1e-4 < np.abs(np.subtract(exact, rounded)).max() < LOSS_TOLERANCES["bfloat16"]
+
+
+def test_a_process_ends_at_its_time_limit(folder):
+    [result] = jobs.run([jobs.Job("train", "torch", SHAPE)], folder, time_limit=0.01)
+    assert (result.error, result.figures) == (None, {"losses": [], "time_limit": 0.01})
+
+
 def test_a_process_that_fails_says_why(tmp_path):
-    result = jobs.run(jobs.Job("product", "no such library"), tmp_path)
+    [result] = jobs.run([jobs.Job("product", "no such library")], tmp_path)
     assert "KeyError: 'no such library'" in result.error

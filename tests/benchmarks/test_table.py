@@ -11,14 +11,17 @@ from benchmarks.schedule import TASKS, schedule
 TINY = SHAPES["tiny"]
 
 
-def trained(name, speed=1000.0, losses=(5.5, 5.4), startup=1.0, cold=True, shape=TINY):
+def trained(
+    name, speed=1000.0, losses=(5.5, 5.4), startup=1.0, cold=True, shape=TINY, precision="float32"
+):
     figures = {
         "tokens_per_second": speed,
         "losses": losses,
         "startup_seconds": startup,
         "peak_memory_bytes": 2**30,
     }
-    return Result(Job("train", name, shape, cold=cold), figures)
+    figures["precision"] = "int16" if precision == "auto" else precision
+    return Result(Job("train", name, shape, cold=cold, precision=precision), figures)
 
 
 def decoded(name, weight_dtype, speed, **figures):
@@ -131,17 +134,20 @@ def test_decoders_are_set_like_against_like_each_with_the_limit_for_its_own_weig
         decoded("gptmesh", "float32", 50),
         decoded("gptmesh", "int8", 120),
         decoded("transformers", "float32", 10),
+        decoded("gptmesh", "int4", 400),
+        decoded("llama.cpp", "auto", 64),
         decoded("llama.cpp", "float32", 40),
         decoded("llama.cpp", "int8", 160),
+        decoded("llama.cpp", "int4", 200),
     ]
-    peers = ["10.0 (10%)", "40.0 (40%)"]
     assert [
         row(results, f"Decoding, tokens/s | batch 1, {dtype}")
-        for dtype in ("auto", "float32", "int8")
+        for dtype in ("auto", "float32", "int8", "int4")
     ] == [
-        ["80.0 (40%)", *peers, "2.00 (llama.cpp)"],
-        ["50.0 (50%)", *peers, "1.25 (llama.cpp)"],
+        ["80.0 (40%)", "10.0 (10%)", "64.0 (32%)", "1.25 (llama.cpp)"],
+        ["50.0 (50%)", "10.0 (10%)", "40.0 (40%)", "1.25 (llama.cpp)"],
         ["120.0 (30%)", "", "160.0 (40%)", "0.75 (llama.cpp)"],
+        ["400.0 (50%)", "", "200.0 (25%)", "2.00 (llama.cpp)"],
     ]
 
 
@@ -152,7 +158,7 @@ def test_decoders_that_give_no_tokens_are_left_out_of_the_check():
 
 def test_without_llama_cpp_its_cells_say_so(tmp_path, monkeypatch):
     monkeypatch.setenv("PATH", str(tmp_path))
-    absent = jobs.run(Job("decode", "llama.cpp", batch=1, weight_dtype="int8"), tmp_path)
+    [absent] = jobs.run([Job("decode", "llama.cpp", batch=1, weight_dtype="int8")], tmp_path)
     results = [decoded("gptmesh", "int8", 50), absent]
     assert row(results, "Decoding") == ["50.0", "not on PATH", ""]
     assert table.problems(results) == []
@@ -165,11 +171,11 @@ def test_each_contender_gets_only_the_jobs_that_it_has():
     ] == [
         ("train", "gptmesh", None, "auto"),
         ("train", "transformers", None, "auto"),
-        ("decode", "gptmesh", 1, "auto"),
-        ("decode", "transformers", 1, "float32"),
-        ("decode", "llama.cpp", 1, "float32"),
-        ("decode", "gptmesh", 16, "auto"),
-        ("decode", "transformers", 16, "float32"),
+        *(
+            (task, name, batch, "float32" if name == "transformers" else "auto")
+            for name in ("gptmesh", "transformers", "llama.cpp")
+            for task, batch in (("decode", 1), ("decode", 16), ("prompt", 1))
+        ),
     ]
 
 
@@ -187,8 +193,40 @@ def test_runs_on_one_machine_are_joined_and_others_are_refused(tmp_path, capsys)
         assert why in capsys.readouterr().err
 
 
-def test_a_peer_is_shown_once_beside_the_default_and_its_build_is_named():
-    peer = decoded("llama.cpp", "float32", 40, build="SSE3")
+def test_a_peer_is_shown_once_beside_the_default():
+    peer = decoded("transformers", "float32", 40)
     assert row([decoded("gptmesh", "auto", 80), peer], "Decoding")[:2] == ["80.0", "40.0"]
     assert row([peer], "Decoding") == ["40.0", ""]
-    assert "which here has: SSE3" in table.render([peer], TASKS, "")
+
+
+def test_a_llama_cpp_that_is_not_built_for_the_processor_makes_the_table_invalid():
+    peer = decoded("llama.cpp", "auto", 40, build="SSE3", lacks=["AVX", "AVX2"])
+    text = table.render([peer], TASKS, "")
+    assert text.startswith("**INVALID: llama.cpp was built without AVX, AVX2")
+    assert "which here has: SSE3" in text
+
+
+def test_auto_is_set_against_each_precision_of_the_peers_and_a_slow_one_gives_a_bound():
+    def ended(name, **figures):
+        return Result(Job("train", name, TINY, precision="bfloat16"), {"time_limit": 9, **figures})
+
+    results = [trained("gptmesh", 1500), trained("gptmesh", 2000, precision="auto")]
+    results += [trained("torch"), ended("torch", most_tokens_per_second=50), ended("jax")]
+    assert [
+        row(results, f"Training, tokens/s | tiny{title} |")
+        for title in ("", ", auto against float32", ", auto against bfloat16")
+    ] == [
+        ["1,500", "1,000", "", "1.50 (torch)"],
+        ["2,000", "1,000", "", "2.00 (torch)"],
+        ["2,000", "slower than 50", "no step in 9 s", "over 40.00 (torch)"],
+    ]
+    assert "`auto` precision chose int16" in table.render(results, TASKS, "")
+
+
+def test_losses_agree_within_the_rounding_of_the_coarser_precision():
+    def problems(precision):
+        off = trained("gptmesh", losses=(5.5, 5.41), precision=precision)
+        return table.problems([off, trained("jax")])
+
+    assert problems("bfloat16") == []
+    assert problems("auto")[0].startswith("train, tiny: gptmesh in int16 and jax have losses")
