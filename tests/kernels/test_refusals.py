@@ -98,6 +98,8 @@ CALLS = {
         [F],
         {"n_vocab": 5, "z_loss": 0},
     ),
+    "multiply": ({"x": ones(3, 5), "factors": ones(3)}, [F], {}),
+    "reshape": ({"x": ones(3, 4)}, [F], {"n_axes": 2, "axis_0": 2, "axis_1": 6}),
     "sample": (
         {"logits": ones(3, 1, 70), "seen": counting(3, 2), "seed": np.int64(1)}
         | {"n_sampled": counting(3), "numbers": counting(3), "logprobs": np.True_}
@@ -106,8 +108,6 @@ CALLS = {
         [I32, F],
         {"n_vocab": 70, "n_ids": 69, "soft_cap": 3},
     ),
-    "multiply": ({"x": ones(3, 5), "factors": ones(3)}, [F], {}),
-    "reshape": ({"x": ones(3, 4)}, [F], {"n_axes": 2, "axis_0": 2, "axis_1": 6}),
     "adamw": (
         dict.fromkeys(("gradient", "weight", "m", "v"), ones(3, 5))
         | {"numbers": ones(4), "apply": np.True_},
