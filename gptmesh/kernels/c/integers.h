@@ -18,12 +18,17 @@ typedef uint16_t UnsignedWords __attribute__((vector_size(4 * LANES)));
 bool has_vnni(void);
 
 INLINE Vector splat_pair(const void *from) {
+#if defined(NEON)
+    return vld1q_dup_f32(from);
+#else
     return (Vector)(*(const int32_t *)from + (Integers){0});
+#endif
 }
 
 INLINE Vector to_floats(Integers x) { return __builtin_convertvector(x, Vector); }
 
-// With casts, or with more than one statement, the compiler runs out of registers.
+// `a` has the same pair in every lane. With casts, or with more than one statement, the compiler
+// runs out of registers.
 INLINE Vector add_pair_products(Vector sums, Vector a, Vector b, bool vnni) {
 #if LANES == 16 || LANES == 8
     if (MAY_HAVE_VNNI && vnni) {
@@ -42,6 +47,15 @@ INLINE Vector add_pair_products(Vector sums, Vector a, Vector b, bool vnni) {
 #elif defined(__x86_64__) && LANES == 4
     (void)vnni;
     __asm__("pmaddwd %2, %1\n\tpaddd %1, %0" : "+x"(sums), "+&x"(b) : "x"(a));
+    return sums;
+#elif defined(NEON)
+    (void)vnni;
+    // The pairs' first halves, and then their second ones. A tile's rows share this shuffle.
+    const uint8x16_t order = {0, 1, 4, 5, 8, 9, 12, 13, 2, 3, 6, 7, 10, 11, 14, 15};
+    const uint8x16_t halves = vqtbl1q_u8((uint8x16_t)b, order);
+    __asm__("smlal %0.4s, %1.4h, %2.h[0]\n\tsmlal2 %0.4s, %1.8h, %2.h[1]"
+            : "+w"(sums)
+            : "w"(halves), "x"(a));
     return sums;
 #else
     (void)vnni;
@@ -64,6 +78,8 @@ INLINE Vector larger_magnitude(Vector top, Vector x) {
     return (Vector)_mm512_max_epi32((__m512i)top, (__m512i)magnitude);
 #elif LANES == 8
     return (Vector)_mm256_max_epi32((__m256i)top, (__m256i)magnitude);
+#elif defined(NEON)
+    return (Vector)vmaxq_s32((Integers)top, magnitude);
 #else
     return choose(magnitude > (Integers)top, (Vector)magnitude, top);
 #endif

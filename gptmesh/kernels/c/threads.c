@@ -63,6 +63,8 @@ static bool leaves_state(Member *member, State state) {
         }
 #if defined(__x86_64__)
         __builtin_ia32_pause();
+#elif defined(__aarch64__)
+        __asm__ volatile("isb"); // On most cores `yield` takes no time at all.
 #endif
     }
     sched_yield();

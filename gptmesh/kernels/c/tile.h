@@ -29,8 +29,11 @@ INLINE void add_outer_product(Tile *tile, int rows, int vectors, const float *a,
     UNROLLED for (int64_t vector = 0; vector < vectors; vector++) {
         b_row[vector] = load(b + vector * LANES);
     }
-    FOR_TILE (row, rows, vector, vectors) {
-        tile->sums[row][vector] += splat(a[row * a_stride]) * b_row[vector];
+    UNROLLED for (int64_t row = 0; row < rows; row++) {
+        UNROLLED for (int64_t vector = 0; vector < vectors; vector++) {
+            tile->sums[row][vector] += splat(a[row * a_stride]) * b_row[vector];
+        }
+        stop_early_loads();
     }
 }
 
@@ -42,5 +45,6 @@ INLINE void add_outer_pairs(Tile *tile, int rows, int vectors, const float *a, i
         UNROLLED for (int64_t vector = 0; vector < vectors; vector++) {
             tile->sums[row][vector] = add_pair_products(tile->sums[row][vector], pair, b_row[vector], vnni);
         }
+        stop_early_loads();
     }
 }

@@ -42,6 +42,13 @@ INLINE int64_t round_up(int64_t size, int64_t unit) { return divide_up(size, uni
 // How many lanes of the vector at `index` lie before `end`.
 INLINE int64_t lanes_at(int64_t index, int64_t end) { return smaller(LANES, end - index); }
 
+// The compiler moves no load above this. For Arm it would load so far ahead that sums are spilled.
+INLINE void stop_early_loads(void) {
+#if defined(NEON)
+    __asm__ volatile("");
+#endif
+}
+
 // Subtracting zero changes no value, so only the broadcast is left.
 INLINE Vector splat(float value) { return value - (Vector){0}; }
 
