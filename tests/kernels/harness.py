@@ -1,5 +1,7 @@
 """Runs a mesh operation on every build of the kernels and on TensorFlow's, beside float64."""
 
+import os
+
 import ml_dtypes
 import numpy as np
 import torch
@@ -10,8 +12,9 @@ from gptmesh.mesh.placement import unplaced_mesh
 from gptmesh.mesh.program import Program, slices_of
 from gptmesh.mesh.shim import mtf, tf
 from gptmesh.mesh.xla import without_xla
+from tests.kernels.emulation.driver import COMMAND_VARIABLE, DrivenKernels
 
-BUILDS = library.available()[:-1]
+BUILDS = ["driven"] if os.environ.get(COMMAND_VARIABLE) else library.available()[:-1]
 BFLOAT16 = np.dtype(ml_dtypes.bfloat16)
 DTYPES = {"float32": np.dtype(np.float32), "bfloat16": BFLOAT16}
 # As shares of a result's largest element.
@@ -19,6 +22,8 @@ TOLERANCES = {"float32": 2e-5, "bfloat16": 3e-2}
 
 
 def load(name, threads=3, **more):
+    if name == "driven":
+        return DrivenKernels(name, threads, **more)
     assert register(name)
     return Kernels(name, threads, **more)
 

@@ -30,7 +30,7 @@ INLINE Vector to_floats(Integers x) { return __builtin_convertvector(x, Vector);
 // `a` has the same pair in every lane. With casts, or with more than one statement, the compiler
 // runs out of registers.
 INLINE Vector add_pair_products(Vector sums, Vector a, Vector b, bool vnni) {
-#if LANES == 16 || LANES == 8
+#if defined(__AVX2__)
     if (MAY_HAVE_VNNI && vnni) {
 #if LANES == 16
         __asm__("vpdpwssd %2, %1, %0" : "+v"(sums) : "v"(a), "v"(b));

@@ -1,0 +1,91 @@
+"""The builds that an x86 machine may not be able to run: Arm's, and AVX-512's."""
+
+import os
+import platform
+import shlex
+import shutil
+import subprocess
+import sys
+from importlib.util import find_spec
+from pathlib import Path
+
+import pytest
+
+from gptmesh.kernels import build
+from tests.kernels.emulation.driver import COMMAND_VARIABLE
+from tests.sizes import sized
+
+HERE = Path(__file__).parent
+EMULATION = HERE / "emulation"
+CHECKS = [f"test_{x}.py" for x in ("arithmetic", "integers", "packing", "refusals", "sampling")]
+# Each kernel, on sizes that an emulator gets through quickly.
+SHORT_CHECKS = CHECKS
+
+
+def compile_strictly(compiler, name, folder, monkeypatch):
+    monkeypatch.setattr(build, "instruction_sets", lambda: [name])
+    build._build_with([*compiler, *build._FLAGS, *build._STRICT_FLAGS], folder)
+    return build.library_path(folder, name)
+
+
+def run_checks(checks, compiler, library, emulator=()):
+    driver = library.with_name("driver")
+    flags = ["-O1", *build._STRICT_FLAGS, f"-I{build.SOURCES}"]
+    subprocess.check_call([*compiler, *flags, EMULATION / "driver.c", library, "-o", driver])
+    result = subprocess.run(
+        [sys.executable, "-m", "pytest", "-qx", "-p", "no:cacheprovider"]
+        + [str(HERE / check) for check in checks],
+        env=os.environ | {COMMAND_VARIABLE: shlex.join([*emulator, str(driver)]), "CI": "true"},
+        capture_output=True,
+        text=True,
+    )
+    assert result.returncode == 0, result.stdout[-6000:] + result.stderr[-3000:]
+
+
+@pytest.mark.parametrize(
+    ("machine", "names"),
+    [
+        ("AMD64", ["avx512", "avx2", "portable"]),
+        ("aarch64", ["neon", "portable"]),
+        ("arm64", ["neon", "portable"]),
+        ("riscv64", ["portable"]),
+    ],
+)
+def test_each_kind_of_processor_gets_its_own_builds(machine, names, monkeypatch):
+    monkeypatch.setattr(platform, "machine", lambda: machine)
+    assert build.instruction_sets() == names
+
+
+@pytest.mark.parametrize(
+    ("name", "checks"),
+    sized(slow=[("neon", SHORT_CHECKS)], release=[("neon", CHECKS), ("portable", CHECKS)]),
+)
+def test_arms_builds_pass_under_an_emulator(name, checks, tmp_path, monkeypatch):
+    compiler = ["aarch64-linux-gnu-gcc"]
+    if not (shutil.which(compiler[0]) and shutil.which("qemu-aarch64")):
+        pytest.skip("it needs qemu-user, gcc-aarch64-linux-gnu and libc6-dev-arm64-cross")
+    library = compile_strictly(compiler, name, tmp_path, monkeypatch)
+    libc = subprocess.check_output([*compiler, "-print-file-name=libc.so.6"], text=True).strip()
+    # The first processors with 64 bits, so that no later instruction goes unnoticed.
+    emulator = ["qemu-aarch64", "-cpu", "cortex-a53", "-L", str(Path(libc).resolve().parents[1])]
+    run_checks(checks, compiler, library, emulator)
+
+
+@pytest.mark.parametrize("name", sized(slow=["neon"], release=["portable"]))
+def test_the_sources_compile_for_macos_on_arm(name, tmp_path, monkeypatch):
+    if not find_spec("ziglang"):
+        pytest.skip("it needs the ziglang package")
+    compiler = [sys.executable, "-m", "ziglang", "cc", "-target", "aarch64-macos"]
+    library = compile_strictly(compiler, name, tmp_path, monkeypatch).read_bytes()
+    assert library[:8] == bytes.fromhex("cffaedfe 0c000001")  # Mach-O, for arm64.
+    assert b"_gptmesh_register" in library
+
+
+@pytest.mark.release
+def test_sixteen_lanes_pass_without_avx512(tmp_path, monkeypatch):
+    """All of that build is run but its integer multiply-add, which is in assembly."""
+    if not shutil.which("gcc") or platform.machine() != "x86_64":
+        pytest.skip("it needs gcc on x86-64")
+    flags = ["-D__AVX512F__", f"-I{EMULATION}", "-Wno-psabi", "-O1"]
+    monkeypatch.setitem(build.INSTRUCTION_SETS, "avx512", (16, flags))
+    run_checks(CHECKS, ["gcc"], compile_strictly(["gcc"], "avx512", tmp_path, monkeypatch))
