@@ -50,6 +50,16 @@ INLINE Vector add_pair_products(Vector sums, Vector a, Vector b, bool vnni) {
 #endif
 }
 
+// With a plain cast, gcc keeps the sums under both types all through their loop.
+INLINE Vector sums_to_floats(Vector sums) {
+#if defined(__x86_64__) && (LANES == 4 || defined(__AVX2__))
+    __asm__("" : "+v"(sums));
+#elif defined(__aarch64__) && LANES == 4
+    __asm__("" : "+w"(sums));
+#endif
+    return to_floats((Integers)sums);
+}
+
 // The low 16 bits of each lane are the integer that is nearest to x times `factor`.
 INLINE Bits rounded_bits(Vector x, Vector factor) { return (Bits)(x * factor + 12582912.0F); }
 

@@ -55,7 +55,7 @@ INLINE void add_integers(Format format, Tile *tile, int n_inputs, const char *un
         }
     }
     FOR_TILE (row, n_inputs, vector, VECTORS) {
-        const Vector sums = to_floats((Integers)exact.sums[row][vector]);
+        const Vector sums = sums_to_floats(exact.sums[row][vector]);
         tile->sums[row][vector] +=
             sums * read_scales(format, unit, vector * LANES) * inputs[row * stride + stride - 1];
     }

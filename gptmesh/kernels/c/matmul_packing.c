@@ -4,7 +4,7 @@
 // length under the square root of 2^31, so by the Cauchy-Schwarz inequality no sum can overflow.
 #include "matmul_tiles.h"
 
-enum { LINES_AHEAD = 8, MEASURED_TOGETHER = 256 };
+enum { LINES_AHEAD = 8 };
 // Rounding adds less than 10 to the length of MOST_STEPS elements, and the root is 46,340.
 static const float LONGEST = 46300;
 
@@ -40,43 +40,60 @@ INLINE float round_line(Format format, Matrix matrix, int64_t line, Range steps,
     return scale[0];
 }
 
-// Where steps are lines: the scale of each place in `along`, and its inverse.
-INLINE void measure_across(Format format, Matrix matrix, Range steps, Range along, float *scales,
-                           float *factors) {
-    enum { TOGETHER = 4 };
-    float *tops = memset(scales, 0, round_up(length(along), LANES) * sizeof(float));
-    float *squares = memset(factors, 0, round_up(length(along), LANES) * sizeof(float));
-    for (int64_t step = steps.start; step < steps.end; step += TOGETHER) {
-        FOR_VECTORS(i, n, length(along), {
-            Vector top = load(tops + i);
-            Vector sum = load(squares + i);
-            UNROLLED for (int64_t line = step; line < step + TOGETHER; line++) {
-                if (line < steps.end) {
-                    prefetch_far(address_in(format, matrix, line + LINES_AHEAD, along.start + i));
-                    const Vector x = read_line(format, matrix, line, along.start + i, n);
-                    top = larger_magnitude(top, x);
-                    sum += x * x;
+// Where steps are lines: copies up to a band of them to `stage` [steps, BAND], and gives the
+// scales.
+INLINE void measure_lines(Format format, Matrix matrix, Range steps, int64_t at, int64_t count,
+                          float *stage, Vector *scales) {
+    enum { VECTORS = BAND / LANES };
+    Vector tops[VECTORS] = {0};
+    Vector squares[VECTORS] = {0};
+    for (int64_t line = steps.start; line < steps.end; line++, stage += BAND) {
+        UNROLLED for (int64_t i = 0; i < BAND; i += LANES) {
+            if (i < count) {
+                if (i % LINE_FLOATS == 0) {
+                    prefetch_near(address_in(format, matrix, line + LINES_AHEAD, at + i));
                 }
+                const Vector x = read_line(format, matrix, line, at + i, lanes_at(i, count));
+                store(stage + i, x);
+                tops[i / LANES] = larger_magnitude(tops[i / LANES], x);
+                squares[i / LANES] += x * x;
             }
-            store(tops + i, top);
-            store(squares + i, sum);
-        });
+        }
     }
-    for (int64_t i = 0; i < length(along); i += LANES) {
-        const Vector scale = scale_of(load(tops + i), load(squares + i));
-        store(scales + i, scale);
-        store(factors + i, 1 / scale);
+    UNROLLED for (int vector = 0; vector < VECTORS; vector++) {
+        scales[vector] = scale_of(tops[vector], squares[vector]);
     }
 }
 
-// Where steps are lines: one slot of the vector at `at`.
-INLINE Vector round_across(Format format, Matrix matrix, Range steps, int64_t slot, int64_t at,
-                           int64_t count, Vector factor) {
-    const int64_t first = steps.start + slot + slot / LANES * LANES;
-    const int64_t second = first + LANES;
-    return round_to_pairs(
-        first < steps.end ? read_line(format, matrix, first, at, count) : splat(0),
-        second < steps.end ? read_line(format, matrix, second, at, count) : splat(0), factor);
+// Rounds one vector of a stage into slots that are `stride` apart. They may be the stage's own.
+static void round_staged(const float *stage, int64_t n_steps, Vector scale, float *to,
+                         int64_t stride) {
+    const Vector factor = 1 / scale;
+    for (int64_t first = 0; first < n_steps; first += 2L * LANES) {
+        const bool is_whole = first + 2L * LANES <= n_steps;
+        UNROLLED for (int64_t lane = 0; lane < LANES; lane++, to += stride) {
+            const int64_t step = first + lane;
+            const Vector low = is_whole || step < n_steps ? load(stage + step * BAND) : splat(0);
+            const Vector high =
+                is_whole || step + LANES < n_steps ? load(stage + (step + LANES) * BAND) : splat(0);
+            store(to, round_to_pairs(low, high, factor));
+        }
+    }
+}
+
+// The usual width has a copy of its own, with no choice left inside it.
+INLINE void measure_band(Format format, Matrix matrix, Range steps, Range along, float *stage,
+                         Vector *scales) {
+    if (length(along) == BAND) {
+        measure_lines(format, matrix, steps, along.start, BAND, stage, scales);
+        return;
+    }
+    for (int64_t i = 0; i < length(along); i += LANES) {
+        Vector own[BAND / LANES];
+        measure_lines(format, matrix, steps, along.start + i, lanes_at(i, length(along)), stage + i,
+                      own);
+        scales[i / LANES] = own[0];
+    }
 }
 
 INLINE float *place_in_panels(float *panels, int64_t slots, uint64_t slot, uint64_t column) {
@@ -95,23 +112,16 @@ INLINE void copy_lines(Format format, Matrix b, Range steps, Range columns, floa
 }
 
 INLINE void round_lines(Format format, Matrix b, Range steps, Range columns, int64_t slots,
-                        float *panels) {
-    float scales[MEASURED_TOGETHER];
-    float factors[MEASURED_TOGETHER];
-    const int64_t width = round_up(
-        divide_up(length(columns), divide_up(length(columns), MEASURED_TOGETHER / 2)), PANEL);
-    for (int64_t first = 0; first < length(columns); first += width) {
+                        float *panels, float *stage) {
+    for (int64_t first = 0; first < length(columns); first += BAND) {
         const Range own = {columns.start + first,
-                           smaller(columns.start + first + width, columns.end)};
-        measure_across(format, b, steps, own, scales, factors);
-        for (int64_t slot = 0; slot < slots; slot++) {
-            FOR_VECTORS(i, n, length(own), {
-                store(place_in_panels(panels, slots, slot, first + i),
-                      round_across(format, b, steps, slot, own.start + i, n, load(factors + i)));
-            });
-        }
+                           smaller(columns.start + first + BAND, columns.end)};
+        Vector scales[BAND / LANES];
+        measure_band(format, b, steps, own, stage, scales);
         for (int64_t i = 0; i < length(own); i += LANES) {
-            store(place_in_panels(panels, slots, slots, first + i), load(scales + i));
+            float *to = place_in_panels(panels, slots, 0, first + i);
+            round_staged(stage + i, length(steps), scales[i / LANES], to, PANEL);
+            store(to + slots * PANEL, scales[i / LANES]);
         }
     }
 }
@@ -137,12 +147,12 @@ INLINE void turn_lines(Format format, Matrix b, Range lines, Range along, bool f
 }
 
 INLINE void pack_panels(Format format, const Matmul *matmul, Range steps, Range columns,
-                        float *panels) {
+                        float *panels, float *stage) {
     const Matrix b = matmul->b.matrix;
     const int64_t slots = slots_of(matmul, length(steps));
     if (matmul->b.steps_are_lines) {
         if (matmul->in_integers) {
-            round_lines(format, b, steps, columns, slots, panels);
+            round_lines(format, b, steps, columns, slots, panels, stage);
         } else {
             copy_lines(format, b, steps, columns, panels);
         }
@@ -156,76 +166,67 @@ INLINE void pack_panels(Format format, const Matmul *matmul, Range steps, Range 
             turn_lines(format, b, (Range){first, first + count}, steps, true, to);
             continue;
         }
-        float pairs[LANES * MOST_STEPS / 2];
         store(to + slots * PANEL, splat(0));
         for (int64_t lane = 0; lane < count; lane++) {
             to[slots * PANEL + lane] =
-                round_line(format, b, first + lane, steps, pairs + lane * slots);
+                round_line(format, b, first + lane, steps, stage + lane * slots);
         }
-        turn_lines(PLAIN, plain_matrix(pairs, count, slots), (Range){0, count}, (Range){0, slots},
+        turn_lines(PLAIN, plain_matrix(stage, count, slots), (Range){0, count}, (Range){0, slots},
                    false, to);
     }
 }
 
-void pack_b(const Matmul *matmul, Range steps, Range columns, float *panels) {
-    WITH_FORMAT(matmul->b.matrix.format, pack_panels, matmul, steps, columns, panels);
+void pack_b(const Matmul *matmul, Range steps, Range columns, float *panels, float *stage) {
+    WITH_FORMAT(matmul->b.matrix.format, pack_panels, matmul, steps, columns, panels, stage);
 }
 
-// Copying a whole register is one instruction. What is too much is overwritten next.
-enum { COPIED = 8 };
-_Static_assert(COPIED >= (int)TILE_ROWS, "a strip's rows fit in one copy");
-
-INLINE void deal_to_strips(const float *from, int64_t n_strips, int64_t slots, float *to) {
-    _Pragma("GCC unroll 4") for (int64_t strip = 0; strip < n_strips; strip++) {
-        memcpy(to + strip * strip_floats(slots), from + strip * TILE_ROWS, COPIED * sizeof(float));
+// Gives each strip its elements of each line.
+static void deal_to_strips(Matrix a, Range lines, Range rows, float *strips, int64_t stride) {
+    // Copying a whole register is one instruction. What is too much is overwritten next.
+    enum { COPIED = 8, STRIPS = BAND / TILE_ROWS };
+    _Static_assert(COPIED >= (int)TILE_ROWS, "a strip's rows fit in one copy");
+    const int64_t n_strips = divide_up(length(rows), TILE_ROWS);
+    for (int64_t line = lines.start; line < lines.end; line++, strips += TILE_ROWS) {
+        const float *from = (const float *)address_in(PLAIN, a, line, rows.start);
+        UNROLLED for (int64_t at = 0; at < BAND; at += LINE_FLOATS) {
+            prefetch_near(address_in(PLAIN, a, line + LINES_AHEAD, rows.start + at));
+        }
+        prefetch_near(address_in(PLAIN, a, line + LINES_AHEAD, rows.end - 1));
+        const bool may_read_on =
+            line * a.columns + rows.start + BAND + COPIED <= a.rows * a.columns;
+        UNROLLED for (int64_t strip = 0; strip < STRIPS; strip++) {
+            if (strip < n_strips && may_read_on) {
+                memcpy(strips + strip * stride, from + strip * TILE_ROWS, COPIED * sizeof(float));
+            }
+        }
+        for (int64_t row = 0; !may_read_on && row < length(rows); row++) {
+            strips[row / TILE_ROWS * stride + row % TILE_ROWS] = from[row];
+        }
     }
 }
 
-static void pack_transposed_a(const Matmul *matmul, Range steps, Range rows, float *strips) {
-    enum { WIDTH = PACKED_TOGETHER + 2 * COPIED, HELD = 4 };
+void pack_a(const Matmul *matmul, Range steps, Range rows, float *strips, float *stage) {
     const Matrix a = matmul->a.matrix;
     const int64_t slots = slots_of(matmul, length(steps));
-    const int64_t n_strips = divide_up(length(rows), TILE_ROWS);
-    float scales[WIDTH] = {0};
-    float factors[WIDTH];
-    float held[HELD][WIDTH] = {0};
-    if (matmul->in_integers) {
-        measure_across(PLAIN, a, steps, rows, scales, factors);
-        deal_to_strips(scales, n_strips, slots, strips + strip_scales(slots));
-    }
-    // Several slots go together, since a read across two recent writes waits for both to land.
-    for (int64_t first = 0; first < slots; first += HELD) {
-        const int64_t count = smaller(HELD, slots - first);
-        for (int64_t slot = first; slot < first + count; slot++) {
-            float *to = held[slot - first];
-            if (matmul->in_integers) {
-                FOR_VECTORS(i, n, length(rows), {
-                    store(to + i, round_across(PLAIN, a, steps, slot, rows.start + i, n,
-                                               load(factors + i)));
-                });
-                continue;
-            }
-            FOR_VECTORS(i, n, length(rows), {
-                prefetch_far(
-                    address_in(PLAIN, a, steps.start + slot + LINES_AHEAD, rows.start + i));
-                store(to + i, read_line(PLAIN, a, steps.start + slot, rows.start + i, n));
-            });
-        }
-        for (int64_t slot = first; slot < first + count; slot++) {
-            deal_to_strips(held[slot - first], n_strips, slots, strips + slot * TILE_ROWS);
-        }
-    }
-}
-
-void pack_a(const Matmul *matmul, Range steps, Range rows, float *strips) {
-    if (matmul->a.steps_are_lines) {
-        pack_transposed_a(matmul, steps, rows, strips);
+    const int64_t stride = strip_floats(matmul, slots);
+    if (!matmul->in_integers) {
+        deal_to_strips(a, steps, rows, strips, stride);
         return;
     }
-    const int64_t slots = slots_of(matmul, length(steps));
+    Vector scales[BAND / LANES];
+    if (matmul->a.steps_are_lines) {
+        measure_band(PLAIN, a, steps, rows, stage, scales);
+        for (int64_t i = 0; i < length(rows); i += LANES) {
+            round_staged(stage + i, length(steps), scales[i / LANES], stage + i, BAND);
+        }
+        deal_to_strips(plain_matrix(stage, MOST_STEPS, BAND), (Range){0, slots},
+                       (Range){0, length(rows)}, strips, stride);
+    }
     for (int64_t row = 0; row < length(rows); row++) {
-        float *strip = strips + row / TILE_ROWS * strip_floats(slots);
-        strip[strip_scales(slots) + row % TILE_ROWS] = round_line(
-            PLAIN, matmul->a.matrix, rows.start + row, steps, strip + row % TILE_ROWS * slots);
+        float *strip = strips + row / TILE_ROWS * stride;
+        strip[strip_scales(matmul, slots) + row % TILE_ROWS] =
+            matmul->a.steps_are_lines ? scales[row / LANES][row % LANES]
+                                      : round_line(PLAIN, a, rows.start + row, steps,
+                                                   strip + row % TILE_ROWS * MOST_PAIRS);
     }
 }

@@ -4,8 +4,6 @@
 
 #include "tile.h"
 
-enum { STEPS_UNROLLED = 4 };
-
 typedef enum { IN_FLOATS, IN_PAIRS, WITH_VNNI } Arithmetic;
 
 INLINE void add_step(Arithmetic arithmetic, Tile *tile, int rows, int vectors, const float *a,
@@ -32,7 +30,7 @@ INLINE void write_tile(Arithmetic arithmetic, Tile *tile, const Strip *strip, in
     if (arithmetic != IN_FLOATS) {
         const float *scales = panel_at(strip, column) + strip->slots * PANEL;
         FOR_TILE (row, rows, vector, vectors) {
-            tile->sums[row][vector] = to_floats((Integers)tile->sums[row][vector]) *
+            tile->sums[row][vector] = sums_to_floats(tile->sums[row][vector]) *
                                       strip->a_scales[first_row + row] *
                                       load(scales + vector * LANES);
         }
@@ -57,42 +55,50 @@ INLINE void write_tile(Arithmetic arithmetic, Tile *tile, const Strip *strip, in
     }
 }
 
-// It also fetches the floats `fetched` of each row of the next strip.
-INLINE void multiply_whole_rows(Arithmetic arithmetic, const Strip *strip, int64_t column,
-                                int vectors, int64_t a_stride, int64_t a_step, Range fetched) {
-    const float *a = strip->a;
-    const float *b = panel_at(strip, column);
-    const float *end = b + strip->slots * PANEL;
-    uint64_t groups_left = (uint64_t)strip->slots / STEPS_UNROLLED;
-    const uint64_t share = (groups_left + TILE_ROWS - 1) / TILE_ROWS;
-    Tile tile;
-    clear_tile(&tile, TILE_ROWS, vectors);
-    // Memory answers only a few requests at a time, so rows are fetched one by one.
-    _Pragma("GCC unroll 1") for (int64_t row = 0; row < TILE_ROWS; row++) {
-        const int64_t place = row * strip->c_stride + column;
-        UNROLLED for (int64_t at = 0; at < (int64_t)vectors * LANES; at += LINE_FLOATS) {
-            prefetch_far(strip->c + place + at);
-            if (strip->addend) {
-                prefetch_far(strip->addend + place + at);
+INLINE void add_steps(Arithmetic arithmetic, Tile *tile, const float **a, int64_t a_stride,
+                      int64_t a_step, const float **b, Fetching *ahead) {
+    prefetch_far(ahead->lines[ahead->progress >> PACE_BITS]);
+    ahead->progress += ahead->pace;
+    UNROLLED for (int step = 0; step < STEPS_UNROLLED; step++, *a += a_step, *b += PANEL) {
+        add_step(arithmetic, tile, TILE_ROWS, TILE_VECTORS, *a, a_stride, *b);
+    }
+}
+
+INLINE void multiply_whole_tiles(Arithmetic arithmetic, const Strip *strip, int64_t a_stride,
+                                 int64_t a_step) {
+    const uint64_t n_groups = (uint64_t)strip->slots / STEPS_UNROLLED;
+    Fetching ahead = *strip->ahead;
+    for (int64_t column = 0; column + PANEL <= strip->columns; column += PANEL) {
+        const float *a = strip->a;
+        const float *b = panel_at(strip, column);
+        const float *end = b + strip->slots * PANEL;
+        Tile tile;
+        clear_tile(&tile, TILE_ROWS, TILE_VECTORS);
+        uint64_t group = 0;
+        // Memory answers only a few requests at a time, so the result's rows are fetched one by
+        // one.
+        const float *c = strip->c + column;
+        const float *addend = strip->addend ? strip->addend + column : c;
+        _Pragma("GCC unroll 1") for (; group < TILE_ROWS && group < n_groups; group++) {
+            UNROLLED for (int64_t at = 0; at < PANEL; at += LINE_FLOATS) {
+                prefetch_far(c + at);
+                prefetch_far(addend + at);
+            }
+            c += strip->c_stride;
+            addend += strip->c_stride;
+            add_steps(arithmetic, &tile, &a, a_stride, a_step, &b, &ahead);
+        }
+        _Pragma("GCC unroll 1") for (; group < n_groups; group++) {
+            add_steps(arithmetic, &tile, &a, a_stride, a_step, &b, &ahead);
+        }
+        if (arithmetic == IN_FLOATS) { // Pairs come in whole groups.
+            _Pragma("GCC unroll 1") for (; b < end; a += a_step, b += PANEL) {
+                add_step(arithmetic, &tile, TILE_ROWS, TILE_VECTORS, a, a_stride, b);
             }
         }
-        const float *next = strip->next_a + row * (a_step == 1 ? a_stride : strip->slots);
-        _Pragma("GCC unroll 1") for (int64_t at = fetched.start; at < fetched.end;
-                                     at += LINE_FLOATS) {
-            prefetch_far(next + at);
-        }
-        const uint64_t groups = groups_left < share ? groups_left : share;
-        groups_left -= groups;
-        for (uint64_t group = 0; group < groups; group++) {
-            UNROLLED for (int step = 0; step < STEPS_UNROLLED; step++, a += a_step, b += PANEL) {
-                add_step(arithmetic, &tile, TILE_ROWS, vectors, a, a_stride, b);
-            }
-        }
+        write_tile(arithmetic, &tile, strip, 0, TILE_ROWS, column, TILE_VECTORS, LANES);
     }
-    _Pragma("GCC unroll 1") for (; b < end; a += a_step, b += PANEL) {
-        add_step(arithmetic, &tile, TILE_ROWS, vectors, a, a_stride, b);
-    }
-    write_tile(arithmetic, &tile, strip, 0, TILE_ROWS, column, vectors, LANES);
+    *strip->ahead = ahead;
 }
 
 // For a matrix's edges, which are not worth much code.
@@ -131,29 +137,34 @@ INLINE void multiply_edges(Arithmetic arithmetic, const Strip *strip, int64_t co
     }
 }
 
-INLINE void multiply_tiles(Arithmetic arithmetic, const Strip *strip) {
-    const int64_t n_whole = strip->rows == TILE_ROWS ? strip->columns / PANEL : 0;
-    const int64_t share = round_up(divide_up(strip->slots, larger(n_whole, 1)), LINE_FLOATS);
-    for (int64_t panel = 0; panel < n_whole; panel++) {
-        const Range fetched = {panel * share, smaller((panel + 1) * share, strip->slots)};
-        if (strip->a_step == 1) {
-            multiply_whole_rows(arithmetic, strip, panel * PANEL, TILE_VECTORS, strip->a_stride, 1,
-                                fetched);
-        } else {
-            multiply_whole_rows(arithmetic, strip, panel * PANEL, TILE_VECTORS, 1, TILE_ROWS,
-                                fetched);
-        }
+// Each loop is a function of its own, since the compiler then keeps all that it needs in registers.
+#define MULTIPLIER(name, arithmetic)                                                               \
+    __attribute__((noinline)) static void name##_by_rows(const Strip *strip) {                     \
+        multiply_whole_tiles(arithmetic, strip,                                                    \
+                             (arithmetic) == IN_FLOATS ? strip->a_stride : MOST_PAIRS, 1);         \
+    }                                                                                              \
+    __attribute__((noinline)) static void name##_by_steps(const Strip *strip) {                    \
+        multiply_whole_tiles(arithmetic, strip, 1, TILE_ROWS);                                     \
+    }                                                                                              \
+    static void name(const Strip *strip) {                                                         \
+        if (strip->rows == TILE_ROWS) {                                                            \
+            (strip->a_step == 1 ? name##_by_rows : name##_by_steps)(strip);                        \
+        }                                                                                          \
+        multiply_edges(arithmetic, strip,                                                          \
+                       strip->rows == TILE_ROWS ? strip->columns / PANEL * PANEL : 0);             \
     }
-    multiply_edges(arithmetic, strip, n_whole * PANEL);
-}
+
+MULTIPLIER(multiply_floats, IN_FLOATS)
+MULTIPLIER(multiply_pairs, IN_PAIRS)
+MULTIPLIER(multiply_with_vnni, WITH_VNNI)
 
 void multiply_strip(const Strip *strip) {
     if (!strip->a_scales) {
-        multiply_tiles(IN_FLOATS, strip);
+        multiply_floats(strip);
     } else if (MAY_HAVE_VNNI && has_vnni()) {
-        multiply_tiles(WITH_VNNI, strip);
+        multiply_with_vnni(strip);
     } else {
-        multiply_tiles(IN_PAIRS, strip);
+        multiply_pairs(strip);
     }
 }
 
@@ -171,11 +182,12 @@ static double seconds_for(const Strip *strip) {
 // How many times as fast this processor multiplies a tile in integers as in floats. Other work on
 // the machine only ever slows a trial, so the best of many counts.
 EXPORTED double gptmesh_int16_gain(void) {
-    enum { SLOTS = MOST_STEPS / 2 };
-    _Alignas(CACHE_LINE) float zeros[(SLOTS + 1) * PANEL] = {0};
+    _Alignas(CACHE_LINE) float zeros[(MOST_PAIRS + 1) * PANEL] = {0};
     _Alignas(CACHE_LINE) float c[TILE_ROWS * PANEL];
-    Strip strip = {zeros, zeros, 1,      TILE_ROWS,        NULL, zeros, TILE_ROWS,
-                   PANEL, SLOTS, .c = c, .c_stride = PANEL};
+    const char *line = (const char *)zeros;
+    Fetching ahead = {&line, 0, 0};
+    Strip strip = {zeros,      1,      TILE_ROWS,         NULL,           zeros, TILE_ROWS, PANEL,
+                   MOST_PAIRS, .c = c, .c_stride = PANEL, .ahead = &ahead};
     double least[2] = {__builtin_inf(), __builtin_inf()};
     for (int trial = 0; trial < 600; trial++) {
         strip.a_scales = trial % 2 ? zeros : NULL;

@@ -11,9 +11,13 @@ enum {
     TILE_VECTORS = REGISTERS / 8,
     PANEL = TILE_VECTORS * LANES,
     MOST_STEPS = 384,
+    STEPS_UNROLLED = 4,
+    PACE_BITS = 16,
     LINE_FLOATS = CACHE_LINE / sizeof(float),
-    // A transposed `a` is read in pieces this long.
-    PACKED_TOGETHER = 32 * TILE_ROWS,
+    MOST_PAIRS = MOST_STEPS / 2,
+    // The rows that are packed together. It is a whole number of vectors too.
+    BAND = 8 * TILE_ROWS,
+    STAGE_FLOATS = MOST_STEPS * BAND,
 };
 
 typedef struct {
@@ -29,18 +33,31 @@ INLINE int64_t slots_of(const Matmul *matmul, int64_t steps) {
 // A panel is [slots, PANEL], and then the scales of its columns.
 INLINE int64_t panel_floats(int64_t slots) { return (slots + 1) * PANEL; }
 
-// A strip is [slots, TILE_ROWS] if `a` is transposed, and else [TILE_ROWS, slots]. Then come a gap
-// that packing writes into, and the scales of its rows.
-INLINE int64_t strip_scales(int64_t slots) { return slots * TILE_ROWS + LINE_FLOATS; }
-INLINE int64_t strip_floats(int64_t slots) { return strip_scales(slots) + LINE_FLOATS; }
+// A strip is [slots, TILE_ROWS] if `a` is transposed, and else [TILE_ROWS, MOST_PAIRS]. Then come a
+// gap that packing writes into, and the scales of its rows.
+INLINE int64_t strip_scales(const Matmul *matmul, int64_t slots) {
+    return (matmul->a.steps_are_lines ? slots : MOST_PAIRS) * TILE_ROWS + LINE_FLOATS / 2;
+}
 
-void pack_b(const Matmul *matmul, Range steps, Range columns, float *panels);
-// For at most PACKED_TOGETHER rows.
-void pack_a(const Matmul *matmul, Range steps, Range rows, float *strips);
+INLINE int64_t strip_floats(const Matmul *matmul, int64_t slots) {
+    return strip_scales(matmul, slots) + LINE_FLOATS / 2;
+}
+
+// `stage` has room for STAGE_FLOATS.
+void pack_b(const Matmul *matmul, Range steps, Range columns, float *panels, float *stage);
+// For at most a band of rows.
+void pack_a(const Matmul *matmul, Range steps, Range rows, float *strips, float *stage);
+
+// Cache lines that will be needed soon. Whole tiles fetch one with each STEPS_UNROLLED slots, so
+// that memory works while they multiply.
+typedef struct {
+    const char **lines;
+    uint64_t progress, pace; // In lines, with PACE_BITS of fraction.
+} Fetching;
 
 // One strip of `a` times all the panels of a block.
 typedef struct {
-    const float *a, *next_a;
+    const float *a;
     int64_t a_stride, a_step; // Between its rows, and along a row.
     const float *a_scales;    // Null for floats.
     const float *panels;
@@ -48,6 +65,7 @@ typedef struct {
     const float *bias, *addend;
     float *c;
     int64_t c_stride;
+    Fetching *ahead;
 } Strip;
 
 void multiply_strip(const Strip *strip);

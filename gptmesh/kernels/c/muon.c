@@ -110,7 +110,8 @@ static void orthogonalize(Call *call, const Iteration *job, Pair matrix, float *
         multiply(call, job->gram, x, x, gram, workspace);
         multiply(call, job->square, gram, gram, factor, workspace);
         FOR_VECTORS(i, n, side * side, {
-            store_some(factor + i, job->b * load_some(gram + i, n) + job->c * load_some(factor + i, n), n);
+            store_some(factor + i,
+                       job->b * load_some(gram + i, n) + job->c * load_some(factor + i, n), n);
         });
         for (int64_t at = 0; at < side * side; at += side + 1) {
             factor[at] += job->a;
@@ -129,7 +130,8 @@ static void orthogonalize_alone(const void *untyped, int64_t index, float *scrat
 }
 
 static int64_t scratch_floats(Call *call, const Iteration *job) {
-    const int64_t most = larger(workspace_floats(call, &job->gram), workspace_floats(call, &job->square));
+    const int64_t most =
+        larger(workspace_floats(call, &job->gram), workspace_floats(call, &job->square));
     return own_floats(job) + larger(most, workspace_floats(call, &job->product));
 }
 

@@ -62,7 +62,8 @@ void clip_kernel(Call *call) {
     const float norm = sqrtf((float)total_of(squares.data, squares.size)) / scale;
     *(float *)output(call, FLOAT32, SCALAR).data = norm;
     *(bool *)output(call, BOOLEAN, SCALAR).data = isfinite(norm) && isfinite(loss);
-    *(float *)output(call, FLOAT32, SCALAR).data = (limit > 0 && norm > limit ? limit / norm : 1) / scale;
+    *(float *)output(call, FLOAT32, SCALAR).data =
+        (limit > 0 && norm > limit ? limit / norm : 1) / scale;
 }
 
 typedef struct {

@@ -38,9 +38,21 @@ INLINE void add_outer_product(Tile *tile, int rows, int vectors, const float *a,
 INLINE void add_outer_pairs(Tile *tile, int rows, int vectors, const float *a, int64_t a_stride,
                             const Vector *b_row, bool vnni) {
     UNROLLED for (int64_t row = 0; row < rows; row++) {
-        const Vector pair = splat_pair(a + row * a_stride);
+        Vector pair = splat_pair(a + row * a_stride);
+#if LANES == 8 && defined(__AVX2__)
+        if (vectors == 2 && !vnni) { // In this order, fewer additions take a multiplier's turn.
+            Vector products;
+            __asm__("vpmaddwd %4, %2, %3\n\tvpmaddwd %5, %2, %2\n\t"
+                    "vpaddd %3, %0, %0\n\tvpaddd %2, %1, %1"
+                    : "+x"(tile->sums[row][0]), "+x"(tile->sums[row][1]), "+&x"(pair),
+                      "=&x"(products)
+                    : "x"(b_row[0]), "x"(b_row[1]));
+            continue;
+        }
+#endif
         UNROLLED for (int64_t vector = 0; vector < vectors; vector++) {
-            tile->sums[row][vector] = add_pair_products(tile->sums[row][vector], pair, b_row[vector], vnni);
+            tile->sums[row][vector] =
+                add_pair_products(tile->sums[row][vector], pair, b_row[vector], vnni);
         }
     }
 }
