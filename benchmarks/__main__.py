@@ -124,7 +124,8 @@ def _progress(result: Result) -> str:
         if isinstance(value, int | float)
     ]
     job = result.job
-    case = f"{job.case}, {job.weight_dtype if job.batch else job.precision}"
+    held = job.weight_dtype if job.batch else job.shape and job.precision
+    case = f"{job.case}, {held}" if held else job.case
     outcome = result.error or ", ".join(figures) or "not on PATH"
     return f"{job.task}, {case}, {job.contender}: {outcome}"
 
