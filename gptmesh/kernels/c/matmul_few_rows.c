@@ -6,131 +6,175 @@
 enum {
     VECTORS = PANEL_ROWS / LANES,
     MOST_INPUTS = LANES == 16 ? 8 : REGISTERS / 2 / VECTORS,
-    BYTES_PER_TASK = 16 << 10,
-    BYTES_AHEAD = 2 << 10,
+    STREAMS = 4,
+    BYTES_AHEAD = 512,
 };
 
 typedef struct {
     const Matmul *matmul;
-    // For each unit of the weights, each row's elements: floats, or pairs of integers and a scale.
+    // [passes, units, rows of the pass]: floats, or pairs of integers and their scale.
     const float *inputs;
-    int64_t n_units, panels_per_task, n_passes;
+    int64_t n_units, n_panels, n_tasks, n_passes;
 } Job;
 
 INLINE int64_t input_floats(Format format) {
     return holds_integers(format) ? unit_columns(format) / 2 + 1 : unit_columns(format);
 }
 
-INLINE void add_floats(Format format, Tile *tile, int n_inputs, const char *unit,
-                       const float *inputs) {
-    UNROLLED for (int64_t column = 0; column < 2; column++) {
-        Vector weights[VECTORS];
-        UNROLLED for (int64_t vector = 0; vector < VECTORS; vector++) {
-            weights[vector] =
-                read_line(format, (Matrix){.data = unit}, column, vector * LANES, LANES);
+// The hardware stops fetching ahead at the end of each page, so this does it instead.
+INLINE void fetch_stream(int n_streams, const char *address) {
+    if (n_streams > 1) {
+        prefetch_far(address + BYTES_AHEAD);
+    }
+}
+
+// These add one unit of each stream to that stream's tile.
+INLINE void add_floats(Format format, Tile *tiles, int n_streams, int n_inputs,
+                       const char *const *starts, int64_t at, const float *inputs) {
+    FOR_TILE (column, 2, stream, n_streams) {
+        const Matrix unit = {.data = starts[stream] + at};
+        if (column == 0 || format == AS_FLOAT32) {
+            fetch_stream(n_streams, address_in(format, unit, column, 0));
         }
         FOR_TILE (row, n_inputs, vector, VECTORS) {
-            tile->sums[row][vector] += splat(inputs[row * 2 + column]) * weights[vector];
+            tiles[stream].sums[row][vector] +=
+                splat(inputs[row * 2 + column]) *
+                read_line(format, unit, column, vector * LANES, LANES);
         }
     }
 }
 
-INLINE void add_integers(Format format, Tile *tile, int n_inputs, const char *unit,
-                         const float *inputs) {
+INLINE void add_integers(Format format, Tile *tiles, int n_streams, int n_inputs,
+                         const char *const *starts, int64_t at, const float *inputs) {
     const int bits = element_bits(format);
     const int64_t stride = input_floats(format);
-    const char *group = unit + scale_bytes(format);
-    Tile exact;
-    clear_tile(&exact, n_inputs, VECTORS);
-    _Pragma("GCC unroll 2") for (const float *pair = inputs; pair < inputs + stride - 1;
-                                 group += GROUP_BYTES) {
-        UNROLLED for (int lowest_bit = 0; lowest_bit < 16; lowest_bit += bits, pair++) {
+    const float *pairs = inputs;
+    Tile exact[STREAMS];
+    UNROLLED for (int stream = 0; stream < n_streams; stream++) {
+        clear_tile(&exact[stream], n_inputs, VECTORS);
+        fetch_stream(n_streams, starts[stream] + at);
+    }
+    _Pragma("GCC unroll 1") for (int64_t group = at + scale_bytes(format); group < at + format;
+                                 group += GROUP_BYTES, pairs += 16 / bits) {
+        FOR_TILE (stream, n_streams, field, 16 / bits) {
+            const float *words = (const float *)(starts[stream] + group);
+            if (field == 0) {
+                fetch_stream(n_streams, (const char *)words);
+            }
             Vector weights[VECTORS];
             UNROLLED for (int64_t vector = 0; vector < VECTORS; vector++) {
-                UnsignedWords words = (UnsignedWords)load((const float *)group + vector * LANES);
-                weights[vector] =
-                    (Vector)((Words)(words << (16 - bits - lowest_bit)) >> (16 - bits));
+                const UnsignedWords at_top = (UnsignedWords)load(words + vector * LANES)
+                                             << (int)(16 - bits - field * bits);
+                weights[vector] = (Vector)((Words)at_top >> (16 - bits));
             }
-            add_outer_pairs(&exact, n_inputs, VECTORS, pair, stride, weights, false);
+            add_outer_pairs(&exact[stream], n_inputs, VECTORS, pairs + field, stride, weights,
+                            false);
         }
     }
-    FOR_TILE (row, n_inputs, vector, VECTORS) {
-        const Vector sums = sums_to_floats(exact.sums[row][vector]);
-        tile->sums[row][vector] +=
-            sums * read_scales(format, unit, vector * LANES) * inputs[row * stride + stride - 1];
+    UNROLLED for (int stream = 0; stream < n_streams; stream++) {
+        FOR_TILE (row, n_inputs, vector, VECTORS) {
+            tiles[stream].sums[row][vector] +=
+                sums_to_floats(exact[stream].sums[row][vector]) *
+                read_scales(format, starts[stream] + at, vector * LANES) *
+                inputs[row * stride + stride - 1];
+        }
     }
 }
 
-// Gives where to fetch ahead next.
-INLINE const char *multiply_panel(Format format, const Job *job, int64_t panel, int64_t first_row,
-                                  int n_inputs, const char *ahead) {
+INLINE void add_units(Format format, Tile *tiles, int n_streams, int n_inputs,
+                      const char *const *starts, int64_t at, const float *inputs) {
+    if (holds_integers(format)) {
+        add_integers(format, tiles, n_streams, n_inputs, starts, at, inputs);
+    } else {
+        add_floats(format, tiles, n_streams, n_inputs, starts, at, inputs);
+    }
+}
+
+static void write_sums(const Matmul *matmul, const float *sums, int64_t row, int64_t panel) {
+    const int64_t column = panel * PANEL_ROWS;
+    const int64_t place = row * matmul->columns + column;
+    FOR_VECTORS(i, n, smaller(PANEL_ROWS, matmul->columns - column), {
+        Vector sum = load(sums + i);
+        sum = matmul->bias ? sum + load_some(matmul->bias + column + i, n) : sum;
+        sum = matmul->addend ? sum + load_some(matmul->addend + place + i, n) : sum;
+        store_some(matmul->c + place + i, sum, n);
+    });
+}
+
+// For one row. Memory is fastest with several streams, so this takes panels that lie far apart.
+// The next task goes on where each of them ends.
+INLINE void multiply_streams(Format format, const Job *job, int64_t task) {
+    const Matrix b = job->matmul->b.matrix;
+    const char *starts[STREAMS];
+    Tile tiles[STREAMS];
+    UNROLLED for (int64_t stream = 0; stream < STREAMS; stream++) {
+        const int64_t panel = task + stream * job->n_tasks;
+        starts[stream] = b.data + (panel < job->n_panels ? panel : task) * b.stride;
+        clear_tile(&tiles[stream], 1, VECTORS);
+    }
+    const float *inputs = job->inputs;
+    for (int64_t at = 0; at < b.stride; at += format, inputs += input_floats(format)) {
+        add_units(format, tiles, STREAMS, 1, starts, at, inputs);
+    }
+    float sums[STREAMS][PANEL_ROWS];
+    FOR_TILE (stream, STREAMS, vector, VECTORS) {
+        store(sums[stream] + vector * LANES, tiles[stream].sums[0][vector]);
+    }
+    for (int64_t panel = task, stream = 0; panel < job->n_panels; panel += job->n_tasks, stream++) {
+        write_sums(job->matmul, sums[stream], 0, panel);
+    }
+}
+
+// Each pass over a panel fetches a share of the next one, from `ahead` on.
+INLINE void multiply_pass(Format format, const Job *job, int64_t panel, int64_t first_row,
+                          int n_inputs, const char **ahead) {
     const Matmul *matmul = job->matmul;
     const char *unit = matmul->b.matrix.data + panel * matmul->b.matrix.stride;
     const char *end = unit + matmul->b.matrix.stride;
-    const float *inputs = job->inputs + first_row * input_floats(format);
-    const int64_t input_stride = matmul->rows * input_floats(format);
+    const float *inputs = job->inputs + first_row * job->n_units * input_floats(format);
+    const int64_t input_stride = n_inputs * input_floats(format);
     const int64_t share = divide_up(format, job->n_passes);
     Tile tile;
     clear_tile(&tile, n_inputs, VECTORS);
-    for (; unit < end; unit += format, inputs += input_stride, ahead += share) {
-        // The hardware stops fetching ahead at the end of each page, so this does it instead.
+    for (; unit < end; unit += format, inputs += input_stride, *ahead += share) {
         UNROLLED for (int64_t at = 0; at < (int64_t)format; at += CACHE_LINE) {
             if (at == 0 || at < share) {
-                prefetch_far(ahead + at);
+                prefetch_far(*ahead + at);
             }
         }
-        if (holds_integers(format)) {
-            add_integers(format, &tile, n_inputs, unit, inputs);
-        } else {
-            add_floats(format, &tile, n_inputs, unit, inputs);
-        }
+        add_units(format, &tile, 1, n_inputs, &unit, 0, inputs);
     }
     float sums[MOST_INPUTS][PANEL_ROWS];
     FOR_TILE (row, n_inputs, vector, VECTORS) {
         store(sums[row] + vector * LANES, tile.sums[row][vector]);
     }
-    const int64_t column = panel * PANEL_ROWS;
-    _Pragma("GCC unroll 1") for (int64_t row = 0; row < n_inputs; row++) {
-        const int64_t place = (first_row + row) * matmul->columns + column;
-        FOR_VECTORS(i, n, smaller(PANEL_ROWS, matmul->columns - column), {
-            Vector sum = load(sums[row] + i);
-            sum = matmul->bias ? sum + load_some(matmul->bias + column + i, n) : sum;
-            sum = matmul->addend ? sum + load_some(matmul->addend + place + i, n) : sum;
-            store_some(matmul->c + place + i, sum, n);
-        });
+    for (int64_t row = 0; row < n_inputs; row++) {
+        write_sums(matmul, sums[row], first_row + row, panel);
     }
-    return ahead;
 }
 
-// How many of the rows that are left go in the next pass over a panel.
-INLINE int rows_of_pass(int64_t left) {
-    return left >= MOST_INPUTS ? MOST_INPUTS : left >= 4 ? 4 : left >= 2 ? 2 : 1;
-}
-
-INLINE void multiply_panels(Format format, const Job *job, int64_t start, int64_t end) {
+INLINE void multiply_in_passes(Format format, const Job *job, int64_t panel) {
     const Matrix b = job->matmul->b.matrix;
-    const int64_t rows = job->matmul->rows;
-    const int sizes[] = {8, 4, 2, 1};
-    for (int64_t panel = start; panel < end; panel++) {
-        // Only the first of several passes would wait for memory, so they all fetch the next panel.
-        const char *ahead =
-            b.data + panel * b.stride + (job->n_passes > 1 ? b.stride : BYTES_AHEAD);
-        int64_t row = 0;
-        UNROLLED for (int index = 0; index < 4; index++) {
-            for (; sizes[index] <= MOST_INPUTS && row + sizes[index] <= rows; row += sizes[index]) {
-                ahead = multiply_panel(format, job, panel, row, sizes[index], ahead);
-            }
+    const char *ahead = b.data + (panel + 1) * b.stride;
+    int64_t row = 0;
+    UNROLLED for (int halvings = 0; halvings <= __builtin_ctz(MOST_INPUTS); halvings++) {
+        const int size = MOST_INPUTS >> halvings;
+        for (; row + size <= job->matmul->rows; row += size) {
+            multiply_pass(format, job, panel, row, size, &ahead);
         }
     }
 }
 
-static void multiply_part(const void *untyped, int64_t index, float *scratch) {
+static void multiply_one_row(const void *untyped, int64_t index, float *scratch) {
     (void)scratch;
     const Job *job = untyped;
-    const int64_t start = index * job->panels_per_task;
-    const int64_t end =
-        smaller(start + job->panels_per_task, divide_up(job->matmul->columns, PANEL_ROWS));
-    WITH_PACKED_FORMAT(job->matmul->b.matrix.format, multiply_panels, job, start, end);
+    WITH_PACKED_FORMAT(job->matmul->b.matrix.format, multiply_streams, job, index);
+}
+
+static void multiply_panel(const void *untyped, int64_t index, float *scratch) {
+    (void)scratch;
+    const Job *job = untyped;
+    WITH_PACKED_FORMAT(job->matmul->b.matrix.format, multiply_in_passes, job, index);
 }
 
 // Each block has a scale of its own, by which its largest element keeps 15 bits.
@@ -152,15 +196,20 @@ INLINE void round_block(const float *from, int64_t count, int64_t size, float *t
 
 INLINE void lay_out_inputs(Format format, const Matmul *matmul, float *to) {
     const int64_t size = unit_columns(format);
-    for (int64_t step = 0; step < matmul->depth; step += size) {
-        const int64_t count = smaller(size, matmul->depth - step);
-        for (int64_t row = 0; row < matmul->rows; row++, to += input_floats(format)) {
-            const float *from = (const float *)address_in(PLAIN, matmul->a.matrix, row, step);
-            if (holds_integers(format)) {
-                round_block(from, count, size, to);
-            } else {
-                to[0] = from[0];
-                to[1] = count > 1 ? from[1] : 0;
+    for (int64_t first = 0, n_inputs = MOST_INPUTS; first < matmul->rows; first += n_inputs) {
+        while (first + n_inputs > matmul->rows) {
+            n_inputs /= 2;
+        }
+        for (int64_t step = 0; step < matmul->depth; step += size) {
+            const int64_t count = smaller(size, matmul->depth - step);
+            for (int64_t row = first; row < first + n_inputs; row++, to += input_floats(format)) {
+                const float *from = (const float *)address_in(PLAIN, matmul->a.matrix, row, step);
+                if (holds_integers(format)) {
+                    round_block(from, count, size, to);
+                } else {
+                    to[0] = from[0];
+                    to[1] = count > 1 ? from[1] : 0;
+                }
             }
         }
     }
@@ -168,14 +217,16 @@ INLINE void lay_out_inputs(Format format, const Matmul *matmul, float *to) {
 
 void multiply_few_rows(Call *call, const Matmul *matmul) {
     const Matrix b = matmul->b.matrix;
-    Job job = {matmul, .n_units = b.stride / b.format,
-               .panels_per_task = divide_up(BYTES_PER_TASK, b.stride)};
-    float *inputs = temporary(call, job.n_units * matmul->rows * input_floats(b.format));
+    const int64_t rows = matmul->rows;
+    float *inputs = temporary(call, b.stride / b.format * rows * input_floats(b.format));
     WITH_PACKED_FORMAT(b.format, lay_out_inputs, matmul, inputs);
-    job.inputs = inputs;
-    for (int64_t left = matmul->rows; left > 0; left -= rows_of_pass(left)) {
-        job.n_passes++;
+    Job job = {matmul, inputs, .n_units = b.stride / b.format, .n_panels = divide_up(matmul->columns, PANEL_ROWS),
+               .n_passes = rows / MOST_INPUTS + __builtin_popcountll(rows % MOST_INPUTS)};
+    if (rows > 1) {
+        run_tasks(call, multiply_panel, &job, job.n_panels, 0);
+        return;
     }
-    const int64_t n_panels = divide_up(matmul->columns, PANEL_ROWS);
-    run_tasks(call, multiply_part, &job, divide_up(n_panels, job.panels_per_task), 0);
+    job.n_tasks =
+        smaller(job.n_panels, round_up(divide_up(job.n_panels, STREAMS), thread_count(call)));
+    run_tasks(call, multiply_one_row, &job, job.n_tasks, 0);
 }
