@@ -109,7 +109,7 @@ class Trained:
         return np.array([step[name] for step in self.figures])
 
 
-def train_steps(config, steps, arrays=None, batch=counting_batch, model_path=None):
+def train_steps(config, steps, arrays=None, batch=counting_batch, model_path=None, hooks=()):
     """Trains through `model_fn`, and reads the result back from the checkpoint."""
     figures = []
 
@@ -122,7 +122,8 @@ def train_steps(config, steps, arrays=None, batch=counting_batch, model_path=Non
         config = config.replace(model_path=folder)
         params = {"config": config, "start": snapshot_of(arrays) if arrays else None}
         with contextlib.closing(gptmesh.Estimator(gptmesh.model_fn, params)) as estimator:
-            estimator.train(lambda: (batch(config, step) for step in range(steps)), [Recorder()])
+            hooks = [Recorder(), *hooks]
+            estimator.train(lambda: (batch(config, step) for step in range(steps)), hooks)
         return Trained(figures, stored_arrays(folder))
 
 

@@ -45,7 +45,7 @@ def add_export(parser: argparse.ArgumentParser) -> None:
         "--dtype",
         default="float32",
         metavar="D",
-        help="float32 (the default), bfloat16 or float16; for gguf also q8_0",
+        help="float32 (the default), bfloat16 or float16; for gguf also q8_0 or q4_0",
     )
 
 

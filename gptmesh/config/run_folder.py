@@ -118,4 +118,15 @@ def unpack_run_config(stored: Mapping[str, Any], path: str) -> tuple[dict[str, A
     require_known_version(path, version, FORMAT_VERSION)
     if not isinstance(config_dir, str | None):
         raise InputError(f'{path}: "config_dir" is {show(config_dir)}. Set it to a folder.')
-    return values, config_dir
+    return with_later_keys(values), config_dir
+
+
+def with_later_keys(stored: Mapping[str, Any]) -> dict[str, Any]:
+    """A run's stored keys, and those that it predates if their defaults would change its model."""
+    rounds = stored.get("weight_dtype") in ("bfloat16", "int8")
+    has_frozen_experts = stored.get("teacher") or (
+        stored.get("lora_rank") and stored.get("moe_layers")
+    )
+    if rounds and has_frozen_experts and "round_experts" not in stored:
+        return {**stored, "round_experts": False}
+    return dict(stored)

@@ -127,7 +127,7 @@ class _Evaluator:
         self._validation.check_best_metric()
         self._best = BestKeeper(config, tokenizer, ONE_PROCESS)
         self._started_at: float | None = None
-        keys = ["n_ctx", "weight_dtype"]
+        keys = ["n_ctx", "weight_dtype", "round_experts"]
         if trainer.eval_steps != 0:
             keys += ["datasets", "best_metric", "best_mode", "eval_tasks", "eval_steps"]
         if trainer.eval_steps:  # These decide what its batches hold.

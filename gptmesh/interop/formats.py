@@ -19,7 +19,12 @@ from gptmesh.tokenizer import Tokenizer
 
 FORMAT_VERSION = 1  # Of gptmesh.json.
 _FLOATS = ("float32", "bfloat16", "float16")
-DTYPES = {"savedmodel": ("float32",), "hf": _FLOATS, "peft": _FLOATS, "gguf": (*_FLOATS, "q8_0")}
+DTYPES = {
+    "savedmodel": ("float32",),
+    "hf": _FLOATS,
+    "peft": _FLOATS,
+    "gguf": (*_FLOATS, "q8_0", "q4_0"),
+}
 # The file without which a folder does not load.
 _LAST_FILES = {"savedmodel": "saved_model.pb", "hf": "config.json", "peft": "adapter_config.json"}
 _LOADING = {

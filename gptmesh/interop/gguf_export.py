@@ -22,6 +22,7 @@ from gptmesh.interop.gguf_tokenizer import add_tokenizer
 from gptmesh.interop.hf_export import check_hf_export, exported_context, tensor_maker
 from gptmesh.interop.hf_tensors import hf_tensors
 from gptmesh.interop.safetensors_files import narrowed
+from gptmesh.kernels.rounding import to_integers, to_nibbles
 from gptmesh.model.layers.positions import Rotary
 from gptmesh.model.weights import Weights
 from gptmesh.sampling.options import other_settings, valid_defaults
@@ -34,7 +35,9 @@ _TYPES = {
     "bfloat16": (Type.BF16, gguf.LlamaFileType.MOSTLY_BF16),
     "float16": (Type.F16, gguf.LlamaFileType.MOSTLY_F16),
     "q8_0": (Type.Q8_0, gguf.LlamaFileType.MOSTLY_Q8_0),
+    "q4_0": (Type.Q4_0, gguf.LlamaFileType.MOSTLY_Q4_0),
 }
+_TABLES = ("token_embd.weight", "output.weight")
 # Our sampling options, and llama.cpp's names for them.
 _RENAMED = {
     "temperature": "temp",
@@ -99,27 +102,45 @@ def export_gguf(
         return make(name)
 
     shapes = {name: tensor.shape for name, tensor in (tensors | extra).items()}
+    dtypes = {}
     for name, shape in shapes.items():
-        kind = _TYPES[_dtype_of(shape, dtype)][0]
-        size = math.prod(gguf.quant_shape_to_byte_shape(shape, kind))
         their_name = name if name in extra else names.get_name(name, (".weight", ".bias"))
         assert their_name
+        dtypes[name] = _dtype_of(their_name, shape, dtype)
+        kind = _TYPES[dtypes[name]][0]
+        size = math.prod(gguf.quant_shape_to_byte_shape(shape, kind))
         writer.add_tensor_info(their_name, shape, np.dtype(np.float32), size, raw_dtype=kind)
     with contextlib.closing(writer):
         writer.write_header_to_file()
         writer.write_kv_data_to_file()
         writer.write_ti_data_to_file()
-        for name, shape in shapes.items():
-            if (own := _dtype_of(shape, dtype)) == "q8_0":
+        for name, own in dtypes.items():
+            if own == "q4_0":
+                writer.write_tensor_data(_as_q4_0(name, read(name)))
+            elif own == "q8_0":
                 writer.write_tensor_data(gguf.quantize(np.ascontiguousarray(read(name)), Type.Q8_0))
             else:
                 writer.write_tensor_data(narrowed(name, read(name), own))
 
 
-def _dtype_of(shape: tuple[int, ...], dtype: str) -> str:
-    """As llama.cpp's own tools choose: vectors stay exact, and q8_0 needs rows of whole blocks."""
+def _as_q4_0(name: str, matrix: np.ndarray) -> np.ndarray:
+    """Its blocks are those of `weight_dtype` int4, whose search is closer than llama.cpp's rule."""
+    values, scales = to_integers(matrix, "int4", np.dtype(np.float16))
+    if not np.isfinite(scales).all():
+        raise InputError(
+            f'"{name}" holds {np.abs(matrix).max():.3g}, which is too large for q4_0. '
+            "Export it as bfloat16 or float32."
+        )
+    parts = scales.astype("<f2")[..., None], to_nibbles(values + 8)
+    return np.concatenate([x.view(np.uint8) for x in parts], -1).reshape(len(matrix), -1)
+
+
+def _dtype_of(name: str, shape: tuple[int, ...], dtype: str) -> str:
+    """Vectors stay exact, token tables keep 8 bits, and a row must be whole blocks."""
     if len(shape) == 1:
         return "float32"
+    if dtype == "q4_0" and name in _TABLES:
+        dtype = "q8_0"
     block = gguf.GGML_QUANT_SIZES[_TYPES[dtype][0]][0]
     return "float16" if shape[-1] % block else dtype
 

@@ -21,7 +21,9 @@ from gptmesh.interop.safetensors_files import (
     TensorFiles,
     shard_names,
 )
-from gptmesh.model.weights import LazyWeights, Weights, weight_shapes
+from gptmesh.mesh.regions import Region, in_bands
+from gptmesh.model.new_rows import TABLES
+from gptmesh.model.weights import LazyWeights, Weights, weight_shapes, whole
 from gptmesh.tokenizer import Tokenizer
 from gptmesh.tokenizer.hf_files import Locate, read_hf_tokenizer
 from gptmesh.tokenizer.loading import naming
@@ -37,6 +39,20 @@ class Pretrained:
     values: dict[str, Any]
     weights: Weights
     tokenizer: Tokenizer
+
+
+class _WithTables:
+    """Reads only the wanted rows of the token tables, which are by far the largest tensors."""
+
+    def __init__(self, weights: Weights, files: TensorFiles, tables: Mapping[str, str]) -> None:
+        self.shapes, self._weights, self._files = weights.shapes, weights, files
+        self._tables = tables
+
+    def read(self, name: str, region: Region | None = None) -> np.ndarray:
+        if name not in self._tables:
+            return self._weights.read(name, region)
+        rows, columns = region or whole(self.shapes[name])
+        return np.array(self._files.read(self._tables[name], rows)[:, columns], np.float32)
 
 
 def open_hf_model(
@@ -85,7 +101,8 @@ def open_hf_model(
     if any(load(weight).any() for weight in holders.keys() - weight_shapes(config)):
         config = theirs
     values = {key: getattr(config, key) for key in (*SHAPE_KEYS, "family")}
-    weights = LazyWeights(weight_shapes(config), load)
+    tables = {table: holders[table][0][2] for table in TABLES if table in holders}
+    weights = _WithTables(LazyWeights(weight_shapes(config), load), files, tables)
     return Pretrained(values | {"eos_id": tokenizer.eos_id}, weights, tokenizer)
 
 
@@ -125,7 +142,10 @@ def _match_tensors(
         stored[name] = found
     if head in stored and head not in tensors:
         twin = stored.setdefault(embedding, stored[head])
-        if twin != stored[head] and not np.array_equal(files.read(twin), files.read(stored[head])):
+        if twin != stored[head] and not all(
+            np.array_equal(files.read(twin, rows), files.read(stored[head], rows))
+            for rows, _ in in_bands(whole(files.shapes[twin]))
+        ):
             raise InputError(
                 f'{model}: "{head}" differs from the token embedding, though its config ties '
                 'them. Set "tie_word_embeddings" to false in config.json.'

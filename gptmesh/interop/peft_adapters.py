@@ -26,7 +26,7 @@ from gptmesh.interop.hf_import import Pretrained, open_hf_model
 from gptmesh.interop.hf_source import ADAPTER_CONFIG, ModelSource
 from gptmesh.interop.hf_tensors import HfTensor, Part, hf_tensors, value_change
 from gptmesh.interop.safetensors_files import FLOAT_TYPES, TensorFiles, write_tensor_file
-from gptmesh.model.adapters import merge_adapters, other_base_weight
+from gptmesh.model.adapters import OverBase, merge_adapters, other_base_weight
 from gptmesh.model.decoder import decoder_of
 from gptmesh.model.layers.linear import Linear
 from gptmesh.model.new_rows import TABLES, GrownWeights, read_rows
@@ -122,8 +122,6 @@ def open_adapters(source: ModelSource) -> Pretrained:
     shapes = {name: spec.shape for name, spec in weight_specs(Config.from_dict(values)).items()}
 
     def load(name: str) -> np.ndarray:
-        if name in frozen.shapes:
-            return frozen.read(name)
         if (table := name.removesuffix("_change")) in TABLES:
             return tables.change(table, frozen)
         if name not in holders:  # A layer that they left without an adapter.
@@ -135,7 +133,8 @@ def open_adapters(source: ModelSource) -> Pretrained:
         up = _as_b(modules[module], rank).take(Part(name, (rank, part.shape[1])), files.read(b))
         return up.astype(np.float32) / value_change(family, plain, theirs, part.weight)[0]
 
-    return Pretrained(values, LazyWeights(shapes, load), pretrained.tokenizer)
+    weights = OverBase(LazyWeights(shapes, load), frozen, frozen.shapes)
+    return Pretrained(values, weights, pretrained.tokenizer)
 
 
 def _read_settings(path: str) -> HfConfig:

@@ -71,10 +71,10 @@ class TensorFiles:
                     self.dtypes[name] = header.get_dtype()
                     self._paths[name] = path
 
-    def read(self, name: str) -> np.ndarray:
+    def read(self, name: str, rows: slice | None = None) -> np.ndarray:
         # Opened for each read, so that the pages of earlier tensors do not stay mapped.
         with _open(self._paths[name]) as file:
-            tensor = file.get_tensor(name)
+            tensor = file.get_tensor(name) if rows is None else file.get_slice(name)[rows]
         # The format has no checksum, so this is the only damage to values that can be seen.
         if not np.isfinite(tensor).all():
             raise _damaged(self._paths[name], f"{show(name)} holds values that are not finite")

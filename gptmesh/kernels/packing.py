@@ -7,10 +7,13 @@ any, and then 16-bit words [groups][16 rows][2]. A word holds 16 / bits fields, 
 bits up. Field f of word j in group g is column g * (32 / bits) + 2 * f + j of the unit.
 """
 
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
 import ml_dtypes
 import numpy as np
 
-from gptmesh.kernels.rounding import INTEGER_TYPES, to_integers
+from gptmesh.kernels.rounding import BAND_ELEMENTS, INTEGER_TYPES, from_integers, to_integers
 
 PANEL = 16
 BYTES_PER_ELEMENT = {"float32": 4, "bfloat16": 2} | {
@@ -21,16 +24,24 @@ _UNIT_COLUMNS = {"float32": 2, "bfloat16": 2} | {
 }
 _UNIT_BYTES = {name: int(PANEL * n * BYTES_PER_ELEMENT[name]) for name, n in _UNIT_COLUMNS.items()}
 _DTYPES = {size: name for name, size in _UNIT_BYTES.items()}
-_BAND_ELEMENTS = 2**16  # Intermediate arrays of this size stay in the cache.
+_MOST_THREADS = 4  # NumPy calls this short leave more threads waiting for the interpreter.
 
 
-def pack(matrix: np.ndarray, dtype: str) -> np.ndarray:
+def packed_shape(rows: int, columns: int, dtype: str) -> tuple[int, int, int]:
+    return -(-rows // PANEL), -(-columns // _UNIT_COLUMNS[dtype]), _UNIT_BYTES[dtype]
+
+
+def pack(matrix: np.ndarray, dtype: str, threads: int = 1) -> np.ndarray:
     """Rounds a float32 matrix to `dtype`. Packing what `unpack` gives changes no value."""
     rows, columns = matrix.shape
-    shape = -(-rows // PANEL), -(-columns // _UNIT_COLUMNS[dtype]), _UNIT_BYTES[dtype]
-    packed = np.empty(shape, np.uint8)
-    for band in _bands(packed):
+    packed = np.empty(packed_shape(rows, columns, dtype), np.uint8)
+
+    def fill(band: slice) -> None:
         _pack_band(matrix[band.start * PANEL : band.stop * PANEL], dtype, packed[band])
+
+    bands = _bands(packed)
+    with ThreadPoolExecutor(threads := min(threads, len(bands), _MOST_THREADS)) as pool:
+        list((pool.map if threads > 1 else map)(fill, bands))
     return packed
 
 
@@ -40,6 +51,19 @@ def unpack(packed: np.ndarray, rows: int, columns: int) -> np.ndarray:
     for band in _bands(packed):
         matrix[band] = _unpack_band(packed[band])
     return matrix.reshape(panels * PANEL, -1)[:rows, :columns]
+
+
+def of_rows(packed: Any, rows: slice) -> Any:
+    """The part of a packed array or tensor that holds these rows. They must begin a panel."""
+    assert rows.start % PANEL == 0
+    return packed[rows.start // PANEL : -(-rows.stop // PANEL)]
+
+
+def of_columns(packed: np.ndarray, columns: slice) -> np.ndarray:
+    """The part that holds these columns. They must begin a unit."""
+    width = _UNIT_COLUMNS[dtype_of(packed)]
+    assert columns.start % width == 0
+    return packed[:, columns.start // width : -(-columns.stop // width)]
 
 
 def dtype_of(packed: np.ndarray) -> str:
@@ -53,7 +77,7 @@ def fits_bfloat16(matrix: np.ndarray) -> bool:
 
 def _bands(packed: np.ndarray) -> list[slice]:
     """Of panels."""
-    height = max(1, _BAND_ELEMENTS // (PANEL * packed.shape[1] * _UNIT_COLUMNS[dtype_of(packed)]))
+    height = max(1, BAND_ELEMENTS // (PANEL * packed.shape[1] * _UNIT_COLUMNS[dtype_of(packed)]))
     return [slice(top, top + height) for top in range(0, len(packed), height)]
 
 
@@ -90,7 +114,7 @@ def _unpack_band(packed: np.ndarray) -> np.ndarray:
     if kind is None:
         return words.view(ml_dtypes.bfloat16)
     scales = packed[..., :start].view(kind.scale_type).astype(np.float32).swapaxes(1, 2)
-    return _from_words(words, kind.bits) * scales[..., None]
+    return from_integers(_from_words(words, kind.bits), scales[..., None])
 
 
 def _to_words(values: np.ndarray, bits: int) -> np.ndarray:

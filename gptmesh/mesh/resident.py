@@ -15,15 +15,19 @@ import numpy as np
 
 from gptmesh.cluster.machine import return_freed_memory
 from gptmesh.kernels.packing import fits_bfloat16
+from gptmesh.kernels.rounding import INTEGER_TYPES, from_integers, from_nibbles, to_nibbles
 from gptmesh.mesh.fused import Dims
 from gptmesh.mesh.layer_loop import Stack
-from gptmesh.mesh.packed import Packing, shared_run
+from gptmesh.mesh.linked import read_slice
+from gptmesh.mesh.narrow import Packing, Read
+from gptmesh.mesh.packed import from_matrix
 from gptmesh.mesh.placement import PlacementMesh
-from gptmesh.mesh.regions import Region
+from gptmesh.mesh.regions import Region, shape_of
 from gptmesh.mesh.shim import mtf, tf
 from gptmesh.mesh.simd import SimdMesh
 from gptmesh.mesh.tracing import Buffer, explaining_full_memory
 from gptmesh.mesh.variables import Location, Slice, Variable, VariableStore, holders_of
+from gptmesh.mesh.weight_copies import note_experts
 from gptmesh.mesh.xla import to_float32
 
 
@@ -79,23 +83,38 @@ class _Held:
         self._packing, self._shape = first.packing, tuple(first.slice_shape)
         self._asked = self._packing.dtype if self._packing else "float32"
         types = [(expected if self._asked == "auto" else self._asked, self._shape)]
-        if self._packing and self._asked == "int8":
-            rows, columns = self._packing.sides(self._shape)
+        self._run = 0  # How many integers share each held scale. 0 for a floating type.
+        if self._packing and (kind := INTEGER_TYPES.get(self._asked)):
+            rows, columns = self._packing.matrix_shape(self._shape)
             # Where a layout cuts through blocks, their parts each hold a copy of the scale.
-            run = shared_run("int8", columns, self._packing.sides(first.shape)[1])
-            blocks = math.prod(rows), -(-math.prod(columns) // run)
-            types = [("int8", (*blocks, run)), ("float32", blocks)]
+            self._run = self._packing.shared_run(self._shape, first.shape)
+            blocks, n_bytes = (rows, -(-columns // self._run)), kind.bytes_for(self._run)
+            types = [("int8", (*blocks, n_bytes)), (kind.scale_type.name, blocks)]
         stack = (len(members),) * stacked
         self.buffers = [Buffer(first.name, tf.as_dtype(x), stack + shape) for x, shape in types]
 
-    def widen(self, values: tf.Tensor, *scales: tf.Tensor) -> tf.Tensor:
+    def widen(self, *parts: tf.Tensor) -> tf.Tensor:
         """One member's slice in float32. The compiler folds this into what reads it."""
+        value = self._widened(self._shape, *parts)
+        if self._packing and self._packing.stacked and parts[0].dtype != tf.float32:
+            note_experts(value, functools.partial(self._expert, parts))
+        return value
+
+    def _expert(self, parts: Sequence[tf.Tensor], index: tf.Tensor) -> tf.Tensor:
+        rows = parts[0].shape[0] // self._shape[0]
+        own = [read_slice(part, 0, index * rows, rows) for part in parts]
+        return self._widened((1, *self._shape[1:]), *own)[0]
+
+    def _widened(self, shape: Sequence[int], values: tf.Tensor, *scales: tf.Tensor) -> tf.Tensor:
         if not scales:
             return to_float32(values)
         assert self._packing is not None
-        matrix = tf.reshape(to_float32(values) * scales[0][..., None], [values.shape[0], -1])
-        matrix = matrix[:, : math.prod(self._packing.sides(self._shape)[1])]
-        return tf.reshape(tf.transpose(matrix) if self._packing.transposed else matrix, self._shape)
+        if values.shape[2] < self._run:  # As `from_nibbles` does.
+            pairs, bits = tf.cast(values, tf.int32), tf.bitwise
+            halves = [bits.right_shift(bits.left_shift(pairs, by), 28) for by in (28, 24)]
+            values = tf.concat(halves, 2)
+        matrix = to_float32(values) * to_float32(scales[0])[..., None]
+        return from_matrix(self._packing, tf.reshape(matrix, [values.shape[0], -1]), shape)
 
     @explaining_full_memory()
     def load(self, read: Callable[[str, Region], np.ndarray]) -> None:
@@ -118,22 +137,35 @@ class _Held:
                 held[place] = np.stack(parts) if self._stacked else parts[0]
             buffer.array = self._mesh.runtime.put([held[place] for place in places])
 
-    def _narrow(
-        self, member: Variable, part: Location, read: Callable[[Region], np.ndarray]
-    ) -> list[np.ndarray]:
+    def _narrow(self, member: Variable, part: Location, read: Read) -> list[np.ndarray]:
         """What each buffer is to hold of one slice."""
-        if self._packing and self._asked == "int8":
-            factors = [np.zeros(self._shape, dtype) for dtype in (np.int8, np.float32)]
-            if factors[0][part.unpadded].size:
-                found = self._packing.read_int8(read, part.region, member.shape)
-                factors[0][part.unpadded], factors[1][part.unpadded] = found
-            values, scales = map(self._packing.as_matrix, factors)
-            rows, blocks, run = self.buffers[0].shape[-3:]
-            values = np.pad(values, [(0, 0), (0, blocks * run - values.shape[1])])
-            return [values.reshape(rows, blocks, run), scales[:, ::run].copy()]
+        if self._packing and self._run:
+            bands = [
+                self._integers(member, part, read, x) for x in self._packing.bands(self._shape)
+            ]
+            axis = int(self._packing.transposed and not self._packing.stacked)
+            return [np.concatenate(parts, axis) for parts in zip(*bands, strict=True)]
         value = member.to_hold(part, read)
         is_narrow = self._asked == "bfloat16" or (self._asked == "auto" and fits_bfloat16(value))
         return [value.astype(ml_dtypes.bfloat16) if is_narrow else value]
+
+    def _integers(
+        self, member: Variable, part: Location, read: Read, band: Region
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """A band's integers [rows, runs, bytes], and their scales [rows, runs]."""
+        assert self._packing is not None
+        factors = [np.zeros(shape_of(band), dtype) for dtype in (np.int8, np.float32)]
+        if math.prod(shape := shape_of(region := part.region_of(band))):
+            own = tuple(map(slice, shape))
+            factors[0][own], factors[1][own] = self._packing.read_integers(
+                read, region, member.shape
+            )
+        values, scales = map(self._packing.as_matrix, factors)
+        values = np.pad(values, [(0, 0), (0, -values.shape[1] % self._run)])
+        values = values.reshape(len(values), -1, self._run)
+        if self.buffers[0].shape[-1] < self._run:
+            values = to_nibbles(values)
+        return values, scales[:, :: self._run].copy()
 
     @explaining_full_memory()
     def fetch(self, device: int, index: int | None) -> np.ndarray:
@@ -141,8 +173,10 @@ class _Held:
         if not scales:
             return values.astype(np.float32, copy=False).reshape(self._shape)
         assert self._packing is not None
-        matrix = (values * scales[0][..., None]).reshape(len(values), -1)
-        return self._packing.from_matrix(matrix, self._shape)
+        if values.shape[2] < self._run:
+            values = from_nibbles(values)
+        matrix = from_integers(values, scales[0].astype(np.float32)[..., None])
+        return self._packing.from_matrix(matrix.reshape(len(values), -1), self._shape)
 
     @explaining_full_memory()
     def checksums(self) -> list[int]:

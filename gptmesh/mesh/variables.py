@@ -17,9 +17,10 @@ import numpy as np
 
 from gptmesh.cluster.machine import return_freed_memory
 from gptmesh.mesh.fused import Dims
-from gptmesh.mesh.packed import Packed, Packing
+from gptmesh.mesh.narrow import Packing, Read
+from gptmesh.mesh.packed import Packed
 from gptmesh.mesh.placement import PlacementMesh
-from gptmesh.mesh.regions import Region
+from gptmesh.mesh.regions import Region, shape_of
 from gptmesh.mesh.shim import mtf, tf
 from gptmesh.tf_private import variable_from_nodes
 
@@ -69,6 +70,13 @@ class Location:
     def unpadded(self) -> Region:
         return tuple(slice(0, part.stop - part.start) for part in self.region)
 
+    def region_of(self, band: Region) -> Region:
+        """Where a part of the slice lies in the whole variable, without padding."""
+        return tuple(
+            slice(min(own.start + part.start, own.stop), min(own.start + part.stop, own.stop))
+            for own, part in zip(self.region, band, strict=True)
+        )
+
 
 @dataclasses.dataclass(frozen=True)
 class Slice(Location):
@@ -79,6 +87,17 @@ class Slice(Location):
 def padded(dims: Dims, mesh: PlacementMesh) -> list[mtf.Dimension]:
     """Rounds sizes up until the mesh divides them, which a vocabulary rarely allows."""
     return [mtf.Dimension(name, size + -size % mesh.shards(name)) for name, size in dims]
+
+
+def read_padded(read: Read, region: Region, shape: Sequence[int]) -> np.ndarray:
+    """A region, filled up with zeros to that shape."""
+    found = read(region) if math.prod(shape_of(region)) else np.zeros(shape_of(region), np.float32)
+    if found.shape == tuple(shape):
+        return found
+    value = np.zeros(shape, np.float32)
+    if found.any():  # Pages of zeros cost nothing until they are written.
+        value[tuple(map(slice, shape_of(region)))] = found
+    return value
 
 
 def holders_of(mesh: PlacementMesh, shape: mtf.Shape) -> dict[tuple[int, ...], list[int]]:
@@ -191,24 +210,18 @@ class Variable(Split):
         graph = tf.compat.v1.get_default_graph()
         return [graph.as_graph_element(part.variable) for part in self.slices]
 
-    def to_hold(self, part: Location, read: Callable[[Region], np.ndarray]) -> np.ndarray:
+    def to_hold(self, part: Location, read: Read) -> np.ndarray:
         """What a slice is to hold, given a reader of the whole variable."""
         if self.packing:
             read = functools.partial(self.packing.read_rounded, read, shape=self.shape)
-        return self._padded(part, read)
+        return read_padded(read, part.region, self.slice_shape)
 
-    def from_held(self, held: np.ndarray) -> np.ndarray:
-        return held
+    def from_held(self, part: Location, held: np.ndarray) -> Iterator[tuple[Region, np.ndarray]]:
+        """Pieces that cover the slice's region of the whole variable, in float32."""
+        yield part.region, np.asarray(held[part.unpadded])
 
-    def _padded(self, part: Location, read: Callable[[Region], np.ndarray]) -> np.ndarray:
-        shape = tuple(axis.stop for axis in part.unpadded)
-        found = read(part.region) if math.prod(shape) else np.zeros(shape, np.float32)
-        if found.shape == tuple(self.slice_shape):
-            return found
-        value = np.zeros(self.slice_shape, np.float32)
-        if found.any():  # Pages of zeros cost nothing until they are written.
-            value[part.unpadded] = found
-        return value
+    def checksum(self, part: Location, held: np.ndarray) -> int:
+        return zlib.crc32(np.ravel(held[part.unpadded]).data)
 
 
 class PackedVariable(Variable):
@@ -218,26 +231,29 @@ class PackedVariable(Variable):
     packing: Packing
 
     def _held_shape(self) -> Sequence[int | None]:
-        return [None] * 3
+        return [None] * (3 + self.packing.stacked)
 
     def read(self) -> list[Any]:
-        return [self._as_packed(x) for x in super().read()]
-
-    def held_values(self) -> list[Any]:
-        return [self._as_packed(x) for x in super().held_values()]
-
-    def _as_packed(self, data: tf.Tensor) -> Packed:
         assert self._mesh.kernels is not None
-        return Packed(data, tf.TensorShape(self.slice_shape), self.packing, self._mesh.kernels)
+        shape = tf.TensorShape(self.slice_shape)
+        return [Packed(x, shape, self.packing, self._mesh.kernels) for x in super().read()]
 
-    def to_hold(self, part: Location, read: Callable[[Region], np.ndarray]) -> np.ndarray:
+    def to_hold(self, part: Location, read: Read) -> np.ndarray:
         packing = self.packing
-        if packing.sides(self.slice_shape)[1] == packing.sides(self.shape)[1]:
-            return packing.pack(self._padded(part, read))
-        return packing.pack_rounded(super().to_hold(part, read))
+        if packing.cuts_blocks(self.slice_shape, self.shape):  # Only float32 holds such a slice.
+            read = functools.partial(packing.read_rounded, read, shape=self.shape)
+            packing = dataclasses.replace(packing, dtype="float32")
+        return packing.pack_bands(
+            lambda band: read_padded(read, part.region_of(band), shape_of(band)), self.slice_shape
+        )
 
-    def from_held(self, held: np.ndarray) -> np.ndarray:
-        return self.packing.unpack(held, self.slice_shape)
+    def from_held(self, part: Location, held: np.ndarray) -> Iterator[tuple[Region, np.ndarray]]:
+        for band in self.packing.bands(self.slice_shape):
+            if math.prod(shape := shape_of(region := part.region_of(band))):
+                yield region, self.packing.unpack(held, band)[tuple(map(slice, shape))]
+
+    def checksum(self, part: Location, held: np.ndarray) -> int:
+        return zlib.crc32(np.ravel(held).data)
 
 
 class VariableStore:
@@ -318,29 +334,31 @@ class VariableStore:
         self, session: tf.compat.v1.Session, names: Iterable[str]
     ) -> Iterator[tuple[str, Region, np.ndarray]]:
         """A copy of each slice that this process saves, without padding, a few at a time."""
-        for name, part, value in self._fetch(session, names, lambda part: part.saved_here):
-            yield name, part.region, value
+        for variable, part, held in self._fetch(session, names, lambda part: part.saved_here):
+            for region, value in variable.from_held(part, held):
+                yield variable.name, region, value
 
     def checksums(
         self, session: tf.compat.v1.Session, names: Iterable[str]
     ) -> list[tuple[str, Location, int]]:
         """Of each slice that has a copy elsewhere."""
-        copies = self._fetch(session, names, lambda part: part.copies > 1)
-        return [(name, part, zlib.crc32(np.ravel(value).data)) for name, part, value in copies]
+        return [
+            (variable.name, part, variable.checksum(part, held))
+            for variable, part, held in self._fetch(session, names, lambda part: part.copies > 1)
+        ]
 
     def free(self) -> None:
         """Gives back the memory that closing the session does not."""
 
     def _fetch(
         self, session: tf.compat.v1.Session, names: Iterable[str], wanted: Callable[[Slice], bool]
-    ) -> Iterator[tuple[str, Slice, np.ndarray]]:
+    ) -> Iterator[tuple[Variable, Slice, np.ndarray]]:
         return_freed_memory()  # The copies come on top of a run's peak.
         for batch in _in_batches([self.variables[name] for name in names], wanted):
             values = collections.deque(session.run([part.variable for _, part in batch]))
             for variable, part in batch:
                 # Each is let go here, so that no batch is held while the next is fetched.
-                value = variable.from_held(values.popleft())
-                yield variable.name, part, np.asarray(value[part.unpadded])
+                yield variable, part, values.popleft()
 
 
 def group_of(name: str) -> str:

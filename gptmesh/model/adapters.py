@@ -1,10 +1,12 @@
 """LoRA adapters and trained rows of tokens: merging them into their base, and stacking them."""
 
+import functools
 from collections.abc import Container
 
 import numpy as np
 
 from gptmesh.config import Config
+from gptmesh.kernels.rounding import INT4_ERROR
 from gptmesh.model.decoder import decoder_of
 from gptmesh.model.layers.linear import Linear
 from gptmesh.model.layers.tables import TokenTable
@@ -13,6 +15,7 @@ from gptmesh.model.weights import (
     LazyWeights,
     Region,
     Weights,
+    packing_of,
     weight_shapes,
     weight_specs,
     whole,
@@ -29,6 +32,7 @@ class _MergedWeights:
             if linear.adapter
         }
         self._tables = {x.weight.name: x for _, x in decoder_of(config).find(TokenTable)}
+        self._change = functools.lru_cache(maxsize=1)(self._change_of)  # A matrix is read in bands.
 
     def read(self, name: str, region: Region | None = None) -> np.ndarray:
         value = self._weights.read(name, region)
@@ -42,10 +46,14 @@ class _MergedWeights:
                     value[token - rows.start] += row
         if name not in self._adapters:
             return value
+        return np.asarray(value + self._change(name)[region or ...])
+
+    def _change_of(self, name: str) -> np.ndarray:
         path, adapter = self._adapters[name]
         down, up = (self._weights.read(f"{path}/{x.name}") for x in (adapter.down, adapter.up))
-        change = np.tensordot(down, up, 1)[region or ...] * np.float32(adapter.scale)
-        return np.asarray(value + change)
+        change = np.tensordot(down, up, 1)
+        change *= np.float32(adapter.scale)
+        return change
 
 
 def merge_adapters(config: Config, weights: Weights) -> tuple[Config, Weights]:
@@ -64,7 +72,7 @@ def other_base_weight(
     """
     assert config.n_vocab is not None
     grown = GrownWeights(base, config.n_vocab, {})
-    slack = 1 / 127 if config.rounds_weights else slack
+    slack, specs = 1 / 127 if config.rounds_weights else slack, weight_specs(config)
     for name, shape in weight_shapes(config).items():
         held = grown.shapes.get(name, ())
         if held[1:] != shape[1:] or held < shape:  # The context may have been shortened.
@@ -75,7 +83,9 @@ def other_base_weight(
         distance = np.abs(ours - theirs)
         if name in TABLES:
             distance[list(config.lora_token_ids)] = 0
-        if distance.max() > slack * np.abs(theirs).max():
+        packing = packing_of(config, specs[name])
+        own_slack = INT4_ERROR if packing and packing.dtype == "int4" else slack
+        if distance.max() > own_slack * np.abs(theirs).max():
             return name
     return None
 
@@ -93,6 +103,7 @@ def stack_adapters(
         lora_token_ids=[*lower.lora_token_ids, *upper.lora_token_ids],
         train_embeddings=lower.train_embeddings or upper.train_embeddings,
         weight_dtype=lower.weight_dtype if lower.rounds_weights else upper.weight_dtype,
+        round_experts=lower.round_experts if lower.rounds_weights else upper.round_experts,
     )
     assert config.n_vocab is not None
     shapes = {name: spec.shape for name, spec in weight_specs(config).items()}
@@ -117,10 +128,10 @@ def stack_adapters(
         ids = config.lora_token_ids
         return np.asarray(read_rows(final, table, ids) - read_rows(base, table, ids))
 
-    return config, _OverBase(LazyWeights(shapes, load), base, weight_shapes(config))
+    return config, OverBase(LazyWeights(shapes, load), base, weight_shapes(config))
 
 
-class _OverBase:
+class OverBase:
     """The frozen weights are read from the base by region, and the others from `trained`."""
 
     def __init__(self, trained: Weights, base: Weights, frozen: Container[str]) -> None:

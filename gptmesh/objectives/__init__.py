@@ -50,4 +50,5 @@ def placed_beside(second: Config, config: Config) -> Config:
     values |= {key: getattr(config, key) for key in _SHARED_KEYS}
     # A copy of the run's start is not rounded, or the two would differ before any training.
     values["weight_dtype"] = config.weight_dtype if config.teacher else "auto"
+    values["round_experts"] = config.round_experts
     return Config.from_dict(values, f'the "teacher" of {config.source}')

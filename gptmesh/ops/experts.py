@@ -9,8 +9,9 @@ from gptmesh.mesh.derived import derived
 from gptmesh.mesh.dimensions import gathered, rename, scattered
 from gptmesh.mesh.fused import Fused, Output
 from gptmesh.mesh.linked import read_slice, scatter
+from gptmesh.mesh.packed import Packed
 from gptmesh.mesh.shim import mtf, tf
-from gptmesh.mesh.weight_copies import cast_weight
+from gptmesh.mesh.weight_copies import cast_weight, noted_experts
 from gptmesh.mesh.xla import as_matrix, compiled, in_xla_engine, to_float32
 from gptmesh.ops.matmul import matmul
 from gptmesh.ops.pointwise import Activation
@@ -93,10 +94,22 @@ def _experts(
 
 
 Add = Callable[..., list[tf.Tensor]]  # (totals, an expert, tokens of it, its matrices) to totals.
+Reader = Callable[[tf.Tensor], tf.Tensor | Packed]  # An expert to its matrix in one stack.
+
+
+def _reader(kernels: Kernels | None, stack: tf.Tensor | Packed, dtype: tf.DType) -> Reader:
+    if isinstance(stack, Packed):
+        return stack.expert
+    if kernels:  # A range of the first axis is a view, where an index would copy.
+        return lambda expert: tf.reshape(stack[expert : expert + 1], stack.shape[1:])
+    if narrow := noted_experts(stack):
+        return narrow
+    cast = cast_weight(stack, dtype)  # Before the loop, where a copy made ahead can stand in.
+    return lambda expert: read_slice(cast, 0, expert, 1)[0]
 
 
 def _for_each_busy_expert(
-    gates: tf.Tensor, stacks: Sequence[tf.Tensor], add: Add, totals: list[tf.Tensor]
+    gates: tf.Tensor, readers: Sequence[Reader], add: Add, totals: list[tf.Tensor]
 ) -> list[tf.Tensor]:
     """Folds `add` over the experts that have tokens.
 
@@ -106,8 +119,7 @@ def _for_each_busy_expert(
 
     def step(index: tf.Tensor, totals: list[tf.Tensor]) -> tuple[tf.Tensor, list[tf.Tensor]]:
         expert = busy[index]
-        # A range of the first axis is a view, where an index would copy.
-        own = [tf.reshape(stack[expert : expert + 1], stack.shape[1:]) for stack in stacks]
+        own = [read(expert) for read in readers]
         return index + 1, add(totals, expert, _routed(gates[:, expert]), own)
 
     return tf.while_loop(
@@ -116,7 +128,7 @@ def _for_each_busy_expert(
 
 
 def _for_each_block(
-    gates: tf.Tensor, stacks: Sequence[tf.Tensor], add: Add, totals: list[tf.Tensor]
+    gates: tf.Tensor, readers: Sequence[Reader], add: Add, totals: list[tf.Tensor]
 ) -> list[tf.Tensor]:
     """The same with fixed shapes: over each expert's tokens in blocks, as many as they fill.
 
@@ -134,7 +146,7 @@ def _for_each_block(
 
     def step(index: tf.Tensor, totals: list[tf.Tensor]) -> tuple[tf.Tensor, list[tf.Tensor]]:
         expert, tokens = tf.gather(experts, index), tf.gather(blocks, tf.gather(order, index))
-        own = [read_slice(stack, 0, expert, 1)[0] for stack in stacks]
+        own = [read(expert) for read in readers]
         pairs = zip(add(totals, expert, tokens, own), totals, strict=True)
         return index + 1, [tf.ensure_shape(new, old.shape) for new, old in pairs]
 
@@ -176,13 +188,9 @@ def _in_a_loop(
         return [scatter(totals[0], routed[:, None], output, add=True)]
 
     fold = _for_each_busy_expert if kernels else _for_each_block
-    [total] = fold(gates, _narrowed(kernels, stacks, x), add, [tf.zeros_like(rows, tf.float32)])
+    readers = [_reader(kernels, stack, x.dtype) for stack in stacks]
+    [total] = fold(gates, readers, add, [tf.zeros_like(rows, tf.float32)])
     return tf.cast(tf.reshape(total, sizes(x)), x.dtype)
-
-
-def _narrowed(kernels: Kernels | None, stacks: Sequence[tf.Tensor], x: tf.Tensor) -> Sequence[Any]:
-    """Cast before the loop, where a copy that was made ahead can stand in."""
-    return stacks if kernels else [cast_weight(stack, x.dtype) for stack in stacks]
 
 
 def _gradient_in_a_loop(
@@ -216,14 +224,16 @@ def _gradient_in_a_loop(
         pairs = [*((own, d) for d in d_projections), (gated, d_own)]
         for total, (left, right) in zip(totals[2:], pairs, strict=False):
             d_matrix = multiply(left, right, tf.float32, transpose_a=True)
-            sums.append(scatter(total, expert[None, None], d_matrix[None], add=True))
+            # The native loop meets each expert once, and the other once for each block.
+            sums.append(scatter(total, expert[None, None], d_matrix[None], add=not kernels))
         return sums
 
     zeros = [tf.zeros(y.shape) for y in (rows, flat_gates, *(stacks if trainable else ()))]
     fold = _for_each_busy_expert if kernels else _for_each_block
-    dx, d_gates, *d_stacks = fold(flat_gates, _narrowed(kernels, stacks, x), add, zeros)
+    readers = [_reader(kernels, stack, x.dtype) for stack in stacks]
+    dx, d_gates, *d_stacks = fold(flat_gates, readers, add, zeros)
     # Nothing reads the gradients of frozen experts, so they are pruned from the graph.
-    d_stacks = d_stacks or [tf.zeros_like(stack) for stack in stacks]
+    d_stacks = d_stacks or [tf.zeros(stack.shape) for stack in stacks]
     return [tf.cast(tf.reshape(dx, x.shape), x.dtype), tf.reshape(d_gates, gates.shape), *d_stacks]
 
 

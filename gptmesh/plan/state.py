@@ -7,10 +7,11 @@ from typing import NamedTuple
 
 from gptmesh.config import Config
 from gptmesh.kernels.packing import BYTES_PER_ELEMENT
+from gptmesh.kernels.rounding import INTEGER_TYPES
 from gptmesh.mesh.native import runs_natively
-from gptmesh.mesh.packed import shared_run
 from gptmesh.model.decoder import decoder_of
 from gptmesh.model.layers.base import Weight, WeightSpec
+from gptmesh.model.weights import packing_of
 from gptmesh.optim import slots
 from gptmesh.plan.cost import FLOAT, NamedShape, Slices, Transfer, Work, names
 
@@ -73,16 +74,17 @@ class Inventory:
         self._groups = collections.Counter(map(tuple, groups.values()))
 
     def state(self, on: Slices) -> State:
-        config, dtype, whole = on.config, "float32", State()
+        config, whole = on.config, State()
         # Native kernels and accelerators hold frozen matrices as `weight_dtype` says.
-        if not on.hardware.is_cpu or (runs_natively(config) and not config.fetches_weights):
-            dtype = self._lossless_dtype if config.weight_dtype == "auto" else config.weight_dtype
+        is_narrow = not on.hardware.is_cpu or (runs_natively(config) and not config.fetches_weights)
         for group, count in self._groups.items():
-            whole.add(_of_group(on, group, dtype), count)
+            whole.add(_of_group(on, group, self._lossless_dtype if is_narrow else None), count)
         return whole
 
 
-def _of_group(on: Slices, group: Sequence[_Use], packed_dtype: str) -> State:
+def _of_group(on: Slices, group: Sequence[_Use], lossless_dtype: str | None) -> State:
+    """`lossless_dtype` is what `auto` comes to, or None where every weight is held in float32."""
+
     def held(dims: NamedShape, itemsize: float = FLOAT) -> float:
         return itemsize * on.elements(dims) * on.share_held(dims)
 
@@ -90,8 +92,8 @@ def _of_group(on: Slices, group: Sequence[_Use], packed_dtype: str) -> State:
     prefetches = not on.hardware.shared_cores and on.shards("batch") > 1
     for use in group:
         spec, stored = use.spec, slots.weight_dims(config, use.spec)
-        used, is_packed = FLOAT * on.elements(spec.dims), spec.packable and not spec.trainable
-        state.weights += held(stored, _itemsize(on, spec, packed_dtype) if is_packed else FLOAT)
+        used = FLOAT * on.elements(spec.dims)
+        state.weights += held(stored, _itemsize(on, spec, lossless_dtype))
         state.work += _traffic(on, use)
         if config.fetches_weights and spec.decays:
             state.fetched += (2 + spec.trainable * (1 + prefetches)) * used
@@ -120,14 +122,15 @@ def _of_group(on: Slices, group: Sequence[_Use], packed_dtype: str) -> State:
     return state
 
 
-def _itemsize(on: Slices, spec: WeightSpec, dtype: str) -> float:
-    """Of a frozen matrix. An accelerator repeats the scale of a block that the layout cuts."""
-    if dtype != "int8" or on.hardware.is_cpu:
-        return BYTES_PER_ELEMENT[dtype]
-    stored = slots.weight_dims(on.config, spec)
-    inputs = stored[: -spec.output_axes] if spec.output_axes else stored[1:]
-    own, whole = [on.size(*dim) for dim in inputs], [size for _, size in inputs]
-    return 1 + FLOAT / shared_run(dtype, own, whole)
+def _itemsize(on: Slices, spec: WeightSpec, lossless_dtype: str | None) -> float:
+    if not lossless_dtype or not (packing := packing_of(on.config, spec)):
+        return FLOAT
+    own = [on.size(*dim) for dim in slots.weight_dims(on.config, spec)]
+    if not packing.cuts_blocks(own, spec.shape):
+        return BYTES_PER_ELEMENT[lossless_dtype if packing.dtype == "auto" else packing.dtype]
+    # The native kernels hold such a slice in float32, and an accelerator repeats its scales.
+    kind, run = INTEGER_TYPES[packing.dtype], packing.shared_run(own, spec.shape)
+    return FLOAT if on.hardware.is_cpu else (kind.bytes_for(run) + kind.scale_type.itemsize) / run
 
 
 def _traffic(on: Slices, use: _Use) -> Work:

@@ -8,6 +8,7 @@ run's base, a folder of the same format.
 
 import dataclasses
 import json
+import math
 import os
 import time
 import weakref
@@ -21,20 +22,20 @@ from gptmesh import ownership, storage
 from gptmesh.cluster import machine
 from gptmesh.cluster.members import ALONE, Cluster
 from gptmesh.config import Config
+from gptmesh.config.run_folder import with_later_keys
 from gptmesh.errors import InputError, RunError, require_known_version
-from gptmesh.mesh.regions import Region, overlap, within
+from gptmesh.mesh.regions import Region, in_bands, overlap, shape_of, within
 from gptmesh.model.weights import Shape, Weights, weight_specs, whole
-from gptmesh.runs.narrow_arrays import Encoding, decode, encode, encoded_size, int8_encodings
+from gptmesh.runs.narrow_arrays import Encoding, decode, encode, encoded_size, integer_encodings
 from gptmesh.tokenizer import Tokenizer
 from gptmesh.tokenizer.settings import SENTENCEPIECE_FILE, Settings
 from gptmesh.version import __version__
 
-FORMAT_VERSION = 3
+FORMAT_VERSION = 4
 MANIFEST = "manifest.json"
 TOKENIZER = "tokenizer.json"
 BASE_FOLDER = "frozen-base"
 _ARRAYS = "arrays-{:d}.bin"  # One for each writer.
-_BAND_ELEMENTS = 2**22  # A piece is read and checked whole, so large ones are cut up.
 _CACHE_SHARE = 0.25  # The share of free memory that may cache verified weights.
 
 Piece = tuple[str, Region, np.ndarray]
@@ -80,7 +81,7 @@ def write_checkpoint(
         ownership.make_room(folder, ownership.CHECKPOINT)
     try:
         storage.make_dirs(folder)
-        arrays = _write_arrays(folder, writers.index, pieces, int8_encodings(config))
+        arrays = _write_arrays(folder, writers.index, pieces, integer_encodings(config))
         if not writers.is_chief:
             index = storage.join(folder, f"arrays-{writers.index}.json")
             storage.write_bytes(index, json.dumps(arrays).encode())
@@ -122,7 +123,7 @@ def write_checkpoint(
 
 
 def _write_arrays(
-    folder: str, writer: int, pieces: Iterable[Piece], int8: Mapping[str, Encoding]
+    folder: str, writer: int, pieces: Iterable[Piece], integers: Mapping[str, Encoding]
 ) -> _Index:
     arrays: _Index = {}
     offset = 0
@@ -130,7 +131,7 @@ def _write_arrays(
         for name, region, value in _in_bands(pieces):
             if not np.isfinite(value).all():
                 raise RunError(f'"{name}" is not finite, so it was not saved. Lower "lr".')
-            content, encoding = encode(value, region, int8.get(name))
+            content, encoding = encode(value, region, integers.get(name))
             file.write(content)
             bounds, crc32 = [[part.start, part.stop] for part in region], zlib.crc32(content)
             piece = {"bounds": bounds, "writer": writer, "offset": offset, "crc32": crc32}
@@ -141,19 +142,19 @@ def _write_arrays(
 
 
 def _in_bands(pieces: Iterable[Piece]) -> Iterator[Piece]:
+    """A piece is read and checked whole, so large ones are cut up."""
     for name, region, value in pieces:
-        if value.size <= _BAND_ELEMENTS:
-            yield name, region, value
-            continue
-        rows, height = region[0], max(1, _BAND_ELEMENTS // value[0].size)
-        for top in range(rows.start, rows.stop, height):
-            band = (slice(top, min(top + height, rows.stop)), *region[1:])
-            yield name, band, value[within(band, region)]
+        for band in in_bands(region):
+            yield name, band, value[(*within(band, region), ...)]
 
 
 def _checksum(manifest: Mapping[str, Any], version: int) -> int:
     """From version 2 on it covers the version, so that a damaged one cannot pass for another."""
     return zlib.crc32(json.dumps(manifest if version == 1 else [version, manifest]).encode())
+
+
+def _region_of(piece: Mapping[str, Any]) -> Region:
+    return tuple(slice(*bounds) for bounds in piece["bounds"])
 
 
 class Checkpoint:
@@ -163,7 +164,7 @@ class Checkpoint:
         self.folder = folder
         self._files: dict[str, IO[bytes]] = {}
         # Verified pieces by file and offset, each cached until no element of it is left unread.
-        self._cache: dict[tuple[str, int], tuple[np.ndarray, int]] = {}
+        self._cache: dict[tuple[str, int], tuple[bytes, int]] = {}
         self._manifest = self._read_manifest()
         self.step: int = self._manifest["step"]
         self.saved_at: float = self._manifest["saved_at"]
@@ -196,7 +197,7 @@ class Checkpoint:
 
     @property
     def config(self) -> Config:
-        return Config.from_dict(self._manifest["config"], self.folder)
+        return Config.from_dict(with_later_keys(self._manifest["config"]), self.folder)
 
     def tokenizer(self) -> Tokenizer | None:
         if "tokenizer_crc32" not in self._manifest:
@@ -219,7 +220,7 @@ class Checkpoint:
         region = region or whole(self.shapes[name])
         result = np.empty([part.stop - part.start for part in region], np.float32)
         for piece in self._arrays[name]:
-            held = tuple(slice(*bounds) for bounds in piece["bounds"])
+            held = _region_of(piece)
             if (both := overlap(region, held)) is not None:
                 result[within(both, region)] = self._take(piece, within(both, held))
         return result
@@ -235,24 +236,22 @@ class Checkpoint:
             room = _CACHE_SHARE * (machine.usable_memory() - machine.memory_in_use())
         pieces = [piece for name in names for piece in self._arrays.get(name, ())]
         for piece in pieces[readers.index :: readers.size]:
-            values = self._read_piece(piece)
-            room -= values.nbytes
-            if values.size and room >= 0:
-                self._cache[piece["path"], piece["offset"]] = values, values.size
+            content, size = self._read_piece(piece), math.prod(shape_of(_region_of(piece)))
+            room -= len(content)
+            if size and room >= 0:
+                self._cache[piece["path"], piece["offset"]] = content, size
 
     def _take(self, piece: Mapping[str, Any], part: Region) -> np.ndarray:
         key = piece["path"], piece["offset"]
         cached = self._cache.pop(key, None)
-        values, unread = cached or (self._read_piece(piece), 0)
-        if (unread := unread - values[part].size) > 0:
-            self._cache[key] = values, unread
-        return values[part]
+        content, unread = cached or (self._read_piece(piece), 0)
+        if (unread := unread - math.prod(shape_of(part))) > 0:
+            self._cache[key] = content, unread
+        return decode(content, _region_of(piece), piece)[part]
 
-    def _read_piece(self, piece: Mapping[str, Any]) -> np.ndarray:
-        region = tuple(slice(*bounds) for bounds in piece["bounds"])
-        size = encoded_size(region, piece)
-        content = self._read(piece["path"], piece["offset"], size, piece["crc32"])
-        return decode(content, region, piece)
+    def _read_piece(self, piece: Mapping[str, Any]) -> bytes:
+        size = encoded_size(_region_of(piece), piece)
+        return self._read(piece["path"], piece["offset"], size, piece["crc32"])
 
     def _read(self, path: str, offset: int, size: int, crc32: int) -> bytes:
         try:

@@ -4,7 +4,6 @@ import contextlib
 import dataclasses
 import logging
 import math
-import zlib
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -27,7 +26,7 @@ from gptmesh.config.schema import Sources
 from gptmesh.errors import InputError
 from gptmesh.kernels.packing import fits_bfloat16
 from gptmesh.mesh.native import kernels_name
-from gptmesh.model.weights import Weights, weight_specs, whole, without_adapters
+from gptmesh.model.weights import Weights, checksum, weight_specs, whole, without_adapters
 from gptmesh.objectives import needs_second_model
 from gptmesh.plan.mesh_choice import Auto, can_drive
 from gptmesh.plan.search import PLANNED_KEYS
@@ -124,8 +123,7 @@ def require_same_weights(stored: StoredModel | None, job: Job) -> None:
         identity = weights.saved_at
     elif weights is not None:
         with waiting("Comparing the processes' weights"):
-            checksums = [zlib.crc32(weights.read(name).tobytes()) for name in weights.shapes]
-        identity = zlib.crc32(repr(checksums).encode())
+            identity = checksum(weights, weights.shapes)
     fingerprint = tokenizer.fingerprint if tokenizer else None
     job.require_same(
         "the weights", {"the weights that they read": identity, "their tokenizer": fingerprint}

@@ -5,17 +5,14 @@ same digest stands in for it.
 """
 
 import contextlib
-import zlib
 from typing import NamedTuple
-
-import numpy as np
 
 from gptmesh import ownership
 from gptmesh.cluster.job import ONE_PROCESS, Job
 from gptmesh.config import Config
 from gptmesh.errors import InputError
 from gptmesh.model.new_rows import GrownWeights
-from gptmesh.model.weights import Weights, weight_shapes, whole, without_adapters
+from gptmesh.model.weights import Weights, checksum, read_in_bands, weight_shapes, without_adapters
 from gptmesh.objectives import needs_second_model, placed_beside
 from gptmesh.runs.checkpoint import Checkpoint, DamagedCheckpoint, Snapshot, write_checkpoint
 from gptmesh.runs.checkpoints import Checkpoints
@@ -75,8 +72,7 @@ def keep_reference(config: Config, start: Snapshot) -> None:
             )
         return
     model = _from_source(config, start, ONE_PROCESS)
-    weights, shapes = model.snapshot.weights, weight_shapes(model.config)
-    pieces = ((name, whole(x), weights.read(name, whole(x))) for name, x in shapes.items())
+    pieces = read_in_bands(model.snapshot.weights, weight_shapes(model.config))
     ownership.make_room(kept.folder, ownership.CHECKPOINTS)
     with waiting("Copying the reference model"):
         write_checkpoint(kept.path(0), pieces, config=model.config, tokenizer=model.tokenizer)
@@ -100,11 +96,7 @@ def open_reference(
 
 @waiting("Identifying the reference model")
 def digest_of(model: StoredModel) -> int:
-    digest = 0
-    for name, shape in weight_shapes(model.config).items():
-        values = model.snapshot.weights.read(name, whole(shape))
-        digest = zlib.crc32(np.ravel(values.astype("<f4", copy=False)).data, digest)
-    return digest
+    return checksum(model.snapshot.weights, weight_shapes(model.config))
 
 
 def _from_source(config: Config, start: Snapshot | None, job: Job) -> StoredModel:

@@ -28,7 +28,7 @@ from gptmesh.interop.formats import export
 from gptmesh.model.adapters import merge_adapters, other_base_weight, stack_adapters
 from gptmesh.model.initial import InitialWeights
 from gptmesh.model.new_rows import with_new_rows
-from gptmesh.model.weights import Weights, weight_specs, whole
+from gptmesh.model.weights import Weights, read_in_bands, weight_specs
 from gptmesh.publishing import publishing, require_empty
 from gptmesh.runs.checkpoint import TOKENIZER, Checkpoint, Snapshot, write_checkpoint
 from gptmesh.runs.checkpoints import Checkpoints
@@ -293,11 +293,10 @@ def write_run(
         model = dataclasses.replace(model, snapshot=Snapshot(model.snapshot.weights))
     config, weights = model.config.replace(model_path=output), model.snapshot.weights
     shapes = {name: spec.shape for name, spec in weight_specs(config).items()}
-    regions = {name: whole(shape) for name, shape in (weights.shapes if resume else shapes).items()}
     with publishing(output, last="config.json") as draft:
         write_checkpoint(
             Checkpoints(draft).path(model.snapshot.step),
-            ((name, region, weights.read(name, region)) for name, region in regions.items()),
+            read_in_bands(weights, weights.shapes if resume else shapes),
             step=model.snapshot.step,
             config=config,
             tokenizer=model.tokenizer,

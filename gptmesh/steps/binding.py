@@ -10,7 +10,6 @@ from gptmesh.config import Config
 from gptmesh.mesh.fetching import Fetcher, Storage
 from gptmesh.mesh.fused import Dims
 from gptmesh.mesh.layer_loop import Stack
-from gptmesh.mesh.packed import Packing
 from gptmesh.mesh.placement import PlacementMesh, unplaced_mesh
 from gptmesh.mesh.program import Program
 from gptmesh.mesh.resident import ResidentStore
@@ -19,7 +18,7 @@ from gptmesh.mesh.simd import SimdMesh
 from gptmesh.mesh.variables import VariableStore, group_of, padded
 from gptmesh.model.decoder import Decoder, decoder_of
 from gptmesh.model.scope import Fetch, Scope, Tokens
-from gptmesh.model.weights import WeightSpec, weight_specs, without_adapters
+from gptmesh.model.weights import packing_of, weight_specs, without_adapters
 from gptmesh.optim.slots import replica_axis, weight_dims
 from gptmesh.runtime import sizes
 
@@ -104,12 +103,6 @@ def _of_any_size(x: tf.Tensor) -> tf.Tensor:
 def host_device(config: Config, mesh: PlacementMesh) -> str | None:
     """With `offload`, the first CPU device that is not in the mesh."""
     return f"/device:CPU:{len(mesh.devices)}" if config.offload else None
-
-
-def packing_of(config: Config, spec: WeightSpec, frozen: bool = False) -> Packing | None:
-    if not spec.packable or (spec.trainable and not frozen):
-        return None
-    return Packing(config.weight_dtype, spec.output_axes or 1, transposed=spec.output_axes > 0)
 
 
 def bind_weights(

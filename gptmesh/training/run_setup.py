@@ -47,7 +47,7 @@ logger = logging.getLogger(__name__)
 _MAY_CHANGE = {"train_steps", "train_epochs", "datasets", "tokenizer", "columns", *PLANNED_KEYS}
 _DECIDE_THE_WEIGHTS = {
     *(x.name for keys in (ModelKeys, OptimizerKeys, DataKeys) for x in dataclasses.fields(keys)),
-    *("seed", "precision", "tf32", "weight_dtype"),
+    *("seed", "precision", "tf32", "weight_dtype", "round_experts"),
 } - {
     *("eval_batch_size", "predict_batch_size", "remove_partial_sequences", "entmax_sampling"),
     "chat_template",  # The same file may have a new path.
@@ -241,6 +241,16 @@ def _require_same_run(
             f"Set that again, or start afresh with {option('new', True)}."
         )
     # Checkpoints store LoRA's base weights as rounded, so a lossy type could not be undone.
+    if (
+        config.lora_rank
+        and config.moe_layers
+        and config.rounds_weights
+        and config.round_experts > before.round_experts
+    ):
+        raise InputError(
+            f'{config.model_path}: was trained with "round_experts" false, and true would round '
+            'its base for good. Set that again, or start another run with this one as "init_from".'
+        )
     if not config.lora_rank or config.weight_dtype == before.weight_dtype:
         return
     if config.rounds_weights:

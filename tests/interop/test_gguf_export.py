@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 import tokenizers
 import torch
+import transformers
 from tokenizers import Regex, decoders, models, normalizers, pre_tokenizers
 
 import gptmesh
@@ -93,6 +94,24 @@ def test_a_narrow_file_has_that_type_and_nearly_the_same_logits(dtype, kind, err
     assert (kinds["blk.0.attn_q.weight"], kinds["output_norm.weight"]) == (kind, "F32")
     ids, logits = llama_cpp.last_logits(file, PROMPT)
     np.testing.assert_allclose(logits, their_logits(theirs, ids[None])[0, -1], atol=error)
+
+
+def test_q4_0_holds_closer_weights_than_llama_cpps_rounding_and_it_reads_them(tmp_path):
+    theirs, file = saved(tmp_path), exported(tmp_path, "q4_0")
+    stored = {x.name: x for x in gguf.GGUFReader(file).tensors}
+    kinds = [
+        stored[f"{x}.weight"].tensor_type.name for x in ("token_embd", "output", "blk.0.ffn_up")
+    ]
+    assert kinds == ["Q8_0", "Q8_0", "Q4_0"]
+    kind, exact = gguf.GGMLQuantizationType.Q4_0, theirs.model.layers[0].mlp.up_proj.weight.data
+    ours, plain = (
+        np.square(gguf.dequantize(x, kind) - exact.numpy()).sum()
+        for x in (stored["blk.0.ffn_up.weight"].data, gguf.quantize(exact.numpy(), kind))
+    )
+    assert ours < 0.95 * plain
+    rounded = transformers.AutoModelForCausalLM.from_pretrained(tmp_path, gguf_file=file.name)
+    ids, logits = llama_cpp.last_logits(file, PROMPT)
+    np.testing.assert_allclose(logits, their_logits(rounded, ids[None])[0, -1], atol=0.1)
 
 
 def byte_level(splits, ignore_merges=False):

@@ -19,6 +19,7 @@ from tests.families import checks
 from tests.helpers import snapshot_of
 from tests.interop import tiny_models
 from tests.interop.tiny_models import TOKENS, edit_json, refusal, save_their_model, their_logits
+from tests.model.test_weight_dtype import rounded
 from tests.sizes import sized
 
 SETTINGS = {
@@ -160,9 +161,18 @@ def test_adapters_are_not_exported_for_a_base_that_is_not_theirs(tmp_path):
     base.model.norm.weight.data += 1
     base.save_pretrained(tmp_path / "base")
     assert '"ln_f/g" is not that of' in refusal(ours.export, "peft", output)
-    rounded = dataclasses.replace(ours, config=ours.config.replace(weight_dtype="int8"))
-    assert '"ln_f/g" is not that of' in refusal(rounded.export, "peft", output)
+    narrow = dataclasses.replace(ours, config=ours.config.replace(weight_dtype="int8"))
+    assert '"ln_f/g" is not that of' in refusal(narrow.export, "peft", output)
     assert not (tmp_path / "peft").exists()
+
+
+def test_adapters_on_an_int4_base_are_exported_for_the_unrounded_one(tmp_path, caplog):
+    base_model("llama", tmp_path)
+    ours = with_our_adapters(tmp_path, weight_dtype="int4")
+    arrays = {name: ours.snapshot.weights.read(name) for name in ours.snapshot.weights.shapes}
+    ours = dataclasses.replace(ours, snapshot=snapshot_of(rounded(arrays, "int4")))
+    ours.export("peft", str(tmp_path / "peft"))
+    assert "a base rounded to int4" in caplog.text
 
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])

@@ -125,11 +125,12 @@ def test_devices_that_share_memory_store_a_replica_once():
 @pytest.mark.usefixtures("native_kernels")
 def test_a_frozen_base_counts_in_the_type_that_it_is_held_in():
     config = small_config(lora_rank=2, **on_mesh("x:1"))
-    wide, narrow = (
+    wide, narrow, int4 = (
         Planner(own, this_machine()).estimate(own).weights
-        for own in (config, config.replace(weight_dtype="bfloat16"))
+        for own in (config.replace(weight_dtype=x) for x in ("auto", "bfloat16", "int4"))
     )
     assert wide - narrow == 2 * (2 * 12 * 32**2 + 37 * 32)
+    assert wide - int4 == (4 - 18 / 32) * 2 * 12 * 32**2 + (4 - 68 / 64) * 37 * 32
 
 
 def activations(**keys):

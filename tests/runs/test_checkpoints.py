@@ -9,6 +9,7 @@ from gptmesh import storage
 from gptmesh.cluster.job import ONE_PROCESS
 from gptmesh.cluster.members import Cluster
 from gptmesh.errors import InputError, RunError
+from gptmesh.mesh import regions
 from gptmesh.runs import checkpoint as checkpoint_module
 from gptmesh.runs import lock
 from gptmesh.runs.best import BestKeeper
@@ -45,7 +46,7 @@ def test_any_region_reads_back_whatever_the_slices_were(folder):
 
 
 def test_the_chief_commits_only_once_every_writer_is_done(tmp_path, monkeypatch):
-    monkeypatch.setattr(checkpoint_module, "_BAND_ELEMENTS", 4)
+    monkeypatch.setattr(regions, "BAND_ELEMENTS", 4)
     checkpoints, addresses = Checkpoints(str(tmp_path)), ("a.invalid:1", "b.invalid:1")
 
     def write(index):
@@ -111,7 +112,7 @@ def test_what_is_not_finite_is_never_saved(tmp_path):
 @pytest.mark.parametrize(
     ("change", "words"),
     [
-        ({"format_version": 4}, "Upgrade"),
+        ({"format_version": 5}, "Upgrade"),
         ({"format_version": 1}, "corrupt"),
         ({"step": 7}, "corrupt"),
     ],

@@ -8,9 +8,10 @@ import numpy as np
 import pytest
 
 import gptmesh
+from gptmesh.mesh import regions
 from gptmesh.model.weights import weight_specs, whole
-from gptmesh.runs import checkpoint as checkpoint_module
 from gptmesh.runs.checkpoint import Checkpoint, write_checkpoint
+from gptmesh.runs.narrow_arrays import decode, encode
 from tests.chat_data import preferences, save_chat_model, write_rows
 from tests.helpers import (
     TEXT,
@@ -55,14 +56,28 @@ def test_one_number_that_needs_32_bits_is_not_rounded(odd, tmp_path):
 
 
 @pytest.mark.parametrize("scale", [1, 1e-30, 1e30])
-def test_int8_is_kept_in_bands_that_cut_its_blocks(scale, tmp_path, monkeypatch):
-    monkeypatch.setattr(checkpoint_module, "_BAND_ELEMENTS", 96 * 50)
-    config = small_config(**WIDE, weight_dtype="int8")
-    arrays = rounded({k: x * np.float32(scale) for k, x in random_weights(config).items()}, "int8")
+@pytest.mark.parametrize(("dtype", "most"), [("int8", 1.2), ("int4", 0.65)])
+def test_integers_are_kept_in_bands_that_cut_their_blocks(
+    dtype, most, scale, tmp_path, monkeypatch
+):
+    monkeypatch.setattr(regions, "BAND_ELEMENTS", 96 * 50)
+    config = small_config(**WIDE, weight_dtype=dtype)
+    arrays = rounded({k: x * np.float32(scale) for k, x in random_weights(config).items()}, dtype)
     arrays = {k: x + np.float32(0) for k, x in arrays.items() if k == "wte" or "kernel" in k}
     arrays["wte"][3] = 0
     assert_same_bits(saved(tmp_path, arrays, config), arrays)
-    assert bytes_per_weight(tmp_path) < 1.2
+    assert bytes_per_weight(tmp_path) < most
+
+
+def test_any_part_of_an_int4_block_is_stored_in_four_bits():
+    rng = np.random.default_rng(0)
+    scales = rng.normal(size=(1, 5001)).astype(ml_dtypes.bfloat16).astype(np.float32)
+    encoding = {"dtype": "int4", "blocks": {"length": 32, "axis": 0, "of": [32]}}
+    for count in (1, 2, 3):
+        value = rng.integers(-8, 8, (count, 5001)).astype(np.float32) * scales + np.float32(0)
+        content, used = encode(value, whole(value.shape), encoding)
+        assert used == encoding and len(content) == -(-value.size // 2) + 2 * 5001
+        assert decode(content, whole(value.shape), used).tobytes() == value.tobytes()
 
 
 def test_weights_that_were_not_rounded_are_not_stored_as_int8(tmp_path):

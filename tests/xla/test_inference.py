@@ -9,6 +9,7 @@ import gptmesh
 from gptmesh.sampling.options import SamplingOptions
 from tests.helpers import (
     EXPERTS,
+    EXPERTS,
     counting_batch,
     language_model,
     on_mesh,
@@ -56,7 +57,11 @@ def test_a_random_combination_scores_and_decodes_as_pytorch(seed):
 
 
 @pytest.mark.parametrize(
-    "keys", sized(slow=[{"weight_dtype": "int8"}], release=[{"n_ctx": 4096, "rotary_emb": True}])
+    "keys",
+    sized(
+        slow=[{"weight_dtype": "int4", **EXPERTS, "moe_layers": [0]}],
+        release=[{"n_ctx": 4096, "rotary_emb": True}],
+    ),
 )
 def test_model_fn_predicts_and_evaluates_as_natively(keys):
     config = small_config(n_layer=1, attention_types=None, **keys)

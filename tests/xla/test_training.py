@@ -104,6 +104,8 @@ CASES = {
     | {"lora_rank": 2, "weight_dtype": "int8", "lora_dropout": 0.1, "lora_token_ids": [3]},
     "int8 cut through its blocks": on_mesh("x:2,y:2 batch:x,embd:y")
     | {"lora_rank": 2, "weight_dtype": "int8", "split_weights": True},
+    "int4 experts": on_mesh("x:2 experts:x")
+    | {"lora_rank": 2, "weight_dtype": "int4", **EXPERTS, "moe_layers": [0, 1, 2]},
     "long rows": {"n_ctx": 2048, "train_batch_size": 1, "n_layer": 2},
 }
 
@@ -150,11 +152,20 @@ def test_a_frozen_base_is_held_as_narrow_as_it_allows_and_stacked(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "mesh", ["x:4 intermediate_expanded:x", "x:3 batch:x", "x:2,y:2 features_per_head:x,vocab:y"]
+    ("dtype", "mesh"),
+    [
+        ("int8", "x:4 intermediate_expanded:x"),
+        ("int4", "x:4 intermediate_expanded:x,experts:x"),
+        ("int4", "x:3 batch:x"),
+        ("int8", "x:2,y:2 features_per_head:x,vocab:y"),
+    ],
 )
-def test_int8_weights_are_the_native_ones_in_the_planned_bytes_wherever_they_are_cut(mesh):
+def test_integer_weights_are_the_native_ones_in_the_planned_bytes_wherever_they_are_cut(
+    dtype, mesh, monkeypatch
+):
+    monkeypatch.setattr("gptmesh.mesh.regions.BAND_ELEMENTS", 2**13)
     keys = {"n_embd": 128, "n_inner": 320, "n_layer": 2, "train_batch_size": 6, "lora_rank": 2}
-    keys |= {"weight_dtype": "int8", "split_weights": "batch" in mesh}
+    keys |= {"weight_dtype": dtype, "split_weights": "batch" in mesh} | EXPERTS
     config = small_config(**LOOPED | keys | on_mesh(mesh))
 
     def held(config):

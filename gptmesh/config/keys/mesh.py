@@ -14,6 +14,10 @@ key = functools.partial(group.key, used_by="eval predict chat load keras_layer p
 
 OWN_MESH = Need("no --auto_layout_and_mesh_shape", overrides_only=True)
 OWN_LAYOUT = Need("no --auto_layout or --auto_layout_and_mesh_shape", overrides_only=True)
+_ROUNDED_EXPERTS = Need(
+    'a "weight_dtype" that rounds, and "moe_layers" or a "teacher"',
+    lambda config: config.rounds_weights and (config.moe_layers or config.teacher),
+)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -35,10 +39,16 @@ class MeshKeys(KeyGroup):
         "Let GPUs multiply float32 matrices in TF32, which is faster and keeps 10 bits.",
         used_by="eval predict chat load",
     )
-    weight_dtype: Literal["auto", "float32", "bfloat16", "int8"] = key(
+    weight_dtype: Literal["auto", "float32", "bfloat16", "int8", "int4"] = key(
         "auto",
         "How matrices that are not trained are held: `auto` is the narrowest type that loses "
-        "nothing, and `int8` rounds them in blocks.",
+        "nothing, and `int8` and `int4` round them in blocks.",
+    )
+    round_experts: bool = key(
+        True,
+        "Whether `weight_dtype` rounds experts too. If not, they are held as under `auto`.",
+        needs=_ROUNDED_EXPERTS,
+        inherited_on="resume",
     )
     recompute_grad: bool = key(False, "Save memory by recomputing each block's activations.")
     compare_replicas_every: Size = key(100, "Steps between comparisons of replicas' weights.")
@@ -56,7 +66,7 @@ class MeshKeys(KeyGroup):
 
     @property
     def rounds_weights(self) -> bool:
-        return self.weight_dtype in ("bfloat16", "int8")
+        return self.weight_dtype in ("bfloat16", "int8", "int4")
 
     @property
     def n_devices(self) -> int:

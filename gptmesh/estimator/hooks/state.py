@@ -1,6 +1,7 @@
 """What the hooks of a training run know and share."""
 
 import copy
+import functools
 import time
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
@@ -13,7 +14,7 @@ from gptmesh.mesh.calling import call_from_graph
 from gptmesh.mesh.session import make_mesh
 from gptmesh.mesh.simd import SimdMesh
 from gptmesh.mesh.tracing import XlaFunction
-from gptmesh.mesh.variables import Location, VariableStore
+from gptmesh.mesh.variables import Location, PackedVariable, VariableStore
 from gptmesh.model.weights import weight_specs
 from gptmesh.optim.optimizer import squared_norms
 from gptmesh.runs.checkpoint import Piece, Snapshot
@@ -56,7 +57,9 @@ class TrainState:
         self.report = tf.stack([tf.cast(value, tf.float64) for value in metrics.values()])
         self._metric_names, self._store = list(metrics), store
         self._weights = list(weight_specs(config))
-        variables = [store.variables[name] for name in self._weights]
+        self._packed = [x for x in self._weights if isinstance(store.variables[x], PackedVariable)]
+        self._plain = [name for name in self._weights if name not in self._packed]
+        variables = [store.variables[name] for name in self._plain]
         # On the training step's mesh, this would be ordered after that step's collectives.
         mesh = make_mesh(config, {}, job)
 
@@ -97,7 +100,19 @@ class TrainState:
 
     def weight_norms(self) -> dict[str, float]:
         norms = np.sqrt(self.session.run(self._squared_weight_norms))
-        return dict(zip(self._weights, norms.tolist(), strict=True))
+        found = dict(zip(self._plain, norms.tolist(), strict=True)) | self._packed_norms
+        return {name: found[name] for name in self._weights}
+
+    @functools.cached_property
+    def _packed_norms(self) -> dict[str, float]:
+        """These never change. The graph would have to unpack whole matrices, many at once."""
+        if not self._packed:
+            return {}
+        squares = dict.fromkeys(self._packed, 0.0)
+        for name, _, value in self._store.fetch(self.session, self._packed):
+            squares[name] += float(np.square(value).sum())
+        shares = self.job.gather("the frozen weights' norms", list(squares.values()))
+        return dict(zip(squares, np.sqrt(np.sum(shares, 0)).tolist(), strict=True))
 
     def weight_pieces(self) -> Iterator[Piece]:
         """This process's share of the weights. The job's shares cover each weight once."""

@@ -117,7 +117,7 @@ class WeightSpec:
     @property
     def is_only_multiplied(self) -> bool:
         """Whether it is a block's matrix that is always rounded to `precision` before its use."""
-        return self.output_axes > 0 and (self.packable or self.dims[0][0] == "experts")
+        return self.output_axes > 0 and self.packable
 
     @property
     def size(self) -> int:

@@ -62,7 +62,8 @@ class Experts(Layer):
 
         def stack(name: str, inputs: NamedShape, outputs: NamedShape, std: float) -> Weight:
             spec = kernel_spec(config, inputs, outputs, std)
-            return Weight(name, dataclasses.replace(spec, dims=(("experts", count), *spec.dims)))
+            dims = (("experts", count), *spec.dims)
+            return Weight(name, dataclasses.replace(spec, dims=dims, packable=True))
 
         router = WeightSpec((*stream, ("all_experts", count)), std=std, decays=True)
         ups = [
