@@ -56,16 +56,27 @@ class Packing:
 
     def pack_bands(self, read: Read, shape: Sequence[int]) -> np.ndarray:
         """Packs an array of that shape, and holds only one band of it in float32."""
-        dtype, threads = "bfloat16" if self.dtype == "auto" else self.dtype, usable_cores()
-        stack = tuple(shape[: self.stacked])
-        size = self.of_one.matrix_shape(shape[self.stacked :])
-        packed = np.empty(stack + packing.packed_shape(*size, dtype), np.uint8)
-        for band in self.bands(shape):
-            value = read(band)
-            if self.dtype == "auto" and not packing.fits_bfloat16(value):
-                return dataclasses.replace(self, dtype="float32").pack_bands(read, shape)
+        bands, threads = self.bands(shape), usable_cores()
+
+        def empty(dtype: str) -> np.ndarray:
+            size = self.of_one.matrix_shape(shape[self.stacked :])
+            return np.empty((*shape[: self.stacked], *packing.packed_shape(*size, dtype)), np.uint8)
+
+        def fill(packed: np.ndarray, band: Region, value: np.ndarray) -> None:
             for own, part in self._matrices(value, packed, band):
-                part[...] = packing.pack(self.of_one.as_matrix(own), dtype, threads)
+                part[...] = packing.pack(
+                    self.of_one.as_matrix(own), packing.dtype_of(part), threads
+                )
+
+        may_widen = self.dtype == "auto"
+        packed = empty("bfloat16" if may_widen else self.dtype)
+        for index, band in enumerate(bands):
+            value = read(band)
+            if may_widen and not packing.fits_bfloat16(value):
+                may_widen, narrow, packed = False, packed, empty("float32")
+                for done in bands[:index]:
+                    fill(packed, done, self.unpack(narrow, done))
+            fill(packed, band, value)
         return packed
 
     def unpack(self, packed: np.ndarray, band: Region) -> np.ndarray:

@@ -143,7 +143,9 @@ def test_products_with_packed_weights_are_those_with_their_rounded_values(seed, 
         backward = matmul(kernels, tf.constant(dy), packed, transpose_b=True)
         return forward, backward, tf.convert_to_tensor(packed)
 
+    # Activations that meet integer weights are rounded to 16 bits.
+    tolerance = 1e-4 if dtype in rounding.INTEGER_TYPES else 1e-5
     for name, found in run(lambda: {build: graph(load(build)) for build in BUILDS}).items():
-        assert_close(found[0], x @ weight + dy[0] + dy, 1e-5, name)
-        assert_close(found[1], dy @ weight.T, 1e-5, name)
+        assert_close(found[0], x @ weight + dy[0] + dy, tolerance, name)
+        assert_close(found[1], dy @ weight.T, tolerance, name)
         np.testing.assert_array_equal(found[2], weight)

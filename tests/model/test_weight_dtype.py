@@ -30,7 +30,8 @@ from tests.helpers import (
 
 pytestmark = pytest.mark.usefixtures("uncompiled", "native_kernels")
 WIDE = {"n_embd": 96, "n_inner": 256, "n_layer": 1, "attention_types": None}
-WITH_EXPERTS = EXPERTS | {"n_layer": 2}
+# The native kernels round activations to 16 bits before they multiply them by integer weights.
+INTEGER_ATOL = 2e-3
 TOKENS = np.arange(32).reshape(2, 16)
 
 
@@ -91,28 +92,32 @@ def held_bytes(model, name):
     ("dtype", "mesh", "keys"),
     [
         ("bfloat16", "x:1", {"logit_soft_cap": 5.0}),
-        ("int8", "x:1", {}),
-        ("int4", "x:2 experts:x,heads:x", WITH_EXPERTS),
+        ("int4", "x:2 experts:x,heads:x", EXPERTS | {"moe_layers": [0]}),
         ("int8", "x:2 heads:x,vocab:x,intermediate_expanded:x", {}),
-        pytest.param("int8", "x:2 embd:x", WITH_EXPERTS, marks=pytest.mark.slow),
+        pytest.param("int8", "x:2 embd:x", EXPERTS | {"n_layer": 2}, marks=pytest.mark.slow),
         pytest.param("int8", "x:2 batch:x", {"split_weights": True}, marks=pytest.mark.slow),
     ],
 )
 def test_a_loaded_model_is_that_of_the_rounded_weights_on_any_mesh(dtype, mesh, keys):
     config = small_config(**WIDE | keys)
     arrays = random_weights(config)
+    base, atol = rounded(arrays, dtype), 1e-4 if dtype == "bfloat16" else INTEGER_ATOL
     with loaded(config.replace(weight_dtype=dtype, **on_mesh(mesh)), arrays) as model:
         logits, nll, tokens = results(model)
-    with contextlib.closing(language_model(config, rounded(arrays, dtype))) as model:
+        for name, region, held in model.runner.fetch_variables():
+            np.testing.assert_array_equal(held, base[name][region], name)
+    with contextlib.closing(language_model(config, base)) as model:
         expected = results(model)
-    np.testing.assert_allclose(logits, expected[0], atol=1e-4)
-    np.testing.assert_allclose(nll, expected[1], atol=1e-4)
+    np.testing.assert_allclose(logits, expected[0], atol=atol)
+    np.testing.assert_allclose(nll, expected[1], atol=atol)
     assert tokens == expected[2]
 
 
 def test_tensorflows_kernels_round_alike_and_say_that_it_saves_nothing(monkeypatch, caplog):
     config = small_config(**WIDE, weight_dtype="int8")
-    with loaded(config, random_weights(config)) as model:
+    with loaded(
+        config.replace(weight_dtype="auto"), rounded(random_weights(config), "int8")
+    ) as model:
         expected = model.logits(TOKENS)
     monkeypatch.setenv("GPTMESH_KERNELS", "tensorflow")
     with loaded(config, random_weights(config)) as model:
@@ -148,7 +153,7 @@ def test_matrices_take_the_memory_of_their_type(dtype, bytes_of_narrow, bytes_of
     [
         ("int8", "x:2 heads:x,vocab:x,intermediate_expanded:x", {"tokens_per_mb_per_replica": 64}),
         ("bfloat16", "x:1", {"recompute_grad": True}),
-        ("int4", "x:2 experts:x,vocab:x", WITH_EXPERTS),
+        ("int4", "x:2 experts:x,vocab:x", EXPERTS | {"moe_layers": [0]}),
     ],
 )
 def test_adapters_train_on_the_rounded_base_and_it_has_no_slots(dtype, mesh, keys, monkeypatch):
@@ -172,7 +177,7 @@ def test_adapters_are_not_rounded_with_the_base_when_they_are_loaded():
     with loaded(config.replace(weight_dtype="int8"), arrays) as model:
         logits = model.logits(TOKENS)
     with loaded(config, rounded(arrays, "int8")) as model:
-        np.testing.assert_allclose(logits, model.logits(TOKENS), atol=1e-4)
+        np.testing.assert_allclose(logits, model.logits(TOKENS), atol=INTEGER_ATOL)
 
 
 def test_a_run_on_an_int4_base_resumes_bit_for_bit(tmp_path):

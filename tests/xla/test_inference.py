@@ -9,7 +9,6 @@ import gptmesh
 from gptmesh.sampling.options import SamplingOptions
 from tests.helpers import (
     EXPERTS,
-    EXPERTS,
     counting_batch,
     language_model,
     on_mesh,
