@@ -39,7 +39,7 @@ def model():
 def test_document_figures_match_a_reference_at_any_batch_size_and_layout(
     batch_size, mesh, model, monkeypatch
 ):
-    monkeypatch.setattr(tiling, "SCORE_TILE_IDS", 100)
+    monkeypatch.setattr(tiling, "SCORE_TILE_IDS", 96)
     rows = []
     for text in DOCUMENTS:
         stream = [256, *model.tokenizer.encode(text)]

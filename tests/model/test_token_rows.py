@@ -102,7 +102,7 @@ def test_in_bfloat16_their_gradient_is_nearly_the_same():
 
 @pytest.mark.parametrize("keys", sized([on_mesh("x:2 vocab:x")], slow=[UNTIED, WHOLE]), ids=names)
 def test_logits_scores_samples_and_merged_weights_have_them(keys, monkeypatch):
-    monkeypatch.setattr(tiling, "SCORE_TILE_IDS", 10)
+    monkeypatch.setattr(tiling, "SCORE_TILE_IDS", 16)
     config = small_config(**ROWS | keys)
     arrays, (features, labels) = random_weights(config), counting_batch(config, 0)
     weights = adapted(config, {name: torch.tensor(x) for name, x in arrays.items()})
