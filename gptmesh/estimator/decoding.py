@@ -97,7 +97,8 @@ class SessionDevice:
     ) -> tuple[np.ndarray, np.ndarray]:
         if not step.seen.size:  # Kernels take no empty tensor.
             step = step._replace(seen=np.full((len(step.seen), 1), -1, np.int32))
-        return self._run_decode(step, as_arrays(options), logprobs)[:2]
+        tokens, scores, _ = self._run_decode(step, as_arrays(options), logprobs)
+        return tokens, scores
 
     def _allocate(self, model: BoundModel, *sizes: tf.Tensor) -> tf.Operation:
         """It is built first, and also learns from the bound model what the other steps need."""
@@ -125,10 +126,10 @@ class SessionDevice:
         model, state = self._on_staged_weights(model), self._state.get(take=True)
         return self._state.put(steps.prefill(model, state, *inputs))
 
-    def _decode(self, model: BoundModel, *inputs: Any) -> tuple[tf.Tensor, tf.Tensor, tf.Operation]:
+    def _decode(self, model: BoundModel, *inputs: Any) -> list[Any]:
         model, state = self._on_staged_weights(model), self._state.get(take=True)
         tokens, scores, state = next_tokens(model, state, self._ids, *inputs)
-        return tokens, scores, self._state.put(state)
+        return [tokens, scores, self._state.put(state)]
 
     def _on_staged_weights(self, model: BoundModel) -> BoundModel:
         staged = zip(*self._weights.get(take=False), strict=True)

@@ -43,6 +43,7 @@ class Runner:
     def __init__(self, params: Mapping[str, Any]) -> None:
         self.params, self.job = dict(params), Job.of(params)
         self.graph, self._is_closed = tf.Graph(), False
+        self._have_weights: set[Inputs] = set()  # Of the steps whose hooks have loaded theirs.
         with self.graph.as_default():
             self.store = default_store()
         with waiting("Starting the devices"):
@@ -83,10 +84,11 @@ class Runner:
     def _in_session(self, inputs: Inputs, outputs: Any) -> Callable[..., Any]:
         fetches, dtypes = tf.nest.flatten(outputs), [x.dtype.as_numpy_dtype for x in inputs.leaves]
         prepared = functools.cache(lambda: session_callable(self.session, inputs.leaves, fetches))
+        is_flat = isinstance(outputs, list) and not any(map(tf.nest.is_nested, outputs))
 
         def call(*arrays: Any) -> Any:
             found = prepared()(*map(np.asarray, leaves(arrays), dtypes))
-            return tf.nest.pack_sequence_as(outputs, found)
+            return found if is_flat else tf.nest.pack_sequence_as(outputs, found)
 
         return call
 
@@ -123,7 +125,9 @@ class Runner:
             raise InputError("this model is closed. Load it again.")
         with self.job.depending_on_others():
             self.job.require_same_input(values)
-            self.start(hooks)
+            if inputs not in self._have_weights:
+                self.start(hooks)
+                self._have_weights.add(inputs)
             with inputs.announcing("the first batch"):
                 return run()
 
@@ -131,6 +135,7 @@ class Runner:
         """Makes later calls use these weights."""
         self.params["start"] = snapshot
         self.store.loaded.clear()
+        self._have_weights.clear()
 
     def fetch_variables(self) -> Iterator[Piece]:
         return self.store.fetch(self.session, self.store.variables)

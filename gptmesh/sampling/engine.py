@@ -204,13 +204,12 @@ class Engine:
             shard += [
                 _Slot(row=min(i, max(0, self._n_rows - 1))) for i in range(len(shard), n_rows)
             ]
-        sources = np.array([[slot.row for slot in shard] for shard in self._shards], np.int32)
+        sources = [slot.row for shard in self._shards for slot in shard]
+        is_in_place = sources == list(range(n_rows)) * len(self._shards)
         if not self._n_rows:
             self._device.allocate(n_rows, capacity)
-        elif (n_rows, capacity) != (self._n_rows, self._capacity) or (
-            sources != range(n_rows)
-        ).any():
-            self._device.rearrange(sources.ravel(), capacity)
+        elif (n_rows, capacity) != (self._n_rows, self._capacity) or not is_in_place:
+            self._device.rearrange(np.array(sources, np.int32), capacity)
         self._n_rows, self._capacity = n_rows, capacity
         for shard in self._shards:
             for row, slot in enumerate(shard):
