@@ -117,6 +117,7 @@ setup(
             *(*TEST_TOOLS, "tensorboard", "accelerate", *DATASETS, "jax", "openai"),
             *(*PEERS, *FINE_TUNING_PEERS, *HARNESS, *WANDB, *MLFLOW, *S3, "moto[server]>=5"),
         ],
+        "cross": ["ziglang>=0.13"],  # For the test that compiles the kernels for macOS.
         "lint": ["ruff", "mypy", "import-linter", "clang-format~=23.1.0", "clang-tidy~=23.1.0"],
     },
 )

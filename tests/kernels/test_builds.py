@@ -20,7 +20,7 @@ def test_info_names_the_kernels(cli, monkeypatch):
     assert facts["available_kernels"][-2:] == ["portable", "tensorflow"]
     assert facts["kernels"] == facts["available_kernels"][0]
     flags = Path("/proc/cpuinfo").read_text().split()
-    for name, flag in (("avx2", "avx2"), ("avx512", "avx512vl")):
+    for name, flag in (("avx2", "avx2"), ("avx512", "avx512vl"), ("neon", "asimd")):
         assert (name in facts["available_kernels"]) == (flag in flags)
     monkeypatch.setenv(library.VARIABLE, "portable")
     assert "Kernels:   portable (available: " in cli("info")[1]

@@ -2,6 +2,7 @@
 
 import os
 import platform
+import re
 import shlex
 import shutil
 import subprocess
@@ -17,9 +18,40 @@ from tests.sizes import sized
 
 HERE = Path(__file__).parent
 EMULATION = HERE / "emulation"
-CHECKS = [f"test_{x}.py" for x in ("arithmetic", "integers", "packing", "refusals", "sampling")]
-# Each kernel, on sizes that an emulator gets through quickly.
-SHORT_CHECKS = CHECKS
+# The files whose tests run on every build.
+CHECKS = sorted(
+    path.name for path in HERE.glob("test_*.py") if re.search(r"harness\simport .*BUILDS", path.read_text())
+)
+# Some of their tests, which reach each kernel and which an emulator gets through in seconds.
+SHORT_CHECKS = [
+    f"test_{file}.py::test_{test}"
+    for file, tests in {
+        "arithmetic": [
+            "products_with_bias_and_residual[1-float32]",
+            "products_with_bias_and_residual[2-bfloat16]",
+            "norms[4-float32]",
+            "activations[3-silu]",
+            "activations_are_right_far_from_zero_and_keep_a_nan",
+            "rotary_positions[1-float32]",
+            "lookups_and_dropout[1]",
+            "attention[1-float32]",
+            "attention[6-float32]",
+            "attention_to_a_cache[3-float32]",
+            "attention_to_a_cache[5-bfloat16]",
+            "the_loss[6-float32]",
+            "scores[2]",
+            "clipping_and_adamw[True-8191]",
+        ],
+        "integers": [
+            "products_are_near_float64_at_any_scale_of_rows_and_columns[True-shape4]",
+            "no_sum_overflows[1]",
+            "a_decoded_row_has_the_same_bits_in_any_batch",
+        ],
+        "refusals": ["a_wrong_id_or_setting_is_named"],
+        "sampling": ["the_soft_cap_comes_before_the_filters[30.0]"],
+    }.items()
+    for test in tests
+]
 
 
 def compile_strictly(compiler, name, folder, monkeypatch):
