@@ -1,6 +1,7 @@
 """How costs grow with the context, the depth and the cache: `python -m benchmarks.growth`."""
 
 import argparse
+import ctypes
 import itertools
 import statistics
 import time
@@ -8,15 +9,22 @@ import time
 import gptmesh
 from benchmarks.contender import SMOLLM, Shape
 from benchmarks.stepper import Stepper
+from gptmesh.kernels import library
 from gptmesh.runtime import tf
 
 
 def _working_mib(model: Stepper) -> float:
-    """The most that a step holds beyond the weights and slots, by TensorFlow's allocator."""
+    """The most that a step holds beyond the weights and slots, in the arena and in TensorFlow."""
+    arena_peak = library.open_library(library.chosen()).gptmesh_arena_peak
+    arena_peak.restype = ctypes.c_int64
+    arena_peak()
     tf.config.experimental.reset_memory_stats("CPU:0")
     before = tf.config.experimental.get_memory_info("CPU:0")["current"]
     model.step()
-    return float(tf.config.experimental.get_memory_info("CPU:0")["peak"] - before) / 2**20
+    return (
+        float(tf.config.experimental.get_memory_info("CPU:0")["peak"] - before + arena_peak())
+        / 2**20
+    )
 
 
 def context() -> None:

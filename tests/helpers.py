@@ -109,6 +109,16 @@ class Trained:
         return np.array([step[name] for step in self.figures])
 
 
+def training_graph(config):
+    from gptmesh.mesh.variables import VariableStore
+    from gptmesh.runtime import tf
+
+    with tf.Graph().as_default() as graph:
+        tokens = tf.zeros([config.train_batch_size, config.n_ctx], tf.int32)
+        spec = gptmesh.model_fn({"tokens": tokens}, tokens, "train", {"config": config})
+        return graph, VariableStore.of_default_graph(), spec.train_op
+
+
 def train_steps(config, steps, arrays=None, batch=counting_batch, model_path=None, hooks=()):
     """Trains through `model_fn`, and reads the result back from the checkpoint."""
     figures = []

@@ -120,9 +120,13 @@ class _Grouping:
             return None
         after: list[tf.Operation] = []
 
+        def only_orders(other: tf.Operation) -> bool:
+            """A program does that too. An identity of another device's tensor also moves it."""
+            sides = [other, other.inputs[0].op] if other.type == "Identity" else []
+            return set(map(self._device_of, sides)) == {self._device_of(operation)}
+
         def origin(x: tf.Tensor) -> tf.Tensor:
-            """An identity only orders work, and so does a program."""
-            while x.op.type == "Identity" and self._device_of(x.op) == self._device_of(operation):
+            while only_orders(x.op):
                 wait_for(x.op.control_inputs)
                 x = x.op.inputs[0]
             return x

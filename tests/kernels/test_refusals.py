@@ -108,6 +108,29 @@ CALLS = {
         [I32, F],
         {"n_vocab": 70, "n_ids": 69, "soft_cap": 3},
     ),
+    "nesterov": (
+        {"gradient": ones(3, 5), "m": ones(3, 5), "numbers": ones(2), "apply": np.True_},
+        [F, F],
+        {"beta": 0.9},
+    ),
+    "descend": (
+        {"direction": ones(3, 5), "weight": ones(3, 5), "numbers": ones(2), "apply": np.True_},
+        [tf.bool, F],
+        {"scale": 1, "decay": 0},
+    ),
+    "orthogonalize": (
+        {"x0": ones(3, 5), "x1": ones(3, 5)},
+        [F, F],
+        {"rows": 3, "columns": 5, "steps": 2, "int16": 1}
+        | dict.fromkeys(("a", "b", "c", "smallest_norm"), 1),
+    ),
+    "clip": (
+        {"squares": ones(3), "loss": ones(1), "scale": ones(1)},
+        [F, tf.bool, F],
+        {"limit": 1},
+    ),
+    "split": ({"x": ones(5, 2)}, [F] * 3, {"rows": 2}),
+    "concat": ({"x0": ones(3, 5), "x1": ones(2, 5)}, [F], {}),
     "adamw": (
         dict.fromkeys(("gradient", "weight", "m", "v"), ones(3, 5))
         | {"numbers": ones(4), "apply": np.True_},
@@ -115,6 +138,9 @@ CALLS = {
         {"beta1": 0.9, "beta2": 0.9, "epsilon": 1, "decay": 0},
     ),
 }
+# Inputs that are right with any number of rows.
+ANY_LENGTH = {"lookup": ["ids"], "norm": ["x"], "multiply": ["x"], "clip": ["squares"]}
+ANY_LENGTH |= {"orthogonalize": ["x0", "x1"], "concat": ["x0", "x1"]}
 
 
 def outcomes(name, variants):
@@ -150,15 +176,13 @@ def test_a_wrong_shape_or_type_or_a_missing_part_is_an_error(name):
     faults["outputs of the wrong type"] = inputs, [tf.float16] * len(types), settings
     for key, x in inputs.items():
         wrong = {"of the wrong type": x.astype(np.float16), "empty": x.reshape(-1)[:0]}
-        if (name, key) != ("lookup", "ids"):  # Any number of those is right.
+        if key not in ANY_LENGTH.get(name, ()):
             wrong["too large"] = np.concatenate([np.atleast_1d(x)] * 2)
         faults |= {f"{key} {how}": (inputs | {key: y}, types, settings) for how, y in wrong.items()}
     for key in settings:
         faults[f"no {key}"] = inputs, types, {k: x for k, x in settings.items() if k != key}
     if name in ("norm", "activate"):
         faults["x without axes"] = inputs | {"x": np.float32(1)}, types, settings
-    if name in ("norm", "multiply"):  # So is any number of rows.
-        del faults["x too large"]
     first, *errors = outcomes(name, [sound, *faults.values()])
     assert first is None
     assert [fault for fault, error in zip(faults, errors, strict=True) if error is None] == []

@@ -2,27 +2,18 @@ import math
 
 import pytest
 
-import gptmesh
 from gptmesh import ops
 from gptmesh.errors import InputError
 from gptmesh.mesh.program import Program
-from gptmesh.mesh.variables import VariableStore
 from gptmesh.model.weights import count_parameters
 from gptmesh.runtime import tf
-from tests.helpers import cpu_mesh, on_mesh, small_config
-
-
-def training_graph(config):
-    with tf.Graph().as_default() as graph:
-        tokens = tf.zeros([config.train_batch_size, config.n_ctx], tf.int32)
-        gptmesh.model_fn({"tokens": tokens}, tokens, "train", {"config": config})
-        return graph, VariableStore.of_default_graph()
+from tests.helpers import cpu_mesh, on_mesh, small_config, training_graph
 
 
 def test_each_device_holds_only_its_slice_and_there_is_no_master():
     mesh = on_mesh("x:2,y:2 heads:x,vocab:x,intermediate_expanded:x,embd:y")
     config = small_config(**mesh, n_vocab=38)
-    graph, store = training_graph(config)
+    graph, store, _ = training_graph(config)
     expected = {"wte": [19, 16], "h0/attn/q/kernel": [16, 2, 8], "h1/mlp/c_proj/kernel": [64, 16]}
     for name, shape in expected.items():
         for slot in ("", "/adam_m", "/adam_v"):

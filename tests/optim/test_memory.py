@@ -5,14 +5,19 @@ import contextlib
 import numpy as np
 import pytest
 
-import gptmesh
 from gptmesh.mesh import fetching
 from gptmesh.mesh.session import session_config
-from gptmesh.mesh.variables import VariableStore
 from gptmesh.mesh.xla import without_xla
 from gptmesh.model.weights import count_parameters, weight_specs
 from gptmesh.runtime import tf
-from tests.helpers import language_model, on_mesh, random_weights, small_config, train_steps
+from tests.helpers import (
+    language_model,
+    on_mesh,
+    random_weights,
+    small_config,
+    train_steps,
+    training_graph,
+)
 from tests.optim.runs import assert_same_run, config_for, on_one_device
 
 HOST = "/device:CPU:1"
@@ -48,13 +53,6 @@ def test_scoring_and_sampling_fetch_weights_too():
         with contextlib.closing(language_model(each, random_weights(config), "bytes")) as model:
             results.append(model.generate(["ab", "cde"], max_tokens=6, temperature=0))
     assert results[0] == results[1]
-
-
-def training_graph(config):
-    with tf.Graph().as_default() as graph:
-        tokens = tf.zeros([config.train_batch_size, config.n_ctx], tf.int32)
-        spec = gptmesh.model_fn({"tokens": tokens}, tokens, "train", {"config": config})
-        return graph, VariableStore.of_default_graph(), spec.train_op
 
 
 @SLOW

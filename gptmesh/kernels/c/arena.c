@@ -2,6 +2,7 @@
 #include "arena.h"
 
 #include <pthread.h>
+#include <stdatomic.h>
 #include <stdlib.h>
 #include <sys/mman.h>
 
@@ -22,12 +23,17 @@ typedef struct {
 
 struct Arena {
     int n_regions;
-    int64_t bytes;
+    int64_t bytes, bytes_in_use;
     Region regions[MOST_REGIONS];
 };
 
 static pthread_key_t arena_key;
 static pthread_once_t arena_key_once = PTHREAD_ONCE_INIT;
+
+static _Atomic int64_t most_in_use;
+
+// The most bytes that any one arena has had in use since this was last asked.
+EXPORTED int64_t gptmesh_arena_peak(void) { return atomic_exchange(&most_in_use, 0); }
 
 static void free_arena(void *ended) {
     Arena *arena = ended;
@@ -87,7 +93,7 @@ static void remove_gap(Region *region, Span *gap) {
 }
 
 // There is always room to list a gap on each side of each block, so returning one cannot fail.
-static void *take_from(Region *region, int64_t index, int64_t bytes) {
+static void *take_from(Arena *arena, Region *region, int64_t index, int64_t bytes) {
     if (region->n_blocks + 2 > region->capacity) {
         Span *gaps = realloc(region->gaps, 2 * region->capacity * sizeof(Span));
         if (!gaps) {
@@ -103,6 +109,10 @@ static void *take_from(Region *region, int64_t index, int64_t bytes) {
         remove_gap(region, gap);
     }
     region->n_blocks++;
+    arena->bytes_in_use += bytes;
+    if (arena->bytes_in_use > most_in_use) {
+        most_in_use = arena->bytes_in_use;
+    }
     return block;
 }
 
@@ -111,12 +121,12 @@ void *take_block(Arena *arena, int64_t bytes) {
     for (Region *region = arena->regions; region < arena->regions + arena->n_regions; region++) {
         for (int64_t index = 0; index < region->n_gaps; index++) {
             if (region->gaps[index].bytes >= bytes) {
-                return take_from(region, index, bytes);
+                return take_from(arena, region, index, bytes);
             }
         }
     }
     Region *region = add_region(arena, bytes);
-    return region ? take_from(region, 0, bytes) : NULL;
+    return region ? take_from(arena, region, 0, bytes) : NULL;
 }
 
 void return_block(Arena *arena, void *block, int64_t bytes) {
@@ -139,5 +149,6 @@ void return_block(Arena *arena, void *block, int64_t bytes) {
         remove_gap(region, gap);
     }
     region->n_blocks--;
+    arena->bytes_in_use -= round_up(bytes, CACHE_LINE);
 }
 #endif
