@@ -51,8 +51,10 @@ def _deferred(*modules: str) -> Iterator[None]:
 
 _ALREADY_IMPORTED = "tensorflow" in sys.modules
 
-# TensorFlow tries these for converters that we never use, and they bring in SciPy and pandas.
-with waiting("Importing TensorFlow"), quietly(), _deferred("jax", "keras.src.optimizers"):
+# TensorFlow tries these for its converters and its own old copy of Keras. They cost time and memory.
+_UNUSED = "jax", "keras.src.optimizers", "scipy", "botocore"
+
+with waiting("Importing TensorFlow"), quietly(), _deferred(*_UNUSED):
     import tensorflow as tf
 
 if _QUIET and not _ALREADY_IMPORTED:

@@ -184,6 +184,10 @@ static void multiply_band(const Job *job, Scratch own, Turn turn, int64_t n_line
         strip.a_scales = matmul->in_integers ? strip.a + strip_scales(matmul, slots) : NULL;
         strip.addend = addend ? addend + row * matmul->columns + turn.columns.start : NULL;
         strip.c = matmul->c + row * matmul->columns + turn.columns.start;
+        if (matmul->is_symmetric) {
+            const int64_t needed = larger(0, row + strip.rows - turn.columns.start);
+            strip.columns = smaller(length(turn.columns), round_up(needed, PANEL));
+        }
         multiply_strip(&strip);
         strip.a += is_packed ? strip_floats(matmul, slots) : TILE_ROWS * matmul->depth;
     }

@@ -78,12 +78,27 @@ typedef struct {
     float a, b, c, smallest_norm;
 } Iteration;
 
+// Copies what is below the diagonal to above it, in squares that stay in the cache.
+static void mirror(float *x, int64_t side) {
+    enum { SQUARE = CACHE_LINE / sizeof(float) };
+    for (int64_t left = 0; left < side; left += SQUARE) {
+        for (int64_t row = left; row < side; row++) {
+            for (int64_t column = left; column < smaller(left + SQUARE, row); column++) {
+                x[column * side + row] = x[row * side + column];
+            }
+        }
+    }
+}
+
 static void multiply(Call *call, Matmul matmul, const float *a, const float *b, float *c,
                      float *workspace) {
     matmul.a.matrix.data = (const char *)a;
     matmul.b.matrix.data = (const char *)b;
     matmul.c = c;
     multiply_blocks(call, &matmul, workspace);
+    if (matmul.is_symmetric) {
+        mirror(c, matmul.rows);
+    }
 }
 
 static int64_t own_floats(const Iteration *job) {
@@ -148,8 +163,8 @@ void orthogonalize_kernel(Call *call) {
         .rows = rows,
         .columns = columns,
         .steps = integer_setting(call, "steps", 0, INT32_MAX),
-        .gram = {side, side, larger(rows, columns), x, x, .in_integers = in_integers},
-        .square = {side, side, side, small, small_b, .in_integers = in_integers},
+        .gram = {side, side, larger(rows, columns), x, x, in_integers, .is_symmetric = true},
+        .square = {side, side, side, small, small_b, in_integers, .is_symmetric = true},
         .product = {rows, columns, side, rows > columns ? (Side){x.matrix, false} : small,
                     rows > columns ? small_b : (Side){x.matrix, true}, .in_integers = in_integers},
         .a = (float)setting(call, "a"),
