@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 from gptmesh.mesh.packed import Packed, Packing
+from gptmesh.model.weights import whole
 from gptmesh.ops.matmul import matmul
 from gptmesh.runtime import tf
 from tests.kernels.harness import BUILDS, load, run, sizes
@@ -90,7 +91,7 @@ def packed_products(a, b, dtype, backward=False):
         packed = Packed(tf.constant(data), tf.TensorShape(weight.shape), held, kernels)
         return matmul(kernels, tf.constant(a), packed, transpose_b=backward)
 
-    rounded = held.unpack(data, weight.shape)
+    rounded = held.unpack(data, whole(weight.shape))
     found = run(lambda: [graph(load(name, int16=True)) for name in BUILDS])
     return rounded.T if backward else rounded, found
 

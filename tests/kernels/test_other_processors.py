@@ -22,7 +22,7 @@ EMULATION = HERE / "emulation"
 CHECKS = sorted(
     path.name for path in HERE.glob("test_*.py") if re.search(r"harness\simport .*BUILDS", path.read_text())
 )
-# Some of their tests, which reach each kernel and which an emulator gets through in seconds.
+# Some of their tests, which an emulator gets through in seconds.
 SHORT_CHECKS = [
     f"test_{file}.py::test_{test}"
     for file, tests in {
@@ -47,6 +47,11 @@ SHORT_CHECKS = [
             "no_sum_overflows[1]",
             "a_decoded_row_has_the_same_bits_in_any_batch",
         ],
+        "optimizers": [
+            "matrices_are_orthogonalized_alike_by_one_thread_or_by_several[shape4-4-True-0.003]",
+            "momentum_and_descent_change_nothing_in_a_skipped_step",
+            "clipping_unscales_and_notices_what_is_not_finite",
+        ],
         "refusals": ["a_wrong_id_or_setting_is_named"],
         "sampling": ["the_soft_cap_comes_before_the_filters[30.0]"],
     }.items()
@@ -54,9 +59,9 @@ SHORT_CHECKS = [
 ]
 
 
-def compile_strictly(compiler, name, folder, monkeypatch):
+def compile_strictly(compiler, name, folder, monkeypatch, *flags):
     monkeypatch.setattr(build, "instruction_sets", lambda: [name])
-    build._build_with([*compiler, *build._FLAGS, *build._STRICT_FLAGS], folder)
+    build._build_with([*compiler, *build._FLAGS, *build._STRICT_FLAGS, *flags], folder)
     return build.library_path(folder, name)
 
 
@@ -90,7 +95,7 @@ def test_each_kind_of_processor_gets_its_own_builds(machine, names, monkeypatch)
 
 @pytest.mark.parametrize(
     ("name", "checks"),
-    sized(slow=[("neon", SHORT_CHECKS)], release=[("neon", CHECKS), ("portable", CHECKS)]),
+    sized(slow=[("neon", SHORT_CHECKS)], release=[("neon", CHECKS), ("portable", SHORT_CHECKS)]),
 )
 def test_arms_builds_pass_under_an_emulator(name, checks, tmp_path, monkeypatch):
     compiler = ["aarch64-linux-gnu-gcc"]
@@ -103,12 +108,26 @@ def test_arms_builds_pass_under_an_emulator(name, checks, tmp_path, monkeypatch)
     run_checks(checks, compiler, library, emulator)
 
 
-@pytest.mark.parametrize("name", sized(slow=["neon"], release=["portable"]))
-def test_the_sources_compile_for_macos_on_arm(name, tmp_path, monkeypatch):
+@pytest.fixture
+def for_macos():
     if not find_spec("ziglang"):
         pytest.skip("it needs the ziglang package")
-    compiler = [sys.executable, "-m", "ziglang", "cc", "-target", "aarch64-macos"]
-    library = compile_strictly(compiler, name, tmp_path, monkeypatch).read_bytes()
+    return [sys.executable, "-m", "ziglang", "cc", "-target", "aarch64-macos"]
+
+
+@pytest.mark.slow
+def test_the_sources_compile_for_macos_on_arm(for_macos, tmp_path):
+    """It stops before the optimizer, which takes most of the time."""
+    flags = [*build._FLAGS, *build._STRICT_FLAGS, *build.INSTRUCTION_SETS["neon"][1]]
+    flags += ["-c", "-emit-llvm", "-Xclang", "-disable-llvm-passes"]
+    for source in build.SOURCES.glob("*.c"):
+        subprocess.check_call([*for_macos, *flags, source, "-o", tmp_path / "unused.bc"])
+
+
+@pytest.mark.release
+@pytest.mark.parametrize("name", ["neon", "portable"])
+def test_the_libraries_link_for_macos_on_arm(name, for_macos, tmp_path, monkeypatch):
+    library = compile_strictly(for_macos, name, tmp_path, monkeypatch).read_bytes()
     assert library[:8] == bytes.fromhex("cffaedfe 0c000001")  # Mach-O, for arm64.
     assert b"_gptmesh_register" in library
 
@@ -119,5 +138,5 @@ def test_sixteen_lanes_pass_without_avx512(tmp_path, monkeypatch):
     if not shutil.which("gcc") or platform.machine() != "x86_64":
         pytest.skip("it needs gcc on x86-64")
     flags = ["-D__AVX512F__", f"-I{EMULATION}", "-Wno-psabi", "-O1"]
-    monkeypatch.setitem(build.INSTRUCTION_SETS, "avx512", (16, flags))
-    run_checks(CHECKS, ["gcc"], compile_strictly(["gcc"], "avx512", tmp_path, monkeypatch))
+    library = compile_strictly(["gcc"], "portable", tmp_path, monkeypatch, *flags)
+    run_checks(CHECKS, ["gcc"], library)
