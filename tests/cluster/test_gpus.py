@@ -45,6 +45,12 @@ def eight_gpus(jax_sees, monkeypatch, tmp_path):
     gpus.warn_once_of_unusable.cache_clear()
 
 
+@pytest.mark.parametrize(("capability", "has_it"), [("7.5", False), ("12.0", True)])
+def test_gpus_have_bfloat16_from_ampere_on(capability, has_it, eight_gpus, tmp_path):
+    (tmp_path / "nvidia-smi").write_text(f"#!/bin/sh\necho 8.0\necho {capability}\n")
+    assert gpus.gpus_have_bfloat16() == has_it
+
+
 def test_a_gpu_that_jax_cannot_use_is_warned_of_once(eight_gpus, caplog, cli):
     assert [gpus.count_gpus(), gpus.count_gpus()] == [0, 0]
     [warning] = caplog.messages

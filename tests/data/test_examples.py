@@ -143,6 +143,7 @@ def test_fine_tuning_has_transformers_loss_from_bos(write, tmp_path, uncompiled)
     labels = torch.where(torch.arange(ids.shape[1]) < ids.shape[1] - 2, -100, ids)
     source = write("a.json", json.dumps([{"prompt": "a b 2+2=", "completion": "4"}] * 8))
     keys = {"init_from": str(tmp_path / "hf"), "model_path": str(tmp_path / "run"), "n_ctx": 16}
+    keys["precision"] = "float32"
     gptmesh.train("finetune", source, train_steps=1, log_every=1, eval_steps=0, **keys)
     [step] = logged(tmp_path / "run", "train")
     assert step["loss"] == pytest.approx(model(ids, labels=labels).loss.item(), abs=1e-4)

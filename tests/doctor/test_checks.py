@@ -95,6 +95,19 @@ def test_a_kernel_that_is_off_by_a_thousandth_is_named(
     assert "RMSNorm" not in str(problems)
 
 
+def test_a_matmul_that_is_wrong_only_in_int16_is_named(monkeypatch, native_kernels):
+    usual = Kernels.run
+
+    def run(kernels, name, *arguments, **settings):
+        first, *others = usual(kernels, name, *arguments, **settings)
+        return [first * 1.002 if name == "matmul" and kernels.int16 else first, *others]
+
+    monkeypatch.setattr(correctness, "CASES", {"matmul": CASES["matmul"]})
+    monkeypatch.setattr(Kernels, "run", run)
+    [problem] = correctness.check_operations(ONE_PROCESS).problems
+    assert problem.startswith("matmul in int16 on CPU:0: ")
+
+
 def test_a_split_layout_that_trains_differently_is_named(monkeypatch):
     usual = PlacementMesh.allconcat
 

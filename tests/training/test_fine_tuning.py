@@ -27,6 +27,7 @@ from tests.helpers import (
 pytestmark = pytest.mark.usefixtures("uncompiled")
 
 SHORT = {"n_ctx": 128, "log_every": 1, "lora_rank": 2, "mesh_shape": "all:1"}
+SHORT["precision"] = "float32"  # Losses are compared more closely than a narrower one rounds.
 
 
 @pytest.fixture(scope="module")

@@ -27,6 +27,7 @@ pytestmark = pytest.mark.usefixtures("uncompiled")
 
 SHORT = {"n_ctx": 128, "train_steps": 2, "lr": 0.02, "warmup_steps": 0, "mesh_shape": "all:1"}
 SHORT |= {"lora_rank": 2, "lora_alpha": 3, "eval_steps": 0, "log_every": 1}
+SHORT["precision"] = "float32"  # Losses are compared more closely than a narrower one rounds.
 MARKERS = (257, 258)
 
 

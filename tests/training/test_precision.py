@@ -68,7 +68,7 @@ def test_int16_gives_float32s_gradients_but_for_rounding(mesh, in_float32):
     config = small_config(**MODEL, **on_mesh(mesh), precision="int16")
     (loss, found), (exact_loss, exact) = gradients(config, random_weights(config)), in_float32
     assert loss == pytest.approx(exact_loss, abs=2e-4)
-    matrices = [name for name in exact if exact[name].ndim > 1]
+    matrices = [name for name in exact if name.endswith(("kernel", "wte"))]
     errors = [np.linalg.norm(found[x] - exact[x]) / np.linalg.norm(exact[x]) for x in matrices]
     # Another order of float32 sums would stay below the first, and bfloat16 passes the second.
     assert min(errors) > 1e-5 and max(errors) < 2e-3
