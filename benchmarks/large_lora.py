@@ -13,6 +13,8 @@ from typing import Any
 
 import gptmesh
 from benchmarks import machine
+from gptmesh.kernels import library
+from gptmesh.mesh.native import kernels_name
 
 KEYS: dict[str, Any] = {
     **{"mesh_shape": "all:1", "layout": "batch:all", "split_slots": False, "precision": "float32"},
@@ -44,6 +46,8 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser.add_argument("--context", type=int, default=512, help="in tokens (default: 512)")
     parser.add_argument("--weight-dtype", default="int4", help="default: int4")
     args, stages = parser.parse_args(argv), Stages()
+    if kernels_name() == library.TENSORFLOW:
+        parser.error("without the native kernels, every weight would be held in float32")
     keys = KEYS | {"n_layer": args.layers, "n_ctx": args.context, "weight_dtype": args.weight_dtype}
     with tempfile.TemporaryDirectory() as folder:
         text, run = Path(folder, "text.txt"), Path(folder, "run")

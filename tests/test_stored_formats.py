@@ -2,9 +2,11 @@
 
 Each folder in `fixtures/` was written by the release, or in the format, that it is named for, and
 never changes. Its `expected.json` holds what that code made of it. A new format adds a folder.
-The tokenizer.json of all but `0.1.0` and `prepared-3-lora` puts a BOS token before each text. The
-`-lora` runs train adapters. The base of `checkpoint-3-lora` has arrays in int8, bfloat16 and
-float16, and `prepared-3-lora` has completions, and trains the rows of new tokens.
+The tokenizer.json of `0.1.0-bos`, the `0.2.0` runs and `checkpoint-3-lora` puts a BOS token before
+each text. The `-lora` runs train adapters. The base of `checkpoint-3-lora` has arrays in int8,
+bfloat16 and float16, and `prepared-3-lora` has completions, and trains the rows of new tokens.
+`checkpoint-3-experts-lora` has an int8 base whose experts were not rounded, and `checkpoint-4-lora`
+an int4 base whose experts were.
 """
 
 import json
@@ -43,6 +45,20 @@ def test_a_stored_run_exports_its_sentencepiece_model(tmp_path):
     run = Path(__file__).with_name("fixtures") / "checkpoint-3-lora/run"
     gptmesh.export_model(run, tmp_path, "hf")
     assert (tmp_path / "tokenizer.model").read_bytes() == b"Never parsed.\n"
+
+
+def test_experts_that_were_stored_unrounded_stay_so(tmp_path):
+    stored = Path(__file__).with_name("fixtures") / "checkpoint-3-experts-lora/run"
+    run = shutil.copytree(stored, tmp_path / "run")
+    with pytest.raises(gptmesh.InputError, match="would round its base for good"):
+        gptmesh.train(run, train_steps=9, round_experts=True)
+    keys = json.loads((run / "config.json").read_text())
+    for name in ("format_version", "gptmesh_version", "real_path"):
+        del keys[name]
+    # The config file that the run began with does not name the key either.
+    gptmesh.train(keys | {"model_path": str(run), "train_steps": 9, "eval_steps": 0})
+    assert not gptmesh.load_config(str(run)).round_experts
+    assert "base" in json.loads((run / "checkpoints/step-9/manifest.json").read_text())
 
 
 def test_a_stored_run_resumes_on_the_same_curve(expected):
