@@ -143,9 +143,15 @@ def test_products_with_packed_weights_are_those_with_their_rounded_values(seed, 
         backward = matmul(kernels, tf.constant(dy), packed, transpose_b=True)
         return forward, backward, tf.convert_to_tensor(packed)
 
-    # Activations that meet integer weights are rounded to 16 bits.
-    tolerance = 1e-4 if dtype in rounding.INTEGER_TYPES else 1e-5
+    def check(found, a, b, added, name):
+        if dtype not in rounding.INTEGER_TYPES:
+            return assert_close(found, a @ b + added, 1e-5, name)
+        # Activations that meet integer weights are rounded, in steps of at most this size.
+        steps = np.linalg.norm(a, axis=1, keepdims=True) / 32767
+        error = np.abs(found - (a @ b + added))
+        assert (error <= 2 * steps * np.linalg.norm(b, axis=0) + 1e-6).all(), name
+
     for name, found in run(lambda: {build: graph(load(build)) for build in BUILDS}).items():
-        assert_close(found[0], x @ weight + dy[0] + dy, tolerance, name)
-        assert_close(found[1], dy @ weight.T, tolerance, name)
+        check(found[0], x, weight, dy[0] + dy, name)
+        check(found[1], dy, weight.T, 0, name)
         np.testing.assert_array_equal(found[2], weight)
