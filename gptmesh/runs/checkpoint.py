@@ -145,7 +145,7 @@ def _in_bands(pieces: Iterable[Piece]) -> Iterator[Piece]:
     """A piece is read and checked whole, so large ones are cut up."""
     for name, region, value in pieces:
         for band in in_bands(region):
-            yield name, band, value[(*within(band, region), ...)]
+            yield name, band, np.asarray(value[within(band, region)])
 
 
 def _checksum(manifest: Mapping[str, Any], version: int) -> int:
