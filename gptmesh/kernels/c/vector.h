@@ -15,6 +15,10 @@
 #include <immintrin.h>
 #define LANES 8
 #define REGISTERS 16
+#elif defined(NEON)
+#include <arm_neon.h>
+#define LANES 4
+#define REGISTERS 32
 #else
 #define LANES 4
 #define REGISTERS 16
@@ -37,6 +41,13 @@ INLINE int64_t round_up(int64_t size, int64_t unit) { return divide_up(size, uni
 
 // How many lanes of the vector at `index` lie before `end`.
 INLINE int64_t lanes_at(int64_t index, int64_t end) { return smaller(LANES, end - index); }
+
+// The compiler moves no load above this. For Arm it would load so far ahead that sums are spilled.
+INLINE void stop_early_loads(void) {
+#if defined(NEON)
+    __asm__ volatile("");
+#endif
+}
 
 // Subtracting zero changes no value, so only the broadcast is left.
 INLINE Vector splat(float value) { return value - (Vector){0}; }
@@ -82,6 +93,8 @@ INLINE Vector square_root(Vector x) {
     return _mm512_sqrt_ps(x);
 #elif LANES == 8
     return _mm256_sqrt_ps(x);
+#elif defined(NEON)
+    return vsqrtq_f32(x);
 #else
     UNROLLED for (int lane = 0; lane < LANES; lane++) { x[lane] = __builtin_sqrtf(x[lane]); }
     return x;
@@ -141,6 +154,8 @@ INLINE Vector load_bfloat16(const uint16_t *from, int64_t count) {
     return (Vector)((Bits)_mm512_cvtepu16_epi32((__m256i)halves) << 16);
 #elif LANES == 8
     return (Vector)((Bits)_mm256_cvtepu16_epi32((__m128i)halves) << 16);
+#elif defined(NEON)
+    return (Vector)vshll_n_u16(halves, 16);
 #else
     return (Vector)(__builtin_convertvector(halves, Bits) << 16);
 #endif
