@@ -51,7 +51,7 @@ def _deferred(*modules: str) -> Iterator[None]:
 
 _ALREADY_IMPORTED = "tensorflow" in sys.modules
 
-# TensorFlow tries these for its converters and its own old copy of Keras. They cost time and memory.
+# TensorFlow tries these for converters and tools that we never use. They cost time and memory.
 _UNUSED = "jax", "keras.src.optimizers", "scipy", "botocore"
 
 with waiting("Importing TensorFlow"), quietly(), _deferred(*_UNUSED):

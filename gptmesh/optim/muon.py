@@ -53,7 +53,7 @@ def _orthogonalize(
 
 
 def _native_orthogonalize(
-    kernels: Kernels, tensors: Sequence[tf.Tensor], *, shapes: Sequence[tuple[int, int]], steps: int
+    kernels: Kernels, tensors: Sequence[tf.Tensor], *, shapes: Sequence[tuple[int, ...]], steps: int
 ) -> list[tf.Tensor]:
     settings = dict(zip("abc", _NEWTON_SCHULZ, strict=True)) | {"smallest_norm": _SMALLEST_NORM}
     settings |= {"steps": steps, "int16": kernels.int16}

@@ -20,7 +20,9 @@ HERE = Path(__file__).parent
 EMULATION = HERE / "emulation"
 # The files whose tests run on every build.
 CHECKS = sorted(
-    path.name for path in HERE.glob("test_*.py") if re.search(r"harness\simport .*BUILDS", path.read_text())
+    path.name
+    for path in HERE.glob("test_*.py")
+    if re.search(r"harness\simport .*BUILDS", path.read_text())
 )
 # Some of their tests, which reach each kernel and which an emulator gets through in seconds.
 SHORT_CHECKS = [

@@ -36,14 +36,17 @@ def test_gradients_travel_in_a_few_flat_buffers(monkeypatch):
 
 
 def products_before(op):
-    return {x for x in ancestors(op) if x.type == "MatMul" or "matmul" in x.name.split("/")[-1]}
+    """TensorFlow's own, and those in programs of kernels."""
+    programs = [x.get_attr("text") for x in ancestors(op) if "Gptmesh" in x.type]
+    own = sum(x.type == "MatMul" for x in ancestors(op))
+    return own + sum(text.split().count(b"matmul") for text in programs)
 
 
 @pytest.mark.parametrize("keys", [{}, {"split_slots": True}, {"tokens_per_mb_per_replica": 16}])
 def test_gradients_leave_while_the_backward_pass_goes_on(monkeypatch, keys):
     monkeypatch.setattr(buckets, "LARGEST_BUCKET", 8000)
     graph = training_graph(small_config(**on_mesh("x:2 batch:x"), **keys), 2)
-    waited_for = [len(products_before(op)) for op in collectives(graph) if elements(op) > 100]
+    waited_for = [products_before(op) for op in collectives(graph) if elements(op) > 100]
     assert len(set(waited_for)) >= 4 and waited_for[0] < 0.7 * waited_for[-1]
 
 
@@ -64,7 +67,7 @@ def test_fsdp_gathers_a_blocks_weights_while_the_one_before_it_computes():
     gathers = [op for op in collectives(graph) if op.type == "CollectiveGatherV2"]
     by_block = [gathers[2 + 6 * block : 8 + 6 * block] for block in range(3)]  # After two tables.
     assert not products_before(by_block[1][-1])
-    assert len(products_before(by_block[2][0])) == len(products_before(by_block[2][-1])) == 6
+    assert products_before(by_block[2][0]) == products_before(by_block[2][-1]) == 6
 
 
 @pytest.mark.parametrize("precision", ["bfloat16", "float16"])

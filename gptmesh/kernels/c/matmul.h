@@ -14,7 +14,7 @@ typedef struct {
     int64_t rows, columns, depth;
     Side a, b;           // `a` is plain.
     bool in_integers;    // Whether `multiply_blocks` rounds both sides to 16-bit integers.
-    bool is_symmetric; // Then `multiply_blocks` leaves out most of what is above the diagonal.
+    bool is_symmetric;   // Then `multiply_blocks` leaves out most of what is above the diagonal.
     const float *bias;   // [columns], or null.
     const float *addend; // [rows, columns], or null. It may be `c` itself.
     float *c;

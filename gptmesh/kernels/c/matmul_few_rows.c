@@ -220,7 +220,8 @@ void multiply_few_rows(Call *call, const Matmul *matmul) {
     const int64_t rows = matmul->rows;
     float *inputs = temporary(call, b.stride / b.format * rows * input_floats(b.format));
     WITH_PACKED_FORMAT(b.format, lay_out_inputs, matmul, inputs);
-    Job job = {matmul, inputs, .n_units = b.stride / b.format, .n_panels = divide_up(matmul->columns, PANEL_ROWS),
+    Job job = {matmul, inputs, .n_units = b.stride / b.format,
+               .n_panels = divide_up(matmul->columns, PANEL_ROWS),
                .n_passes = rows / MOST_INPUTS + __builtin_popcountll(rows % MOST_INPUTS)};
     if (rows > 1) {
         run_tasks(call, multiply_panel, &job, job.n_panels, 0);
