@@ -96,10 +96,10 @@ def test_each_kind_of_processor_gets_its_own_builds(machine, names, monkeypatch)
 
 
 @pytest.mark.parametrize(
-    ("name", "checks"),
-    sized(slow=[("neon", SHORT_CHECKS)], release=[("neon", CHECKS), ("portable", SHORT_CHECKS)]),
+    "form", sized(slow=["neon short"], release=["neon whole", "portable short"])
 )
-def test_arms_builds_pass_under_an_emulator(name, checks, tmp_path, monkeypatch):
+def test_arms_builds_pass_under_an_emulator(form, tmp_path, monkeypatch):
+    name, length = form.split()
     compiler = ["aarch64-linux-gnu-gcc"]
     if not (shutil.which(compiler[0]) and shutil.which("qemu-aarch64")):
         pytest.skip("it needs qemu-user, gcc-aarch64-linux-gnu and libc6-dev-arm64-cross")
@@ -107,7 +107,7 @@ def test_arms_builds_pass_under_an_emulator(name, checks, tmp_path, monkeypatch)
     libc = subprocess.check_output([*compiler, "-print-file-name=libc.so.6"], text=True).strip()
     # The first processors with 64 bits, so that no later instruction goes unnoticed.
     emulator = ["qemu-aarch64", "-cpu", "cortex-a53", "-L", str(Path(libc).resolve().parents[1])]
-    run_checks(checks, compiler, library, emulator)
+    run_checks(CHECKS if length == "whole" else SHORT_CHECKS, compiler, library, emulator)
 
 
 @pytest.fixture
