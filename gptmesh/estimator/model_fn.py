@@ -1,7 +1,8 @@
 """The public `model_fn`: an adapter from an Estimator's three modes to the typed steps."""
 
+import collections
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, cast
 
 from gptmesh.cluster.engine import on_xla
 from gptmesh.cluster.job import Job
@@ -86,7 +87,8 @@ def _training(rows: Rows, params: Mapping[str, Any]) -> EstimatorSpec:
     if params.get("frozen"):
         raise InputError('a model with "frozen" in its params cannot train. Leave that out.')
     config = _with_precision(params["config"], Job.of(params))
-    params = {**params, "config": config}
+    # Not a copy, since `Runner.restore` later changes "start".
+    params = collections.ChainMap({"config": config}, cast(dict[str, Any], params))
     binder = model_binder(params, training=True, reference=True)
     store, hooks = binder.store, binder.hooks
     global_step = tf.compat.v1.train.get_or_create_global_step()

@@ -18,7 +18,8 @@ from gptmesh.tf_private import replace_control_inputs, replace_input
 _Results = TypeVar("_Results")
 
 NODE_NAME = "program"
-# A node keeps its inputs until it ends, so a program takes in only this many bytes of results.
+# A node keeps its inputs until it ends, so a program takes in only this many bytes of results,
+# as far as their sizes are known.
 _MOST_HELD_BYTES = 32 * 2**20
 
 
@@ -208,6 +209,9 @@ def _rewrite(
     for program in programs:
         nodes[program], names = _add_node(kernels, program, leaving, moved)
         outputs.update(zip(names, nodes[program].outputs, strict=True))
+    for operation in owner:
+        if any(x.dtype == tf.resource for x in operation.inputs):
+            operation.graph.prevent_fetching(operation)  # It would make its update once more.
     for operation in (x for x in operations if x in needed and x not in owner):
         for index, x in enumerate(list(operation.inputs)):
             if x.op in owner:
@@ -256,6 +260,8 @@ def _reading_variables_in_place(members: Sequence[_Member]) -> list[_Member]:
 
     for member in reversed(members):
         inputs = {name: direct(x) for name, x in member.inputs.items()}
-        changed.append(member._replace(inputs=inputs))
+        # Any other reader of such a value must still get the one from before the update.
+        reads = [x.op for name, x in member.inputs.items() if inputs[name] is not x]
+        changed.append(member._replace(inputs=inputs, after=[*member.after, *reads]))
         updated |= {x.name: x for x in member.inputs.values() if x.dtype == tf.resource}
     return changed[::-1]

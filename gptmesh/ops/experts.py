@@ -13,7 +13,7 @@ from gptmesh.mesh.packed import Packed
 from gptmesh.mesh.shim import mtf, tf
 from gptmesh.mesh.weight_copies import cast_weight, noted_experts
 from gptmesh.mesh.xla import as_matrix, compiled, in_xla_engine, to_float32
-from gptmesh.ops.matmul import matmul
+from gptmesh.ops.matmul import is_decoding, matmul
 from gptmesh.ops.pointwise import Activation
 from gptmesh.runtime import sizes
 
@@ -162,10 +162,15 @@ def _rows_of(x: tf.Tensor, tokens: tf.Tensor) -> tf.Tensor:
 
 
 def _matmul(
-    kernels: Kernels | None, a: tf.Tensor, b: tf.Tensor, dtype: tf.DType | None = None, **sides: Any
+    kernels: Kernels | None,
+    a: tf.Tensor,
+    b: tf.Tensor,
+    dtype: tf.DType | None = None,
+    decoding: bool = False,
+    **sides: Any,
 ) -> tf.Tensor:
     if kernels:
-        return matmul(kernels, a, b, dtype=dtype, **sides)
+        return matmul(kernels, a, b, dtype=dtype, decoding=decoding, **sides)
     return tf.cast(tf.matmul(a, tf.cast(b, a.dtype), **sides), dtype or a.dtype)
 
 
@@ -179,11 +184,12 @@ def _in_a_loop(
 ) -> tf.Tensor:
     """On the native kernels, or with none on the `xla` engine."""
     rows, gates = as_matrix(x, 1), as_matrix(gates, 1)
+    multiply = functools.partial(_matmul, kernels, decoding=is_decoding(x))
 
     def add(totals: Any, expert: tf.Tensor, routed: tf.Tensor, matrices: Any) -> list[tf.Tensor]:
         own, (*ups, down) = _rows_of(rows, routed), matrices
-        hidden = _hidden([_matmul(kernels, own, up) for up in ups], activation)
-        output = _matmul(kernels, hidden, down, tf.float32)
+        hidden = _hidden([multiply(own, up) for up in ups], activation)
+        output = multiply(hidden, down, tf.float32)
         output *= _rows_of(tf.gather(gates, [expert], axis=1), routed)
         return [scatter(totals[0], routed[:, None], output, add=True)]
 

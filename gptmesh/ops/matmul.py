@@ -7,6 +7,11 @@ from gptmesh.ops.token_rows import ChangedTable
 from gptmesh.runtime import sizes, tf
 
 
+def is_decoding(x: tf.Tensor) -> bool:
+    """Whether these are activations [batch, sequence, ...] with a sequence of one."""
+    return bool(x.shape.rank > 2 and x.shape[1] == 1)
+
+
 def matmul(
     kernels: Kernels,
     a: tf.Tensor,
@@ -18,11 +23,12 @@ def matmul(
     dtype: tf.DType | None = None,
     bias: tf.Tensor | None = None,
     addend: tf.Tensor | None = None,
+    decoding: bool = False,
 ) -> tf.Tensor:
     """[rows..., summed...] times [summed..., columns...], plus a bias and an addend.
 
     A transposed side has its two groups of axes the other way round. The result is in `dtype`, or
-    else in the type of `a`.
+    else in the type of `a`. `decoding` says so of rows that do not show it.
     """
     if isinstance(b, ChangedTable):
         plain = matmul(kernels, a, b.base, transpose_b=transpose_b, dtype=dtype)
@@ -31,9 +37,8 @@ def matmul(
     columns = b.shape[:-summed_axes] if transpose_b else b.shape[summed_axes:]
     row_axes = len(columns) if transpose_b else summed_axes
     transpose_b ^= isinstance(b, Packed) and b.packing.transposed
-    # A sequence of one is decoding, which is bound by memory, so it reads the weights as stored.
-    is_decoding = a.shape.rank > 2 and a.shape[1] == 1
-    if a.dtype == tf.bfloat16 and kernels.multiplies_bfloat16 and not is_decoding:
+    decoding = decoding or is_decoding(a)  # It is bound by memory, so it reads weights as stored.
+    if a.dtype == tf.bfloat16 and kernels.multiplies_bfloat16 and not decoding:
         left = as_matrix(a, a.shape.rank - summed_axes if transpose_a else summed_axes)
         if isinstance(b, Packed):
             right = b.as_stored(a.dtype)
@@ -58,6 +63,7 @@ def matmul(
         transpose_a=transpose_a,
         transpose_b=transpose_b,
         int16=kernels.int16,
+        decoding=decoding,
         **axes_as_settings(columns),
         **settings,
     )

@@ -77,18 +77,18 @@ def test_a_value_that_is_not_finite_spoils_its_row_or_column_and_no_other(value)
         np.testing.assert_array_equal(~np.isfinite(found), spoiled)
         assert not found[5, 2:34].any()
     for dtype in ("int8", "int4"):
-        for found in packed_products(a, np.ones_like(b), dtype)[1]:
+        for found in packed_products(a, np.ones_like(b), dtype, decoding=True)[1]:
             assert np.isin(range(13), [2, 12]).tolist() == (~np.isfinite(found)).all(1).tolist()
 
 
-def packed_products(a, b, dtype, backward=False):
+def packed_products(a, b, dtype, backward=False, decoding=False):
     """The rounded `b`, and each build's product. With `backward`, `b` is packed transposed."""
     held, weight = Packing(dtype, 1, transposed=True), b.T if backward else b
     data = held.pack(weight)
 
     def graph(kernels):
         packed = Packed(tf.constant(data), tf.TensorShape(weight.shape), held, kernels)
-        return matmul(kernels, tf.constant(a), packed, transpose_b=backward)
+        return matmul(kernels, tf.constant(a), packed, transpose_b=backward, decoding=decoding)
 
     rounded = held.unpack(data, weight.shape)
     found = run(lambda: [graph(load(name, int16=True)) for name in BUILDS])
@@ -108,9 +108,11 @@ def test_packed_weights_multiply_in_integers_too(dtype, backward):
 @pytest.mark.parametrize("dtype", ["bfloat16", "int8", "int4"])
 def test_a_decoded_row_has_the_same_bits_in_any_batch(dtype):
     random = np.random.default_rng(0)
-    a, b = random.standard_normal((31, 131), "f"), random.standard_normal((131, 37), "f")
+    a, b = random.standard_normal((47, 131), "f"), random.standard_normal((131, 37), "f")
     a[:, 5] = 1e4
-    (rounded, together), (_, alone) = (packed_products(x, b, dtype) for x in (a, a[3:4]))
+    (rounded, together), (_, alone) = (
+        packed_products(x, b, dtype, decoding=True) for x in (a, a[3:4])
+    )
     for many, one in zip(together, alone, strict=True):
         assert_near(many, a, rounded)
         np.testing.assert_array_equal(many[3:4], one)

@@ -19,7 +19,7 @@ def newton_schulz(x, steps):
 
 @pytest.mark.parametrize(("int16", "tolerance"), [(False, 2e-5), (True, 3e-3)])
 @pytest.mark.parametrize(
-    ("shape", "steps"), [((1, 1), 5), ((7, 13), 0), ((47, 47), 5), ((401, 19), 5), ((31, 67), 4)]
+    ("shape", "steps"), [((1, 1), 5), ((7, 13), 0), ((47, 47), 5), ((401, 19), 5), ((200, 401), 2)]
 )
 def test_matrices_are_orthogonalized_alike_by_one_thread_or_by_several(
     shape, steps, int16, tolerance

@@ -141,17 +141,15 @@ def test_products_with_packed_weights_are_those_with_their_rounded_values(seed, 
         added = {"bias": tf.constant(dy[0]), "addend": tf.constant(dy)}
         forward = matmul(kernels, tf.constant(x), packed, **added)
         backward = matmul(kernels, tf.constant(dy), packed, transpose_b=True)
-        return forward, backward, tf.convert_to_tensor(packed)
+        decoded = matmul(kernels, tf.constant(x), packed, decoding=True, **added)
+        return forward, backward, tf.convert_to_tensor(packed), decoded
 
-    def check(found, a, b, added, name):
-        if dtype not in rounding.INTEGER_TYPES:
-            return assert_close(found, a @ b + added, 1e-5, name)
-        # Activations that meet integer weights are rounded, in steps of at most this size.
-        steps = np.linalg.norm(a, axis=1, keepdims=True) / 32767
-        error = np.abs(found - (a @ b + added))
-        assert (error <= 2 * steps * np.linalg.norm(b, axis=0) + 1e-6).all(), name
-
+    # In decoding, activations that meet integer weights are rounded in steps of at most this size.
+    steps = np.abs(x).max(1, keepdims=True) / 32767 * (dtype in rounding.INTEGER_TYPES)
+    expected = x @ weight + dy[0] + dy
+    bound = 2 * steps * np.linalg.norm(weight, axis=0) + 1e-5 * np.abs(expected).max()
     for name, found in run(lambda: {build: graph(load(build)) for build in BUILDS}).items():
-        check(found[0], x, weight, dy[0] + dy, name)
-        check(found[1], dy, weight.T, 0, name)
+        assert_close(found[0], expected, 1e-5, name)
+        assert_close(found[1], dy @ weight.T, 1e-5, name)
+        assert (np.abs(found[3] - expected) <= bound).all(), name
         np.testing.assert_array_equal(found[2], weight)

@@ -11,7 +11,7 @@ from gptmesh.kernels.operation import like
 from gptmesh.kernels.program import Call, encode
 from gptmesh.mesh.xla import wait_for
 from gptmesh.runtime import tf
-from tests.helpers import small_config, training_graph
+from tests.helpers import ancestors, small_config, training_graph
 from tests.kernels.harness import load
 
 NAME = library.available()[0]
@@ -25,13 +25,10 @@ def session():
     return tf.compat.v1.Session(config=settings)
 
 
-def nodes_for(ends):
+def nodes_for(end):
     """How many nodes of each type run. The kernels' type is called "native"."""
-    needed, waiting = set(), [getattr(x, "op", x) for x in tf.nest.flatten(ends)]
-    while waiting:
-        if (operation := waiting.pop()) not in needed:
-            needed.add(operation)
-            waiting += [*(x.op for x in operation.inputs), *operation.control_inputs]
+    operation = getattr(end, "op", end)
+    needed = ancestors(operation) | {operation}
     return collections.Counter("native" if "Gptmesh" in x.type else x.type for x in needed)
 
 
@@ -76,7 +73,8 @@ def test_a_random_graph_gives_what_numpy_does(seed):
             np.testing.assert_array_equal(running.run(results), [expected[i] for i in wanted])
 
 
-def test_a_variable_keeps_its_old_value_for_a_call_after_its_update():
+@pytest.mark.parametrize("reader", ["a kernel", "TensorFlow"])
+def test_a_variable_is_updated_once_and_keeps_its_old_value_for_a_later_reader(reader):
     kernels = load(NAME)
     with tf.Graph().as_default(), session() as running:
         weight = tf.compat.v1.Variable([5.0, 7.0], use_resource=True)
@@ -86,10 +84,14 @@ def test_a_variable_keeps_its_old_value_for_a_call_after_its_update():
             inputs = {"direction": add(kernels, old, old), "weight": weight}
             inputs |= {"numbers": tf.ones(2), "apply": tf.constant(True)}
             [done] = kernels.run("descend", inputs, [(tf.bool, [])], scale=1, decay=0)
-            return add(kernels, wait_for(old, [done]), tf.ones(2))
+            late = wait_for(old, [done])
+            return add(kernels, late, tf.ones(2)) if reader == "a kernel" else tf.abs(late) + 1
 
         result = joining.in_programs(kernels, CPUS[0], build)
-        assert nodes_for(result)["native"] == 1
+        [program] = [x for x in ancestors(result.op) | {result.op} if "Gptmesh" in x.type]
+        assert "ReadVariableOp" in {x.type for x in ancestors(program)}
+        with pytest.raises(tf.errors.InaccessibleTensorError):
+            running.run("descend:0")
         running.run(weight.initializer)
         assert running.run(result).tolist() == [6, 8]
         assert running.run(weight).tolist() == [-5, -7]
@@ -113,7 +115,8 @@ def test_a_program_lets_go_of_large_inputs_as_it_goes():
     kernels, shape = load(NAME), [2**10, 2**12]
 
     def build():
-        kept = [tf.sin(add(kernels, tf.ones(shape), tf.ones(shape))) for _ in range(9)]
+        kept = [add(kernels, tf.ones(shape), tf.ones(shape)) for _ in range(9)]
+        kept[-1] = tf.sin(kept[-1])  # As a loss in TensorFlow cuts a step in two.
         total = kept.pop()
         while kept:
             total = add(kernels, total, kept.pop())

@@ -26,7 +26,7 @@ HEADS |= {"row_numbers": counting(2), "head_numbers": counting(4)}
 ATTENTION = {"window": 3, "causal": 1, "scale": 1, "rate": 0.1}
 GATED = {"x": ones(3, 5), "linear": ones(3, 5), "bias": ones(5), "linear_bias": ones(5)}
 LOGITS = {"logits": ones(3, 5), "labels": counting(3), "ids": counting(5)}
-PRODUCT = {"summed_axes": 1, "transpose_a": 0, "int16": 1, "n_axes": 1, "axis_0": 5}
+PRODUCT = {"summed_axes": 1, "transpose_a": 0, "int16": 1, "decoding": 1, "n_axes": 1, "axis_0": 5}
 # A sound call of each kernel: its inputs, its outputs' types and its settings.
 CALLS = {
     "matmul": (

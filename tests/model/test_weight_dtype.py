@@ -30,8 +30,6 @@ from tests.helpers import (
 
 pytestmark = pytest.mark.usefixtures("uncompiled", "native_kernels")
 WIDE = {"n_embd": 96, "n_inner": 256, "n_layer": 1, "attention_types": None}
-# The native kernels round activations to 16 bits before they multiply them by integer weights.
-INTEGER_ATOL = 2e-3
 TOKENS = np.arange(32).reshape(2, 16)
 
 
@@ -101,23 +99,21 @@ def held_bytes(model, name):
 def test_a_loaded_model_is_that_of_the_rounded_weights_on_any_mesh(dtype, mesh, keys):
     config = small_config(**WIDE | keys)
     arrays = random_weights(config)
-    base, atol = rounded(arrays, dtype), 1e-4 if dtype == "bfloat16" else INTEGER_ATOL
+    base = rounded(arrays, dtype)
     with loaded(config.replace(weight_dtype=dtype, **on_mesh(mesh)), arrays) as model:
         logits, nll, tokens = results(model)
         for name, region, held in model.runner.fetch_variables():
             np.testing.assert_array_equal(held, base[name][region], name)
     with contextlib.closing(language_model(config, base)) as model:
         expected = results(model)
-    np.testing.assert_allclose(logits, expected[0], atol=atol)
-    np.testing.assert_allclose(nll, expected[1], atol=atol)
+    np.testing.assert_allclose(logits, expected[0], atol=1e-4)
+    np.testing.assert_allclose(nll, expected[1], atol=1e-4)
     assert tokens == expected[2]
 
 
 def test_tensorflows_kernels_round_alike_and_say_that_it_saves_nothing(monkeypatch, caplog):
     config = small_config(**WIDE, weight_dtype="int8")
-    with loaded(
-        config.replace(weight_dtype="auto"), rounded(random_weights(config), "int8")
-    ) as model:
+    with loaded(config, random_weights(config)) as model:
         expected = model.logits(TOKENS)
     monkeypatch.setenv("GPTMESH_KERNELS", "tensorflow")
     with loaded(config, random_weights(config)) as model:
@@ -177,7 +173,7 @@ def test_adapters_are_not_rounded_with_the_base_when_they_are_loaded():
     with loaded(config.replace(weight_dtype="int8"), arrays) as model:
         logits = model.logits(TOKENS)
     with loaded(config, rounded(arrays, "int8")) as model:
-        np.testing.assert_allclose(logits, model.logits(TOKENS), atol=INTEGER_ATOL)
+        np.testing.assert_allclose(logits, model.logits(TOKENS), atol=1e-4)
 
 
 def test_a_run_on_an_int4_base_resumes_bit_for_bit(tmp_path):

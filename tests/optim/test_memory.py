@@ -1,6 +1,7 @@
 """Split slots, split weights and offload: the same run, and few weights at a time in use."""
 
 import contextlib
+import graphlib
 
 import numpy as np
 import pytest
@@ -77,7 +78,8 @@ def most_layers_held(config):
     A weight is held from its release until all that reads it, or a mere view of it, has run.
     """
     graph, _, train_op = training_graph(config)
-    operations, before = graph.get_operations(), {}
+    order = graphlib.TopologicalSorter({x: sources(x) for x in graph.get_operations()})
+    operations, before = list(order.static_order()), {}
     bit = {operation: 1 << number for number, operation in enumerate(operations)}
     for operation in operations:
         before[operation] = 0

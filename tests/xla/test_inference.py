@@ -78,7 +78,7 @@ def test_model_fn_predicts_and_evaluates_as_natively(keys):
             return rows, logits, estimator.evaluate(lambda: [(features, labels)])
 
     found = results()
-    with natively(config):
+    with natively():
         expected = results()
     assert found[0] == expected[0]
     np.testing.assert_allclose(found[1], expected[1], atol=1e-5)

@@ -51,7 +51,7 @@ PAIRS = {"objective": "dpo", "n_ctx": 22, "train_batch_size": 4}
 def assert_trains_as_natively(config, batch=counting_batch, tolerance=1e-4, same_mesh=False):
     arrays = random_weights(config)
     found = train_steps(config, 3, arrays, batch)
-    with natively(config):
+    with natively():
         expected = train_steps(config if same_mesh else on_one_device(config), 3, arrays, batch)
     assert found.figures[0].keys() == expected.figures[0].keys()
     np.testing.assert_allclose(found.series("loss"), expected.series("loss"), 0, tolerance)
@@ -81,7 +81,7 @@ def test_a_random_combination_trains_as_natively_and_resumes_exactly(seed, tmp_p
     config = draw_for_xla(seed).replace(model_path=str(tmp_path), steps_per_checkpoint=2)
     arrays = random_weights(config)
     losses, unbroken, resumed = train_and_resume(config, arrays)
-    with natively(config):
+    with natively():
         expected = train_steps(on_one_device(config), 4, arrays).series("loss")
     np.testing.assert_allclose(losses, expected, rtol=0, atol=1e-4, equal_nan=False)
     assert_same_bits(resumed, unbroken)

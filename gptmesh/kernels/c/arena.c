@@ -22,21 +22,22 @@ typedef struct {
 } Region;
 
 struct Arena {
+    Arena *next_idle;
     int n_regions;
     int64_t bytes, bytes_in_use;
     Region regions[MOST_REGIONS];
 };
 
-static pthread_key_t arena_key;
-static pthread_once_t arena_key_once = PTHREAD_ONCE_INIT;
+// Any of TensorFlow's threads may run a step, so arenas belong to none of them.
+static Arena *idle;
+static pthread_mutex_t idle_lock = PTHREAD_MUTEX_INITIALIZER;
 
 static _Atomic int64_t most_in_use;
 
 // The most bytes that any one arena has had in use since this was last asked.
 EXPORTED int64_t gptmesh_arena_peak(void) { return atomic_exchange(&most_in_use, 0); }
 
-static void free_arena(void *ended) {
-    Arena *arena = ended;
+static void free_arena(Arena *arena) {
     for (int index = 0; index < arena->n_regions; index++) {
         munmap(arena->regions[index].mapped.start, arena->regions[index].mapped.bytes);
         free(arena->regions[index].gaps);
@@ -44,14 +45,30 @@ static void free_arena(void *ended) {
     free(arena);
 }
 
-static void make_arena_key(void) { pthread_key_create(&arena_key, free_arena); }
+static Arena *take_idle(void) {
+    pthread_mutex_lock(&idle_lock);
+    Arena *arena = idle;
+    idle = arena ? arena->next_idle : NULL;
+    pthread_mutex_unlock(&idle_lock);
+    return arena;
+}
 
-Arena *own_arena(void) {
-    pthread_once(&arena_key_once, make_arena_key);
-    if (!pthread_getspecific(arena_key)) {
-        pthread_setspecific(arena_key, calloc(1, sizeof(Arena)));
+Arena *borrow_arena(void) {
+    Arena *arena = take_idle();
+    return arena ? arena : calloc(1, sizeof(Arena));
+}
+
+void return_arena(Arena *arena) {
+    pthread_mutex_lock(&idle_lock);
+    arena->next_idle = idle;
+    idle = arena;
+    pthread_mutex_unlock(&idle_lock);
+}
+
+void free_idle_arenas(void) {
+    for (Arena *arena = take_idle(); arena; arena = take_idle()) {
+        free_arena(arena);
     }
-    return pthread_getspecific(arena_key);
 }
 
 #if defined(__SANITIZE_ADDRESS__)

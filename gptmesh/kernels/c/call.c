@@ -322,16 +322,19 @@ static void run_calls(Call *call) {
 }
 
 Outcome gptmesh_run_program(const Program *program, Host *host, char message[LONGEST_MESSAGE]) {
-    Call call = {.program = program, .host = host, .arena = own_arena(), .message = message};
+    Call call = {.program = program, .host = host, .arena = borrow_arena(), .message = message};
     const int64_t bytes = (program->n_values + 1) * (int64_t)sizeof(Held);
-    call.held = call.arena ? take_block(call.arena, bytes) : NULL;
-    if (!call.held) {
+    if (!call.arena) {
         return OUT_OF_MEMORY;
     }
-    memset(call.held, 0, bytes);
-    run_calls(&call);
-    return_block(call.arena, call.held, bytes);
-    return call.outcome;
+    call.held = take_block(call.arena, bytes);
+    if (call.held) {
+        memset(call.held, 0, bytes);
+        run_calls(&call);
+        return_block(call.arena, call.held, bytes);
+    }
+    return_arena(call.arena);
+    return call.held ? call.outcome : OUT_OF_MEMORY;
 }
 
 void gptmesh_trace_calls(int file) { trace_file = file; }

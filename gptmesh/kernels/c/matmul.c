@@ -49,7 +49,11 @@ void matmul_kernel(Call *call) {
     matmul.bias = optional_input(call, "bias", FLOAT32, matmul.columns).data;
     matmul.addend = addend.data;
     matmul.c = c.data;
-    if (rows <= FEW_ROWS && b.format != PLAIN && transpose_b && !transpose_a) {
+    // Where the two ways round differently, the choice must not depend on the size of a batch.
+    const bool is_decoding = integer_setting(call, "decoding", 0, 1);
+    const bool is_few =
+        matmul.in_integers || holds_integers(b.format) ? is_decoding : rows <= FEW_ROWS;
+    if (is_few && b.format != PLAIN && transpose_b && !transpose_a) {
         multiply_few_rows(call, &matmul);
     } else {
         multiply_blocks(call, &matmul, temporary(call, workspace_floats(call, &matmul)));

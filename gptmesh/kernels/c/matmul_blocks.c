@@ -17,7 +17,7 @@ enum {
     // A thread keeps the strips of a slab: some rows, at some of the blocks of the depth.
     SLAB_ROWS = 2304,
     SLAB_FLOATS = 1 << 20,
-    COLUMN_UNIT = (int)PANEL > (int)PANEL_ROWS ? PANEL : PANEL_ROWS,
+    COLUMN_UNIT = (PANEL + PANEL_ROWS - 1) / PANEL_ROWS * PANEL_ROWS,
     BANDS_WORTH_PACKING = 2,
     MOST_LINES = 8192,
     LIST_FLOATS = MOST_LINES * sizeof(char *) / sizeof(float),
@@ -286,6 +286,8 @@ static Job plan(Call *call, const Matmul *matmul) {
     Job job = {
         .matmul = matmul,
         .n_blocks = divide_up(matmul->depth, MOST_STEPS),
+        .row_parts = 1,
+        .column_parts = 1,
         .threads = smaller(call ? thread_count(call) : 1,
                            1 + (int64_t)(work / MULTIPLICATIONS_WORTH_A_THREAD)),
     };

@@ -184,7 +184,7 @@ void pack_b(const Matmul *matmul, Range steps, Range columns, float *panels, flo
 static void deal_to_strips(Matrix a, Range lines, Range rows, float *strips, int64_t stride) {
     // Copying a whole register is one instruction. What is too much is overwritten next.
     enum { COPIED = 8, STRIPS = BAND / TILE_ROWS };
-    _Static_assert(COPIED >= (int)TILE_ROWS, "a strip's rows fit in one copy");
+    _Static_assert(COPIED - TILE_ROWS >= 0, "a strip's rows fit in one copy");
     const int64_t n_strips = divide_up(length(rows), TILE_ROWS);
     for (int64_t line = lines.start; line < lines.end; line++, strips += TILE_ROWS) {
         const float *from = (const float *)address_in(PLAIN, a, line, rows.start);

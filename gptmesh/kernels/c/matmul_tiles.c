@@ -27,7 +27,7 @@ INLINE const float *panel_at(const Strip *strip, uint64_t column) {
 INLINE void write_tile(Arithmetic arithmetic, Tile *tile, const Strip *strip, int64_t first_row,
                        int rows, int64_t column, int vectors, int64_t last) {
     const int64_t stride = strip->c_stride;
-    if (arithmetic != IN_FLOATS) {
+    if (arithmetic != IN_FLOATS) { // Elements of `a` beyond 1e33 may give an infinity here.
         const float *scales = panel_at(strip, column) + strip->slots * PANEL;
         FOR_TILE (row, rows, vector, vectors) {
             tile->sums[row][vector] = sums_to_floats(tile->sums[row][vector]) *

@@ -79,10 +79,10 @@ INLINE Vector read_line(Format format, Matrix matrix, uint64_t line, uint64_t at
         const int bits = element_bits(format);
         const int lowest_bit = (int)(line % 2 * 16 + line % (32 / bits) / 2 * bits);
         const Integers field = (Integers)((Bits)x << (32 - bits - lowest_bit));
-        x = format == AS_BFLOAT16
-                ? (Vector)(field & ~0xFFFF)
-                : to_floats(field >> (32 - bits)) *
-                      read_scales(format, unit_at(format, matrix, line, at), at % PANEL_ROWS);
+        x = format == AS_BFLOAT16 ? (Vector)(field & ~0xFFFF)
+                                  : to_floats(field >> (32 - bits)) *
+                                        read_scales(format, unit_at(format, matrix, line, at),
+                                                    (int)(at % PANEL_ROWS));
     }
     return first_lanes(x, count, 0);
 }

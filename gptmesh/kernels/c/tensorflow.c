@@ -2,6 +2,7 @@
 #include <dlfcn.h>
 #include <stdlib.h>
 
+#include "arena.h"
 #include "program.h"
 
 static TensorFlow tf;
@@ -99,7 +100,11 @@ static void *create(TF_OpKernelConstruction *graph) {
     return program;
 }
 
-static void destroy(void *program) { gptmesh_free_program(program); }
+// A node ends with its session.
+static void destroy(void *program) {
+    gptmesh_free_program(program);
+    free_idle_arenas();
+}
 
 // Registers the operation with the TensorFlow that `library` is a handle of.
 // Gives null, or the name of the function that is missing or that failed.

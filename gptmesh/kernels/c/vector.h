@@ -1,4 +1,4 @@
-// One vector type over the compiler's extensions. Only this file and integers.h know the
+// One vector type over the compiler's extensions. Only this file, integers.h and tile.h know the
 // instruction set.
 #pragma once
 
