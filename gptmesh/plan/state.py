@@ -2,11 +2,12 @@
 
 import collections
 import dataclasses
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
 from gptmesh.config import Config
-from gptmesh.kernels.packing import BYTES_PER_ELEMENT
+from gptmesh.kernels.packing import BYTES_PER_ELEMENT, packed_shape
 from gptmesh.kernels.rounding import INTEGER_TYPES
 from gptmesh.mesh.native import runs_natively
 from gptmesh.model.decoder import decoder_of
@@ -127,7 +128,11 @@ def _itemsize(on: Slices, spec: WeightSpec, lossless_dtype: str | None) -> float
         return FLOAT
     own = [on.size(*dim) for dim in slots.weight_dims(on.config, spec)]
     if not packing.cuts_blocks(own, spec.shape):
-        return BYTES_PER_ELEMENT[lossless_dtype if packing.dtype == "auto" else packing.dtype]
+        dtype = lossless_dtype if packing.dtype == "auto" else packing.dtype
+        if not on.hardware.is_cpu:
+            return BYTES_PER_ELEMENT[dtype]
+        size = packing.of_one.matrix_shape(own[packing.stacked :])
+        return math.prod(packed_shape(*size, dtype)) / math.prod(size)  # Panels are padded.
     # The native kernels hold such a slice in float32, and an accelerator repeats its scales.
     kind, run = INTEGER_TYPES[packing.dtype], packing.shared_run(own, spec.shape)
     return FLOAT if on.hardware.is_cpu else (kind.bytes_for(run) + kind.scale_type.itemsize) / run
