@@ -10,7 +10,6 @@ import numpy as np
 
 from gptmesh.config import Config
 from gptmesh.kernels.operation import like
-from gptmesh.mesh.packed import Packed
 from gptmesh.mesh.pending import split_axes
 from gptmesh.mesh.placement import PlacementMesh
 from gptmesh.mesh.variables import Split, VariableStore, group_of
@@ -176,11 +175,10 @@ def squared_norms(mesh: PlacementMesh, tensors: Mapping[_Split, Sequence[tf.Tens
     for index, (split, parts) in enumerate(tensors.items()):
         for held, part in zip(split.slices, parts, strict=True):
             with tf.device(held.device):
-                x = part.as_stored() if isinstance(part, Packed) else part
                 if mesh.kernels:
-                    sums += mesh.kernels.run("sum_squares", {"x": x}, [(tf.float32, [])])
+                    sums += mesh.kernels.run("sum_squares", {"x": part}, [(tf.float32, [])])
                 else:
-                    sums.append(2 * tf.nn.l2_loss(x))
+                    sums.append(2 * tf.nn.l2_loss(part))
             shares.append(1 / held.copies)
             owners.append(index)
     squares = tf.stack(sums) if min(shares) == 1 else tf.stack(sums) * shares

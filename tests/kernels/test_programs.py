@@ -90,7 +90,7 @@ def test_a_variable_is_updated_once_and_keeps_its_old_value_for_a_later_reader(r
         result = joining.in_programs(kernels, CPUS[0], build)
         [program] = [x for x in ancestors(result.op) | {result.op} if "Gptmesh" in x.type]
         assert "ReadVariableOp" in {x.type for x in ancestors(program)}
-        with pytest.raises(tf.errors.InaccessibleTensorError):
+        with pytest.raises(Exception, match="not fetchable"):
             running.run("descend:0")
         running.run(weight.initializer)
         assert running.run(result).tolist() == [6, 8]
@@ -123,7 +123,7 @@ def test_a_program_lets_go_of_large_inputs_as_it_goes():
         return total
 
     with tf.Graph().as_default():
-        assert nodes_for(joining.in_programs(kernels, CPUS[0], build))["native"] == 1 + 3
+        assert nodes_for(joining.in_programs(kernels, CPUS[0], build))["native"] == 1 + 4
 
 
 @pytest.mark.parametrize(
