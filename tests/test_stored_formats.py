@@ -61,6 +61,14 @@ def test_experts_that_were_stored_unrounded_stay_so(tmp_path):
     assert "base" in json.loads((run / "checkpoints/step-9/manifest.json").read_text())
 
 
+@pytest.mark.parametrize("weight_dtype", ["bfloat16", "int8"])
+def test_an_earlier_run_without_adapters_keeps_its_experts_unrounded(weight_dtype, tmp_path):
+    stored = Path(__file__).with_name("fixtures") / "checkpoint-3-experts-lora/run/config.json"
+    keys = json.loads(stored.read_text()) | {"lora_rank": 0, "weight_dtype": weight_dtype}
+    (tmp_path / "config.json").write_text(json.dumps(keys))
+    assert not gptmesh.load_config(tmp_path).round_experts
+
+
 def test_a_stored_run_resumes_on_the_same_curve(expected):
     first = len(logged(Path("run"), "train"))
     assert gptmesh.train("run", train_steps=first + 4).steps_taken == 4

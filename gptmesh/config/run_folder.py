@@ -128,9 +128,7 @@ def unpack_run_config(stored: Mapping[str, Any], path: str) -> tuple[dict[str, A
 def with_later_keys(stored: Mapping[str, Any]) -> dict[str, Any]:
     """A run's stored keys, and those that it predates if their defaults would change its model."""
     rounds = stored.get("weight_dtype") in ("bfloat16", "int8")
-    has_frozen_experts = stored.get("teacher") or (
-        stored.get("lora_rank") and stored.get("moe_layers")
-    )
-    if rounds and has_frozen_experts and "round_experts" not in stored:
+    may_have_experts = stored.get("moe_layers") or stored.get("teacher")
+    if rounds and may_have_experts and "round_experts" not in stored:
         return {**stored, "round_experts": False}
     return dict(stored)
