@@ -61,6 +61,13 @@ def test_experts_that_were_stored_unrounded_stay_so(tmp_path):
     assert "base" in json.loads((run / "checkpoints/step-9/manifest.json").read_text())
 
 
+@pytest.mark.parametrize("change", [{"round_experts": False}, {"weight_dtype": "auto"}])
+def test_a_base_that_was_stored_rounded_stays_so(change, tmp_path, caplog):
+    stored = Path(__file__).with_name("fixtures") / "checkpoint-4-lora/run"
+    gptmesh.train(shutil.copytree(stored, tmp_path / "run"), train_steps=9, eval_steps=0, **change)
+    assert caplog.text.count("The base stays rounded to int4") == 1
+
+
 @pytest.mark.parametrize("weight_dtype", ["bfloat16", "int8"])
 def test_an_earlier_run_without_adapters_keeps_its_experts_unrounded(weight_dtype, tmp_path):
     stored = Path(__file__).with_name("fixtures") / "checkpoint-3-experts-lora/run/config.json"

@@ -264,15 +264,17 @@ def _require_same_run(
             f'{config.model_path}: was trained with "round_experts" false, and true would round '
             'its base for good. Set that again, or start another run with this one as "init_from".'
         )
-    if not config.lora_rank or config.weight_dtype == before.weight_dtype:
+    if not config.lora_rank:
         return
-    if config.rounds_weights:
+    is_retyped = config.weight_dtype != before.weight_dtype
+    if is_retyped and config.rounds_weights:
         raise InputError(
             f'{config.model_path}: was trained with "weight_dtype" {before.weight_dtype}, and '
             f"{config.weight_dtype} would round its base for good. Set that again, or start "
             'another run with this one as "init_from".'
         )
-    if before.rounds_weights:
+    spares_experts = config.moe_layers and config.round_experts < before.round_experts
+    if before.rounds_weights and (is_retyped or spares_experts):
         logger.warning("The base stays rounded to %s, as it was saved.", before.weight_dtype)
 
 
