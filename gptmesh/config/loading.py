@@ -53,7 +53,8 @@ class ConfigValues:
         return parse_mesh_shape(self.values.get("mesh_shape"), self.source)
 
     def with_values(self, changes: Mapping[str, Any]) -> "ConfigValues":
-        return dataclasses.replace(self, values={**self.values, **changes})
+        is_auto = self.auto_precision and "precision" not in changes
+        return dataclasses.replace(self, values={**self.values, **changes}, auto_precision=is_auto)
 
     def with_auto_precision(self) -> "ConfigValues":
         """With "auto" in place of what it chose."""
@@ -61,7 +62,8 @@ class ConfigValues:
 
     def build(self, **defaults: Any) -> Config:
         """The whole config. Given values win over `defaults`, and those over `Config`'s own."""
-        return Config.from_dict(_overlay(defaults, self.values), self.source, self.config_dir)
+        config = Config.from_dict(_overlay(defaults, self.values), self.source, self.config_dir)
+        return config.replace(auto_precision=True) if self.auto_precision else config
 
     def for_planning(self, keep_mesh: bool) -> "ConfigValues":
         """Drops the layout if the config is invalid with it, since the planner replaces it."""
@@ -151,7 +153,7 @@ def read_config_values(
         path, values = _DICT_NAME, dict(model)
     folder, config_dir = os.path.dirname(path) or ".", None
     values.pop("$schema", None)  # For editors.
-    was_auto = values.get(AUTO_PRECISION) is True
+    was_auto = AUTO_PRECISION in values and values[AUTO_PRECISION] == values.get("precision")
     if "format_version" in values:
         values, config_dir = unpack_run_config(values, path)
     if from_run:

@@ -27,8 +27,8 @@ For completion and checks in an editor, run `gptmesh schema > gptmesh.schema.jso
 
 A run folder's `config.json` holds every key and a `format_version`. If the original config had a
 `dataset_configs/` folder beside it, `config_dir` records where. When MODEL is a run folder,
-`model_path` is that folder, wherever it has been moved. `auto_precision` records that `auto` chose
-the [`precision`](training.md#precision).
+`model_path` is that folder, wherever it has been moved. `auto_precision` records what `auto` chose,
+and counts only while [`precision`](training.md#precision) is the same.
 
 ## Keys
 {keys}

@@ -15,7 +15,7 @@ from gptmesh.version import __version__
 
 FORMAT_VERSION = 1
 _WRITER, _REAL_PATH = "gptmesh_version", "real_path"
-AUTO_PRECISION = "auto_precision"  # True if "auto" chose the stored `precision`.
+AUTO_PRECISION = "auto_precision"  # What "auto" chose. It counts while `precision` is the same.
 _IN_A_RUN = re.compile(
     r"((?P<folder>.*[^/])/+)?"
     r"((?P<config>config\.json)|best/*|(?P<kind>best|checkpoints)/+step-(?P<step>\d{1,18})/*)",
@@ -98,7 +98,7 @@ def write_run_config(folder: str, config: Config) -> None:
     stored: dict[str, Any] = {"format_version": FORMAT_VERSION, _WRITER: __version__}
     stored |= config.to_dict()
     if config.auto_precision:
-        stored[AUTO_PRECISION] = True
+        stored[AUTO_PRECISION] = config.precision
     if local := storage.on_disk(config.model_path):
         stored[_REAL_PATH] = os.path.realpath(local)
     # Data sets given by name must still be found when the run resumes from its folder.

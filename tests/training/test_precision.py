@@ -120,6 +120,19 @@ def test_a_run_resumes_with_its_choice_bit_for_bit(runs, tmp_path, monkeypatch, 
     assert_same_bits(stored_arrays(run), stored_arrays(runs[0]))
 
 
+def test_a_runs_config_is_auto_until_its_precision_is_changed(runs, tmp_path, monkeypatch):
+    config = gptmesh.load_config(runs[0])
+    assert (config.precision, precision.for_inference(config).precision) == ("int16", "float32")
+    assert gptmesh.load_config(config).auto_precision
+    assert not gptmesh.load_config(runs[0], ["precision=int16"]).auto_precision
+    pretend(monkeypatch, 2.0)
+    keys = json.loads((runs[0] / "config.json").read_text())
+    keys |= {"precision": "float32", "model_path": str(tmp_path / "copy"), "eval_steps": 0}
+    (tmp_path / "copy.json").write_text(json.dumps(keys))
+    gptmesh.train(tmp_path / "copy.json", write_run_inputs(tmp_path)[1], train_steps=1)
+    assert recorded(tmp_path / "copy") == "float32"
+
+
 def test_an_estimator_keeps_the_choice_too(tmp_path, monkeypatch):
     for gain in (2.0, 1.0):
         pretend(monkeypatch, gain)
