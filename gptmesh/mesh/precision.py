@@ -17,6 +17,7 @@ logger = logging.getLogger(__name__)
 
 # Below this gain in the inner loop, rounding the operands takes back what int16 saves.
 LEAST_INT16_GAIN = 1.3
+_CHOICES = ("float32", "int16", "bfloat16")
 
 
 @functools.cache
@@ -44,11 +45,11 @@ def fastest() -> str:
 
 
 def for_training(config: Config, job: Job, recorded: str | None) -> Config:
-    """Settles `auto`. A resumed run keeps its checkpoint's `recorded` precision, if that runs."""
+    """Settles `auto`. A resumed run keeps its `recorded` precision, if `auto` may choose that."""
     if config.precision != "auto":
         require_int16_can_run(config)
         return config
-    if recorded is None or (recorded == "int16" and not runs_natively(config)):
+    if recorded not in _CHOICES or (recorded == "int16" and not runs_natively(config)):
         first, *others = job.gather("the precision", fastest())
         recorded = first if all(x == first for x in others) else "float32"
     return config.replace(precision=recorded, auto_precision=True)

@@ -171,7 +171,14 @@ def _with_precision(
     is_stored = config.precision == "int16" and "precision" not in given.chosen
     if is_stored and not runs_natively(config):
         config = config.replace(precision="auto")
-    return for_training(config, job, resumed.config.precision if resumed else None)
+    # A config file may have come to say "auto" since the run began, so only an override counts.
+    asks_for_auto = config.precision == "auto" and "precision" in given.overridden
+    keeps = not asks_for_auto or _was_auto(config.model_path)
+    return for_training(config, job, resumed.config.precision if resumed and keeps else None)
+
+
+def _was_auto(folder: str) -> bool:
+    return is_run_folder(folder) and load_config(folder).auto_precision
 
 
 def _require_sources_to_last(folder: str, *sources: str | None) -> None:

@@ -114,10 +114,28 @@ def test_a_run_resumes_with_its_choice_bit_for_bit(runs, tmp_path, monkeypatch, 
     pretend(monkeypatch, 1.0)
     run = shutil.copytree(runs[1], tmp_path / "run")
     gptmesh.train(*write_run_inputs(tmp_path, **RUN), hooks=[StopAt(3)])
-    gptmesh.train(run)
+    gptmesh.train(run, precision="auto")
     assert caplog.text.count('Precision: int16, which "auto" keeps') == 2
     assert recorded(run) == "int16" and "Changed" not in caplog.text
     assert_same_bits(stored_arrays(run), stored_arrays(runs[0]))
+
+
+@pytest.mark.parametrize(("asked", "expected"), [({}, "float32"), ({"precision": "auto"}, "int16")])
+def test_only_an_override_makes_auto_replace_a_named_precision(
+    asked, expected, tmp_path, monkeypatch
+):
+    pretend(monkeypatch, 2.0)
+    keys = {"train_steps": 2, "eval_steps": 0}
+    gptmesh.train(*write_run_inputs(tmp_path, **keys, precision="float32"), hooks=[StopAt(1)])
+    gptmesh.train(*write_run_inputs(tmp_path, **keys, precision="auto"), **asked)
+    assert recorded(tmp_path / "run") == expected
+
+
+@pytest.mark.parametrize("record", ["auto", "float16"])
+def test_a_record_that_is_none_of_autos_choices_is_not_kept(record, monkeypatch):
+    pretend(monkeypatch, 2.0)
+    config = precision.for_training(small_config(precision="auto"), ONE_PROCESS, record)
+    assert config.precision == "int16"
 
 
 def test_a_runs_config_is_auto_until_its_precision_is_changed(runs, tmp_path, monkeypatch):
