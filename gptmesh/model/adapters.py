@@ -22,6 +22,8 @@ from gptmesh.model.weights import (
     without_adapters,
 )
 
+_INT4_TIES = 0.01  # The share of values that another machine may round the other way.
+
 
 class _MergedWeights:
     def __init__(self, config: Config, weights: Weights) -> None:
@@ -80,12 +82,17 @@ def other_base_weight(
         if name in TABLES and config.train_embeddings:
             continue
         ours, theirs = (of.read(name, whole(shape)) for of in (weights, grown))
-        distance = np.abs(ours - theirs)
+        distance, largest = np.abs(ours - theirs), np.abs(theirs).max()
         if name in TABLES:
             distance[list(config.lora_token_ids)] = 0
         packing = packing_of(config, specs[name])
-        own_slack = INT4_ERROR if packing and packing.dtype == "int4" else slack
-        if distance.max() > own_slack * np.abs(theirs).max():
+        if distance.max() <= slack * largest:
+            continue
+        if not packing or packing.dtype != "int4" or distance.max() > INT4_ERROR * largest:
+            return name
+        # Other weights could hide within int4's error, so theirs must round to ours.
+        rounded = packing.read_rounded(theirs.__getitem__, whole(shape), shape)
+        if np.mean(ours != rounded) > _INT4_TIES:
             return name
     return None
 

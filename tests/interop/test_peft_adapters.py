@@ -166,13 +166,17 @@ def test_adapters_are_not_exported_for_a_base_that_is_not_theirs(tmp_path):
     assert not (tmp_path / "peft").exists()
 
 
-def test_adapters_on_an_int4_base_are_exported_for_the_unrounded_one(tmp_path, caplog):
-    base_model("llama", tmp_path)
+def test_adapters_on_an_int4_base_are_exported_for_the_unrounded_one_alone(tmp_path, caplog):
+    base = base_model("llama", tmp_path)
     ours = with_our_adapters(tmp_path, weight_dtype="int4")
     arrays = {name: ours.snapshot.weights.read(name) for name in ours.snapshot.weights.shapes}
     ours = dataclasses.replace(ours, snapshot=snapshot_of(rounded(arrays, "int4")))
     ours.export("peft", str(tmp_path / "peft"))
     assert "a base rounded to int4" in caplog.text
+    kernel = base.model.layers[0].mlp.down_proj.weight.data
+    kernel += 0.02 * kernel.std() * torch.randn(kernel.shape, generator=torch.Generator())
+    base.save_pretrained(tmp_path / "base")
+    assert 'kernel" is not that of' in refusal(ours.export, "peft", str(tmp_path / "other"))
 
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
