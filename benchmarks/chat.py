@@ -120,9 +120,10 @@ def speed(folder: Path, turns: int, precision: str) -> None:
         results[name].append(json.loads((own / "figures.json").read_text()))
     print(machine.describe(), "\n\n| | Trained tokens a second | Peak GiB |\n|---|---|---|")
     for name, figures in results.items():
-        rates, peaks = zip(*figures, strict=True)
+        rates, peaks, chosen = zip(*figures, strict=True)
+        title = f"{name} in {' and '.join(sorted(set(chosen)))}"
         each = ", ".join(f"{rate:.0f}" for rate in rates)
-        print(f"| {name} | {statistics.median(rates):.0f} ({each}) | {max(peaks) / 2**30:.2f} |")
+        print(f"| {title} | {statistics.median(rates):.0f} ({each}) | {max(peaks) / 2**30:.2f} |")
 
 
 def _train_gptmesh(data: Path, folder: Path, precision: str) -> tuple[list[float], list[int]]:
@@ -195,7 +196,9 @@ def _measure_alone(name: str, folder: Path, precision: str) -> None:
     paths = folder.parent / "pairs.jsonl", folder
     ends, counts = _train_trl(*paths) if name == "trl" else _train_gptmesh(*paths, precision)
     rate = sum(counts[1:]) / (ends[-1] - ends[0])  # The first step is warm-up.
-    (folder / "figures.json").write_text(json.dumps([rate, machine.peak_memory_bytes()]))
+    run_config = folder / "run/config.json"
+    chosen = "float32" if name == "trl" else json.loads(run_config.read_text())["precision"]
+    (folder / "figures.json").write_text(json.dumps([rate, machine.peak_memory_bytes(), chosen]))
 
 
 def main() -> None:

@@ -75,7 +75,9 @@ def main() -> None:
     for text, n_seeds in zip(args.texts, itertools.cycle(args.seeds)):
         for seed in range(n_seeds):
             for config in args.configs:
-                runs.append(run := train(text, config, [f"seed={seed}", *args.overrides]))
+                # The configs say "auto", which would make the losses depend on the processor.
+                overrides = ["precision=float32", f"seed={seed}", *args.overrides]
+                runs.append(run := train(text, config, overrides))
                 curve = ", ".join(f"{loss:.4f} at {at:.0f} s" for at, loss in run.curve)
                 print(f"{text}, {config}, seed {seed}: {run.seconds:.0f} s; {curve}", flush=True)
     if args.chart:

@@ -1,8 +1,10 @@
 import math
+import sys
 
 import pytest
 
-from benchmarks import jobs, results_file, table
+import gptmesh
+from benchmarks import chat, jobs, recipes, results_file, table
 from benchmarks.__main__ import main
 from benchmarks.contender import SHAPES, SMOLLM_ADAPTERS, SMOLLM_FULL
 from benchmarks.jobs import Job, Result
@@ -230,3 +232,34 @@ def test_losses_agree_within_the_rounding_of_the_coarser_precision():
 
     assert problems("bfloat16") == []
     assert problems("auto")[0].startswith("train, tiny: gptmesh in int16 and jax have losses")
+
+
+def test_the_chat_rows_name_the_precision_that_was_used(tmp_path, monkeypatch, capsys):
+    def train(_, folder, precision=None):
+        (folder / "run").mkdir()
+        (folder / "run/config.json").write_text('{"precision": "int16"}')
+        return [0, 1], [5, 5]
+
+    def run(words, **_):
+        monkeypatch.setattr(sys, "argv", words[2:])
+        chat.main()
+
+    monkeypatch.setattr(chat, "_train_gptmesh", train)
+    monkeypatch.setattr(chat, "_train_trl", train)
+    monkeypatch.setattr(chat.machine, "describe", str)
+    monkeypatch.setattr(chat.subprocess, "run", run)
+    chat.speed(tmp_path, 1, "auto")
+    text = capsys.readouterr().out
+    assert "| gptmesh in int16 | 5 " in text and "| trl in float32 | 5 " in text
+
+
+def test_recipes_are_compared_in_float32(monkeypatch):
+    def train(text, config, overrides):
+        used.add(gptmesh.load_config(config, overrides).precision)
+        return recipes.Run(text, config, 1, [])
+
+    used = set()
+    monkeypatch.setattr(recipes, "train", train)
+    monkeypatch.setattr(sys, "argv", ["recipes", "text.txt"])
+    recipes.main()
+    assert used == {"float32"}
