@@ -100,9 +100,16 @@ def _run_all(
             # Without instructions for it, one step in bfloat16 can take an hour.
             is_limited = job.precision == "bfloat16" and job.contender != jobs.OURS
             for result in jobs.run(together, folder, time_limit if is_limited else None):
-                if "time_limit" in result.figures:
+                if _is_too_slow(result):
                     too_slow.add(trainer)
                 yield result, time.perf_counter() - start
+
+
+def _is_too_slow(result: Result) -> bool:
+    """A cold turn without a step may have gone into compiling, which the next finds cached."""
+    job, figures = result.job, result.figures
+    warms_cache = job.contender == "torch.compile" and job.cold and job.task != "startup"
+    return "time_limit" in figures and bool(figures["losses"] or not warms_cache)
 
 
 def _by_process(planned: Sequence[Job]) -> Iterator[list[Job]]:
@@ -192,7 +199,8 @@ def _parser() -> argparse.ArgumentParser:
         type=float,
         default=180,
         metavar="SECONDS",
-        help="for a peer's turn in bfloat16; one that reaches it takes no more (default: 180)",
+        help="for a peer's first step in bfloat16, and again for the rest of its turn; one that "
+        "reaches it takes no more turns, unless it was filling its cache (default: 180)",
     )
     parser.add_argument(
         "--models",

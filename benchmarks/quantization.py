@@ -21,8 +21,14 @@ ROUNDINGS = ("auto", "int8", "int4", Q4_0)
 
 
 def as_q4_0(model: StoredModel) -> StoredModel:
-    """With the weights that llama-quantize gives a model whose token table is tied."""
+    """With the weights that llama-quantize gives, where it makes the token table Q8_0."""
     weights, specs = model.snapshot.weights, weight_specs(model.config)
+    # Otherwise the output table is Q6_K, which `gguf` cannot write, or the input table is Q4_0.
+    if model.config.n_embd % 256 == 0 or "head" in specs:
+        raise InputError(
+            f"{Q4_0} gives llama-quantize's weights only for a tied token table whose width is no "
+            "multiple of 256. Leave it out of --roundings."
+        )
 
     def load(name: str) -> np.ndarray:
         value, packing = weights.read(name), packing_of(model.config, specs[name], frozen=True)

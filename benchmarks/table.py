@@ -173,6 +173,7 @@ def _cells(
     measure: _Measure, results: Sequence[Result], names: Sequence[str], limits: dict[str, float]
 ) -> list[str]:
     medians, bounds, cells = {}, {}, []
+    timed_out = {result.job.contender for result in results if "time_limit" in result.figures}
     for name in names:
         own = [result for result in results if result.job.contender == name]
         if (median := _median(measure, own)) is not None:
@@ -182,7 +183,7 @@ def _cells(
         elif any(result.error for result in own):
             cells.append("failed")
         elif measure.is_speed and (ended := [x.figures for x in own if "time_limit" in x.figures]):
-            if bound := ended[0].get("most_tokens_per_second"):
+            if bound := max(x.get("most_tokens_per_second", 0) for x in ended):
                 bounds[name] = bound
                 cells.append(f"slower than {math.ceil(bound):,}")
             else:
@@ -194,7 +195,10 @@ def _cells(
     if ours is None or not medians:
         return [*cells, ""]
     best = (max if measure.is_speed else min)(medians, key=medians.__getitem__)
-    return [*cells, f"{'over ' * (best in bounds)}{ours / medians[best]:.2f} ({best})"]
+    ratio = f"{'over ' * (best in bounds)}{ours / medians[best]:.2f} ({best})"
+    if unknown := sorted(timed_out - medians.keys()):
+        ratio = f"incomplete: {ratio}, without {' and '.join(unknown)}"
+    return [*cells, ratio]
 
 
 def _limit(job: Job, peak_flops: float, bandwidth: float) -> float:

@@ -25,9 +25,9 @@ def measure_steps(job: Job, shape: Shape, order: dict[str, Any], started: float)
     task, folder, chosen = job.task, Path(order["folder"]), None
     clock = Clock(budget_seconds=None) if task == "startup" else Clock()
     clock_at_start = time.perf_counter() - (time.time() - started)
-    watchdog = threading.Timer(order["time_limit"] or 0, _give_up, (clock, shape, order))
+    done = threading.Event()
     if order["time_limit"]:
-        watchdog.start()
+        threading.Thread(target=_watch, args=(done, clock, shape, order)).start()
     try:
         import_seconds = _seconds_to_import("gptmesh.runtime") if job.contender == OURS else None
         module = importlib.import_module(trainers_of(shape)[job.contender])
@@ -36,7 +36,7 @@ def measure_steps(job: Job, shape: Shape, order: dict[str, Any], started: float)
         else:
             chosen = module.train(shape, folder, clock, job.precision)
     finally:
-        watchdog.cancel()
+        done.set()
     figures: Figures = {
         "losses": clock.losses[:CHECKED_STEPS],
         "precision": chosen or job.precision,
@@ -50,6 +50,15 @@ def measure_steps(job: Job, shape: Shape, order: dict[str, Any], started: float)
         figures["tokens_per_second"] = shape.tokens_per_step / clock.seconds_per_step
         figures["peak_memory_bytes"] = machine.peak_memory_bytes()
     return figures
+
+
+def _watch(done: threading.Event, clock: Clock, shape: Shape, order: dict[str, Any]) -> None:
+    """The time limit starts again after the first step, which includes compilation."""
+    limit = order["time_limit"]
+    if not done.wait(limit) and clock.step_ends:
+        done.wait(clock.step_ends[0] + limit - time.perf_counter())
+    if not done.is_set():
+        _give_up(clock, shape, order)
 
 
 def _give_up(clock: Clock, shape: Shape, order: dict[str, Any]) -> None:

@@ -7,20 +7,28 @@ import itertools
 import json
 import os
 import re
+import shutil
 import statistics
 import subprocess
+import zlib
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import gptmesh
 from benchmarks import machine
 from benchmarks.contender import LONG_PROMPT_TOKENS, NEW_TOKENS, PROMPT_TOKENS
-from benchmarks.jobs import Job
+from benchmarks.jobs import LLAMA_PROGRAMS, Job
 
 # Its types of as many bits as each of ours.
 _TYPES = {"auto": ("F16", "BF16"), "float32": ("F32",), "int8": ("Q8_0",), "int4": ("Q4_0",)}
 _EXPORTED = {"F32": "float32", "F16": "float16", "BF16": "bfloat16"}
-_FEATURE_OF_FLAG = {"avx": "AVX", "avx2": "AVX2", "avx512f": "AVX512"}
+_AVX2_FEATURES = {"avx": "AVX", "avx2": "AVX2"}
+_LATER_FEATURES = {
+    "avx_vnni": "AVX_VNNI",
+    "avx512f": "AVX512",
+    "avx512_vnni": "AVX512_VNNI",
+    "avx512_bf16": "AVX512_BF16",
+}
 _TRIAL_TOKENS = 16
 
 
@@ -31,8 +39,8 @@ class _Settings(NamedTuple):
 
 
 def measure(job: Job, folder: Path) -> dict[str, Any]:
-    settings = _best_settings(job, folder)
-    features = _build_features(_model_file(job.model, settings.type, folder))
+    features = _build_features(_model_file(job.model, _TYPES[job.weight_dtype][0], folder))
+    settings = _best_settings(job, folder, _build_name(features))
     return {
         "tokens_per_second": _tokens_per_second(job, settings, folder),
         "settings": f"{settings.type} --flash-attn {settings.flash_attention} {settings.cache}",
@@ -41,8 +49,15 @@ def measure(job: Job, folder: Path) -> dict[str, Any]:
     }
 
 
-def _best_settings(job: Job, folder: Path) -> _Settings:
-    path = folder / f"{job.task}-{job.batch}-{job.weight_dtype}.json"
+def _build_name(features: list[str]) -> str:
+    """Settings that were the fastest for one build, or number of cores, need not be for another."""
+    files = [os.stat(shutil.which(name) or name) for name in LLAMA_PROGRAMS]
+    facts = features, machine.cores(), [(x.st_size, x.st_mtime_ns) for x in files]
+    return f"{zlib.crc32(repr(facts).encode()):08x}"
+
+
+def _best_settings(job: Job, folder: Path, build: str) -> _Settings:
+    path = folder / f"{job.task}-{job.batch}-{job.weight_dtype}-{build}.json"
     if not path.exists():
         caches = [""] if job.batch == 1 else ["", "--kv-unified"]
         tried = itertools.product(_TYPES[job.weight_dtype], ("off", "on"), caches)
@@ -86,9 +101,9 @@ def _build_features(model: Path) -> list[str]:
 def _lacking(features: list[str]) -> list[str]:
     """Some packaged builds use no AVX, and a lead over one of those means nothing."""
     flags = set(machine.processor_flags())
-    if os.environ.get("GPTMESH_KERNELS") == "avx2":
-        flags.discard("avx512f")
-    return [x for flag, x in _FEATURE_OF_FLAG.items() if flag in flags and x not in features]
+    is_held = os.environ.get("GPTMESH_KERNELS") == "avx2"
+    wanted = _AVX2_FEATURES if is_held else _AVX2_FEATURES | _LATER_FEATURES
+    return [x for flag, x in wanted.items() if flag in flags and x not in features]
 
 
 def _model_file(model: str, kind: str, folder: Path) -> Path:

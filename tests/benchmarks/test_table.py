@@ -214,14 +214,17 @@ def test_auto_is_set_against_each_precision_of_the_peers_and_a_slow_one_gives_a_
 
     results = [trained("gptmesh", 1500), trained("gptmesh", 2000, precision="auto")]
     results += [trained("torch"), ended("torch", most_tokens_per_second=50), ended("jax")]
+    incomplete = "incomplete: over 40.00 (torch), without jax"
     assert [
         row(results, f"Training, tokens/s | tiny{title} |")
         for title in ("", ", auto against float32", ", auto against bfloat16")
     ] == [
         ["1,500", "1,000", "", "1.50 (torch)"],
         ["2,000", "1,000", "", "2.00 (torch)"],
-        ["2,000", "slower than 50", "no step in 9 s", "over 40.00 (torch)"],
+        ["2,000", "slower than 50", "no step in 9 s", incomplete],
     ]
+    results.append(ended("jax", most_tokens_per_second=40))
+    assert row(results, "Training, tokens/s | tiny, auto against b")[-1] == "over 40.00 (torch)"
     assert "`auto` precision chose int16" in table.render(results, TASKS, "")
 
 
