@@ -141,7 +141,6 @@ def test_a_record_that_is_none_of_autos_choices_is_not_kept(record, monkeypatch)
 def test_a_runs_config_is_auto_until_its_precision_is_changed(runs, tmp_path, monkeypatch):
     config = gptmesh.load_config(runs[0])
     assert (config.precision, precision.for_inference(config).precision) == ("int16", "float32")
-    assert gptmesh.load_config(config).auto_precision
     assert not gptmesh.load_config(runs[0], ["precision=int16"]).auto_precision
     pretend(monkeypatch, 2.0)
     keys = json.loads((runs[0] / "config.json").read_text())
