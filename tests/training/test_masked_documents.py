@@ -21,6 +21,7 @@ def test_it_never_cuts_a_conversation(tmp_path, cli):
     for masked in (False, True):
         run = tmp_path / str(masked)
         keys = {"init_from": base, "n_ctx": 128, "train_steps": 1, "mask_documents": masked}
+        keys["precision"] = "float32"  # Losses are compared more closely than int16 rounds.
         gptmesh.train("chat", data, eval_data=data, model_path=run, **keys)
         losses = [line["loss"] for split in ("train", "eval") for line in logged(run, split)]
         scores = cli("eval", run, "--data", data, "--json", f"--set=mask_documents={masked}")[1]
