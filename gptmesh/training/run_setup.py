@@ -171,7 +171,14 @@ def _with_precision(
     is_stored = config.precision == "int16" and "precision" not in given.chosen
     if is_stored and not runs_natively(config):
         config = config.replace(precision="auto")
-    return for_training(config, job, resumed.config.precision if resumed else None)
+    # A config file may have come to say "auto" since the run began, so only an override counts.
+    asks_for_auto = config.precision == "auto" and "precision" in given.overridden
+    keeps = not asks_for_auto or _was_auto(config.model_path)
+    return for_training(config, job, resumed.config.precision if resumed and keeps else None)
+
+
+def _was_auto(folder: str) -> bool:
+    return is_run_folder(folder) and load_config(folder).auto_precision
 
 
 def _require_sources_to_last(folder: str, *sources: str | None) -> None:
@@ -264,15 +271,17 @@ def _require_same_run(
             f'{config.model_path}: was trained with "round_experts" false, and true would round '
             'its base for good. Set that again, or start another run with this one as "init_from".'
         )
-    if not config.lora_rank or config.weight_dtype == before.weight_dtype:
+    if not config.lora_rank:
         return
-    if config.rounds_weights:
+    is_retyped = config.weight_dtype != before.weight_dtype
+    if is_retyped and config.rounds_weights:
         raise InputError(
             f'{config.model_path}: was trained with "weight_dtype" {before.weight_dtype}, and '
             f"{config.weight_dtype} would round its base for good. Set that again, or start "
             'another run with this one as "init_from".'
         )
-    if before.rounds_weights:
+    spares_experts = config.moe_layers and config.round_experts < before.round_experts
+    if before.rounds_weights and (is_retyped or spares_experts):
         logger.warning("The base stays rounded to %s, as it was saved.", before.weight_dtype)
 
 
