@@ -50,7 +50,7 @@ SHORT_CHECKS = [
             "a_decoded_row_has_the_same_bits_in_any_batch",
         ],
         "optimizers": [
-            "matrices_are_orthogonalized_alike_by_one_thread_or_by_several[shape4-2-True-0.003]",
+            "matrices_are_orthogonalized_alike_by_one_thread_or_by_several[shape2-5-True-0.003]",
             "momentum_and_descent_change_nothing_in_a_skipped_step",
             "clipping_unscales_and_notices_what_is_not_finite",
         ],
