@@ -100,7 +100,7 @@ static int64_t list_runs(uintptr_t *list, int64_t count, const void *start, int6
     const int64_t n_lines = divide_up(bytes, CACHE_LINE) + !is_aligned;
     Four first = (uintptr_t)start + (Four){0, 1, 2, 3} * CACHE_LINE;
     for (; n_runs > 0 && count + n_lines + 4 <= MOST_LINES;
-         n_runs--, count += n_lines, first += stride) {
+         n_runs--, count += n_lines, first += (uintptr_t)stride) {
         Four lines = first;
         for (int64_t at = 0; at < n_lines; at += 4, lines += 4UL * CACHE_LINE) {
             memcpy(list + count + at, &lines, sizeof lines);
