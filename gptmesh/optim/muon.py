@@ -57,7 +57,7 @@ def _native_orthogonalize(
 ) -> list[tf.Tensor]:
     settings = dict(zip("abc", _NEWTON_SCHULZ, strict=True)) | {"smallest_norm": _SMALLEST_NORM}
     settings |= {"steps": steps, "int16": kernels.int16}
-    found = {}
+    found: dict[tuple[int, ...], list[tf.Tensor]] = {}
     for rows, columns in dict.fromkeys(shapes):
         own = [x for x, shape in zip(tensors, shapes, strict=True) if shape == (rows, columns)]
         results = list(map(like, own))
