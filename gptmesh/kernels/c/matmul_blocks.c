@@ -161,7 +161,6 @@ static void multiply_band(const Job *job, Scratch own, Turn turn, int64_t n_line
     const int64_t slots = slots_of(matmul, length(turn.steps));
     const bool is_first = turn.steps.start == 0;
     const bool is_packed = job->n_kept > 0;
-    const float *addend = is_first ? matmul->addend : matmul->c;
     const int64_t n_fetches =
         length(turn.rows) / TILE_ROWS * (length(turn.columns) / PANEL) * (slots / STEPS_UNROLLED);
     Fetching ahead = {(const char **)own.lines, 0,
@@ -182,8 +181,9 @@ static void multiply_band(const Job *job, Scratch own, Turn turn, int64_t n_line
     for (int64_t row = turn.rows.start; row < turn.rows.end; row += TILE_ROWS) {
         strip.rows = smaller(TILE_ROWS, turn.rows.end - row);
         strip.a_scales = matmul->in_integers ? strip.a + strip_scales(matmul, slots) : NULL;
-        strip.addend = addend ? addend + row * matmul->columns + turn.columns.start : NULL;
-        strip.c = matmul->c + row * matmul->columns + turn.columns.start;
+        const int64_t place = row * matmul->columns + turn.columns.start;
+        strip.c = matmul->c + place;
+        strip.addend = !is_first ? strip.c : matmul->addend ? matmul->addend + place : NULL;
         if (matmul->is_symmetric) {
             const int64_t needed = larger(0, row + strip.rows - turn.columns.start);
             strip.columns = smaller(length(turn.columns), round_up(needed, PANEL));
