@@ -109,9 +109,13 @@ def test_q4_0_holds_closer_weights_than_llama_cpps_rounding_and_it_reads_them(tm
         for x in (stored["blk.0.ffn_up.weight"].data, gguf.quantize(exact.numpy(), kind))
     )
     assert ours < 0.95 * plain
-    rounded = transformers.AutoModelForCausalLM.from_pretrained(tmp_path, gguf_file=file.name)
+    unpacked = {"quantization_config": transformers.GgufConfig(dequantize=True)}
+    read = transformers.AutoModelForCausalLM.from_pretrained(
+        tmp_path, gguf_file=file.name, **unpacked
+    )
+    theirs.load_state_dict(read.state_dict())
     ids, logits = llama_cpp.last_logits(file, PROMPT)
-    np.testing.assert_allclose(logits, their_logits(rounded, ids[None])[0, -1], atol=0.1)
+    np.testing.assert_allclose(logits, their_logits(theirs, ids[None])[0, -1], atol=0.1)
 
 
 def byte_level(splits, ignore_merges=False):

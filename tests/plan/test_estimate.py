@@ -129,8 +129,11 @@ def test_a_frozen_base_counts_in_the_type_that_it_is_held_in():
         Planner(own, this_machine()).estimate(own).weights
         for own in (config.replace(weight_dtype=x) for x in ("auto", "bfloat16", "int4"))
     )
-    assert wide - narrow == 2 * (2 * 12 * 32**2 + 37 * 32)
-    assert wide - int4 == (4 - 18 / 32) * 2 * 12 * 32**2 + (4 - 68 / 64) * 37 * 32
+    # The table's 37 rows fill panels of 16, and as int8 its 32 columns fill a block of 64.
+    assert wide - narrow == pytest.approx(2 * (2 * 12 * 32**2 + 48 * 32), abs=0.5)
+    assert wide - int4 == pytest.approx(
+        (4 - 18 / 32) * 2 * 12 * 32**2 + 48 * (4 * 32 - 68), abs=0.5
+    )
 
 
 def activations(**keys):
