@@ -159,6 +159,7 @@ def test_offload_keeps_weights_slots_and_gradients_on_the_host(tokens):
     fetched = {name for name in sent if name.endswith("/released")}
     assert fetched
     # All else that the host sends is scalars: gradients' norms, counters, and the loop's loss.
-    scalars = {op.name for op in graph.get_operations() if [x.shape for x in op.outputs] == [[]]}
+    tensors = (x for operation in graph.get_operations() for x in operation.outputs)
+    scalars = {x.name.removesuffix(":0") for x in tensors if x.shape == []}
     assert len(sent - fetched - scalars) == (tokens is not None)
     assert {part.variable.device for v in store.variables.values() for part in v.slices} == {HOST}
