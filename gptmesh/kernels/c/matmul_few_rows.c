@@ -6,8 +6,8 @@
 enum {
     VECTORS = PANEL_ROWS / LANES,
     MOST_INPUTS = LANES == 16 ? 8 : REGISTERS / 2 / VECTORS,
-    STREAMS = 4,
-    BYTES_AHEAD = 512,
+    STREAMS = LANES == 16 ? 2 : 4,
+    BYTES_AHEAD = LANES == 16 ? 4096 : 512,
 };
 
 typedef struct {
@@ -15,15 +15,20 @@ typedef struct {
     // [passes, units, rows of the pass]: floats, or pairs of integers and their scale.
     const float *inputs;
     int64_t n_units, n_panels, n_tasks, n_passes;
+    bool vnni;
 } Job;
 
 INLINE int64_t input_floats(Format format) {
     return holds_integers(format) ? unit_columns(format) / 2 + 1 : unit_columns(format);
 }
 
+// Where a vector holds a whole panel's line, loading the inputs is the limit, so two panels share
+// them. Integers' two kinds of sums leave no registers for that.
+INLINE int panels_in_pass(Format format) { return VECTORS == 1 && !holds_integers(format) ? 2 : 1; }
+
 // The hardware stops fetching ahead at the end of each page, so this does it instead.
-INLINE void fetch_stream(int n_streams, const char *address) {
-    if (n_streams > 1) {
+INLINE void fetch_stream(int n_inputs, const char *address) {
+    if (n_inputs == 1) {
         prefetch_far(address + BYTES_AHEAD);
     }
 }
@@ -34,7 +39,7 @@ INLINE void add_floats(Format format, Tile *tiles, int n_streams, int n_inputs,
     FOR_TILE (column, 2, stream, n_streams) {
         const Matrix unit = {.data = starts[stream] + at};
         if (column == 0 || format == AS_FLOAT32) {
-            fetch_stream(n_streams, address_in(format, unit, column, 0));
+            fetch_stream(n_inputs, address_in(format, unit, column, 0));
         }
         FOR_TILE (row, n_inputs, vector, VECTORS) {
             tiles[stream].sums[row][vector] +=
@@ -44,7 +49,7 @@ INLINE void add_floats(Format format, Tile *tiles, int n_streams, int n_inputs,
     }
 }
 
-INLINE void add_integers(Format format, Tile *tiles, int n_streams, int n_inputs,
+INLINE void add_integers(Format format, bool vnni, Tile *tiles, int n_streams, int n_inputs,
                          const char *const *starts, int64_t at, const float *inputs) {
     const int bits = element_bits(format);
     const int64_t stride = input_floats(format);
@@ -52,14 +57,14 @@ INLINE void add_integers(Format format, Tile *tiles, int n_streams, int n_inputs
     Tile exact[STREAMS];
     UNROLLED for (int stream = 0; stream < n_streams; stream++) {
         clear_tile(&exact[stream], n_inputs, VECTORS);
-        fetch_stream(n_streams, starts[stream] + at);
+        fetch_stream(n_inputs, starts[stream] + at);
     }
     _Pragma("GCC unroll 1") for (int64_t group = at + scale_bytes(format); group < at + format;
                                  group += GROUP_BYTES, pairs += 16 / bits) {
         FOR_TILE (stream, n_streams, field, 16 / bits) {
             const float *words = (const float *)(starts[stream] + group);
             if (field == 0) {
-                fetch_stream(n_streams, (const char *)words);
+                fetch_stream(n_inputs, (const char *)words);
             }
             Vector weights[VECTORS];
             UNROLLED for (int64_t vector = 0; vector < VECTORS; vector++) {
@@ -68,7 +73,7 @@ INLINE void add_integers(Format format, Tile *tiles, int n_streams, int n_inputs
                 weights[vector] = (Vector)((Words)at_top >> (16 - bits));
             }
             add_outer_pairs(&exact[stream], n_inputs, VECTORS, pairs + field, stride, weights,
-                            false);
+                            vnni);
         }
     }
     UNROLLED for (int stream = 0; stream < n_streams; stream++) {
@@ -81,12 +86,14 @@ INLINE void add_integers(Format format, Tile *tiles, int n_streams, int n_inputs
     }
 }
 
-INLINE void add_units(Format format, Tile *tiles, int n_streams, int n_inputs,
+INLINE void add_units(Format format, bool vnni, Tile *tiles, int n_streams, int n_inputs,
                       const char *const *starts, int64_t at, const float *inputs) {
-    if (holds_integers(format)) {
-        add_integers(format, tiles, n_streams, n_inputs, starts, at, inputs);
-    } else {
+    if (!holds_integers(format)) {
         add_floats(format, tiles, n_streams, n_inputs, starts, at, inputs);
+    } else if (MAY_HAVE_VNNI && vnni) {
+        add_integers(format, true, tiles, n_streams, n_inputs, starts, at, inputs);
+    } else {
+        add_integers(format, false, tiles, n_streams, n_inputs, starts, at, inputs);
     }
 }
 
@@ -114,7 +121,7 @@ INLINE void multiply_streams(Format format, const Job *job, int64_t task) {
     }
     const float *inputs = job->inputs;
     for (int64_t at = 0; at < b.stride; at += format, inputs += input_floats(format)) {
-        add_units(format, tiles, STREAMS, 1, starts, at, inputs);
+        add_units(format, job->vnni, tiles, STREAMS, 1, starts, at, inputs);
     }
     float sums[STREAMS][PANEL_ROWS];
     FOR_TILE (stream, STREAMS, vector, VECTORS) {
@@ -125,37 +132,49 @@ INLINE void multiply_streams(Format format, const Job *job, int64_t task) {
     }
 }
 
-// Each pass over a panel fetches a share of the next one, from `ahead` on.
+// Each pass over some panels fetches a share of the next ones, from `ahead` on.
 INLINE void multiply_pass(Format format, const Job *job, int64_t panel, int64_t first_row,
                           int n_inputs, const char **ahead) {
     const Matmul *matmul = job->matmul;
-    const char *unit = matmul->b.matrix.data + panel * matmul->b.matrix.stride;
-    const char *end = unit + matmul->b.matrix.stride;
+    const Matrix b = matmul->b.matrix;
     const float *inputs = job->inputs + first_row * job->n_units * input_floats(format);
     const int64_t input_stride = n_inputs * input_floats(format);
-    const int64_t share = divide_up(format, job->n_passes);
-    Tile tile;
-    clear_tile(&tile, n_inputs, VECTORS);
-    for (; unit < end; unit += format, inputs += input_stride, *ahead += share) {
-        UNROLLED for (int64_t at = 0; at < (int64_t)format; at += CACHE_LINE) {
-            if (at == 0 || at < share) {
-                prefetch_far(*ahead + at);
+    const int n_panels = panels_in_pass(format);
+    const int64_t bytes = (int64_t)n_panels * format;
+    const int64_t share = divide_up(bytes, job->n_passes);
+    const char *starts[STREAMS];
+    Tile tiles[STREAMS];
+    UNROLLED for (int64_t index = 0; index < n_panels; index++) {
+        starts[index] = b.data + smaller(panel + index, job->n_panels - 1) * b.stride;
+        clear_tile(&tiles[index], n_inputs, VECTORS);
+    }
+    const char *fetched = *ahead;
+    for (int64_t at = 0; at < b.stride; at += format, inputs += input_stride, fetched += share) {
+        UNROLLED for (int64_t line = 0; line < bytes; line += CACHE_LINE) {
+            if (line == 0 || line < share) {
+                prefetch_far(fetched + line);
             }
         }
-        add_units(format, &tile, 1, n_inputs, &unit, 0, inputs);
+        add_units(format, job->vnni, tiles, n_panels, n_inputs, starts, at, inputs);
     }
-    float sums[MOST_INPUTS][PANEL_ROWS];
-    FOR_TILE (row, n_inputs, vector, VECTORS) {
-        store(sums[row] + vector * LANES, tile.sums[row][vector]);
+    *ahead = fetched;
+    float sums[STREAMS][MOST_INPUTS][PANEL_ROWS];
+    UNROLLED for (int index = 0; index < n_panels; index++) {
+        FOR_TILE (row, n_inputs, vector, VECTORS) {
+            store(sums[index][row] + vector * LANES, tiles[index].sums[row][vector]);
+        }
     }
-    for (int64_t row = 0; row < n_inputs; row++) {
-        write_sums(matmul, sums[row], first_row + row, panel);
+    for (int64_t index = 0; index < smaller(n_panels, job->n_panels - panel); index++) {
+        for (int64_t row = 0; row < n_inputs; row++) {
+            write_sums(matmul, sums[index][row], first_row + row, panel + index);
+        }
     }
 }
 
-INLINE void multiply_in_passes(Format format, const Job *job, int64_t panel) {
+INLINE void multiply_in_passes(Format format, const Job *job, int64_t task) {
     const Matrix b = job->matmul->b.matrix;
-    const char *ahead = b.data + (panel + 1) * b.stride;
+    const int64_t panel = task * panels_in_pass(format);
+    const char *ahead = b.data + (panel + panels_in_pass(format)) * b.stride;
     int64_t row = 0;
     UNROLLED for (int halvings = 0; halvings <= __builtin_ctz(MOST_INPUTS); halvings++) {
         const int size = MOST_INPUTS >> halvings;
@@ -171,7 +190,7 @@ static void multiply_one_row(const void *untyped, int64_t index, float *scratch)
     WITH_PACKED_FORMAT(job->matmul->b.matrix.format, multiply_streams, job, index);
 }
 
-static void multiply_panel(const void *untyped, int64_t index, float *scratch) {
+static void multiply_panels(const void *untyped, int64_t index, float *scratch) {
     (void)scratch;
     const Job *job = untyped;
     WITH_PACKED_FORMAT(job->matmul->b.matrix.format, multiply_in_passes, job, index);
@@ -220,11 +239,15 @@ void multiply_few_rows(Call *call, const Matmul *matmul) {
     const int64_t rows = matmul->rows;
     float *inputs = temporary(call, b.stride / b.format * rows * input_floats(b.format));
     WITH_PACKED_FORMAT(b.format, lay_out_inputs, matmul, inputs);
-    Job job = {matmul, inputs, .n_units = b.stride / b.format,
+    Job job = {matmul,
+               inputs,
+               .n_units = b.stride / b.format,
                .n_panels = divide_up(matmul->columns, PANEL_ROWS),
-               .n_passes = rows / MOST_INPUTS + __builtin_popcountll(rows % MOST_INPUTS)};
+               .n_passes = rows / MOST_INPUTS + __builtin_popcountll(rows % MOST_INPUTS),
+               .vnni = has_vnni()};
     if (rows > 1) {
-        run_tasks(call, multiply_panel, &job, job.n_panels, 0);
+        run_tasks(call, multiply_panels, &job, divide_up(job.n_panels, panels_in_pass(b.format)),
+                  0);
         return;
     }
     job.n_tasks =
