@@ -44,7 +44,14 @@ def assert_near(found, a, b, extra=0.0):
 
 
 @pytest.mark.parametrize(
-    "shape", [(1, 1, 1), (3079, 400, 17), (1100, 1600, 35), *(sizes(n, 3, 1031) for n in range(6))]
+    "shape",
+    [
+        (1, 1, 1),
+        (3079, 400, 17),
+        (1100, 1600, 35),
+        (35, 2200, 71),
+        *(sizes(n, 3, 1031) for n in range(6)),
+    ],
 )
 @pytest.mark.parametrize("int16", [True, False])
 def test_products_are_near_float64_at_any_scale_of_rows_and_columns(shape, int16):

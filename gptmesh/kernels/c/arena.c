@@ -8,7 +8,7 @@
 
 #include "vector.h"
 
-enum { SMALLEST_REGION = 32 << 20, HUGE_PAGE = 2 << 20, MOST_REGIONS = 128 };
+enum { SMALLEST_REGION = 32 << 20, MOST_REGIONS = 128 };
 
 typedef struct {
     char *start;

@@ -82,6 +82,10 @@ float *temporary(Call *call, int64_t floats);
 int thread_count(Call *call);
 void run_tasks(Call *call, Task task, const void *job, int64_t count, int64_t scratch_floats);
 
+INLINE const void *scalar(Call *call, const char *name, int types) {
+    return input_of_size(call, name, types, 1).data;
+}
+
 // The product of the sizes of axes `first` to `end` - 1.
 INLINE int64_t axes_size(Shape shape, int first, int end) {
     int64_t size = 1;

@@ -158,7 +158,7 @@ void cross_entropy_kernel(Call *call) {
     CrossEntropy job = {.logits = read_logits(call, logits)};
     const int64_t tokens = job.logits.tokens;
     job.log_z = optional_input(call, "log_z", FLOAT32, tokens).data;
-    job.weight = *(const float *)input_of_size(call, "weight", FLOAT32, 1).data;
+    job.weight = *(const float *)scalar(call, "weight", FLOAT32);
     job.z_loss = (float)setting(call, "z_loss");
     job.gradient = floats(output_over(call, logits, logits.type, logits.shape));
     if (!job.log_z) {

@@ -55,6 +55,8 @@ void matmul_kernel(Call *call) {
         matmul.in_integers || holds_integers(b.format) ? is_decoding : rows <= FEW_ROWS;
     if (is_few && b.format != PLAIN && transpose_b && !transpose_a) {
         multiply_few_rows(call, &matmul);
+    } else if (is_deep(call, &matmul)) {
+        multiply_deep(call, &matmul);
     } else {
         multiply_blocks(call, &matmul, temporary(call, workspace_floats(call, &matmul)));
     }

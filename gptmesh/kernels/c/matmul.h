@@ -24,6 +24,9 @@ typedef struct {
 // a task may. `workspace` is aligned to a cache line.
 void multiply_blocks(Call *call, const Matmul *matmul, float *workspace);
 int64_t workspace_floats(Call *call, const Matmul *matmul);
+// For a long sum with a small result, where `is_deep` says that this is faster.
+bool is_deep(Call *call, const Matmul *matmul);
+void multiply_deep(Call *call, const Matmul *matmul);
 // For few rows and a packed `b` whose rows are the result's columns, where reading `b` is the
 // limit. If that holds integers, `a` is rounded to 16-bit ones.
 void multiply_few_rows(Call *call, const Matmul *matmul);

@@ -21,15 +21,8 @@ enum {
     BANDS_WORTH_PACKING = 2,
     MOST_LINES = 8192,
     LIST_FLOATS = MOST_LINES * sizeof(char *) / sizeof(float),
-    MULTIPLICATIONS_WORTH_A_THREAD = 1 << 18,
     COUNTERS_PER_LINE = CACHE_LINE / sizeof(int64_t),
 };
-
-// Part `index` of `count` nearly equal ones, each a multiple of `unit` but for the last.
-static Range part_of(int64_t size, int64_t unit, int64_t index, int64_t count) {
-    int64_t units = divide_up(size, unit);
-    return (Range){units * index / count * unit, smaller(size, units * (index + 1) / count * unit)};
-}
 
 typedef struct {
     const Matmul *matmul;
@@ -80,7 +73,7 @@ static Turn turn_at(const Job *job, const Part *part, int64_t turn) {
     const int64_t top = job->rows.start + part->rows.start + band * BAND;
     return (Turn){{top, smaller(top + BAND, job->rows.start + part->rows.end)},
                   part->columns,
-                  part_of(job->matmul->depth, 2L * LANES, job->blocks.start + block, job->n_blocks),
+                  steps_of_block(job->matmul, job->blocks.start + block),
                   (part->row_part * job->slab_blocks + block) * job->bands_per_part + band};
 }
 
@@ -133,8 +126,7 @@ static int64_t list_block(Scratch own, int64_t count, Side side, Range steps, Ra
 static int64_t list_ahead(const Job *job, Scratch own, int64_t index, const Part *part,
                           int64_t turn) {
     const Part following = part_at(job, (index + 1) % (job->row_parts * job->column_parts));
-    const bool goes_on =
-        following.row_part == part->row_part && index % job->column_parts + 1 < job->column_parts;
+    const bool goes_on = index % job->column_parts + 1 < job->column_parts;
     int64_t count = 0;
     if (turn + 1 < part->n_turns || goes_on) {
         const Turn next =
@@ -281,15 +273,13 @@ static void choose_parts(Job *job, int64_t strips, int64_t most_units) {
 }
 
 static Job plan(Call *call, const Matmul *matmul) {
-    const double work = (double)matmul->rows * (double)matmul->columns * (double)matmul->depth;
     const bool packs_a = matmul->in_integers || matmul->a.steps_are_lines;
     Job job = {
         .matmul = matmul,
-        .n_blocks = divide_up(matmul->depth, MOST_STEPS),
+        .n_blocks = count_blocks(matmul),
         .row_parts = 1,
         .column_parts = 1,
-        .threads = smaller(call ? thread_count(call) : 1,
-                           1 + (int64_t)(work / MULTIPLICATIONS_WORTH_A_THREAD)),
+        .threads = call ? threads_worth_using(call, matmul) : 1,
     };
     const int64_t slots =
         slots_of(matmul, round_up(divide_up(matmul->depth, job.n_blocks), 2L * LANES));

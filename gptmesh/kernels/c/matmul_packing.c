@@ -16,28 +16,49 @@ INLINE Vector scale_of(Vector top, Vector squares) {
     return at_least(scale_for_top(top), by_length);
 }
 
-// Rounds the steps of one line, and gives their scale.
-INLINE float round_line(Format format, Matrix matrix, int64_t line, Range steps, float *pairs) {
-    Vector held[MOST_STEPS / LANES + 1];
-    Vector top = splat(0);
-    Vector squares[2] = {0};
-    held[divide_up(length(steps), LANES)] = splat(0);
-    FOR_VECTORS(i, n, length(steps), {
-        prefetch_far(
-            address_in(format, matrix, line + (format == PLAIN ? 2 : 16), steps.start + i));
-        const Vector x = held[i / LANES] = read_line(format, matrix, line, steps.start + i, n);
-        const Vector sum = squares[0] + x * x; // Two sums take turns, so that neither waits.
-        squares[0] = squares[1];
-        squares[1] = sum;
-        top = larger_magnitude(top, x);
-    });
-    const Vector scale =
-        scale_of(largest_magnitude(top), splat(sum_lanes(squares[0] + squares[1])));
-    const Vector factor = 1 / scale;
-    for (int64_t pair = 0; 2 * pair * LANES < length(steps); pair++) {
-        store(pairs + pair * LANES, round_to_pairs(held[2 * pair], held[2 * pair + 1], factor));
+// The scales of up to LANES lines, along which the steps go. Alone, each line would wait for its
+// own sums across lanes, root and division.
+INLINE Vector measure_along(Format format, Matrix matrix, Range lines, Range steps) {
+    Vector tops[LANES];
+    Vector squares[LANES];
+    for (int64_t lane = 0; lane < LANES; lane++) {
+        const int64_t line = smaller(lines.start + lane, lines.end - 1);
+        Vector top = splat(0);
+        Vector sum = splat(0);
+        FOR_VECTORS(i, n, length(steps), {
+            prefetch_far(
+                address_in(format, matrix, line + (format == PLAIN ? 2 : 16), steps.start + i));
+            const Vector x = read_line(format, matrix, line, steps.start + i, n);
+            sum += x * x;
+            top = larger_magnitude(top, x);
+        });
+        tops[lane] = top;
+        squares[lane] = sum;
     }
-    return scale[0];
+    transpose(tops);
+    transpose(squares);
+    UNROLLED for (int lane = 1; lane < LANES; lane++) {
+        tops[0] = larger_magnitude(tops[0], tops[lane]);
+        squares[0] += squares[lane];
+    }
+    return scale_of(tops[0], squares[0]);
+}
+
+INLINE void round_along(Format format, Matrix matrix, int64_t line, Range steps, float factor,
+                        float *pairs) {
+    int64_t at = steps.start;
+    for (; at + 2L * LANES <= steps.end; at += 2L * LANES, pairs += LANES) {
+        store(pairs,
+              round_to_pairs(read_line(format, matrix, line, at, LANES),
+                             read_line(format, matrix, line, at + LANES, LANES), splat(factor)));
+    }
+    if (at < steps.end) {
+        const int64_t next = at + LANES;
+        const Vector low = read_line(format, matrix, line, at, lanes_at(at, steps.end));
+        const Vector high =
+            next < steps.end ? read_line(format, matrix, line, next, steps.end - next) : splat(0);
+        store(pairs, round_to_pairs(low, high, splat(factor)));
+    }
 }
 
 // Where steps are lines: copies up to a band of them to `stage` [steps, BAND], and gives the
@@ -166,10 +187,11 @@ INLINE void pack_panels(Format format, const Matmul *matmul, Range steps, Range 
             turn_lines(format, b, (Range){first, first + count}, steps, true, to);
             continue;
         }
-        store(to + slots * PANEL, splat(0));
+        const Vector scales = measure_along(format, b, (Range){first, first + count}, steps);
+        const Vector factors = 1 / scales;
+        store(to + slots * PANEL, scales);
         for (int64_t lane = 0; lane < count; lane++) {
-            to[slots * PANEL + lane] =
-                round_line(format, b, first + lane, steps, stage + lane * slots);
+            round_along(format, b, first + lane, steps, factors[lane], stage + lane * slots);
         }
         turn_lines(PLAIN, plain_matrix(stage, count, slots), (Range){0, count}, (Range){0, slots},
                    false, to);
@@ -221,12 +243,18 @@ void pack_a(const Matmul *matmul, Range steps, Range rows, float *strips, float 
         }
         deal_to_strips(plain_matrix(stage, MOST_STEPS, BAND), (Range){0, slots},
                        (Range){0, length(rows)}, strips, stride);
+    } else {
+        for (int64_t i = 0; i < length(rows); i += LANES) {
+            scales[i / LANES] = measure_along(PLAIN, a, (Range){rows.start + i, rows.end}, steps);
+            const Vector factors = 1 / scales[i / LANES];
+            for (int64_t row = i; row < i + lanes_at(i, length(rows)); row++) {
+                round_along(PLAIN, a, rows.start + row, steps, factors[row - i],
+                            strips + row / TILE_ROWS * stride + row % TILE_ROWS * MOST_PAIRS);
+            }
+        }
     }
     for (int64_t row = 0; row < length(rows); row++) {
-        float *strip = strips + row / TILE_ROWS * stride;
-        strip[strip_scales(matmul, slots) + row % TILE_ROWS] =
-            matmul->a.steps_are_lines ? scales[row / LANES][row % LANES]
-                                      : round_line(PLAIN, a, rows.start + row, steps,
-                                                   strip + row % TILE_ROWS * MOST_PAIRS);
+        strips[row / TILE_ROWS * stride + strip_scales(matmul, slots) + row % TILE_ROWS] =
+            scales[row / LANES][row % LANES];
     }
 }

@@ -1,7 +1,5 @@
 #include "matmul_tiles.h"
 
-#include <time.h>
-
 #include "tile.h"
 
 typedef enum { IN_FLOATS, IN_PAIRS, WITH_VNNI } Arithmetic;
@@ -116,6 +114,10 @@ INLINE void multiply_edge(Arithmetic arithmetic, const Strip *strip, int64_t fir
 
 INLINE void multiply_edges(Arithmetic arithmetic, const Strip *strip, int64_t column) {
     if (strip->rows == TILE_ROWS) {
+        for (; TILE_VECTORS > 2 && column + LANES < strip->columns; column += 2L * LANES) {
+            multiply_edge(arithmetic, strip, 0, TILE_ROWS, column, 2,
+                          lanes_at(column + LANES, strip->columns));
+        }
         for (; column < strip->columns; column += LANES) {
             multiply_edge(arithmetic, strip, 0, TILE_ROWS, column, 1,
                           lanes_at(column, strip->columns));
@@ -169,14 +171,11 @@ void multiply_strip(const Strip *strip) {
 }
 
 static double seconds_for(const Strip *strip) {
-    struct timespec times[2];
-    clock_gettime(CLOCK_MONOTONIC, &times[0]);
+    const double start = now();
     for (int turn = 0; turn < 64; turn++) {
         multiply_strip(strip);
     }
-    clock_gettime(CLOCK_MONOTONIC, &times[1]);
-    return (double)(times[1].tv_sec - times[0].tv_sec) +
-           1e-9 * (double)(times[1].tv_nsec - times[0].tv_nsec);
+    return now() - start;
 }
 
 // How many times as fast this processor multiplies a tile in integers as in floats. Other work on

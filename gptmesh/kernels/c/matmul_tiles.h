@@ -18,6 +18,7 @@ enum {
     // The rows that are packed together. It is a whole number of vectors too.
     BAND = 8 * TILE_ROWS,
     STAGE_FLOATS = MOST_STEPS * BAND,
+    MULTIPLICATIONS_WORTH_A_THREAD = 1 << 18,
 };
 
 typedef struct {
@@ -25,6 +26,24 @@ typedef struct {
 } Range;
 
 INLINE int64_t length(Range range) { return range.end - range.start; }
+
+// Part `index` of `count` nearly equal ones, each a multiple of `unit` but for the last.
+INLINE Range part_of(int64_t size, int64_t unit, int64_t index, int64_t count) {
+    int64_t units = divide_up(size, unit);
+    return (Range){units * index / count * unit, smaller(size, units * (index + 1) / count * unit)};
+}
+
+// Each block of the depth is summed from zero, and then added to those before it.
+INLINE int64_t count_blocks(const Matmul *matmul) { return divide_up(matmul->depth, MOST_STEPS); }
+
+INLINE Range steps_of_block(const Matmul *matmul, int64_t block) {
+    return part_of(matmul->depth, 2L * LANES, block, count_blocks(matmul));
+}
+
+INLINE int64_t threads_worth_using(Call *call, const Matmul *matmul) {
+    const double work = (double)matmul->rows * (double)matmul->columns * (double)matmul->depth;
+    return smaller(thread_count(call), 1 + (int64_t)(work / MULTIPLICATIONS_WORTH_A_THREAD));
+}
 
 INLINE int64_t slots_of(const Matmul *matmul, int64_t steps) {
     return matmul->in_integers ? round_up(steps, 2L * LANES) / 2 : steps;

@@ -78,13 +78,21 @@ typedef struct {
     float a, b, c, smallest_norm;
 } Iteration;
 
-// Copies what is below the diagonal to above it, in squares that stay in the cache.
+// Copies what is below the diagonal to above it.
 static void mirror(float *x, int64_t side) {
-    enum { SQUARE = CACHE_LINE / sizeof(float) };
-    for (int64_t left = 0; left < side; left += SQUARE) {
-        for (int64_t row = left; row < side; row++) {
-            for (int64_t column = left; column < smaller(left + SQUARE, row); column++) {
-                x[column * side + row] = x[row * side + column];
+    for (int64_t left = 0; left < side; left += LANES) {
+        for (int64_t top = left; top < side; top += LANES) {
+            Vector square[LANES];
+            UNROLLED for (int64_t lane = 0; lane < LANES; lane++) {
+                const int64_t row = smaller(top + lane, side - 1);
+                square[lane] = load_some(x + row * side + left, lanes_at(left, side));
+            }
+            transpose(square);
+            const int64_t count = lanes_at(top, side);
+            for (int64_t lane = 0; lane < lanes_at(left, side); lane++) {
+                float *to = x + (left + lane) * side + top;
+                const Integers is_above = lane_numbers() > (int32_t)(left + lane - top);
+                store_some(to, choose(is_above, square[lane], load_some(to, count)), count);
             }
         }
     }

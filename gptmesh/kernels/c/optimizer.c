@@ -56,8 +56,8 @@ void sum_squares_kernel(Call *call) {
 // zero clips nothing.
 void clip_kernel(Call *call) {
     Tensor squares = input_of_rank(call, "squares", FLOAT32, 1);
-    const float loss = *(const float *)input_of_size(call, "loss", FLOAT32, 1).data;
-    const float scale = *(const float *)input_of_size(call, "scale", FLOAT32, 1).data;
+    const float loss = *(const float *)scalar(call, "loss", FLOAT32);
+    const float scale = *(const float *)scalar(call, "scale", FLOAT32);
     const float limit = (float)setting(call, "limit");
     const float norm = sqrtf((float)total_of(squares.data, squares.size)) / scale;
     *(float *)output(call, FLOAT32, SCALAR).data = norm;

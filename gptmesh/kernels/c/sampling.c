@@ -268,10 +268,6 @@ static void sample_row(const void *untyped, int64_t index, float *scratch) {
     }
 }
 
-INLINE const void *scalar(Call *call, const char *name, int types) {
-    return input_of_size(call, name, types, 1).data;
-}
-
 // Gives each row's token, for logits [rows, 1, width] that are not capped yet. The first `n_vocab`
 // ids are the model's, and the first `n_ids` may be chosen. With the input `logprobs`, it also
 // gives the token's log-probability before any filter, or zero if that input is false.

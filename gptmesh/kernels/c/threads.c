@@ -16,7 +16,7 @@
 #include <sanitizer/asan_interface.h>
 #endif
 
-enum { MOST_THREADS = 256, HUGE_PAGE = 2 << 20, SPINS_BETWEEN_YIELDS = 64 };
+enum { MOST_THREADS = 256, SPINS_BETWEEN_YIELDS = 64 };
 // The next kernel usually comes within microseconds, far sooner than a sleeping thread wakes.
 static const double SPIN_SECONDS = 3e-4;
 
@@ -49,7 +49,7 @@ struct Team {
 static pthread_key_t team_key;
 static pthread_once_t team_key_once = PTHREAD_ONCE_INIT;
 
-static double now(void) {
+double now(void) {
     struct timespec time;
     clock_gettime(CLOCK_MONOTONIC, &time);
     return (double)time.tv_sec + 1e-9 * (double)time.tv_nsec;

@@ -10,3 +10,6 @@ typedef void (*Task)(const void *job, int64_t index, float *scratch);
 
 // Runs tasks 0 to `count` - 1, and returns when all are done. False if memory ran out.
 bool run_on_threads(int threads, Task task, const void *job, int64_t count, int64_t scratch_floats);
+
+// In seconds, on a clock that never goes back.
+double now(void);

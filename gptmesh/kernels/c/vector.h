@@ -28,6 +28,7 @@
 #define EXPORTED __attribute__((visibility("default")))
 #define UNROLLED _Pragma("GCC unroll 16")
 #define CACHE_LINE 64
+#define HUGE_PAGE (2 << 20)
 
 typedef float Vector __attribute__((vector_size(4 * LANES)));
 typedef int32_t Integers __attribute__((vector_size(4 * LANES)));
