@@ -1,6 +1,7 @@
 """The one importer of TensorFlow: sets what it reads at import, and keeps it quiet."""
 
 import contextlib
+import gc
 import logging
 import os
 import sys
@@ -49,18 +50,30 @@ def _deferred(*modules: str) -> Iterator[None]:
             del sys.modules[name]
 
 
+@contextlib.contextmanager
+def not_collecting() -> Iterator[None]:
+    """For a block that makes no garbage. Each collection would walk all of TensorFlow."""
+    was_collecting = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_collecting:
+            gc.enable()
+
+
 _ALREADY_IMPORTED = "tensorflow" in sys.modules
 
 # TensorFlow tries these for converters and tools that we never use. They cost time and memory.
-_UNUSED = "jax", "keras.src.optimizers", "scipy", "botocore"
+_UNUSED = "jax", "keras.src.optimizers", "scipy", "botocore", "h5py", "dill"
 
-with waiting("Importing TensorFlow"), quietly(), _deferred(*_UNUSED):
+with waiting("Importing TensorFlow"), quietly(), not_collecting(), _deferred(*_UNUSED):
     import tensorflow as tf
 
 if _QUIET and not _ALREADY_IMPORTED:
     tf.get_logger().setLevel(logging.ERROR)
 
-__all__ = ["quietly", "sizes", "tf"]
+__all__ = ["not_collecting", "quietly", "sizes", "tf"]
 
 
 def sizes(x: tf.Tensor) -> list[Any]:

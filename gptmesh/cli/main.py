@@ -1,8 +1,10 @@
 """The `gptmesh` command."""
 
 import argparse
+import atexit
 import contextlib
 import errno
+import gc
 import json
 import logging
 import os
@@ -82,6 +84,7 @@ def main(
 ) -> int:
     """`translate` is one of GPT-Neo's programs."""
     words = sys.argv[1:] if argv is None else argv
+    atexit.register(gc.freeze)  # Otherwise Python walks all of TensorFlow several times as it ends.
     return run_command(lambda: _dispatch(translate(words, Parser())))
 
 

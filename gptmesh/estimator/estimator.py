@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from gptmesh.cluster.engine import on_xla
 from gptmesh.estimator.hooks.state import TrainState
 from gptmesh.estimator.runner import Inputs, Runner
 from gptmesh.estimator.spec import EstimatorSpec, ModeKeys
@@ -49,13 +50,15 @@ class Estimator:
             self.runner.start(hooks)
             with self.runner.graph.as_default():
                 state = TrainState.of_default_graph()
+            outputs = [built.spec.train_op, state.report]
+            plain_step = None if on_xla() else self.runner.in_session(built.inputs, outputs)
             with _saving_on_failure(state):
                 stopped = state.finished
                 while not stopped:
                     waiting_since = time.perf_counter()
                     batch = next(batches, None)
                     state.seconds_waiting += time.perf_counter() - waiting_since
-                    stopped = batch is None or self._step(built, batch, hooks, state)
+                    stopped = batch is None or self._step(built, plain_step, batch, hooks, state)
                 for hook in hooks:
                     hook.end(self.runner.session)
         return self
@@ -122,8 +125,18 @@ class Estimator:
                 )
         return self._built[key]
 
-    def _step(self, built: _Built, batch: Any, hooks: list[Any], state: TrainState) -> bool:
-        """Runs one step between the hooks, and tells whether any of them asked to stop."""
+    def _step(
+        self,
+        built: _Built,
+        plain_step: Callable[..., Any] | None,
+        batch: Any,
+        hooks: list[Any],
+        state: TrainState,
+    ) -> bool:
+        """Runs one step between the hooks, and tells whether any of them asked to stop.
+
+        `plain_step` is quicker, and serves while no hook asks for more than the report.
+        """
         operation, feeds = built.spec.train_op, built.inputs.feed(batch)
         context = _train.SessionRunContext(
             _train.SessionRunArgs(operation, feeds), self.runner.session
@@ -136,12 +149,22 @@ class Estimator:
         fetches = [operation, state.report, *(request.fetches for request in requests)]
         state.can_save = False  # Until `state.step` says which step the weights are from.
         with built.inputs.announcing("the first step"):
-            _, report, *results = self.runner.session.run(fetches, feeds, options, metadata)
+            if plain_step and all(_is_plain(request, state) for request in requests):
+                _, report = plain_step(*batch)
+                results = [report if x.fetches is state.report else [] for x in requests]
+            else:
+                _, report, *results = self.runner.session.run(fetches, feeds, options, metadata)
         state.observe(report)
         state.can_save = True
         for hook, result in zip(hooks, results, strict=True):
             hook.after_run(context, _train.SessionRunValues(result, options, metadata))
         return bool(context.stop_requested)
+
+
+def _is_plain(request: Any, state: TrainState) -> bool:
+    fetches = request.fetches
+    is_served = fetches is state.report or (isinstance(fetches, list) and not fetches)
+    return is_served and not request.feed_dict and request.options is None
 
 
 @contextlib.contextmanager

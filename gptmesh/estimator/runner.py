@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import gc
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
@@ -17,7 +16,7 @@ from gptmesh.mesh.session import default_store, open_session
 from gptmesh.mesh.tracing import leaves, placeholder_like
 from gptmesh.mesh.variables import VariableStore
 from gptmesh.runs.checkpoint import Piece, Snapshot
-from gptmesh.runtime import tf
+from gptmesh.runtime import not_collecting, tf
 from gptmesh.steps.binding import BoundModel
 from gptmesh.tf_private import abandon_session, session_callable
 from gptmesh.waiting import waiting
@@ -74,14 +73,15 @@ class Runner:
                 call: Callable[..., Any] = binder.on_xla(step, *examples, constants=constants)
             else:
                 outputs = model.mesh.in_programs(functools.partial(step, model, *inputs.tensors))
-                call = self._in_session(inputs, outputs)
+                call = self.in_session(inputs, outputs)
 
         def run(*arrays: Any) -> Any:
             return self._checked(inputs, leaves(arrays), hooks, lambda: call(*arrays))
 
         return run
 
-    def _in_session(self, inputs: Inputs, outputs: Any) -> Callable[..., Any]:
+    def in_session(self, inputs: Inputs, outputs: Any) -> Callable[..., Any]:
+        """From arrays to the outputs' values, with less work in Python than `session.run`."""
         fetches, dtypes = tf.nest.flatten(outputs), [x.dtype.as_numpy_dtype for x in inputs.leaves]
         prepared = functools.cache(lambda: session_callable(self.session, inputs.leaves, fetches))
         is_flat = isinstance(outputs, list) and not any(map(tf.nest.is_nested, outputs))
@@ -94,15 +94,8 @@ class Runner:
 
     @contextlib.contextmanager
     def building(self, purpose: str) -> Iterator[None]:
-        # Building a graph makes no garbage, and each collection would walk all of TensorFlow.
-        was_collecting = gc.isenabled()
-        gc.disable()
-        try:
-            with waiting(f"Building the {purpose} graph"), self.graph.as_default():
-                yield
-        finally:
-            if was_collecting:
-                gc.enable()
+        with not_collecting(), waiting(f"Building the {purpose} graph"), self.graph.as_default():
+            yield
 
     def start(self, hooks: Sequence[Any]) -> None:
         with self.graph.as_default():
