@@ -8,6 +8,7 @@ import argparse
 import contextlib
 import itertools
 import json
+import os
 import random
 import statistics
 import subprocess
@@ -18,7 +19,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from benchmarks import machine
+from benchmarks import machine, mkl
 from benchmarks.contender import PRECISIONS, SMOLLM
 
 SIGN_OFF = "Fair winds, sailor!"
@@ -116,7 +117,12 @@ def speed(folder: Path, turns: int, precision: str) -> None:
         own.mkdir()
         words = [sys.executable, "-m", "benchmarks.chat", "speed", "--alone", name, "--folder", own]
         words += ["--precision", precision]
-        subprocess.run(list(map(str, words)), check=True, capture_output=True)
+        subprocess.run(
+            list(map(str, words)),
+            check=True,
+            capture_output=True,
+            env=os.environ | mkl.environment(),
+        )
         results[name].append(json.loads((own / "figures.json").read_text()))
     print(machine.describe(), "\n\n| | Trained tokens a second | Peak GiB |\n|---|---|---|")
     for name, figures in results.items():

@@ -12,6 +12,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from benchmarks import mkl
 from benchmarks.contender import SMOLLM, Shape
 
 OURS = "gptmesh"
@@ -91,7 +92,7 @@ def run(jobs: Sequence[Job], folder: Path, time_limit: float | None = None) -> l
         order: dict[str, Any] = {"jobs": [dataclasses.asdict(x) for x in jobs]}
         order |= {"folder": str(folder), "output": str(output), "time_limit": time_limit}
         # Models are fetched beforehand, so that no start-up waits for the network.
-        environment = os.environ | {"HF_HUB_OFFLINE": "1"}
+        environment = os.environ | {"HF_HUB_OFFLINE": "1"} | mkl.environment()
         # With its CUDA plug-in, JAX would take a GPU, or complain that there is none.
         environment["JAX_PLATFORMS"] = "cpu"
         environment.setdefault("GPTMESH_ENGINE", "tensorflow")

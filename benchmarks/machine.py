@@ -119,6 +119,10 @@ def processor_flags() -> list[str]:
     return (_proc_field("cpuinfo", "flags") or "").split()
 
 
+def is_amd() -> bool:
+    return _proc_field("cpuinfo", "vendor_id") == "AuthenticAMD"
+
+
 def _processor() -> str:
     name = processor_name()
     # A virtual machine often hides the model, and the vector width explains most of the peak.

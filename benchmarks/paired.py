@@ -6,6 +6,7 @@ Several precisions take turns too, each in its own process, and are set against 
 """
 
 import argparse
+import ctypes
 import multiprocessing
 import statistics
 import sys
@@ -18,7 +19,7 @@ from typing import SupportsFloat
 
 import numpy as np
 
-from benchmarks import jobs, machine, ours
+from benchmarks import jobs, machine, mkl, ours
 from benchmarks.contender import FINE_TUNES, LEAST_STEPS, PRECISIONS, SHAPES, Clock, Shape
 
 _TURN_SECONDS = 1.5
@@ -107,6 +108,8 @@ def main() -> None:
     if args.turns < 1 or len(set(args.precision)) < len(args.precision):
         parser.error("give a turn or more, and each precision once")
     print(machine.describe())
+    if answer := mkl.library():
+        ctypes.CDLL(str(answer), ctypes.RTLD_GLOBAL)
     library = args.library or _best_library()
     matrix = np.random.default_rng(0).standard_normal((machine.PRODUCT_SIZE,) * 2, np.float32)
     product = machine.PRODUCTS[library](matrix)
