@@ -12,9 +12,10 @@ enum {
 
 typedef struct {
     const Matmul *matmul;
-    // [passes, units, rows of the pass]: floats, or pairs of integers and their scale.
+    // Floats are [rows, row_floats]. Integers are [passes, units, rows of the pass], each as pairs
+    // and then their scale.
     const float *inputs;
-    int64_t n_units, n_panels, n_tasks, n_passes;
+    int64_t row_floats, n_panels, n_tasks, n_passes;
     bool vnni;
 } Job;
 
@@ -34,7 +35,7 @@ INLINE void fetch_stream(int n_inputs, const char *address) {
 }
 
 // These add one unit of each stream to that stream's tile.
-INLINE void add_floats(Format format, Tile *tiles, int n_streams, int n_inputs,
+INLINE void add_floats(Format format, int64_t row_floats, Tile *tiles, int n_streams, int n_inputs,
                        const char *const *starts, int64_t at, const float *inputs) {
     FOR_TILE (column, 2, stream, n_streams) {
         const Matrix unit = {.data = starts[stream] + at};
@@ -43,7 +44,7 @@ INLINE void add_floats(Format format, Tile *tiles, int n_streams, int n_inputs,
         }
         FOR_TILE (row, n_inputs, vector, VECTORS) {
             tiles[stream].sums[row][vector] +=
-                splat(inputs[row * 2 + column]) *
+                splat(inputs[row * row_floats + column]) *
                 read_line(format, unit, column, vector * LANES, LANES);
         }
     }
@@ -86,11 +87,11 @@ INLINE void add_integers(Format format, bool vnni, Tile *tiles, int n_streams, i
     }
 }
 
-INLINE void add_units(Format format, bool vnni, Tile *tiles, int n_streams, int n_inputs,
+INLINE void add_units(Format format, const Job *job, Tile *tiles, int n_streams, int n_inputs,
                       const char *const *starts, int64_t at, const float *inputs) {
     if (!holds_integers(format)) {
-        add_floats(format, tiles, n_streams, n_inputs, starts, at, inputs);
-    } else if (MAY_HAVE_VNNI && vnni) {
+        add_floats(format, job->row_floats, tiles, n_streams, n_inputs, starts, at, inputs);
+    } else if (MAY_HAVE_VNNI && job->vnni) {
         add_integers(format, true, tiles, n_streams, n_inputs, starts, at, inputs);
     } else {
         add_integers(format, false, tiles, n_streams, n_inputs, starts, at, inputs);
@@ -121,7 +122,7 @@ INLINE void multiply_streams(Format format, const Job *job, int64_t task) {
     }
     const float *inputs = job->inputs;
     for (int64_t at = 0; at < b.stride; at += format, inputs += input_floats(format)) {
-        add_units(format, job->vnni, tiles, STREAMS, 1, starts, at, inputs);
+        add_units(format, job, tiles, STREAMS, 1, starts, at, inputs);
     }
     float sums[STREAMS][PANEL_ROWS];
     FOR_TILE (stream, STREAMS, vector, VECTORS) {
@@ -137,8 +138,8 @@ INLINE void multiply_pass(Format format, const Job *job, int64_t panel, int64_t 
                           int n_inputs, const char **ahead) {
     const Matmul *matmul = job->matmul;
     const Matrix b = matmul->b.matrix;
-    const float *inputs = job->inputs + first_row * job->n_units * input_floats(format);
-    const int64_t input_stride = n_inputs * input_floats(format);
+    const float *inputs = job->inputs + first_row * job->row_floats;
+    const int64_t input_stride = (holds_integers(format) ? n_inputs : 1) * input_floats(format);
     const int n_panels = panels_in_pass(format);
     const int64_t bytes = (int64_t)n_panels * format;
     const int64_t share = divide_up(bytes, job->n_passes);
@@ -155,7 +156,7 @@ INLINE void multiply_pass(Format format, const Job *job, int64_t panel, int64_t 
                 prefetch_far(fetched + line);
             }
         }
-        add_units(format, job->vnni, tiles, n_panels, n_inputs, starts, at, inputs);
+        add_units(format, job, tiles, n_panels, n_inputs, starts, at, inputs);
     }
     *ahead = fetched;
     float sums[STREAMS][MOST_INPUTS][PANEL_ROWS];
@@ -213,35 +214,48 @@ INLINE void round_block(const float *from, int64_t count, int64_t size, float *t
     to[size / 2] = scale[0];
 }
 
-INLINE void lay_out_inputs(Format format, const Matmul *matmul, float *to) {
+INLINE void round_inputs(Format format, const Matmul *matmul, float *to) {
     const int64_t size = unit_columns(format);
     for (int64_t first = 0, n_inputs = MOST_INPUTS; first < matmul->rows; first += n_inputs) {
         while (first + n_inputs > matmul->rows) {
             n_inputs /= 2;
         }
         for (int64_t step = 0; step < matmul->depth; step += size) {
-            const int64_t count = smaller(size, matmul->depth - step);
             for (int64_t row = first; row < first + n_inputs; row++, to += input_floats(format)) {
-                const float *from = (const float *)address_in(PLAIN, matmul->a.matrix, row, step);
-                if (holds_integers(format)) {
-                    round_block(from, count, size, to);
-                } else {
-                    to[0] = from[0];
-                    to[1] = count > 1 ? from[1] : 0;
-                }
+                round_block((const float *)address_in(PLAIN, matmul->a.matrix, row, step),
+                            smaller(size, matmul->depth - step), size, to);
             }
         }
     }
 }
 
+static const float *lay_out_inputs(Call *call, const Matmul *matmul, int64_t row_floats) {
+    const Format format = matmul->b.matrix.format;
+    if (!holds_integers(format) && row_floats == matmul->depth) {
+        return (const float *)matmul->a.matrix.data;
+    }
+    float *inputs = temporary(call, matmul->rows * row_floats);
+    if (format == AS_INT8) {
+        round_inputs(AS_INT8, matmul, inputs);
+    } else if (format == AS_INT4) {
+        round_inputs(AS_INT4, matmul, inputs);
+    } else {
+        for (int64_t row = 0; row < matmul->rows; row++) {
+            memcpy(inputs + row * row_floats, address_in(PLAIN, matmul->a.matrix, row, 0),
+                   matmul->depth * sizeof(float));
+            inputs[row * row_floats + matmul->depth] = 0;
+        }
+    }
+    return inputs;
+}
+
 void multiply_few_rows(Call *call, const Matmul *matmul) {
     const Matrix b = matmul->b.matrix;
     const int64_t rows = matmul->rows;
-    float *inputs = temporary(call, b.stride / b.format * rows * input_floats(b.format));
-    WITH_PACKED_FORMAT(b.format, lay_out_inputs, matmul, inputs);
+    const int64_t row_floats = b.stride / b.format * input_floats(b.format);
     Job job = {matmul,
-               inputs,
-               .n_units = b.stride / b.format,
+               lay_out_inputs(call, matmul, row_floats),
+               row_floats,
                .n_panels = divide_up(matmul->columns, PANEL_ROWS),
                .n_passes = rows / MOST_INPUTS + __builtin_popcountll(rows % MOST_INPUTS),
                .vnni = has_vnni()};
