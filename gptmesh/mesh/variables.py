@@ -27,6 +27,7 @@ from gptmesh.tf_private import variable_from_nodes
 _COLLECTION = "gptmesh_variables"
 # This many loads copy their values in while the next values are read from storage.
 _LOADS_AT_ONCE = 2
+_ALIGNMENT = 64  # Of TensorFlow's tensors, in bytes.
 
 
 _Shape = Sequence[int | None]
@@ -320,6 +321,9 @@ class VariableStore:
                     part.value_to_load: v.to_hold(part, functools.partial(read, v.name))
                     for v, part in batch
                 }
+                _move_to_huge_pages(
+                    feeds, [x.value_to_load for v, x in batch if isinstance(v, PackedVariable)]
+                )
                 if len(running) == _LOADS_AT_ONCE:
                     running.popleft().result()
                 writes = [part.variable.initializer for _, part in batch]
@@ -359,6 +363,20 @@ class VariableStore:
             for variable, part in batch:
                 # Each is let go here, so that no batch is held while the next is fetched.
                 yield variable, part, values.popleft()
+
+
+def _move_to_huge_pages(arrays: dict[Any, np.ndarray], keys: Sequence[Any]) -> None:
+    """Puts these arrays of bytes in one buffer. Decoding reads them faster from there.
+
+    NumPy asks for huge pages for a large buffer, and TensorFlow keeps an aligned array uncopied.
+    """
+    sizes = [arrays[key].size + -arrays[key].size % _ALIGNMENT for key in keys]
+    buffer = np.empty(sum(sizes) + _ALIGNMENT, np.uint8)
+    start = -buffer.ctypes.data % _ALIGNMENT
+    for key, size in zip(keys, sizes, strict=True):
+        moved = buffer[start : start + arrays[key].size].reshape(arrays[key].shape)
+        moved[...] = arrays[key]
+        arrays[key], start = moved, start + size
 
 
 def group_of(name: str) -> str:
