@@ -30,7 +30,7 @@ class Kernels:
     threads: int
     # Whether the processor has bfloat16 matmuls, which only TensorFlow's oneDNN makes use of.
     multiplies_bfloat16: bool = False
-    int16: bool = False  # Whether large matmuls round both sides to 16-bit integers.
+    int16: bool = False  # Whether matmuls round both sides to 16-bit integers.
 
     def run(
         self, kernel: str, inputs: Mapping[str, Any], results: Sequence[Result], **settings: float

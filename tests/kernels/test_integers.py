@@ -5,6 +5,7 @@ import itertools
 import numpy as np
 import pytest
 
+from gptmesh.kernels import library
 from gptmesh.mesh.packed import Packed, Packing
 from gptmesh.model.weights import whole
 from gptmesh.ops.matmul import matmul
@@ -89,7 +90,7 @@ def test_a_value_that_is_not_finite_spoils_its_row_or_column_and_no_other(value)
             assert np.isin(range(13), [2, 12]).tolist() == (~np.isfinite(found)).all(1).tolist()
 
 
-def packed_products(a, b, dtype, backward=False, decoding=False):
+def packed_products(a, b, dtype, backward=False, decoding=False, int16=True):
     """The rounded `b`, and each build's product. With `backward`, `b` is packed transposed."""
     held, weight = Packing(dtype, 1, transposed=True), b.T if backward else b
     data = held.pack(weight)
@@ -99,7 +100,7 @@ def packed_products(a, b, dtype, backward=False, decoding=False):
         return matmul(kernels, tf.constant(a), packed, transpose_b=backward, decoding=decoding)
 
     rounded = held.unpack(data, whole(weight.shape))
-    found = run(lambda: [graph(load(name, int16=True)) for name in BUILDS])
+    found = run(lambda: [graph(load(name, int16=int16)) for name in BUILDS])
     return rounded.T if backward else rounded, found
 
 
@@ -116,11 +117,32 @@ def test_packed_weights_multiply_in_integers_too(dtype, backward):
 @pytest.mark.parametrize("dtype", ["bfloat16", "int8", "int4"])
 def test_a_decoded_row_has_the_same_bits_in_any_batch(dtype):
     random = np.random.default_rng(0)
-    a, b = random.standard_normal((47, 131), "f"), random.standard_normal((131, 37), "f")
+    a, b = random.standard_normal((47, 401), "f"), random.standard_normal((401, 37), "f")
     a[:, 5] = 1e4
     (rounded, together), (_, alone) = (
-        packed_products(x, b, dtype, decoding=True) for x in (a, a[3:4])
+        packed_products(x, b, dtype, decoding=True, int16=False) for x in (a, a[3:4])
     )
     for many, one in zip(together, alone, strict=True):
         assert_near(many, a, rounded)
         np.testing.assert_array_equal(many[3:4], one)
+
+
+def test_vnni_changes_no_bit():
+    builds = [library.open_library(name) for name in BUILDS if name.startswith("avx")]
+    random = np.random.default_rng(0)
+    a, b = random.standard_normal((47, 401), "f"), random.standard_normal((401, 131), "f")
+
+    def results():
+        found = products(a, b)
+        for dtype, rows in itertools.product(["int8", "int4"], [a, a[:1]]):
+            found += packed_products(rows, b, dtype, decoding=True)[1]
+        return [x.tobytes() for x in found]
+
+    usual = results()
+    try:
+        for build in builds:
+            build.gptmesh_allow_vnni(False)
+        assert results() == usual
+    finally:
+        for build in builds:
+            build.gptmesh_allow_vnni(True)

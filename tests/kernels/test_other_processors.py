@@ -45,7 +45,8 @@ SHORT_CHECKS = [
             "clipping_and_adamw[True-8191]",
         ],
         "integers": [
-            "products_are_near_float64_at_any_scale_of_rows_and_columns[True-shape4]",
+            "products_are_near_float64_at_any_scale_of_rows_and_columns[True-shape3]",
+            "products_are_near_float64_at_any_scale_of_rows_and_columns[True-shape5]",
             "no_sum_overflows[1]",
             "a_decoded_row_has_the_same_bits_in_any_batch",
         ],

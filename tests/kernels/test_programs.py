@@ -11,7 +11,8 @@ from gptmesh.kernels.operation import like
 from gptmesh.kernels.program import Call, encode
 from gptmesh.mesh.xla import wait_for
 from gptmesh.runtime import tf
-from tests.helpers import ancestors, small_config, training_graph
+from gptmesh.sampling.options import SamplingOptions
+from tests.helpers import ancestors, language_model, sampled, small_config, training_graph
 from tests.kernels.harness import load
 
 NAME = library.available()[0]
@@ -137,6 +138,15 @@ def test_a_program_lets_go_of_large_inputs_as_it_goes():
 def test_a_step_on_one_device_is_one_native_node(keys):
     *_, train_op = training_graph(small_config(**keys))
     assert nodes_for(train_op)["native"] == 1
+
+
+def test_a_decoded_token_on_one_device_is_one_native_node():
+    model = language_model(small_config(rotary_emb=True, mlp_glu=True))
+    sampled(model, [[1, 2, 3]], SamplingOptions(max_tokens=2))
+    # Decoding is built last, and ends by storing its state.
+    *_, end = (x for x in model.estimator.runner.graph.get_operations() if x.type == "Stage")
+    assert any(x.name.startswith("program") for x in ancestors(end))
+    assert nodes_for(end)["native"] == 1
 
 
 def test_only_a_whole_program_is_read():

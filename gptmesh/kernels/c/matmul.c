@@ -49,11 +49,16 @@ void matmul_kernel(Call *call) {
     matmul.bias = optional_input(call, "bias", FLOAT32, matmul.columns).data;
     matmul.addend = addend.data;
     matmul.c = c.data;
-    // Where the two ways round differently, the choice must not depend on the size of a batch.
+    // The two ways round differently, so a decoded row takes the same one in any batch. In integers
+    // the difference is larger, and every other row does so too.
     const bool is_decoding = integer_setting(call, "decoding", 0, 1);
-    const bool is_few =
-        matmul.in_integers || holds_integers(b.format) ? is_decoding : rows <= FEW_ROWS;
-    if (is_few && b.format != PLAIN && transpose_b && !transpose_a) {
+    const bool in_floats = !matmul.in_integers && !holds_integers(b.format);
+    const bool is_few = is_decoding || (in_floats && rows <= FEW_ROWS);
+    const bool reads_as_packed = is_few && b.format != PLAIN && transpose_b && !transpose_a;
+    if (!reads_as_packed || rows > 1) {
+        stop_looking_ahead();
+    }
+    if (reads_as_packed) {
         multiply_few_rows(call, &matmul);
     } else if (is_deep(call, &matmul)) {
         multiply_deep(call, &matmul);

@@ -1,8 +1,11 @@
-// c = a b + bias + addend. Each element is summed in an order that its depth alone decides,
+// c = a b + bias + addend. Each function sums an element in an order that its depth alone decides,
 // whatever the threads and caches.
 #pragma once
 
 #include "matrix.h"
+
+// Memory is fastest with several streams, so a single row reads this many panels together.
+enum { ROW_STREAMS = LANES == 16 ? 2 : 4 };
 
 // One side of a product, with an entry for each row or column of the result and each step of a sum.
 typedef struct {
@@ -30,3 +33,7 @@ void multiply_deep(Call *call, const Matmul *matmul);
 // For few rows and a packed `b` whose rows are the result's columns, where reading `b` is the
 // limit. If that holds integers, `a` is rounded to 16-bit ones.
 void multiply_few_rows(Call *call, const Matmul *matmul);
+// Notes that a single row is about to read these streams. Helpers that wait then fetch what
+// follows.
+void look_beyond(const char *start, int64_t stream_bytes);
+void stop_looking_ahead(void);

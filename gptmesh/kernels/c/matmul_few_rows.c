@@ -6,7 +6,6 @@
 enum {
     VECTORS = PANEL_ROWS / LANES,
     MOST_INPUTS = LANES == 16 ? 8 : REGISTERS / 2 / VECTORS,
-    STREAMS = LANES == 16 ? 2 : 4,
     BYTES_AHEAD = LANES == 16 ? 4096 : 512,
 };
 
@@ -55,7 +54,7 @@ INLINE void add_integers(Format format, bool vnni, Tile *tiles, int n_streams, i
     const int bits = element_bits(format);
     const int64_t stride = input_floats(format);
     const float *pairs = inputs;
-    Tile exact[STREAMS];
+    Tile exact[ROW_STREAMS];
     UNROLLED for (int stream = 0; stream < n_streams; stream++) {
         clear_tile(&exact[stream], n_inputs, VECTORS);
         fetch_stream(n_inputs, starts[stream] + at);
@@ -109,23 +108,22 @@ static void write_sums(const Matmul *matmul, const float *sums, int64_t row, int
     });
 }
 
-// For one row. Memory is fastest with several streams, so this takes panels that lie far apart.
-// The next task goes on where each of them ends.
+// For one row. Its panels lie far apart, and the next task goes on where each of them ends.
 INLINE void multiply_streams(Format format, const Job *job, int64_t task) {
     const Matrix b = job->matmul->b.matrix;
-    const char *starts[STREAMS];
-    Tile tiles[STREAMS];
-    UNROLLED for (int64_t stream = 0; stream < STREAMS; stream++) {
+    const char *starts[ROW_STREAMS];
+    Tile tiles[ROW_STREAMS];
+    UNROLLED for (int64_t stream = 0; stream < ROW_STREAMS; stream++) {
         const int64_t panel = task + stream * job->n_tasks;
         starts[stream] = b.data + (panel < job->n_panels ? panel : task) * b.stride;
         clear_tile(&tiles[stream], 1, VECTORS);
     }
     const float *inputs = job->inputs;
     for (int64_t at = 0; at < b.stride; at += format, inputs += input_floats(format)) {
-        add_units(format, job, tiles, STREAMS, 1, starts, at, inputs);
+        add_units(format, job, tiles, ROW_STREAMS, 1, starts, at, inputs);
     }
-    float sums[STREAMS][PANEL_ROWS];
-    FOR_TILE (stream, STREAMS, vector, VECTORS) {
+    float sums[ROW_STREAMS][PANEL_ROWS];
+    FOR_TILE (stream, ROW_STREAMS, vector, VECTORS) {
         store(sums[stream] + vector * LANES, tiles[stream].sums[0][vector]);
     }
     for (int64_t panel = task, stream = 0; panel < job->n_panels; panel += job->n_tasks, stream++) {
@@ -143,8 +141,8 @@ INLINE void multiply_pass(Format format, const Job *job, int64_t panel, int64_t 
     const int n_panels = panels_in_pass(format);
     const int64_t bytes = (int64_t)n_panels * format;
     const int64_t share = divide_up(bytes, job->n_passes);
-    const char *starts[STREAMS];
-    Tile tiles[STREAMS];
+    const char *starts[ROW_STREAMS];
+    Tile tiles[ROW_STREAMS];
     UNROLLED for (int64_t index = 0; index < n_panels; index++) {
         starts[index] = b.data + smaller(panel + index, job->n_panels - 1) * b.stride;
         clear_tile(&tiles[index], n_inputs, VECTORS);
@@ -159,7 +157,7 @@ INLINE void multiply_pass(Format format, const Job *job, int64_t panel, int64_t 
         add_units(format, job, tiles, n_panels, n_inputs, starts, at, inputs);
     }
     *ahead = fetched;
-    float sums[STREAMS][MOST_INPUTS][PANEL_ROWS];
+    float sums[ROW_STREAMS][MOST_INPUTS][PANEL_ROWS];
     UNROLLED for (int index = 0; index < n_panels; index++) {
         FOR_TILE (row, n_inputs, vector, VECTORS) {
             store(sums[index][row] + vector * LANES, tiles[index].sums[row][vector]);
@@ -265,6 +263,7 @@ void multiply_few_rows(Call *call, const Matmul *matmul) {
         return;
     }
     job.n_tasks =
-        smaller(job.n_panels, round_up(divide_up(job.n_panels, STREAMS), thread_count(call)));
+        smaller(job.n_panels, round_up(divide_up(job.n_panels, ROW_STREAMS), thread_count(call)));
+    look_beyond(b.data, job.n_tasks * b.stride);
     run_tasks(call, multiply_one_row, &job, job.n_tasks, 0);
 }

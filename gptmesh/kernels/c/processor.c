@@ -29,9 +29,13 @@ EXPORTED int gptmesh_widest_lanes(void) {
     return has_all(saved, SAVES_512_BITS) && has_all(ebx, avx512) ? 16 : 8;
 }
 
+static atomic_int found = -1; // Asking for VNNI takes microseconds in a virtual machine.
+
+// So that one processor can check the loops both with and without it.
+EXPORTED void gptmesh_allow_vnni(bool is_allowed) { found = is_allowed ? -1 : 0; }
+
 bool has_vnni(void) {
     enum { AVX512_VNNI = 1 << 11, AVX_VNNI = 1 << 4 };
-    static atomic_int found = -1; // Asking takes microseconds in a virtual machine.
     if (found < 0) {
         uint32_t eax = 0;
         uint32_t ebx = 0;

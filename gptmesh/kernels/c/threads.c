@@ -17,8 +17,8 @@
 #endif
 
 enum { MOST_THREADS = 256, SPINS_BETWEEN_YIELDS = 64 };
-// The next kernel usually comes within microseconds, far sooner than a sleeping thread wakes.
-static const double SPIN_SECONDS = 3e-4;
+// A sleeping thread is slow to wake, so helpers spin through the pause between two tokens or steps.
+static const double SPIN_SECONDS = 1e-3;
 
 typedef enum { IDLE, OFFERED, WORKING, DISMISSED } State;
 typedef struct Team Team;
@@ -39,9 +39,11 @@ typedef struct {
 struct Team {
     Task task;
     const void *job;
-    int n_working;
+    _Atomic int n_working;
     int n_members;
     fenv_t arithmetic; // The leader's, since flushing denormals to zero changes results.
+    _Atomic Errand errand;
+    const void *_Atomic errand_state;
     pthread_mutex_t lock;
     Member members[MOST_THREADS]; // The first is the leader.
 };
@@ -82,7 +84,18 @@ static void work(Member *self) {
     }
 }
 
+static void run_errand(Member *self) {
+    Team *team = self->team;
+    const Errand errand = team->errand;
+    const int member = (int)(self - team->members);
+    const int size = (int)larger(team->n_working, member + 1);
+    for (int64_t turn = 0;
+         errand && self->state == IDLE && errand(team->errand_state, member, size, turn); turn++) {
+    }
+}
+
 static void wait_for_offer(Member *self) {
+    run_errand(self);
     for (double start = now(); now() - start < SPIN_SECONDS;) {
         if (leaves_state(self, IDLE)) {
             return;
@@ -151,6 +164,14 @@ static Team *own_team(void) {
         pthread_setspecific(team_key, team);
     }
     return team;
+}
+
+void set_errand(Errand errand, const void *state) {
+    Team *team = own_team();
+    if (team && team->errand != errand) {
+        team->errand_state = state;
+        team->errand = errand;
+    }
 }
 
 // If the system refuses a thread, the others do its share.

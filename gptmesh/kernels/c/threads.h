@@ -11,5 +11,12 @@ typedef void (*Task)(const void *job, int64_t index, float *scratch);
 // Runs tasks 0 to `count` - 1, and returns when all are done. False if memory ran out.
 bool run_on_threads(int threads, Task task, const void *job, int64_t count, int64_t scratch_floats);
 
+// A moment's work for a helper that waits. `turn` counts from 0 after each of its runs of tasks.
+// False if nothing is left.
+typedef bool (*Errand)(const void *state, int member, int n_members, int64_t turn);
+
+// For the helpers of this thread. `state` must last as long as the thread.
+void set_errand(Errand errand, const void *state);
+
 // In seconds, on a clock that never goes back.
 double now(void);
