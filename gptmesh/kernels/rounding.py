@@ -89,7 +89,8 @@ def _int8_scales(blocks: np.ndarray) -> np.ndarray:
     scales = np.abs(blocks).max(0) / np.float32(127)
     scales = np.where(scales < _TINY, np.float32(0), scales)
     # A scale keeps 16 bits, so multiplying it by an int8 is exact.
-    return ((scales.view(np.uint32) + 0x80) & 0xFFFFFF00).view(np.float32)
+    rounded = ((scales.view(np.uint32) + 0x80) & 0xFFFFFF00).view(np.float32)
+    return np.where(np.isfinite(scales), rounded, scales)  # A NaN's bits may carry into its sign.
 
 
 def _int4_scales(blocks: np.ndarray, scale_type: np.dtype[Any]) -> np.ndarray:

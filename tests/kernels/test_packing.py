@@ -60,7 +60,7 @@ def test_int4_is_closer_than_q4_0_and_near_the_best_of_all_scales():
 
 
 @pytest.mark.parametrize("dtype", ["int8", "int4"])
-@pytest.mark.parametrize("odd", [np.nan, np.inf, -np.inf])
+@pytest.mark.parametrize("odd", [np.nan, np.uint32(0x7FFFFFFF).view("f"), np.inf, -np.inf])
 def test_a_block_that_is_not_finite_shows_that_in_its_scale(dtype, odd):
     x = matrix(0, 2, 128)
     x[1, 70] = odd
