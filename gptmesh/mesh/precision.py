@@ -46,7 +46,8 @@ def fastest() -> str:
 
 def for_training(config: Config, job: Job, recorded: str | None) -> Config:
     """Settles `auto`. A resumed run keeps its `recorded` precision, if `auto` may choose that."""
-    if config.precision != "auto":
+    cannot_run = config.precision == "int16" and not runs_natively(config)
+    if config.precision != "auto" and not (config.auto_precision and cannot_run):
         require_int16_can_run(config)
         return config
     if recorded not in _CHOICES or (recorded == "int16" and not runs_natively(config)):

@@ -167,18 +167,20 @@ def _asked_config(given: ConfigValues, source: StoredModel | None, resumes: bool
 def _with_precision(
     config: Config, given: ConfigValues, job: Job, resumed: Checkpoint | None
 ) -> Config:
-    """A run folder's int16 gives way to `auto` where it cannot run. The user's own is refused."""
-    is_stored = config.precision == "int16" and "precision" not in given.chosen
-    if is_stored and not runs_natively(config):
+    """A resumed run keeps its precision, and whether `auto` chose that."""
+    is_auto, folder, recorded = config.precision == "auto", config.model_path, None
+    if is_auto and resumed:
+        # The folder's config is newer than the checkpoint's, if a run was killed before it saved.
+        before = load_config(folder) if is_run_folder(folder) else resumed.config
+        if before.auto_precision:
+            recorded = before.precision
+        elif "precision" not in given.overridden:  # A config file may have come to say "auto".
+            config = config.replace(precision=before.precision)
+    # A stored int16 gives way to `auto` where it cannot run. The user's own is refused.
+    is_stored = is_auto or "precision" not in given.chosen
+    if config.precision == "int16" and is_stored and not runs_natively(config):
         config = config.replace(precision="auto")
-    # A config file may have come to say "auto" since the run began, so only an override counts.
-    asks_for_auto = config.precision == "auto" and "precision" in given.overridden
-    keeps = not asks_for_auto or _was_auto(config.model_path)
-    return for_training(config, job, resumed.config.precision if resumed and keeps else None)
-
-
-def _was_auto(folder: str) -> bool:
-    return is_run_folder(folder) and load_config(folder).auto_precision
+    return for_training(config, job, recorded)
 
 
 def _require_sources_to_last(folder: str, *sources: str | None) -> None:

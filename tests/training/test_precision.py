@@ -28,7 +28,6 @@ from tests.helpers import (
 
 pytestmark = pytest.mark.usefixtures("native_kernels")
 
-# Large enough that its matmuls are in integers.
 MODEL = {"n_layer": 1, "n_embd": 64, "n_ctx": 64, "attention_types": None}
 RUN = {"n_embd": 64, "n_ctx": 64, "precision": "auto", "train_steps": 4, "steps_per_checkpoint": 2}
 
@@ -129,6 +128,29 @@ def test_only_an_override_makes_auto_replace_a_named_precision(
     gptmesh.train(*write_run_inputs(tmp_path, **keys, precision="float32"), hooks=[StopAt(1)])
     gptmesh.train(*write_run_inputs(tmp_path, **keys, precision="auto"), **asked)
     assert recorded(tmp_path / "run") == expected
+    assert gptmesh.load_config(tmp_path / "run").auto_precision == bool(asked)
+
+
+def test_a_new_choice_outlasts_a_run_that_ends_before_it_saves(tmp_path, monkeypatch):
+    class Killed(gptmesh.Hook):
+        def after_step(self, state):
+            state.can_save = False
+            raise SystemExit
+
+    pretend(monkeypatch, 2.0)
+    run, keys = tmp_path / "run", {"train_steps": 3, "eval_steps": 0}
+    gptmesh.train(*write_run_inputs(tmp_path, **keys, precision="float32"), hooks=[StopAt(1)])
+    with pytest.raises(SystemExit):
+        gptmesh.train(run, precision="auto", hooks=[Killed()])
+    gptmesh.train(run)
+    assert recorded(run) == "int16"
+
+
+def test_a_chosen_int16_is_chosen_again_where_it_cannot_run(runs, monkeypatch):
+    pretend(monkeypatch, 2.0)
+    monkeypatch.setenv(library.VARIABLE, library.TENSORFLOW)
+    config = precision.for_training(gptmesh.load_config(runs[0]), ONE_PROCESS, None)
+    assert config.precision == "float32"
 
 
 @pytest.mark.parametrize("record", ["auto", "float16"])
