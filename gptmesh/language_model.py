@@ -253,8 +253,9 @@ class LanguageModel:
 
     def close(self) -> None:
         """Frees the weights."""
+        if engine := vars(self).pop("_engine", None):  # It may hold a conversation's state.
+            engine.forget(free_memory=self.estimator.runner.may_tidy)
         self.estimator.close()
-        vars(self).pop("_engine", None)  # It may hold a conversation's state.
 
     def _score_batch(self, tokens: np.ndarray, labels: np.ndarray) -> dict[str, np.ndarray]:
         self.require_causal("score text other than its validation sets")

@@ -65,7 +65,15 @@ def not_collecting() -> Iterator[None]:
 _ALREADY_IMPORTED = "tensorflow" in sys.modules
 
 # TensorFlow tries these for converters and tools that we never use. They cost time and memory.
-_UNUSED = "jax", "keras.src.optimizers", "scipy", "botocore", "h5py", "dill"
+_UNUSED = (
+    "jax",
+    "keras.src.optimizers",
+    "tf_keras.src.optimizers",
+    "scipy",
+    "botocore",
+    "h5py",
+    "dill",
+)
 
 with waiting("Importing TensorFlow"), quietly(), not_collecting(), _deferred(*_UNUSED):
     import tensorflow as tf

@@ -37,6 +37,8 @@ class Estimator:
         self.runner = Runner(params)
         self.params, self._model_fn = self.runner.params, model_fn
         self._built: dict[Any, _Built] = {}
+        # Quicker ways to take a step, while no hook asks for more than the report.
+        self._plain_steps: dict[Inputs, Callable[..., Any]] = {}
 
     def train(
         self, input_fn: InputFn, hooks: Sequence[Any] = (), steps: int | None = None
@@ -50,15 +52,16 @@ class Estimator:
             self.runner.start(hooks)
             with self.runner.graph.as_default():
                 state = TrainState.of_default_graph()
-            outputs = [built.spec.train_op, state.report]
-            plain_step = None if on_xla() else self.runner.in_session(built.inputs, outputs)
+            if built.inputs not in self._plain_steps and not on_xla():
+                outputs = [built.spec.train_op, state.report]
+                self._plain_steps[built.inputs] = self.runner.in_session(built.inputs, outputs)
             with _saving_on_failure(state):
                 stopped = state.finished
                 while not stopped:
                     waiting_since = time.perf_counter()
                     batch = next(batches, None)
                     state.seconds_waiting += time.perf_counter() - waiting_since
-                    stopped = batch is None or self._step(built, plain_step, batch, hooks, state)
+                    stopped = batch is None or self._step(built, batch, hooks, state)
                 for hook in hooks:
                     hook.end(self.runner.session)
         return self
@@ -125,18 +128,8 @@ class Estimator:
                 )
         return self._built[key]
 
-    def _step(
-        self,
-        built: _Built,
-        plain_step: Callable[..., Any] | None,
-        batch: Any,
-        hooks: list[Any],
-        state: TrainState,
-    ) -> bool:
-        """Runs one step between the hooks, and tells whether any of them asked to stop.
-
-        `plain_step` is quicker, and serves while no hook asks for more than the report.
-        """
+    def _step(self, built: _Built, batch: Any, hooks: list[Any], state: TrainState) -> bool:
+        """Runs one step between the hooks, and tells whether any of them asked to stop."""
         operation, feeds = built.spec.train_op, built.inputs.feed(batch)
         context = _train.SessionRunContext(
             _train.SessionRunArgs(operation, feeds), self.runner.session
@@ -149,6 +142,7 @@ class Estimator:
         fetches = [operation, state.report, *(request.fetches for request in requests)]
         state.can_save = False  # Until `state.step` says which step the weights are from.
         with built.inputs.announcing("the first step"):
+            plain_step = self._plain_steps.get(built.inputs)
             if plain_step and all(_is_plain(request, state) for request in requests):
                 _, report = plain_step(*batch)
                 results = [report if x.fetches is state.report else [] for x in requests]

@@ -133,10 +133,17 @@ class Runner:
     def fetch_variables(self) -> Iterator[Piece]:
         return self.store.fetch(self.session, self.store.variables)
 
+    @property
+    def may_tidy(self) -> bool:
+        """Whether to free memory by running the session. After a failure that may never end."""
+        return not (self._is_closed or self.job.server or sys.exc_info()[1])
+
     def close(self) -> None:
         if isinstance(sys.exc_info()[1], MemoryError):
             # TensorFlow then counts the failed call as running, and would wait for it without end.
             abandon_session(self.session)
+        elif self.may_tidy:
+            self.store.empty_packed(self.session)
         self._is_closed = True
         self.session.close()
         for store in VariableStore.all_of(self.graph):

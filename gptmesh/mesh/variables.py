@@ -351,6 +351,14 @@ class VariableStore:
             for variable, part, held in self._fetch(session, names, lambda part: part.copies > 1)
         ]
 
+    def empty_packed(self, session: tf.compat.v1.Session) -> None:
+        """Their buffers are NumPy's, which TensorFlow gives back only during a later run."""
+        packed = [self.variables[name] for name in self.loaded]
+        parts = [x for v in packed if isinstance(v, PackedVariable) for x in v.slices]
+        feeds = {x.value_to_load: np.empty([0] * x.variable.shape.rank, np.uint8) for x in parts}
+        if parts:
+            session.run([x.variable.initializer for x in parts], feeds)
+
     def free(self) -> None:
         """Gives back the memory that closing the session does not."""
 

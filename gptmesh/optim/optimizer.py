@@ -181,6 +181,7 @@ def squared_norms(mesh: PlacementMesh, tensors: Mapping[_Split, Sequence[tf.Tens
                     sums.append(2 * tf.nn.l2_loss(part))
             shares.append(1 / held.copies)
             owners.append(index)
+    # A plain stack can join a program of kernels, where a product with a list would cut it.
     squares = tf.stack(sums) if min(shares) == 1 else tf.stack(sums) * shares
     if len(sums) > len(tensors):
         squares = tf.math.unsorted_segment_sum(squares, owners, len(tensors))

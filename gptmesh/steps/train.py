@@ -124,6 +124,7 @@ def loss_and_gradients(
         left = {name: None if stacks.is_summed(name) else axis for name, axis in axes.items()}
         gradients = sum_gradients(mesh, pending, left)
     totals = finish_sums(mesh, {name: lowering.tensors[x] for name, x in sums.items()})
+    # A product can join a program of kernels, and a quotient cannot.
     means = {name: x[0] * (1 / count) for name, x in totals.items()}
     return means, {name: gradients[name] for name in names}
 
