@@ -253,8 +253,9 @@ class LanguageModel:
 
     def close(self) -> None:
         """Frees the weights."""
-        if engine := vars(self).pop("_engine", None):  # It may hold a conversation's state.
-            engine.forget(free_memory=self.estimator.runner.may_tidy)
+        engine = vars(self).pop("_engine", None)  # It may hold a conversation's state.
+        if engine and self.estimator.runner.may_tidy:
+            engine.free()
         self.estimator.close()
 
     def _score_batch(self, tokens: np.ndarray, labels: np.ndarray) -> dict[str, np.ndarray]:

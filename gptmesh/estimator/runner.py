@@ -143,7 +143,8 @@ class Runner:
             # TensorFlow then counts the failed call as running, and would wait for it without end.
             abandon_session(self.session)
         elif self.may_tidy:
-            self.store.empty_packed(self.session)
+            for store in VariableStore.all_of(self.graph):
+                store.empty_packed(self.session)
         self._is_closed = True
         self.session.close()
         for store in VariableStore.all_of(self.graph):

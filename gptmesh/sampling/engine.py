@@ -133,14 +133,19 @@ class Engine:
         finally:
             try:
                 if not (finished and keep_state):
-                    self.forget(free_memory=finished)
+                    self._forget(free_memory=finished)
             finally:
                 self._in_use.release()
+
+    def free(self) -> None:
+        """Drops the state that a finished run kept. A run under way keeps its own."""
+        if not self._in_use.locked():
+            self._forget(free_memory=True)
 
     def _busy(self) -> list[_Slot]:
         return [slot for shard in self._shards for slot in shard if slot.sample]
 
-    def forget(self, free_memory: bool) -> None:
+    def _forget(self, free_memory: bool) -> None:
         """After a failure the device is left alone, since other ranks may be elsewhere by now."""
         held, self._shards = self._n_rows, [[] for _ in self._shards]
         self._n_rows = self._capacity = 0

@@ -128,7 +128,9 @@ def test_a_decoded_row_has_the_same_bits_in_any_batch(dtype):
 
 
 def test_vnni_changes_no_bit():
-    builds = [library.open_library(name) for name in BUILDS if name.startswith("avx")]
+    builds = [
+        library.open_library(name) for name in BUILDS if name.startswith("avx")
+    ]  # Others have none.
     random = np.random.default_rng(0)
     a, b = random.standard_normal((47, 401), "f"), random.standard_normal((401, 131), "f")
 

@@ -10,7 +10,7 @@ import pytest
 from gptmesh.errors import InputError
 from gptmesh.sampling.engine import Engine, Rounding, Sample
 from gptmesh.sampling.options import SampledIds, SamplingOptions
-from tests.helpers import small_config
+from tests.helpers import language_model, small_config
 
 IDS = SampledIds(count=37, entmax=False, start=1, eos=(0,), bos=1)
 
@@ -151,3 +151,10 @@ def test_a_call_from_inside_another_is_refused_and_the_next_one_works():
         list(engine.run([nested], SamplingOptions()))
     [sample] = engine.run([Sample([2], 0)], SamplingOptions(1))
     assert sample.tokens == [next_token([2], 0, 0)]
+
+
+def test_closing_a_model_ends_a_call_that_is_under_way():
+    model = language_model(small_config(eos_id=None))
+    closing = Sample([2], 0, lambda _: model.close())
+    with pytest.raises(InputError, match="is closed"):
+        list(model.sample([closing], SamplingOptions(max_tokens=4)))

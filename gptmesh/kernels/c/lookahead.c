@@ -16,8 +16,6 @@ typedef struct {
     _Atomic uint64_t count;
 } History;
 
-static _Thread_local History history;
-
 // Each of a matrix's streams is shared out among the members in order.
 static bool fetch_some(const void *untyped, int member, int n_members, int64_t turn) {
     const History *own = untyped;
@@ -43,20 +41,28 @@ static bool fetch_some(const void *untyped, int member, int n_members, int64_t t
 }
 
 void look_beyond(const char *start, int64_t stream_bytes) {
-    const uint64_t count = history.count;
+    History *history = give_errand(fetch_some, sizeof(History));
+    if (!history) {
+        return;
+    }
+    const uint64_t count = history->count;
     const uint64_t oldest = count < REMEMBERED ? 0 : count - REMEMBERED + 1;
-    uint64_t found = history.last_time + 1;
-    if (found >= count || history.reads[found % REMEMBERED].start != start) {
+    uint64_t found = history->last_time + 1;
+    if (found >= count || history->reads[found % REMEMBERED].start != start) {
         found = count;
         for (uint64_t read = oldest; read < count; read++) {
-            found = history.reads[read % REMEMBERED].start == start ? read : found;
+            found = history->reads[read % REMEMBERED].start == start ? read : found;
         }
     }
-    history.reads[count % REMEMBERED].start = start;
-    history.reads[count % REMEMBERED].stream_bytes = stream_bytes;
-    history.last_time = found;
-    history.count = count + 1;
-    set_errand(fetch_some, &history);
+    history->reads[count % REMEMBERED].start = start;
+    history->reads[count % REMEMBERED].stream_bytes = stream_bytes;
+    history->last_time = found;
+    history->count = count + 1;
 }
 
-void stop_looking_ahead(void) { history.last_time = history.count; }
+void stop_looking_ahead(void) {
+    History *history = give_errand(fetch_some, sizeof(History));
+    if (history) {
+        history->last_time = history->count;
+    }
+}

@@ -43,7 +43,7 @@ struct Team {
     int n_members;
     fenv_t arithmetic; // The leader's, since flushing denormals to zero changes results.
     _Atomic Errand errand;
-    const void *_Atomic errand_state;
+    void *errand_state;
     pthread_mutex_t lock;
     Member members[MOST_THREADS]; // The first is the leader.
 };
@@ -145,6 +145,7 @@ static void disband(void *ended) {
         free(member->scratch);
     }
     pthread_mutex_destroy(&team->lock);
+    free(team->errand_state);
     free(team);
 }
 
@@ -166,12 +167,13 @@ static Team *own_team(void) {
     return team;
 }
 
-void set_errand(Errand errand, const void *state) {
+void *give_errand(Errand errand, int64_t state_bytes) {
     Team *team = own_team();
-    if (team && team->errand != errand) {
-        team->errand_state = state;
-        team->errand = errand;
+    if (team && !team->errand) {
+        team->errand_state = calloc(1, state_bytes);
+        team->errand = team->errand_state ? errand : NULL;
     }
+    return team ? team->errand_state : NULL;
 }
 
 // If the system refuses a thread, the others do its share.

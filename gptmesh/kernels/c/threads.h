@@ -15,8 +15,9 @@ bool run_on_threads(int threads, Task task, const void *job, int64_t count, int6
 // False if nothing is left.
 typedef bool (*Errand)(const void *state, int member, int n_members, int64_t turn);
 
-// For the helpers of this thread. `state` must last as long as the thread.
-void set_errand(Errand errand, const void *state);
+// The helpers of a thread have one errand for good. Gives its state, which starts as zeros, or null
+// if memory ran out.
+void *give_errand(Errand errand, int64_t state_bytes);
 
 // In seconds, on a clock that never goes back.
 double now(void);
