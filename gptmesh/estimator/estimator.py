@@ -145,7 +145,7 @@ class Estimator:
             plain_step = self._plain_steps.get(built.inputs)
             if plain_step and all(_is_plain(request, state) for request in requests):
                 _, report = plain_step(*batch)
-                results = [report if x.fetches is state.report else [] for x in requests]
+                results: list[Any] = [report if x.fetches is state.report else [] for x in requests]
             else:
                 _, report, *results = self.runner.session.run(fetches, feeds, options, metadata)
         state.observe(report)
