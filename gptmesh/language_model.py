@@ -252,7 +252,7 @@ class LanguageModel:
             )
 
     def close(self) -> None:
-        """Frees the weights."""
+        """Frees the weights, unless a call is still generating."""
         engine = vars(self).pop("_engine", None)  # It may hold a conversation's state.
         if engine and self.estimator.runner.may_tidy:
             engine.free()

@@ -139,8 +139,11 @@ class Engine:
 
     def free(self) -> None:
         """Drops the state that a finished run kept. A run under way keeps its own."""
-        if not self._in_use.locked():
-            self._forget(free_memory=True)
+        if self._in_use.acquire(blocking=False):
+            try:
+                self._forget(free_memory=True)
+            finally:
+                self._in_use.release()
 
     def _busy(self) -> list[_Slot]:
         return [slot for shard in self._shards for slot in shard if slot.sample]
