@@ -47,8 +47,13 @@ def fastest() -> str:
 def for_training(config: Config, job: Job, recorded: str | None) -> Config:
     """Settles `auto`. A resumed run keeps its `recorded` precision, if `auto` may choose that."""
     cannot_run = config.precision == "int16" and not runs_natively(config)
-    if config.precision != "auto" and not (config.auto_precision and cannot_run):
-        require_int16_can_run(config)
+    if cannot_run and not config.auto_precision:
+        used = "the xla engine" if on_xla() else "TensorFlow's kernels"
+        raise InputError(
+            f'{config.source}: "precision" int16 needs the native kernels, and this would train '
+            f"on {used}. Add {setting('precision', 'auto')}."
+        )
+    if config.precision != "auto" and not cannot_run:
         return config
     if recorded not in _CHOICES or (recorded == "int16" and not runs_natively(config)):
         first, *others = job.gather("the precision", fastest())
@@ -69,12 +74,3 @@ def without_int16(config: Config) -> Config:
         return config
     logger.warning('"precision" int16 needs the native kernels, so this model runs in float32.')
     return config.replace(precision="float32")
-
-
-def require_int16_can_run(config: Config) -> None:
-    if config.precision == "int16" and not config.auto_precision and not runs_natively(config):
-        used = "the xla engine" if on_xla() else "TensorFlow's kernels"
-        raise InputError(
-            f'{config.source}: "precision" int16 needs the native kernels, and this would train '
-            f"on {used}. Add {setting('precision', 'auto')}."
-        )
