@@ -115,12 +115,13 @@ def test_packed_weights_multiply_in_integers_too(dtype, backward):
 
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "int8", "int4"])
-def test_a_decoded_row_has_the_same_bits_in_any_batch(dtype):
+@pytest.mark.parametrize("int16", [True, False])
+def test_a_decoded_row_has_the_same_bits_in_any_batch(dtype, int16):
     random = np.random.default_rng(0)
     a, b = random.standard_normal((47, 401), "f"), random.standard_normal((401, 37), "f")
     a[:, 5] = 1e4
     (rounded, together), (_, alone) = (
-        packed_products(x, b, dtype, decoding=True, int16=False) for x in (a, a[3:4])
+        packed_products(x, b, dtype, decoding=True, int16=int16) for x in (a, a[3:4])
     )
     for many, one in zip(together, alone, strict=True):
         assert_near(many, a, rounded)
