@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import math
 import pathlib
 from collections.abc import Mapping
 from typing import Any
@@ -79,9 +80,9 @@ class Config(RunKeys, MeshKeys, DataKeys, OptimizerKeys, ModelKeys):
             "memory_length": self.n_ctx,
             "embed_sequence": self.n_ctx,
             "embd": self.n_embd,
-            "heads": self.kv_heads,
-            "features_per_head": self.head_width,
-            "intermediate_expanded": self.mlp_width,
+            "heads": self.head_groups,
+            "features_per_head": math.gcd(self.head_width, self.global_head_width),
+            "intermediate_expanded": math.gcd(self.mlp_width, self.kv_shared_mlp_width),
         }
         return sizes | ({"experts": self.moe_params.moe_num_experts} if self.moe_layers else {})
 

@@ -93,15 +93,25 @@ Switch = Annotated[bool, off_means(False)]
 Path = Annotated[str, AfterValidator(_path)]
 Name = Annotated[str, Field(min_length=1), AfterValidator(_path)]
 
-_MATRICES = ("q", "k", "v", "o", "c_fc", "c_gate", "c_proj")
+_MATRICES = (
+    *("q", "k", "v", "o", "c_fc", "c_gate", "c_proj", "gate"),
+    *("in_q", "in_k", "in_v", "in_z", "in_b", "in_a", "in_pre", "in_post", "in_x"),
+    *("ple_in", "ple_gate", "ple_out"),
+)
 _MATRICES_BY_NAME = {
     **{name: [name] for name in _MATRICES},
     **{f"{name}_proj": [name] for name in "qkvo"},
     **{name: ["q", "k", "v"] for name in ("qkv_proj", "c_attn", "query_key_value")},
     **{name: ["o"] for name in ("out_proj", "dense")},
-    **{name: ["c_fc"] for name in ("up_proj", "dense_h_to_4h")},
-    **{name: ["c_proj"] for name in ("down_proj", "dense_4h_to_h")},
-    "gate_proj": ["c_gate"],
+    **{name: ["c_fc"] for name in ("up_proj", "dense_h_to_4h", "w3")},
+    **{name: ["c_proj"] for name in ("down_proj", "dense_4h_to_h", "w2")},
+    **{name: ["c_gate"] for name in ("gate_proj", "w1")},
+    **{f"in_proj_{name}": [f"in_{x}" for x in name] for name in ("qkv", "z", "b", "a")},
+    "in_proj": ["in_pre", "in_post", "in_x"],
+    "g_proj": ["gate"],
+    "per_layer_model_projection": ["ple_in"],
+    "per_layer_input_gate": ["ple_gate"],
+    "per_layer_projection": ["ple_out"],
     "gate_up_proj": ["c_gate", "c_fc"],
 }
 
@@ -279,13 +289,19 @@ _ORIGINAL = "original_max_position_embeddings"
 _SCALING_SETTINGS = {
     "linear": (),
     "llama3": (_ORIGINAL, "low_freq_factor", "high_freq_factor"),
-    "yarn": (_ORIGINAL, "beta_fast", "beta_slow", "attention_factor", "truncate"),
+    "yarn": (
+        *(_ORIGINAL, "beta_fast", "beta_slow", "attention_factor", "truncate"),
+        *("mscale", "mscale_all_dim", "llama_4_scaling_beta"),
+    ),
+    "longrope": (_ORIGINAL, "short_factor", "long_factor", "attention_factor"),
+    "proportional": ("partial_rotary_factor",),
 }
+_REQUIRED_SETTINGS = ("factor", _ORIGINAL, "short_factor", "long_factor")
 
 
 @dataclasses.dataclass(frozen=True)
 class RotaryScaling:
-    rope_type: Literal["linear", "llama3", "yarn"]
+    rope_type: Literal["linear", "llama3", "yarn", "longrope", "proportional"]
     factor: Positive
     original_max_position_embeddings: Size | None = None
     low_freq_factor: Positive = 1.0
@@ -294,14 +310,26 @@ class RotaryScaling:
     beta_slow: Positive = 1.0
     attention_factor: Positive | None = None
     truncate: bool = True
+    mscale: NonNegative | None = None
+    mscale_all_dim: NonNegative | None = None
+    llama_4_scaling_beta: NonNegative | None = None
+    short_factor: tuple[Positive, ...] = ()
+    long_factor: tuple[Positive, ...] = ()
+    partial_rotary_factor: Share = 1.0
 
     def __post_init__(self) -> None:
         if self.low_freq_factor >= self.high_freq_factor:
             raise ValueError('"low_freq_factor" should be below "high_freq_factor"')
+        if self.rope_type == "longrope":
+            if not 0 < len(self.short_factor) == len(self.long_factor):
+                raise ValueError('"short_factor" and "long_factor" should be lists of one length')
+            if self.original_max_position_embeddings == 1:
+                raise ValueError(f'"{_ORIGINAL}" should be above 1')
 
     def to_json(self) -> dict[str, Any]:
         names = ("rope_type", "factor", *_SCALING_SETTINGS[self.rope_type])
-        return {name: getattr(self, name) for name in names if getattr(self, name) is not None}
+        values = {name: getattr(self, name) for name in names if getattr(self, name) is not None}
+        return {name: list(x) if isinstance(x, tuple) else x for name, x in values.items()}
 
 
 def _scaling_settings(value: Any) -> dict[str, Any]:
@@ -314,9 +342,11 @@ def _scaling_settings(value: Any) -> dict[str, Any]:
     if kind not in list(_SCALING_SETTINGS):
         raise ValueError(f'its "rope_type" should be one of {", ".join(_SCALING_SETTINGS)}')
     own = ("rope_type", "factor", *_SCALING_SETTINGS[kind])
+    if kind == "proportional":
+        settings.setdefault("factor", 1.0)
     if unknown := [name for name in settings if name not in own]:
         raise ValueError(f"{show(unknown[0])} is none of {', '.join(own)}")
-    if missing := [name for name in ("factor", _ORIGINAL) if name in own and name not in settings]:
+    if missing := [name for name in _REQUIRED_SETTINGS if name in own and name not in settings]:
         raise ValueError(f'it should have "{missing[0]}"')
     return settings
 

@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import itertools
 import math
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, NamedTuple
 
 from pydantic import AfterValidator, Field
 
@@ -47,7 +47,10 @@ _RESOLVED = {
     "n_inner": "mlp_width",
     "n_kv_head": "kv_heads",
     "head_dim": "head_width",
+    "head_dim_global": "global_head_width",
+    "n_inner_kv_shared": "kv_shared_mlp_width",
 }
+_DELTANET_KEYS = ("deltanet_heads", "deltanet_key_heads", "deltanet_head_dim", "deltanet_key_dim")
 
 _NORMS = ("rms_norm", "scalenorm", "rezero", "norm_type")
 _EXCLUSIVE = (
@@ -56,6 +59,11 @@ _EXCLUSIVE = (
     ("entmax_loss", "z_loss"),
     ("mlp_type", "mlp_glu"),
     ("parallel_block", "macaron"),
+    *itertools.product(
+        ("kv_shared_layers", "per_layer_embd", "block_scales"), ("reversible", "share_parameters")
+    ),
+    ("kv_shared_layers", "num_mem_kv"),
+    ("attention_soft_cap", "num_mem_kv"),
 )
 _IdSet = Annotated[Counts, AfterValidator(lambda ids: tuple(sorted(set(ids))))]
 
@@ -66,12 +74,25 @@ _SOFTMAX = Need(
     'a global or local layer in "attention_types"',
     lambda c: {"global", "local"} & set(c.layer_attention),
 )
+_DELTANET = Need('a deltanet layer in "attention_types"', lambda c: "deltanet" in c.layer_attention)
+_CONV = Need('a conv layer in "attention_types"', lambda c: "conv" in c.layer_attention)
+_CONVOLVES = Need(
+    'a conv or deltanet layer in "attention_types"',
+    lambda c: {"conv", "deltanet"} & set(c.layer_attention),
+)
 _RANDOM_START = Need('random initial weights, so no "init_from"', lambda c: not c.init_from)
 TEXT_DOCUMENTS = Need("documents of text, since examples never see one another")
 
 _dropout_key = functools.partial(key, used_by="keras_layer export plan")
 _initial_key = functools.partial(key, needs=_RANDOM_START, used_by="eval keras_layer")
 _adapter_key = functools.partial(key, inherited_on="resume")
+
+
+class DeltaNetSizes(NamedTuple):
+    heads: int
+    key_heads: int
+    width: int
+    key_width: int
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -90,7 +111,8 @@ class ModelKeys(KeyGroup):
     attention_types: AttentionTypes | None = model_key(
         None,
         'Patterns with repeat counts: `[[["global", "local"], 6]]` is 12 alternating layers. '
-        "The kinds are `global`, `local`, `linear`, `none` and any plug-in's. All global if null.",
+        "The kinds are `global`, `local`, `deltanet`, `conv`, `linear`, `none` and any plug-in's. "
+        "All global if null.",
         "Attention and positions",
     )
     local_attention_radius: Size = model_key(
@@ -107,6 +129,25 @@ class ModelKeys(KeyGroup):
         "Multiply attention scores by this, in place of 1/√(head width).",
         needs=other_key("scale_attention", refuses=True),
     )
+    attention_soft_cap: Annotated[Positive | None, off_means(None)] = model_key(
+        None,
+        "Bound attention scores smoothly, as Gemma 2 does: cap × tanh(scores / cap).",
+        tunable=True,
+        needs=_SOFTMAX,
+    )
+    attention_gate: Annotated[Literal["heads", "features"] | None, off_means(None)] = model_key(
+        None,
+        "A sigmoid gate on attention's output: one for each of its `heads` (LFM3), or for each of "
+        "their `features` (Qwen3.5).",
+    )
+    head_dim_global: Size | None = model_key(
+        None, "Features of each head in global layers; as in the others if null."
+    )
+    kv_shared_layers: Count = model_key(
+        0,
+        "This many last layers have no keys and values of their own, and use those of the last "
+        "earlier layer of their kind, as in Gemma 4.",
+    )
     qkv_bias: bool = model_key(True, "Give queries, keys and values a bias, as GPT-2 does.")
     attn_out_bias: bool = model_key(True, "Give attention's output projection a bias.")
     qk_norm: Switch = model_key(False, "RMS-normalize each head's queries and keys, with a gain.")
@@ -115,6 +156,7 @@ class ModelKeys(KeyGroup):
         "With `qk_norm`, normalize all heads together, as OLMo 2 does.",
         needs=other_key("qk_norm", refuses=True),
     )
+    v_norm: Switch = model_key(False, "RMS-normalize each head's values, with no gain.")
     num_mem_kv: Annotated[Count, off_means(0)] = model_key(
         0,
         "Learned keys and values that every position of a global or local layer sees.",
@@ -131,8 +173,8 @@ class ModelKeys(KeyGroup):
     )
     rotary_scaling: Annotated[Scaling | None, off_means(None)] = model_key(
         None,
-        "Stretch RoPE for a longer context: an object whose `rope_type` is `llama3`, `yarn` or "
-        "`linear`, with [its settings](models.md#rope-scaling).",
+        "Stretch RoPE for a longer context: an object whose `rope_type` is `llama3`, `yarn`, "
+        "`longrope`, `proportional` or `linear`, with [its settings](models.md#rope-scaling).",
         tunable=True,
         needs=_ROPE,
     )
@@ -152,11 +194,36 @@ class ModelKeys(KeyGroup):
         None, "`[a, b]` with a × b = `n_ctx`: positions are the mean of a row and a column table."
     )
 
+    conv_kernel: Annotated[Size, Field(le=64)] = model_key(
+        4,
+        "Tokens that the convolution of a `conv` or `deltanet` layer sees, its own included.",
+        "Layers with state",
+        needs=_CONVOLVES,
+    )
+    conv_bias: Switch = model_key(False, "Give `conv` layers biases.", needs=_CONV)
+    deltanet_heads: Size | None = model_key(
+        None, "Heads of values in a `deltanet` layer; `n_head` if null.", needs=_DELTANET
+    )
+    deltanet_key_heads: Size | None = model_key(
+        None, "Its heads of queries and keys; `deltanet_heads` if null.", needs=_DELTANET
+    )
+    deltanet_head_dim: Size | None = model_key(
+        None, "Features of each of its values; as in attention's heads if null.", needs=_DELTANET
+    )
+    deltanet_key_dim: Size | None = model_key(
+        None, "Features of its queries and keys; `deltanet_head_dim` if null.", needs=_DELTANET
+    )
+
     activation_function: Annotated[str, Choice("activation", _ACTIVATIONS)] = model_key(
         "gelu", "The MLP's activation; `gelu` is the tanh form.", "Layers"
     )
     mlp_glu: Switch = model_key(False, "Gate the MLP. With `silu`, this is SwiGLU.")
     mlp_bias: bool = model_key(True, "Give the MLP biases.")
+    n_inner_kv_shared: Size | None = model_key(
+        None,
+        "Width of the MLP in the `kv_shared_layers`; as in the others if null.",
+        needs=other_key("kv_shared_layers", refuses=True),
+    )
     mlp_type: Annotated[str, Choice("MLP", ())] | None = model_key(None, "A plug-in's MLP.")
     rms_norm: Switch = model_key(False, "RMSNorm in place of layer norm.")
     scalenorm: Switch = model_key(False, "A norm with one learned scale, in place of layer norm.")
@@ -170,6 +237,18 @@ class ModelKeys(KeyGroup):
     )
     no_bias: Switch = model_key(False, "No biases anywhere, whatever the other keys say.")
     scale_embedding: Switch = model_key(False, "Multiply token embeddings by √`n_embd`.")
+    embedding_multiplier: Positive = model_key(1.0, "Multiply token embeddings by this too.")
+    residual_multiplier: Positive = model_key(
+        1.0, "Multiply what attention and the MLP add to the stream by this."
+    )
+    per_layer_embd: Count = model_key(
+        0,
+        "Above 0: each token has an embedding of this width for each block, which gates a third "
+        "branch there, as in Gemma 4.",
+    )
+    block_scales: Switch = model_key(
+        False, "After each block, multiply the stream by a stored number that is never trained."
+    )
     parallel_block: Switch = model_key(
         False, "Attention and the MLP read the same input, as in Pythia."
     )
@@ -196,6 +275,7 @@ class ModelKeys(KeyGroup):
     logit_soft_cap: Annotated[Positive | None, off_means(None)] = model_key(
         None, "Bound the logits smoothly: cap × tanh(logits / cap).", tunable=True
     )
+    logit_divisor: Positive = model_key(1.0, "Divide the logits by this, before any cap.")
     objective: Annotated[str, Choice("objective", modules_in("objectives"))] = key(
         "lm",
         "What training minimizes: `lm`, the language-model loss; `dpo`, on preferences; `distill`, "
@@ -247,8 +327,9 @@ class ModelKeys(KeyGroup):
     )
     lora_targets: LoraTargets = _adapter_key(
         None,
-        "Which matrices get adapters, of `q`, `k`, `v`, `o`, `c_fc`, `c_gate` and `c_proj`, or by "
-        "transformers' names such as `q_proj`; all if null.",
+        "Which matrices get adapters: `q`, `k`, `v`, `o`, `c_fc`, `c_gate`, `c_proj` and "
+        "[those of other layers](models.md#matrices-that-take-adapters), or by transformers' names "
+        "such as `q_proj`; all if null.",
     )
     lora_dropout: Fraction = key(0.0, "Dropout on each adapter's input.")
     lora_token_ids: _IdSet = _adapter_key(
@@ -273,12 +354,43 @@ class ModelKeys(KeyGroup):
         return self.head_dim or self.n_embd // self.n_head
 
     @property
+    def global_head_width(self) -> int:
+        return self.head_dim_global or self.head_width
+
+    def head_width_in(self, kind: str) -> int:
+        return self.global_head_width if kind == "global" else self.head_width
+
+    @property
     def rotary_width(self) -> int:
         return int(self.head_width * self.rotary_fraction)
 
     @property
     def score_scale(self) -> float:
-        return self.attention_scale or (self.head_width**-0.5 if self.scale_attention else 1.0)
+        return self.score_scale_in("local")
+
+    def score_scale_in(self, kind: str) -> float:
+        usual = self.head_width_in(kind) ** -0.5 if self.scale_attention else 1.0
+        return self.attention_scale or usual
+
+    @property
+    def deltanet_sizes(self) -> DeltaNetSizes:
+        heads, width = self.deltanet_heads or self.n_head, self.deltanet_head_dim or self.head_width
+        key_heads, key_width = self.deltanet_key_heads or heads, self.deltanet_key_dim or width
+        return DeltaNetSizes(heads, key_heads, width, key_width)
+
+    @property
+    def kv_sources(self) -> dict[int, int]:
+        """For each of the `kv_shared_layers`, the layer whose keys and values it uses."""
+        kinds, first = self.layer_attention, self.n_layer - self.kv_shared_layers
+        last_of = {kind: index for index, kind in enumerate(kinds[:first])}
+        return {index: last_of[kinds[index]] for index in range(first, self.n_layer)}
+
+    @property
+    def head_groups(self) -> int:
+        """What an axis must divide to split the heads. A conv layer's channels count as heads."""
+        kinds = set(self.layer_attention)
+        counts = {"deltanet": self.deltanet_sizes.key_heads, "conv": self.n_embd}
+        return math.gcd(*(counts.get(kind, self.kv_heads) for kind in kinds))
 
     @property
     def kv_heads(self) -> int:
@@ -288,17 +400,25 @@ class ModelKeys(KeyGroup):
     def mlp_width(self) -> int:
         return self.n_inner or 4 * self.n_embd
 
+    @property
+    def kv_shared_mlp_width(self) -> int:
+        return self.n_inner_kv_shared or self.mlp_width
+
     def meaning(self, key: str) -> Any:
         """A key's value in a canonical form, for comparing models."""
         if key == "activation_function":
             return _SPELLINGS.get(self.activation_function, self.activation_function)
         if key == "moe_params":  # Its loss is a setting of training, like the learning rate.
             return dataclasses.replace(self.moe_params, moe_loss_coef=0.0)
+        if key in _DELTANET_KEYS:
+            has_layers = "deltanet" in self.layer_attention
+            return self.deltanet_sizes[_DELTANET_KEYS.index(key)] if has_layers else None
         return getattr(self, _RESOLVED.get(key, key))
 
     def _check_model(self) -> None:
         self._check_heads()
         self._check_layers()
+        self._check_shared_layers()
         for first, second in _EXCLUSIVE:
             if getattr(self, first) and getattr(self, second):
                 self._refuse(f'"{first}" and "{second}" exclude each other. Turn one off.')
@@ -326,13 +446,40 @@ class ModelKeys(KeyGroup):
                 f'"n_kv_head" ({self.kv_heads}) does not divide "n_head" ({self.n_head}). '
                 "Use a number that does."
             )
-        if self.rotary_emb and (self.rotary_width % 2 or not self.rotary_width):
+        if (sizes := self.deltanet_sizes).heads % sizes.key_heads:
             self._refuse(
-                f'"rotary_emb" turns features in pairs, but a head has {self.rotary_width} to '
-                'turn. Make "head_dim" (or "n_embd" / "n_head") times "rotary_fraction" even.'
+                f'"deltanet_key_heads" ({sizes.key_heads}) does not divide "deltanet_heads" '
+                f"({sizes.heads}). Use a number that does."
             )
+        widths = {
+            '"head_dim" (or "n_embd" / "n_head")': self.head_width,
+            '"head_dim_global"': self.global_head_width,
+        }
+        for name, width in widths.items() if self.rotary_emb else ():
+            if (turned := int(width * self.rotary_fraction)) % 2 or not turned:
+                self._refuse(
+                    f'"rotary_emb" turns features in pairs, but a head has {turned} to turn. '
+                    f'Make {name} times "rotary_fraction" even.'
+                )
+            if (scaling := self.rotary_scaling) and len(scaling.short_factor) not in (
+                0,
+                turned // 2,
+            ):
+                self._refuse(
+                    f'"rotary_scaling" has {len(scaling.short_factor)} factors in each list, but a '
+                    f"head turns {turned // 2} pairs of features. Give one for each pair."
+                )
         if self.rotary_scaling and self.rotary_base == 1:
             self._refuse('"rotary_scaling" cannot stretch a "rotary_base" of 1. Raise that.')
+
+    def _check_shared_layers(self) -> None:
+        first = max(self.n_layer - self.kv_shared_layers, 0)
+        earlier = {"global", "local"}.intersection(self.layer_attention[:first])
+        if lacking := sorted(set(self.layer_attention[first:]) - earlier):
+            self._refuse(
+                f'"kv_shared_layers" ({self.kv_shared_layers}) takes in a {lacking[0]} layer, but '
+                "no earlier one has keys and values for it. Lower it."
+            )
 
     def _check_layers(self) -> None:
         if self.attention_types is not None:
