@@ -8,6 +8,7 @@ from typing import Any, NamedTuple, NoReturn
 from gptmesh.config import Config
 from gptmesh.config.messages import show
 from gptmesh.errors import InputError
+from gptmesh.families.llama_cpp import Gguf
 
 Values = dict[str, Any]
 
@@ -59,18 +60,6 @@ class Conversion(NamedTuple):
 
     read: Callable[[HfConfig, Values], Values]  # It is also given our keys so far.
     write: Callable[[Config], Values]
-
-
-class Gguf(NamedTuple):
-    """How llama.cpp computes a family. A model that it would compute differently is refused."""
-
-    architecture: str  # A member of `gguf.MODEL_ARCH`.
-    activation: str = "silu"
-    has_biases: bool = True
-    has_local_layers: bool = False
-    scalings: tuple[str, ...] = ("linear", "yarn")  # Of RoPE.
-    interleaves_rope: bool = False  # It rotates neighbouring features; we pair a head's halves.
-    score_scale: Callable[[Config], float] = lambda config: config.head_width**-0.5
 
 
 class TokenizerClass(NamedTuple):

@@ -2,7 +2,8 @@
 
 from gptmesh.config import Config
 from gptmesh.families import conversions, llama
-from gptmesh.families.family import Conversion, Gguf, HfConfig, TokenizerClass, Values
+from gptmesh.families.family import Conversion, HfConfig, TokenizerClass, Values
+from gptmesh.families.llama_cpp import Gguf
 
 _SCALINGS = ("linear",)
 

@@ -1,7 +1,8 @@
 """Llama 1 to 3 and SmolLM2: RoPE, RMSNorm, SwiGLU and GQA. Most families derive from it."""
 
 from gptmesh.families import conversions
-from gptmesh.families.family import COMMON_KEYS, Family, Gguf
+from gptmesh.families.family import COMMON_KEYS, Family
+from gptmesh.families.llama_cpp import Gguf
 
 # The conversions that its relatives keep.
 USUAL = (

@@ -1,7 +1,8 @@
 """Qwen2 and Qwen2.5: Llama with a bias on q, k and v."""
 
 from gptmesh.families import conversions, llama
-from gptmesh.families.family import Gguf, HfConfig, TokenizerClass, Values
+from gptmesh.families.family import HfConfig, TokenizerClass, Values
+from gptmesh.families.llama_cpp import Gguf
 
 
 def _is_local(theirs: HfConfig, _: Values, layer: int) -> bool:

@@ -1,7 +1,8 @@
 """Qwen3: Llama with a norm on each head's queries and keys."""
 
 from gptmesh.families import conversions, llama, qwen2
-from gptmesh.families.family import Gguf, TokenizerClass
+from gptmesh.families.family import TokenizerClass
+from gptmesh.families.llama_cpp import Gguf
 
 FAMILY = llama.FAMILY.derive(
     "qwen3",

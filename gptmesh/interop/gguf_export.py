@@ -17,7 +17,7 @@ from gptmesh.config.messages import show
 from gptmesh.config.value_types import RotaryScaling
 from gptmesh.errors import InputError
 from gptmesh.families import families
-from gptmesh.families.family import Gguf
+from gptmesh.families.llama_cpp import Gguf
 from gptmesh.interop.gguf_tokenizer import add_tokenizer
 from gptmesh.interop.hf_export import check_hf_export, exported_context, tensor_maker
 from gptmesh.interop.hf_tensors import hf_tensors
