@@ -32,6 +32,10 @@ class Attended(NamedTuple):
     log_total: mtf.Tensor  # [batch, heads, sequence]: the log-sum-exp of each query's scores.
 
 
+def soft_capped(x: tf.Tensor, cap: float | None) -> tf.Tensor:
+    return cap * tf.tanh(x / cap) if cap else x
+
+
 class _Plan(NamedTuple):
     """The constants of one attention layer."""
 
@@ -42,6 +46,7 @@ class _Plan(NamedTuple):
     scale: float
     rate: float
     block_size: int
+    soft_cap: float | None
     aligned: bool = True  # The first query is the first key's.
     suits_cudnn: bool = False
 
@@ -95,7 +100,15 @@ class _Plan(NamedTuple):
         scores = tf.matmul(
             self.serialized(q[:, :, queries], after), k[:, :, keys], transpose_b=True
         )
-        return tf.where(visible, to_float32(scores) * self.scale, MASKED_LOGIT)
+        scores = soft_capped(to_float32(scores) * self.scale, self.soft_cap)
+        return tf.where(visible, scores, MASKED_LOGIT)
+
+    def slopes(self, scores: tf.Tensor) -> tf.Tensor:
+        """The derivatives of `scores` by the products of queries and keys."""
+        if not self.soft_cap:
+            return self.scale
+        # The square of a masked score would overflow.
+        return self.scale * (1 - tf.square(tf.maximum(scores / self.soft_cap, -1.0)))
 
     def dropout_factors(
         self, mask_inputs: Sequence[tf.Tensor], queries: slice, keys: slice
@@ -246,7 +259,7 @@ def _attention_gradient(
             plan.serialized(dy[:, :, queries], after),
         )
         d_weights = to_float32(tf.matmul(dy_block, v[:, :, keys], transpose_b=True)) * kept
-        d_scores = weights * (d_weights - expected[:, :, queries, None]) * plan.scale
+        d_scores = weights * (d_weights - expected[:, :, queries, None]) * plan.slopes(scores)
         d_scores = tf.cast(d_scores, q.dtype)
         dq.append(tf.matmul(d_scores, k[:, :, keys]))
         dk.add(keys, d_scores, q[:, :, queries])
@@ -310,12 +323,14 @@ def attention(
     scale: float,
     dropout: Dropout,
     key_indices: mtf.Tensor | None = None,
+    soft_cap: float | None = None,
 ) -> Attended:
     """Takes three of [batch, sequence, heads, features]; `k` and `v` may have fewer heads.
 
     `indices` numbers the sequence. A query sees the keys less than `window` away that have its own
     number in `documents` [batch, sequence]. In inference without `documents`, the keys may be more
-    than the queries, and `key_indices` then numbers them.
+    than the queries, and `key_indices` then numbers them. With `soft_cap`, the scaled scores become
+    cap * tanh(scores / cap).
     """
     batch, sequence, heads, _ = q.shape
 
@@ -325,10 +340,11 @@ def attention(
     k, v = of_keys(k), of_keys(v)
     mask_inputs = [y for x in (indices, documents) if x is not None for y in (x, of_keys(x))]
     block_size = q.mesh.tiling.attention_queries(k.shape[1].size)
-    plan = _Plan(k.shape[1], window, causal, documents is not None, scale, dropout.rate, block_size)
+    by_document = documents is not None
+    plan = _Plan(k.shape[1], window, causal, by_document, scale, dropout.rate, block_size, soft_cap)
     if key_indices is not None:
         mask_inputs[1], plan = of_keys(key_indices), plan._replace(aligned=False)
-    elif q.mesh.tiling.cudnn and documents is None and not dropout.rate:
+    elif q.mesh.tiling.cudnn and not (by_document or dropout.rate or soft_cap):
         plan = plan._replace(suits_cudnn=suits_cudnn(q.dtype.name, q.shape[3].size, causal, window))
     inputs = [q, k, v, *mask_inputs, *dropout.inputs([batch, heads])]
 
@@ -336,7 +352,7 @@ def attention(
         dy, *d_total = (grad for grad in grads if grad is not None)
         results = [Output.like(q, [plan.memory]), *(Output.like(x, [sequence]) for x in (k, v))]
         saved = [dy, *op.outputs, *inputs, *d_total]
-        native = Native(_native_attention_gradient)
+        native = None if soft_cap else Native(_native_attention_gradient)
         backward = Fused(
             _attention_gradient,
             saved,
@@ -352,7 +368,7 @@ def attention(
         inputs,
         attended_outputs(q),
         gradient=gradient,
-        native=Native(_native_attention),
+        native=None if soft_cap else Native(_native_attention),
         one_program_unless_split=[plan.memory],
         plan=plan,
     )

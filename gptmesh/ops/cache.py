@@ -5,13 +5,14 @@ position 0 on, and whatever lies past its newest token is ignored.
 """
 
 from collections.abc import Sequence
+from typing import Any
 
 from gptmesh.kernels.operation import Kernels, like
 from gptmesh.mesh.fused import Fused, Native, Output
 from gptmesh.mesh.linked import scatter, write_slice
 from gptmesh.mesh.shim import mtf, tf
 from gptmesh.mesh.xla import compiled, in_xla_engine, to_float32
-from gptmesh.ops.attention import MASKED_LOGIT, Attended, attended_outputs
+from gptmesh.ops.attention import MASKED_LOGIT, Attended, attended_outputs, soft_capped
 from gptmesh.ops.heads import heads_first
 from gptmesh.runtime import sizes
 
@@ -71,10 +72,11 @@ def _attend_to_cache(
     *,
     window: int,
     scale: float,
+    soft_cap: float | None,
 ) -> tuple[tf.Tensor, tf.Tensor]:
     # GQA: the queries that share a head of keys become the rows of one matmul.
     grouped = tf.reshape(q, [-1, keys.shape[1], q.shape[2] // keys.shape[1], q.shape[3]])
-    scores = to_float32(tf.matmul(grouped, keys, transpose_b=True)) * scale
+    scores = soft_capped(to_float32(tf.matmul(grouped, keys, transpose_b=True)) * scale, soft_cap)
     distance = (positions - tf.range(sizes(keys)[2]))[:, None, None]
     scores = tf.where((distance >= 0) & (distance < window), scores, MASKED_LOGIT)
     mixed = tf.matmul(tf.cast(tf.nn.softmax(scores), values.dtype), values)
@@ -82,15 +84,15 @@ def _attend_to_cache(
     return tf.reshape(mixed, [-1, 1, q.shape[2], q.shape[3]]), log_total
 
 
-def _cached_attention(*slices: tf.Tensor, window: int, scale: float) -> list[tf.Tensor]:
+def _cached_attention(*slices: tf.Tensor, **settings: Any) -> list[tf.Tensor]:
     q, k, v, keys, values, positions = slices
     k, v = compiled(_to_store)(k, v)
     cache = write_token(keys, k, positions), write_token(values, v, positions)
-    return [*_attend_to_cache(q, *cache, positions, window=window, scale=scale), *cache]
+    return [*_attend_to_cache(q, *cache, positions, **settings), *cache]
 
 
 def _native_cached_attention(
-    kernels: Kernels, *slices: tf.Tensor, window: int, scale: float
+    kernels: Kernels, *slices: tf.Tensor, window: int, scale: float, soft_cap: float | None
 ) -> list[tf.Tensor]:
     inputs = dict(zip(("q", "k", "v", "keys", "values", "positions"), slices, strict=True))
     q, cache = inputs["q"], like(inputs["keys"])
@@ -104,14 +106,16 @@ def cached_attention(
     positions: mtf.Tensor,
     window: int | None,
     scale: float,
+    soft_cap: float | None = None,
 ) -> tuple[Attended, list[mtf.Tensor]]:
     """`attention` for q, k and v of one token at `positions` [batch, 1], and the new cache."""
     op = Fused(
         _cached_attention,
         [*heads, *cache, positions],
         [*attended_outputs(heads[0]), *map(Output.like, cache)],
-        native=Native(_native_cached_attention),
+        native=None if soft_cap else Native(_native_cached_attention),
         window=min(window or tf.int32.max, tf.int32.max),
         scale=scale,
+        soft_cap=soft_cap,
     )
     return Attended(*op.outputs[:2]), list(op.outputs[2:])

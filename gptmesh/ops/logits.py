@@ -10,7 +10,7 @@ from typing import NamedTuple
 from gptmesh.mesh.fused import Max, Sum
 from gptmesh.mesh.shim import mtf, tf
 from gptmesh.mesh.xla import compiled, to_float32
-from gptmesh.ops.attention import MASKED_LOGIT
+from gptmesh.ops.attention import MASKED_LOGIT, soft_capped
 
 ENTMAX_ALPHA = 1.3
 _POWER = 1 / (ENTMAX_ALPHA - 1)
@@ -27,8 +27,7 @@ class Head(NamedTuple):
     soft_cap: float | None = None
 
     def capped(self, raw_logits: tf.Tensor) -> tf.Tensor:
-        x, cap = to_float32(raw_logits), self.soft_cap
-        return cap * tf.tanh(x / cap) if cap else x
+        return soft_capped(to_float32(raw_logits), self.soft_cap)
 
     def slope(self, raw_logits: tf.Tensor) -> tf.Tensor:
         """The derivative of `capped`."""

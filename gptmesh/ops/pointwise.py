@@ -66,11 +66,19 @@ def activate(x: mtf.Tensor, bias: Bias, activation: Activation) -> mtf.Tensor:
 
 @compiled
 def _gate(x: tf.Tensor, gates: tf.Tensor, *biases: tf.Tensor, activation: Activation) -> tf.Tensor:
-    return tf.cast(plus_bias(x, biases[:1]) * activation(plus_bias(gates, biases[1:])), x.dtype)
+    factors = activation(plus_bias(gates, biases[1:]))
+    if gates.shape.rank < x.shape.rank:
+        factors = factors[..., None]
+    return tf.cast(plus_bias(x, biases[:1]) * factors, x.dtype)
 
 
 def gate(x: mtf.Tensor, gates: mtf.Tensor, biases: Bias, activation: Activation) -> mtf.Tensor:
-    """(x + biases[0]) * activation(gates + biases[1])."""
+    """(x + biases[0]) * activation(gates + biases[1]).
+
+    Without biases, `gates` may lack the last dimension of `x`, to give each head one gate.
+    """
+    if gates.shape.ndims < x.shape.ndims:
+        return derived(_gate, [x, gates], [], Output.like(x), cheap=True, activation=activation)
     return _activated(
         _gate, [x, gates, *biases], ["linear", "x", "linear_bias", "bias"], activation
     )
@@ -81,9 +89,27 @@ def _amplify(x: tf.Tensor, gain: tf.Tensor) -> tf.Tensor:
     return x * gain
 
 
-def amplify(x: mtf.Tensor, gain: mtf.Tensor) -> mtf.Tensor:
-    """Float32 `x` times a learned number."""
-    return derived(_amplify, [x, gain], [], Output.like(x))
+def _native_amplify(kernels: Kernels, x: tf.Tensor, gain: tf.Tensor) -> tf.Tensor:
+    return kernels.run("multiply", {"x": x, "factors": gain}, [like(x)])[0]
+
+
+@compiled
+def _gain_gradient(dy: tf.Tensor, x: tf.Tensor, gain: tf.Tensor) -> tf.Tensor:
+    return tf.reshape(tf.reduce_sum(dy * x), gain.shape)
+
+
+def amplify(x: mtf.Tensor, gain: mtf.Tensor, trainable: bool = True) -> mtf.Tensor:
+    """Float32 `x` times a stored number. Only a trainable one keeps `x` for the backward pass."""
+
+    def gradient(_: Fused, grads: list[mtf.Tensor]) -> list[mtf.Tensor]:
+        dx = amplify(grads[0], gain)
+        if not trainable:
+            return [dx]
+        result = Output.like(gain, x.shape.dims)
+        return [dx, *Fused(_gain_gradient, [*grads, x, gain], [result]).outputs]
+
+    native = Native(_native_amplify)
+    return Fused(_amplify, [x, gain], [Output.like(x)], gradient=gradient, native=native).outputs[0]
 
 
 @compiled

@@ -1,0 +1,87 @@
+"""A soft cap on attention's scores or on the logits gives what float64 gives."""
+
+import numpy as np
+import pytest
+import torch
+
+from gptmesh import ops
+from gptmesh.mesh.random import Dropout, Noise
+from tests.kernels.harness import Inputs, check
+from tests.kernels.test_arithmetic import kept
+
+
+def attend(q, k, v, visible, cap, mask=1):
+    k, v = (x.repeat_interleave(q.shape[2] // x.shape[2], 2) for x in (k, v))
+    scores = torch.einsum("bqhf,bkhf->bhqk", q, k) / q.shape[3] ** 0.5
+    scores = (cap * torch.tanh(scores / cap) if cap else scores).masked_fill(~visible, -torch.inf)
+    return [torch.einsum("bhqk,bkhf->bqhf", scores.softmax(-1) * mask, v), scores.logsumexp(-1)]
+
+
+def check_attention(cap, dtype="float32", window=None, rate=0, by_document=False, **sizes):
+    sizes = {"batch": 2, "sequence": 131, "heads": 4, "shared": 2, "f": 19} | sizes
+    batch, length, heads = sizes["batch"], sizes["sequence"], sizes["heads"]
+    inputs = Inputs(0, **sizes).add("q", "batch sequence heads f", dtype=dtype, std=2)
+    for name in "kv":
+        inputs.add(name, "batch sequence heads=shared f", dtype=dtype)
+    begins = inputs.random.random((batch, length)) < by_document * 4 / length
+    inputs.add("documents", "batch sequence", begins.cumsum(1, np.int32))
+    inputs.add("places", "sequence", np.arange(length, dtype=np.int32)).add("key", "", np.int32(7))
+
+    def ours(q, k, v, documents, places, key):
+        settings = {"window": window, "causal": True, "scale": sizes["f"] ** -0.5, "soft_cap": cap}
+        settings["dropout"] = Dropout(Noise(key, {}), ["w"], rate)
+        settings["documents"] = documents if by_document else None
+        return ops.attention(q, k, v, places, **settings)
+
+    def reference(q, k, v, documents, places, key):
+        distance = places[:, None] - places
+        visible = (distance >= 0) & (distance < (window or length))
+        visible = visible & (documents[:, None, :, None] == documents[:, None, None])
+        mask = kept("w", 7, (batch, heads, length, length), rate) if rate else 1
+        return attend(q, k, v, visible, cap, mask)
+
+    check(ours, reference, inputs, ["q", "k", "v"], dtype, least_scale=1)
+
+
+def check_cached_attention(cap, dtype="float32", window=None, **sizes):
+    sizes = {"batch": 3, "one": 1, "cached": 67, "heads": 6, "shared": 2, "f": 19} | sizes
+    inputs = Inputs(0, **sizes).add("q", "batch one heads f", dtype=dtype, std=2)
+    for new, cache in (("k", "keys"), ("v", "values")):
+        inputs.add(new, "batch one heads=shared f", dtype=dtype)
+        inputs.add(cache, "batch heads=shared cached f", dtype=dtype)
+    inputs.add("positions", "batch one", np.int32([66, 0, 33][: sizes["batch"]]))
+
+    def ours(q, k, v, keys, values, positions):
+        settings = window, sizes["f"] ** -0.5, cap
+        return ops.cached_attention([q, k, v], [keys, values], positions, *settings)[0]
+
+    def reference(q, k, v, keys, values, positions):
+        for row, at in enumerate(positions[:, 0]):
+            keys[row, :, at], values[row, :, at] = k[row, 0], v[row, 0]
+        distance = (positions - torch.arange(67))[:, None, None]
+        visible = (distance >= 0) & (distance < (window or 67))
+        return attend(q, keys.transpose(1, 2), values.transpose(1, 2), visible, cap)
+
+    check(ours, reference, inputs, dtype=dtype)
+
+
+# Far below a large cap, a tanh that is only accurate absolutely would lose the scores' digits.
+@pytest.mark.parametrize(
+    ("cap", "more"),
+    [
+        (1.5, {}),
+        (2, {"window": 40, "rate": 0.25, "by_document": True}),
+        (2, {"dtype": "bfloat16"}),
+        (0.01, {}),
+        (1e4, {}),
+    ],
+)
+def test_attention(cap, more):
+    check_attention(cap, **more)
+
+
+@pytest.mark.parametrize(
+    ("cap", "more"), [(1.5, {}), (2, {"window": 20, "dtype": "bfloat16"}), (1e4, {})]
+)
+def test_attention_to_a_cache(cap, more):
+    check_cached_attention(cap, **more)
