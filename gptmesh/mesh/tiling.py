@@ -52,7 +52,9 @@ class Tiling(NamedTuple):
 def has_plain_attention(config: Config) -> bool:
     """Whether each device attends over whole rows of one document, with no dropout or soft cap."""
     is_whole = config.shards("sequence") == config.shards("memory_length") == 1
-    return is_whole and not (config.mask_documents or config.attn_dropout or config.attention_soft_cap)
+    return is_whole and not (
+        config.mask_documents or config.attn_dropout or config.attention_soft_cap
+    )
 
 
 def suits_cudnn(precision: str, width: int, causal: bool, window: int | None) -> bool:

@@ -13,7 +13,9 @@ from gptmesh.ops.attention import (
     number_documents,
 )
 from gptmesh.ops.cache import cached_attention, extend_cache
+from gptmesh.ops.convolution import convolve, convolve_from
 from gptmesh.ops.custom import cached_custom_attention, custom_attention, custom_layer, custom_loss
+from gptmesh.ops.delta_rule import DeltaHeads, DeltaWeights, delta_rule, delta_rule_from
 from gptmesh.ops.dense import dense, project
 from gptmesh.ops.distillation import Distilling, distillation_loss
 from gptmesh.ops.embedding import divide, lookup
@@ -43,5 +45,6 @@ from gptmesh.ops.pointwise import (
     scale,
 )
 from gptmesh.ops.scores import token_scores
+from gptmesh.ops.sequences import split_sequences, whole_sequences
 from gptmesh.ops.token_rows import changed_table, one_hot
 from gptmesh.runtime import sizes

@@ -71,7 +71,7 @@ def prefill(
     """
     own = _by_device(model, slots)
     chosen = _mapped(model, state, lambda x, _, device: tf.gather(x, tf.maximum(own[device], 0)))
-    program, scope = _begin(model, chosen, start + tf.zeros_like(slots))
+    program, scope = _begin(model, chosen, start + tf.zeros_like(slots), is_step=False)
     inputs = model.take_tokens(program, tokens, start)
     model.decoder(inputs._replace(lengths=model.take_rows(program, lengths)), scope)
     _, read = _lower(model, program, scope)
@@ -94,7 +94,7 @@ def decode(
 
     Gives the output matmul's result [batch, 1, padded vocabulary], before any soft cap.
     """
-    program, scope = _begin(model, state, positions)
+    program, scope = _begin(model, state, positions, is_step=True)
     inputs = Tokens(*(model.take_column(program, x) for x in (tokens, positions)))
     hidden = model.decoder(inputs, scope)
     projected = ops.project(hidden, model.decoder.output_table.read(scope, hidden))
@@ -120,12 +120,14 @@ def _mapped(
     return model.mesh.on_each_device(on_device)
 
 
-def _begin(model: BoundModel, state: State, positions: tf.Tensor) -> tuple[Program, Scope]:
+def _begin(
+    model: BoundModel, state: State, positions: tf.Tensor, is_step: bool
+) -> tuple[Program, Scope]:
     """A mesh graph with the state in it. A row at position 0 forgets what its slot held before."""
     own = _by_device(model, positions)
 
     def forget(x: tf.Tensor, spec: StateSpec, device: int) -> tf.Tensor:
-        if CACHED not in spec.dims:
+        if CACHED not in spec.dims and not (is_step and spec.cleared_by_step):
             goes_on = tf.reshape(own[device] > 0, [-1, *[1] * len(spec.dims)])
             x = tf.where(goes_on, x, tf.zeros([], x.dtype))
         return x

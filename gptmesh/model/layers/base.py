@@ -64,6 +64,7 @@ class StateSpec(NamedTuple):
 
     dims: NamedShape
     dtype: str | None = None  # The activations' type, if None.
+    cleared_by_step: bool = False  # `step` reads it as zeros at position 0, which spares a pass.
 
 
 @dataclasses.dataclass(frozen=True)
