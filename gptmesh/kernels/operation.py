@@ -12,7 +12,7 @@ from gptmesh.kernels.program import Call, encode
 from gptmesh.runtime import tf
 
 # In the order of `Kind` in activation.c.
-ACTIVATIONS = ("gelu", "gelu_exact", "quick_gelu", "silu", "relu", "squared_relu")
+ACTIVATIONS = ("gelu", "gelu_exact", "quick_gelu", "silu", "relu", "squared_relu", "sigmoid")
 
 # The type and the shape of an output. A size that only run time knows is None.
 Result = tuple[tf.DType, Sequence[int | None]]

@@ -277,7 +277,8 @@ def _run_natively(
     names += ["key", "row_numbers", "head_numbers"] if plan.rate else []
     inputs = dict(zip(names, slices, strict=True)) | more
     settings = {"causal": plan.causal, "scale": plan.scale, "rate": plan.rate}
-    return kernels.run(name, inputs, results, window=plan.window or 0, **settings)
+    settings |= {"window": plan.window or 0, "soft_cap": plan.soft_cap or 0}
+    return kernels.run(name, inputs, results, **settings)
 
 
 def _native_attend(kernels: Kernels, *slices: tf.Tensor, plan: _Plan) -> list[tf.Tensor]:
@@ -352,7 +353,7 @@ def attention(
         dy, *d_total = (grad for grad in grads if grad is not None)
         results = [Output.like(q, [plan.memory]), *(Output.like(x, [sequence]) for x in (k, v))]
         saved = [dy, *op.outputs, *inputs, *d_total]
-        native = None if soft_cap else Native(_native_attention_gradient)
+        native = Native(_native_attention_gradient)
         backward = Fused(
             _attention_gradient,
             saved,
@@ -368,7 +369,7 @@ def attention(
         inputs,
         attended_outputs(q),
         gradient=gradient,
-        native=None if soft_cap else Native(_native_attention),
+        native=Native(_native_attention),
         one_program_unless_split=[plan.memory],
         plan=plan,
     )

@@ -92,12 +92,12 @@ def _cached_attention(*slices: tf.Tensor, **settings: Any) -> list[tf.Tensor]:
 
 
 def _native_cached_attention(
-    kernels: Kernels, *slices: tf.Tensor, window: int, scale: float, soft_cap: float | None
+    kernels: Kernels, *slices: tf.Tensor, soft_cap: float | None, **settings: float
 ) -> list[tf.Tensor]:
     inputs = dict(zip(("q", "k", "v", "keys", "values", "positions"), slices, strict=True))
     q, cache = inputs["q"], like(inputs["keys"])
     results = [like(q), (tf.float32, [q.shape[0], q.shape[2], 1]), cache, cache]
-    return kernels.run("cached_attention", inputs, results, window=window, scale=scale)
+    return kernels.run("cached_attention", inputs, results, soft_cap=soft_cap or 0, **settings)
 
 
 def cached_attention(
@@ -113,7 +113,7 @@ def cached_attention(
         _cached_attention,
         [*heads, *cache, positions],
         [*attended_outputs(heads[0]), *map(Output.like, cache)],
-        native=None if soft_cap else Native(_native_cached_attention),
+        native=Native(_native_cached_attention),
         window=min(window or tf.int32.max, tf.int32.max),
         scale=scale,
         soft_cap=soft_cap,

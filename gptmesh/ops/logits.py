@@ -26,6 +26,10 @@ class Head(NamedTuple):
     n_vocab: int
     soft_cap: float | None = None
 
+    @property
+    def native_settings(self) -> dict[str, float]:
+        return {"n_vocab": self.n_vocab, "soft_cap": self.soft_cap or 0}
+
     def capped(self, raw_logits: tf.Tensor) -> tf.Tensor:
         return soft_capped(to_float32(raw_logits), self.soft_cap)
 

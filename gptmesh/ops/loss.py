@@ -149,7 +149,7 @@ def _native_loss(
             logits = matmul(kernels, x, table, transpose_b=True)
         logits = yield Sum(logits, [embd])
         inputs = {"logits": logits, "labels": y, "ids": ids, "weight": weight}
-        settings = {"n_vocab": head.n_vocab, "z_loss": criterion.z_loss}
+        settings = head.native_settings | {"z_loss": criterion.z_loss}
         if ids.shape[0] == vocab.size:
             results = [like(logits), like(y, tf.float32)]
             d_logits, losses = kernels.run("cross_entropy", inputs, results, **settings)
@@ -195,7 +195,6 @@ def training_loss(
     vocab, embd = table.shape
     rows = labels.shape.dims
     results = [Output([], tf.float32, rows), Output.like(hidden, [vocab])]
-    is_usual = isinstance(criterion, CrossEntropy) and not criterion.head.soft_cap
     op = Fused(
         _loss,
         [
@@ -207,7 +206,7 @@ def training_loss(
             *([factors] if factors is not None else []),
         ],
         results + table_gradient(table, trained, rows),
-        native=Native(_native_loss) if is_usual else None,
+        native=Native(_native_loss) if isinstance(criterion, CrossEntropy) else None,
         dims=(vocab, embd),
         criterion=criterion,
         trained=trained,

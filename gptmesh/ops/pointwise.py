@@ -77,8 +77,6 @@ def gate(x: mtf.Tensor, gates: mtf.Tensor, biases: Bias, activation: Activation)
 
     Without biases, `gates` may lack the last dimension of `x`, to give each head one gate.
     """
-    if gates.shape.ndims < x.shape.ndims:
-        return derived(_gate, [x, gates], [], Output.like(x), cheap=True, activation=activation)
     return _activated(
         _gate, [x, gates, *biases], ["linear", "x", "linear_bias", "bias"], activation
     )
@@ -89,8 +87,10 @@ def _amplify(x: tf.Tensor, gain: tf.Tensor) -> tf.Tensor:
     return x * gain
 
 
-def _native_amplify(kernels: Kernels, x: tf.Tensor, gain: tf.Tensor) -> tf.Tensor:
-    return kernels.run("multiply", {"x": x, "factors": gain}, [like(x)])[0]
+def _native_amplify(
+    kernels: Kernels, x: tf.Tensor, gain: tf.Tensor, addend: tf.Tensor | None = None
+) -> tf.Tensor:
+    return kernels.run("multiply", {"x": x, "factors": gain, "addend": addend}, [like(x)])[0]
 
 
 @compiled
@@ -108,7 +108,7 @@ def amplify(x: mtf.Tensor, gain: mtf.Tensor, trainable: bool = True) -> mtf.Tens
         result = Output.like(gain, x.shape.dims)
         return [dx, *Fused(_gain_gradient, [*grads, x, gain], [result]).outputs]
 
-    native = Native(_native_amplify)
+    native = Native(_native_amplify, ("addend",))
     return Fused(_amplify, [x, gain], [Output.like(x)], gradient=gradient, native=native).outputs[0]
 
 
@@ -196,6 +196,8 @@ def _native_drop(
     weight: float,
     addend: tf.Tensor | None = None,
 ) -> tf.Tensor:
+    if not rate:
+        return _native_amplify(kernels, x, tf.constant(weight, tf.float32), addend)
     inputs = dict(zip(("key", "rows", "indices", "features"), noise, strict=True))
     inputs |= {"x": x, "addend": addend}
     return kernels.run("dropout", inputs, [like(x)], rate=rate, weight=weight)[0]
@@ -205,7 +207,7 @@ def drop(x: mtf.Tensor, dropout: Dropout, weight: float = 1.0) -> mtf.Tensor:
     """weight * dropout(x), for [batch, sequence, ...]."""
     if not dropout.rate and weight == 1:
         return x
-    has_native = dropout.rate and x.dtype == tf.float32 and x.shape.ndims == 3
+    has_native = not dropout.rate or (x.dtype == tf.float32 and x.shape.ndims == 3)
     return Fused(
         _drop,
         [x, *dropout.inputs(x.shape.dims)],

@@ -47,7 +47,7 @@ def native_score_parts(
 ) -> list[tf.Tensor]:
     inputs = {"logits": logits, "labels": labels, "ids": ids}
     results = [(dtype, labels.shape) for dtype in [tf.float32] * 4 + [tf.int32]]
-    return kernels.run("score_logits", inputs, results, n_vocab=head.n_vocab)
+    return kernels.run("score_logits", inputs, results, **head.native_settings)
 
 
 def _token_scores(
@@ -108,7 +108,7 @@ def token_scores(hidden: mtf.Tensor, table: mtf.Tensor, labels: mtf.Tensor, head
         _token_scores,
         [hidden, table, labels, indices(table.mesh, vocab)],
         [Output(labels.shape.dims, tf.float32)] * 3,
-        native=None if head.soft_cap else Native(_native_token_scores),
+        native=Native(_native_token_scores),
         dims=(vocab, embd),
         head=head,
         tile_ids=table.mesh.tiling.score_ids,

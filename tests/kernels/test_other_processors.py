@@ -56,6 +56,8 @@ SHORT_CHECKS = [
             "clipping_unscales_and_notices_what_is_not_finite",
         ],
         "refusals": ["a_wrong_id_or_setting_is_named"],
+        "scaling": ["one_gate_for_each_head[67-float32]"],
+        "soft_cap": ["the_loss[6-float32-10000.0]"],
         "sampling": ["the_soft_cap_comes_before_the_filters[30.0]"],
     }.items()
     for test in tests

@@ -23,7 +23,7 @@ HEADS = {"q": ones(2, 5, 4, 6), "k": ones(2, 7, 2, 6), "v": ones(2, 7, 2, 6)}
 HEADS |= {"query_indices": counting(5), "key_indices": counting(7), "key": np.int32(1)}
 HEADS |= {"query_documents": counting(2, 5), "key_documents": counting(2, 7)}
 HEADS |= {"row_numbers": counting(2), "head_numbers": counting(4)}
-ATTENTION = {"window": 3, "causal": 1, "scale": 1, "rate": 0.1}
+ATTENTION = {"window": 3, "causal": 1, "scale": 1, "rate": 0.1, "soft_cap": 2}
 GATED = {"x": ones(3, 5), "linear": ones(3, 5), "bias": ones(5), "linear_bias": ones(5)}
 LOGITS = {"logits": ones(3, 5), "labels": counting(3), "ids": counting(5)}
 PRODUCT = {"summed_axes": 1, "transpose_a": 0, "int16": 1, "decoding": 1, "n_axes": 1, "axis_0": 5}
@@ -65,7 +65,7 @@ CALLS = {
         {"q": ones(2, 1, 4, 6), "k": ones(2, 1, 2, 6), "v": ones(2, 1, 2, 6)}
         | {"keys": ones(2, 2, 5, 6), "values": ones(2, 2, 5, 6), "positions": counting(2)},
         [F] * 4,
-        {"scale": 1, "window": 3},
+        {"scale": 1, "window": 3, "soft_cap": 2},
     ),
     "rotate": (
         {"x": ones(2, 3, 2, 4), "cos": ones(2, 3, 2), "sin": ones(2, 3, 2)},
@@ -85,6 +85,11 @@ CALLS = {
     ),
     "activate": (GATED, [F], {"kind": 0}),
     "activate_gradient": (GATED | {"dy": ones(3, 5)}, [F] * 4, {"kind": 0}),
+    "activate_gradient by row": (
+        {"x": ones(3, 2), "linear": ones(3, 2, 5), "dy": ones(3, 2, 5)},
+        [F] * 2,
+        {"kind": 6},
+    ),
     "add": ({"x": ones(3, 5), "bias": ones(5), "addend": ones(3, 5)}, [F], {"row_axes": 1}),
     "dropout": (
         {"x": ones(2, 3, 5), "addend": ones(2, 3, 5), "key": np.int32(1)}
@@ -92,13 +97,13 @@ CALLS = {
         [F],
         {"rate": 0.1, "weight": 1},
     ),
-    "score_logits": (LOGITS, [F] * 4 + [I32], {"n_vocab": 5}),
+    "score_logits": (LOGITS, [F] * 4 + [I32], {"n_vocab": 5, "soft_cap": 2}),
     "cross_entropy": (
         LOGITS | {"weight": np.float32(1), "log_z": ones(3)},
         [F],
-        {"n_vocab": 5, "z_loss": 0},
+        {"n_vocab": 5, "z_loss": 0, "soft_cap": 2},
     ),
-    "multiply": ({"x": ones(3, 5), "factors": ones(3)}, [F], {}),
+    "multiply": ({"x": ones(3, 5), "factors": ones(3), "addend": ones(3, 5)}, [F], {}),
     "reshape": ({"x": ones(3, 4)}, [F], {"n_axes": 2, "axis_0": 2, "axis_1": 6}),
     "sample": (
         {"logits": ones(3, 1, 70), "seen": counting(3, 2), "seed": np.int64(1)}
@@ -139,7 +144,7 @@ CALLS = {
     ),
 }
 # Inputs that are right with any number of rows.
-ANY_LENGTH = {"lookup": ["ids"], "norm": ["x"], "multiply": ["x"], "clip": ["squares"]}
+ANY_LENGTH = {"lookup": ["ids"], "norm": ["x"], "clip": ["squares"]}
 ANY_LENGTH |= {"orthogonalize": ["x0", "x1"], "concat": ["x0", "x1"]}
 
 
@@ -210,7 +215,7 @@ def test_a_wrong_shape_or_type_or_a_missing_part_is_an_error(name):
         ("sample", {"n_ids": 71}, "n_ids"),
         ("sample", {"soft_cap": -1}, "soft_cap"),
         ("sample", {"logits": ones(3, 2, 70)}, "one position"),
-        ("activate", {"kind": 6}, "kind"),
+        ("activate", {"kind": 7}, "kind"),
         ("activate", {"kind": float("nan")}, "kind"),
     ],
 )

@@ -3,11 +3,12 @@
 import numpy as np
 import pytest
 import torch
+from torch.nn import functional
 
 from gptmesh import ops
 from gptmesh.mesh.random import Dropout, Noise
 from tests.kernels.harness import Inputs, check
-from tests.kernels.test_arithmetic import kept
+from tests.kernels.test_arithmetic import kept, language
 
 
 def attend(q, k, v, visible, cap, mask=1):
@@ -85,3 +86,33 @@ def test_attention(cap, more):
 )
 def test_attention_to_a_cache(cap, more):
     check_cached_attention(cap, **more)
+
+
+@pytest.mark.parametrize(
+    ("seed", "dtype", "cap"), [(1, "float32", 2), (2, "bfloat16", 2), (6, "float32", 1e4)]
+)
+def test_the_loss(seed, dtype, cap):
+    inputs, n_vocab = language(seed, dtype)
+    criterion = ops.CrossEntropy(ops.Head(n_vocab, cap), z_loss=0.01)
+
+    def reference(hidden, table, labels, weight):
+        leaves = hidden.requires_grad_(), table.requires_grad_()
+        logits = cap * torch.tanh(hidden @ table[:n_vocab].T / cap)[labels >= 0]
+        total = functional.cross_entropy(logits, labels[labels >= 0], reduction="sum")
+        penalty = 0.01 * logits.logsumexp(-1).square().sum()
+        return [total, *torch.autograd.grad(weight * (total + penalty), leaves)]
+
+    inputs.add("weight", "", np.float32(0.7))
+    check(lambda **x: ops.training_loss(**x, criterion=criterion), reference, inputs, dtype=dtype)
+
+
+@pytest.mark.parametrize("seed", [1, 2])
+def test_scores(seed):
+    inputs, n_vocab = language(seed, "float32")
+
+    def reference(hidden, table, labels):
+        logits = 3 * torch.tanh(hidden @ table[:n_vocab].T / 3)
+        nll = functional.cross_entropy(logits.transpose(1, 2), labels.clamp(0), reduction="none")
+        return [x * (labels >= 0) for x in (nll, logits.argmax(-1) == labels, logits.mean(-1))]
+
+    check(lambda **x: ops.token_scores(**x, head=ops.Head(n_vocab, 3)), reference, inputs)

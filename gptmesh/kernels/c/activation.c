@@ -1,18 +1,25 @@
 // An MLP's activation: f(x + bias), times (linear + linear_bias) if it is gated.
+//
+// If `linear` has one more axis than x, each element of x gates a whole row of it, without biases.
 #include "rows.h"
 
 // `ACTIVATIONS` in operation.py has the same order.
-typedef enum { GELU, GELU_EXACT, QUICK_GELU, SILU, RELU, SQUARED_RELU, N_KINDS } Kind;
+typedef enum { GELU, GELU_EXACT, QUICK_GELU, SILU, RELU, SQUARED_RELU, SIGMOID, N_KINDS } Kind;
 
 typedef struct {
     Vector value, slope;
 } Activated;
 
+INLINE Activated sigmoid(Vector x) {
+    Vector value = 1 / (1 + exponential(-x));
+    return (Activated){value, value * (1 - value)};
+}
+
 // x sigmoid(u), where `du` is the slope of u.
 INLINE Activated times_sigmoid(Vector x, Vector u, Vector du) {
-    Vector sigmoid = 1 / (1 + exponential(-u));
-    Vector value = x * sigmoid;
-    return (Activated){value, sigmoid + value * (1 - sigmoid) * du};
+    Vector share = sigmoid(u).value;
+    Vector value = x * share;
+    return (Activated){value, share + value * (1 - share) * du};
 }
 
 // The normal distribution's tail is from Abramowitz and Stegun, 7.1.26, and within 1e-7.
@@ -41,6 +48,8 @@ INLINE Activated activated(Kind kind, Vector x) {
         return times_sigmoid(x, x, splat(1));
     case RELU:
         return (Activated){positive, choose(x > 0, splat(1), splat(0))};
+    case SIGMOID:
+        return sigmoid(x);
     default:
         return (Activated){positive * positive, 2 * positive};
     }
@@ -48,6 +57,8 @@ INLINE Activated activated(Kind kind, Vector x) {
 
 typedef struct {
     Kind kind;
+    RowFunction function;
+    Shape shape; // Of the result.
     int64_t width;
     Floats x, linear, y, dy, dx, d_linear;
     const float *bias, *linear_bias;
@@ -98,13 +109,41 @@ static void run_row(const void *untyped, int64_t row, float *sums) {
     }
 }
 
+static void run_row_with_one_gate(const void *untyped, int64_t row, float *sums) {
+    (void)sums;
+    const Job job = *(const Job *)untyped;
+    const int64_t start = row * job.width;
+    const Activated f = activated(job.kind, splat(get(job.x, row, 1)[0]));
+    if (!job.dy.data) {
+        FOR_VECTORS(i, n, job.width,
+                    { put(job.y, start + i, get(job.linear, start + i, n) * f.value, n); });
+        return;
+    }
+    Vector d_value = splat(0);
+    FOR_VECTORS(i, n, job.width, {
+        Vector dy = get(job.dy, start + i, n);
+        d_value += dy * get(job.linear, start + i, n);
+        put(job.d_linear, start + i, dy * f.value, n);
+    });
+    put(job.dx, row, sum_lanes(d_value) * f.slope, 1);
+}
+
 static Job read_job(Call *call, Tensor x, Tensor *linear) {
     REQUIRE(call, x.shape.rank > 0, "x has no axis");
     Job job = {.kind = (Kind)integer_setting(call, "kind", 0, N_KINDS - 1),
+               .function = run_row,
+               .shape = x.shape,
                .width = x.shape.axes[x.shape.rank - 1],
                .x = floats(x)};
-    *linear = optional_input(call, "linear", x.type, x.size);
+    *linear = has_input(call, "linear") ? input(call, "linear", x.type) : (Tensor){0};
     job.linear = floats(*linear);
+    if (linear->shape.rank == x.shape.rank + 1) {
+        job.function = run_row_with_one_gate;
+        job.width = job.shape.axes[job.shape.rank++] = linear->shape.axes[x.shape.rank];
+        input_of_shape(call, "linear", x.type, job.shape);
+        return job;
+    }
+    optional_input(call, "linear", x.type, x.size);
     job.bias = optional_input(call, "bias", FLOAT32, job.width).data;
     if (linear->data && job.bias) {
         job.linear_bias = input_of_size(call, "linear_bias", FLOAT32, job.width).data;
@@ -116,19 +155,20 @@ void activate_kernel(Call *call) {
     Tensor linear;
     Tensor x = input(call, "x", ACTIVATIONS);
     Job job = read_job(call, x, &linear);
-    job.y = floats(output_over(call, x, x.type, x.shape));
-    for_each_row(call, run_row, &job, x.size / job.width, job.width, 0, NULL);
+    job.y = floats(output_over(call, x, x.type, job.shape));
+    for_each_row(call, job.function, &job, axes_size(job.shape, 0, job.shape.rank - 1), job.width,
+                 0, NULL);
 }
 
 // Gives the gradient of each input that it has: linear, x, linear_bias, bias.
 void activate_gradient_kernel(Call *call) {
     Tensor linear;
     Tensor x = input(call, "x", ACTIVATIONS);
-    Tensor dy = input_of_shape(call, "dy", x.type, x.shape);
     Job job = read_job(call, x, &linear);
+    Tensor dy = input_of_shape(call, "dy", x.type, job.shape);
     job.dy = floats(dy);
     if (linear.data) {
-        job.d_linear = floats(output_over(call, linear, x.type, x.shape));
+        job.d_linear = floats(output_over(call, linear, x.type, job.shape));
     }
     job.dx = floats(output_over(call, dy, x.type, x.shape));
     float *totals[2] = {NULL, NULL};
@@ -136,5 +176,5 @@ void activate_gradient_kernel(Call *call) {
     for (int index = n_sums - 1; index >= 0; index--) {
         totals[index] = output(call, FLOAT32, SHAPE(job.width)).data;
     }
-    for_each_row(call, run_row, &job, x.size / job.width, job.width, n_sums, totals);
+    for_each_row(call, job.function, &job, dy.size / job.width, job.width, n_sums, totals);
 }

@@ -30,6 +30,7 @@ Attention read_attention(Call *call) {
                      .key_shape = k.shape,
                      .type = q.type,
                      .scale = (float)setting(call, "scale"),
+                     .soft_cap = read_soft_cap(call),
                      .dropout = read_dropout(call)};
     REQUIRE(call, k.shape.axes[0] == job.batch && k.shape.axes[3] == job.features,
             "q and k differ in batch or features");
@@ -200,6 +201,10 @@ void score_keys(const Attention *attention, int64_t row, const Band *band, const
     const int64_t width = attention->row_floats;
     multiply_band(scores, (Operand){keys + start * width, width, 1}, queries, BAND, count,
                   attention->features, false);
+    const float cap = attention->soft_cap;
+    for (int64_t at = 0; cap > 0 && at < count * BAND; at += LANES) {
+        store(scores + at, soft_capped(load(scores + at), cap));
+    }
     if (start >= band->first_unmasked && start + count <= band->end_masked) {
         return;
     }

@@ -7,6 +7,7 @@
 #pragma once
 
 #include "random.h"
+#include "soft_cap.h"
 #include "tile.h"
 
 enum {
@@ -23,7 +24,7 @@ typedef struct {
     Floats q, k, v;
     Shape query_shape, key_shape;
     int type;
-    float scale;
+    float scale, soft_cap;
     // A query sees the keys that are from `nearest` to `farthest` positions before it.
     int64_t first_query, first_key, nearest, farthest;
     const int32_t *query_documents, *key_documents; // Or null.
@@ -79,7 +80,7 @@ typedef struct {
 void multiply_band(float *c, Operand a, const float *b, int64_t stride, int64_t rows, int64_t depth,
                    bool adds);
 
-// Writes the scores [count, BAND] of the keys from `start`, with HIDDEN for those that are masked.
+// Writes the capped scores [count, BAND] of the keys from `start`, and HIDDEN for masked ones.
 void score_keys(const Attention *attention, int64_t row, const Band *band, const float *queries,
                 const float *keys, int64_t start, int64_t count, float *scores);
 

@@ -66,6 +66,7 @@ static void load_queries(const Job *job, int64_t row, int64_t head, int64_t star
 static void meet(const Attention *attention, int64_t row, const Queries *own, Keys keys,
                  int64_t start, int64_t count) {
     const int64_t width = attention->row_floats;
+    const float cap = attention->soft_cap;
     score_keys(attention, row, &own->band, own->q, keys.k, start, count, keys.weights);
     multiply_band(keys.d_scores, (Operand){keys.v + start * width, width, 1}, own->dy, BAND, count,
                   attention->features, false);
@@ -74,13 +75,17 @@ static void meet(const Attention *attention, int64_t row, const Queries *own, Ke
         const Vector expected = own->expected[vector];
         for (int64_t key = 0; key < count; key++) {
             const int64_t at = key * BAND + vector * LANES;
-            Vector weight = exponential(load(keys.weights + at) - log_total);
+            const Vector score = load(keys.weights + at);
+            Vector weight = exponential(score - log_total);
             Vector d_weight = load(keys.d_scores + at);
             Vector used = weight;
             if (attention->row_numbers) {
                 Vector kept = kept_weights(attention, &own->band, (int)vector, start + key);
                 d_weight *= kept;
                 used *= kept;
+            }
+            if (cap > 0) {
+                weight *= soft_cap_slope(score, cap);
             }
             store(keys.d_scores + at, weight * (d_weight - expected));
             store(keys.weights + at, used);

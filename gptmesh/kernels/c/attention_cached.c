@@ -4,7 +4,7 @@
 // of `positions`, and sees the `window` newest positions up to its own.
 #include <math.h>
 
-#include "call.h"
+#include "soft_cap.h"
 
 // These many query heads of a group share each read of the cache.
 enum { MOST_QUERIES = 4, CHUNK_VECTORS = REGISTERS / 8, FLOATS_AHEAD = 512 };
@@ -14,7 +14,7 @@ typedef struct {
     int64_t queries_per_task, tasks_per_group;
     Floats q, keys, values, output;
     const int32_t *positions;
-    float scale;
+    float scale, soft_cap;
     float *log_totals;
 } Job;
 
@@ -38,7 +38,11 @@ INLINE void score(const Job *job, int n_queries, Floats keys, int64_t count, con
 }
 
 // Turns scores into weights, and gives their log-sum-exp.
-static float softmax(float *scores, int64_t count) {
+static float softmax(float *scores, int64_t count, float cap) {
+    if (cap > 0) {
+        FOR_VECTORS(i, n, count,
+                    { store_some(scores + i, soft_capped(load_some(scores + i, n), cap), n); });
+    }
     Vector tops = splat(HIDDEN);
     FOR_VECTORS(i, n, count,
                 { tops = at_least(first_lanes(load_some(scores + i, n), n, HIDDEN), tops); });
@@ -93,7 +97,8 @@ INLINE void attend_queries(const Job *job, int n_queries, int64_t row, int64_t k
     }
     score(job, n_queries, offset(job->keys, oldest), count, scratch, scores);
     for (int query = 0; query < n_queries; query++) {
-        job->log_totals[first + query] = softmax(scores + query * job->capacity, count);
+        job->log_totals[first + query] =
+            softmax(scores + query * job->capacity, count, job->soft_cap);
     }
     for (int64_t at = 0; at < features;) {
         const Floats values = offset(job->values, oldest + at);
@@ -148,7 +153,8 @@ void cached_attention_kernel(Call *call) {
                .q = floats(q),
                .window = integer_setting(call, "window", 1, INT32_MAX),
                .positions = input_of_size(call, "positions", INT32, batch).data,
-               .scale = (float)setting(call, "scale")};
+               .scale = (float)setting(call, "scale"),
+               .soft_cap = read_soft_cap(call)};
     REQUIRE(call, q.shape.axes[1] == 1, "q has more than one position");
     REQUIRE(call, keys.shape.axes[0] == batch && keys.shape.axes[3] == job.features,
             "q and keys differ in batch or features");

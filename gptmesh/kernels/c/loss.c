@@ -1,7 +1,7 @@
 // The softmax over logits [tokens, ids], for a range of ids that may be part of the vocabulary.
 #include <math.h>
 
-#include "rows.h"
+#include "soft_cap.h"
 
 // A float32 sum of many small terms loses digits, so runs of this many are added up as doubles.
 enum { RUN = 64 * LANES, LOGITS_PER_TASK = 8192 };
@@ -11,10 +11,14 @@ typedef struct {
     int64_t tokens, width;
     int64_t first_id, n_real; // The ids from `n_real` on only pad the vocabulary.
     const int32_t *labels;    // Negative where a token is not scored.
+    float soft_cap;
+    int64_t tokens_per_task;
 } Logits;
 
 static Logits read_logits(Call *call, Tensor logits) {
-    Logits job = {floats(logits), logits.shape.axes[0], logits.shape.axes[1], 0, 0, NULL};
+    Logits job = {floats(logits), logits.shape.axes[0], logits.shape.axes[1],
+                  .soft_cap = read_soft_cap(call)};
+    job.tokens_per_task = divide_up(LOGITS_PER_TASK, job.width);
     const int64_t n_vocab = integer_setting(call, "n_vocab", 1, INT32_MAX);
     job.first_id = *(const int32_t *)input_of_size(call, "ids", INT32, job.width).data;
     REQUIRE(call, job.first_id >= 0, "ids are negative");
@@ -25,6 +29,24 @@ static Logits read_logits(Call *call, Tensor logits) {
                 job.labels[token], (long long)n_vocab);
     }
     return job;
+}
+
+// A token's logits. If there is a cap, they are capped into `scratch`.
+INLINE Floats capped_row(const Logits *job, int64_t token, float *scratch) {
+    const Floats row = offset(job->logits, token * job->width);
+    const float cap = job->soft_cap;
+    if (cap == 0) {
+        return row;
+    }
+    FOR_VECTORS(i, n, job->n_real,
+                { store_some(scratch + i, soft_capped(get(row, i, n), cap), n); });
+    return float32s(scratch);
+}
+
+INLINE int64_t capped_floats(const Logits *job) { return job->soft_cap > 0 ? job->width : 0; }
+
+INLINE Floats next_raw_row(const Logits *job, int64_t token) {
+    return offset(job->logits, (token + 1) * job->width);
 }
 
 // Where a token's label lies among these logits, or -1.
@@ -69,10 +91,8 @@ typedef struct {
     int32_t *best;
 } Scoring;
 
-static void score_row(const void *untyped, int64_t token, float *sums) {
-    (void)sums;
-    const Scoring *job = untyped;
-    const Floats row = offset(job->logits.logits, token * job->logits.width);
+static void score_token(const Scoring *job, int64_t token, float *scratch) {
+    const Floats row = capped_row(&job->logits, token, scratch);
     const int64_t count = job->logits.n_real;
     const int64_t label = label_column(&job->logits, token);
     const float top = top_logit(row, count);
@@ -90,10 +110,18 @@ static void score_row(const void *untyped, int64_t token, float *sums) {
     }
     job->top[token] = top;
     job->total[token] =
-        (float)sum_exponentials(row, count, top, NULL, offset(row, job->logits.width));
+        (float)sum_exponentials(row, count, top, NULL, next_raw_row(&job->logits, token));
     job->picked[token] = label >= 0 ? get(row, label, 1)[0] : 0;
     job->logit_sum[token] = sum_lanes(sum);
     job->best[token] = (int32_t)-lowest;
+}
+
+static void score_tokens(const void *untyped, int64_t index, float *scratch) {
+    const Scoring *job = untyped;
+    int64_t end = smaller((index + 1) * job->logits.tokens_per_task, job->logits.tokens);
+    for (int64_t token = index * job->logits.tokens_per_task; token < end; token++) {
+        score_token(job, token, scratch);
+    }
 }
 
 // Gives each token's top logit, its sum of exp(logit - top), its label's logit or else zero, its
@@ -106,7 +134,8 @@ void score_logits_kernel(Call *call) {
     job.picked = output(call, FLOAT32, tokens).data;
     job.logit_sum = output(call, FLOAT32, tokens).data;
     job.best = output(call, INT32, tokens).data;
-    for_each_row(call, score_row, &job, job.logits.tokens, job.logits.width, 0, NULL);
+    run_tasks(call, score_tokens, &job, divide_up(job.logits.tokens, job.logits.tokens_per_task),
+              capped_floats(&job.logits));
 }
 
 typedef struct {
@@ -115,7 +144,6 @@ typedef struct {
     const float *log_z;
     float *losses;
     float weight, z_loss;
-    int64_t tokens_per_task;
 } CrossEntropy;
 
 static void differentiate_token(const CrossEntropy *job, int64_t token, float *scratch) {
@@ -123,12 +151,13 @@ static void differentiate_token(const CrossEntropy *job, int64_t token, float *s
     const int64_t count = job->logits.n_real;
     const int64_t label = label_column(&job->logits, token);
     const bool is_scored = job->logits.labels[token] >= 0;
-    const Floats row = offset(job->logits.logits, token * width);
+    const float cap = job->logits.soft_cap;
+    const Floats row = capped_row(&job->logits, token, scratch);
     const Floats gradient = offset(job->gradient, token * width);
     const float picked = label >= 0 ? get(row, label, 1)[0] : 0;
     const float top = job->log_z ? job->log_z[token] : top_logit(row, count);
-    float *terms = gradient.is_bfloat16 ? scratch : gradient.data;
-    double total = sum_exponentials(row, count, top, terms, offset(row, width));
+    float *terms = gradient.is_bfloat16 ? scratch + capped_floats(&job->logits) : gradient.data;
+    double total = sum_exponentials(row, count, top, terms, next_raw_row(&job->logits, token));
     total = job->log_z ? 1 : total;
     if (job->losses) {
         job->losses[token] = is_scored ? (float)((double)top - picked + log(total)) : 0;
@@ -136,17 +165,21 @@ static void differentiate_token(const CrossEntropy *job, int64_t token, float *s
     const double weight = is_scored ? job->weight : 0;
     const double factor = weight * (1 + 2 * job->z_loss * (top + log(total))) / total;
     const double at_label = label >= 0 ? terms[label] * factor - weight : 0;
-    FOR_VECTORS(i, n, count, { put(gradient, i, load_some(terms + i, n) * (float)factor, n); });
+    FOR_VECTORS(i, n, count, {
+        Vector d_logits = load_some(terms + i, n) * (float)factor;
+        put(gradient, i, cap > 0 ? d_logits * soft_cap_slope(get(row, i, n), cap) : d_logits, n);
+    });
     FOR_VECTORS(i, n, width - count, { put(gradient, count + i, splat(0), n); });
     if (label >= 0) {
-        put(gradient, label, splat((float)at_label), 1);
+        const Vector slope = cap > 0 ? soft_cap_slope(splat(picked), cap) : splat(1);
+        put(gradient, label, slope * (float)at_label, 1);
     }
 }
 
 static void differentiate_tokens(const void *untyped, int64_t index, float *scratch) {
     const CrossEntropy *job = untyped;
-    int64_t end = smaller((index + 1) * job->tokens_per_task, job->logits.tokens);
-    for (int64_t token = index * job->tokens_per_task; token < end; token++) {
+    int64_t end = smaller((index + 1) * job->logits.tokens_per_task, job->logits.tokens);
+    for (int64_t token = index * job->logits.tokens_per_task; token < end; token++) {
         differentiate_token(job, token, scratch);
     }
 }
@@ -167,7 +200,6 @@ void cross_entropy_kernel(Call *call) {
                 "a part of the vocabulary needs log_z");
         job.losses = output(call, FLOAT32, SHAPE(tokens)).data;
     }
-    job.tokens_per_task = divide_up(LOGITS_PER_TASK, job.logits.width);
-    run_tasks(call, differentiate_tokens, &job, divide_up(tokens, job.tokens_per_task),
-              job.gradient.is_bfloat16 ? job.logits.width : 0);
+    run_tasks(call, differentiate_tokens, &job, divide_up(tokens, job.logits.tokens_per_task),
+              capped_floats(&job.logits) + (job.gradient.is_bfloat16 ? job.logits.width : 0));
 }

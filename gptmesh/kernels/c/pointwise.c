@@ -30,8 +30,8 @@ void add_kernel(Call *call) {
 }
 
 typedef struct {
-    int64_t width;
-    Floats x, y;
+    int64_t width, rows_per_factor;
+    Floats x, addend, y;
     const float *factors;
 } Scaling;
 
@@ -39,18 +39,24 @@ static void multiply_row(const void *untyped, int64_t row, float *sums) {
     (void)sums;
     const Scaling job = *(const Scaling *)untyped;
     const int64_t start = row * job.width;
-    FOR_VECTORS(i, n, job.width,
-                { put(job.y, start + i, get(job.x, start + i, n) * job.factors[row], n); });
+    const float factor = job.factors[row / job.rows_per_factor];
+    FOR_VECTORS(i, n, job.width, {
+        Vector y = get(job.x, start + i, n) * factor;
+        put(job.y, start + i, job.addend.data ? y + get(job.addend, start + i, n) : y, n);
+    });
 }
 
-// Cuts x into as many rows as there are factors, and multiplies each by its own.
+// Cuts x into as many parts as there are factors, multiplies each by its own, and adds any addend.
 void multiply_kernel(Call *call) {
     Tensor x = input(call, "x", ACTIVATIONS);
     Tensor factors = input(call, "factors", FLOAT32);
     REQUIRE(call, x.size % factors.size == 0, "factors do not divide x");
-    Scaling job = {x.size / factors.size, floats(x), .factors = factors.data};
+    // One factor's part is cut into rows, so that the threads can share it.
+    const int64_t rows = factors.size > 1 ? factors.size : axes_size(x.shape, 0, x.shape.rank - 1);
+    Scaling job = {x.size / rows, rows / factors.size, floats(x), .factors = factors.data};
+    job.addend = floats(optional_input(call, "addend", ACTIVATIONS, x.size));
     job.y = floats(output_over(call, x, x.type, x.shape));
-    for_each_row(call, multiply_row, &job, factors.size, job.width, 0, NULL);
+    for_each_row(call, multiply_row, &job, rows, job.width, 0, NULL);
 }
 
 static void sum_row(const void *untyped, int64_t row, float *sums) {

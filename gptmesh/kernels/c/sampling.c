@@ -5,6 +5,7 @@
 #include <math.h>
 
 #include "random.h"
+#include "soft_cap.h"
 
 enum { BLOCK = 64 };
 
@@ -218,16 +219,6 @@ static int64_t draw(const Sampling *job, const Row *row, uint32_t state, float *
     return id;
 }
 
-// Near zero it is Cephes's polynomial, since the other form would cancel there.
-INLINE Vector hyperbolic_tangent(Vector x) {
-    const Vector square = x * x;
-    Vector series = square * -5.70498872745e-3F + 2.06390887954e-2F;
-    series = series * square - 5.37397155531e-2F;
-    series = series * square + 1.33314422036e-1F;
-    series = series * square - 3.33332819422e-1F;
-    return choose(square < 0.39F, series * square * x + x, 1 - 2 / (exponential(2 * x) + 1));
-}
-
 // Each penalty is taken from the old logit, so an id that was seen twice is penalized once.
 static void penalize(const Sampling *job, const int32_t *seen, const float *logits, float *result) {
     memcpy(result, logits, job->n_ids * sizeof(float));
@@ -249,8 +240,7 @@ static void sample_row(const void *untyped, int64_t index, float *scratch) {
     const float *logits = job.logits + index * job.width;
     if (job.soft_cap > 0) {
         FOR_VECTORS(i, n, job.n_vocab, {
-            Vector x = load_some(logits + i, n) / job.soft_cap;
-            store_some(capped + i, hyperbolic_tangent(x) * job.soft_cap, n);
+            store_some(capped + i, soft_capped(load_some(logits + i, n), job.soft_cap), n);
         });
         logits = capped;
     }
@@ -278,8 +268,7 @@ void sample_kernel(Call *call) {
     Sampling job = {.logits = logits.data, .width = logits.shape.axes[2]};
     job.n_vocab = integer_setting(call, "n_vocab", 1, smaller(job.width, INT32_MAX));
     job.n_ids = integer_setting(call, "n_ids", 1, job.n_vocab);
-    job.soft_cap = (float)setting(call, "soft_cap");
-    REQUIRE(call, job.soft_cap >= 0, "soft_cap is not 0 or more");
+    job.soft_cap = read_soft_cap(call);
 
     const Tensor seen = input_of_rank(call, "seen", INT32, 2);
     REQUIRE(call, seen.shape.axes[0] == rows, "seen does not have the rows of logits");
