@@ -51,7 +51,7 @@ EXPORT: Folder = {
     r"(adapter_)?config\.json|saved_model\.pb": FILE,
     r"(adapter_)?model(-\d+-of-\d+)?\.safetensors(\.index\.json)?": FILE,
     r"(tokenizer|generation)_config\.json|README\.md|gptmesh\.json|fingerprint\.pb": FILE,
-    r"tokenizer\.model": FILE,
+    r"tokenizer\.model|chat_template\.jinja": FILE,
     "variables|assets": {r"variables\.(index|data-\d+-of-\d+)": FILE},
     **TOKENIZER,
     DRAFT_NAME: SCRATCH,

@@ -68,6 +68,7 @@ class TokenizerClass(NamedTuple):
     name: str = "PreTrainedTokenizer"  # This one takes tokenizer.json as it is.
     is_forced: bool = False  # Even if the folder names another.
     byte_level_name: str | None = None  # An export of a byte-level tokenizer names this class.
+    is_forced_if_multimodal: bool = False
 
 
 GENERIC_TOKENIZER = TokenizerClass()

@@ -258,6 +258,8 @@ def with_template_text(tokenizer: Tokenizer, template: str | None) -> Tokenizer:
     if template is not None:
         if not template.strip():
             raise InputError('"chat_template" is an empty file. Name a Jinja template.')
+        if template != tokenizer.chat_template:
+            config.pop("response_template", None)  # It parses the old template's replies.
         config["chat_template"] = template
     return tokenizer.with_settings(tokenizer_config=config)
 

@@ -13,7 +13,7 @@ from tokenizers import AddedToken, decoders, models, normalizers, pre_tokenizers
 from gptmesh import storage
 from gptmesh.errors import InputError
 from gptmesh.families import families
-from gptmesh.families.family import GENERIC_TOKENIZER, Family
+from gptmesh.families.family import GENERIC_TOKENIZER, Family, TokenizerClass
 from gptmesh.text_files import read_text
 from gptmesh.tokenizer.builders import byte_level
 from gptmesh.tokenizer.end_tokens import EndTokens, exported_template
@@ -34,25 +34,29 @@ Locate = Callable[[str], str | None]  # A file's name to its path, if the source
 
 # transformers' classes that change a tokenizer as they load it. Any model's folder may name any.
 _GPT2, _NEOX, _GEMMA = "GPT2Tokenizer", "GPTNeoXTokenizer", "GemmaTokenizer"
-_LLAMA, _QWEN2 = "LlamaTokenizer", "Qwen2Tokenizer"
+_LLAMA, _QWEN2, _QWEN3_5 = "LlamaTokenizer", "Qwen2Tokenizer", "Qwen3_5Tokenizer"
 # The special tokens that each class has, unless the folder names others.
 _DEFAULT_TOKENS = {
     _GPT2: {"bos": END_OF_TEXT, "eos": END_OF_TEXT, "unk": END_OF_TEXT},
     _NEOX: {"bos": END_OF_TEXT, "eos": END_OF_TEXT, "unk": END_OF_TEXT, "pad": "<|padding|>"},
     _QWEN2: {"eos": END_OF_TEXT, "unk": END_OF_TEXT, "pad": END_OF_TEXT},
+    _QWEN3_5: {"eos": END_OF_TEXT, "unk": END_OF_TEXT, "pad": END_OF_TEXT},
     _LLAMA: {"bos": "<s>", "eos": "</s>", "unk": "<unk>"},
     _GEMMA: {"bos": "<bos>", "eos": "<eos>", "unk": "<unk>", "pad": "<pad>", "mask": "<mask>"},
 }
-_QWEN2_WORDS = (
-    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*"
-    r"|\s*[\r\n]+|\s+(?!\S)|\s+"
-)
+_WORDS = {
+    _QWEN2: r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}"
+    r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+",
+    # Combining marks, such as the vowels of Hindi, belong to their word.
+    _QWEN3_5: r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?[\p{L}\p{M}]+|\p{N}"
+    r"| ?[^\s\p{L}\p{M}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+",
+}
 _TOKEN_LISTS = ("additional_special_tokens", "extra_special_tokens")
 _TOKEN_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
 # What an export keeps of tokenizer_config.json, beside the special tokens. The other settings are
 # built into the stored tokenizer.json, or describe the source's own files.
 _KEPT_KEYS = (
-    *("chat_template", "padding_side", "truncation_side", "model_max_length"),
+    *("chat_template", "response_template", "padding_side", "truncation_side", "model_max_length"),
     *("add_prefix_space", "clean_up_tokenization_spaces", "split_special_tokens"),
 )
 _ID_KEYS = ("bos_token_id", "eos_token_id", "pad_token_id")
@@ -64,16 +68,21 @@ def read_hf_tokenizer(
 ) -> Tokenizer:
     """`n_vocab` and `n_ctx` are the model's, and are given only if its weights are used too."""
     inner, text = _read_vocabulary(locate)
-    model, generation = (_read(locate, name) for name in ("config.json", "generation_config.json"))
+    whole, generation = (_read(locate, name) for name in ("config.json", "generation_config.json"))
+    # As in transformers' generation, a multimodal model's own settings win over its text tower's.
+    tower = _text_config(whole)
+    model = tower | {key: x for key, x in whole.items() if x is not None or key not in tower}
     if not generation and model.keys() & SAMPLING_KEYS:  # Older models have them here.
         generation = {key: model[key] for key in (*_ID_KEYS, *SAMPLING_KEYS) if key in model}
     options, added = _read_options(locate)
+    if tower and not options.get("chat_template"):
+        options |= _processors_template(locate)
     if text is not None and n_vocab and (spare := _added_past_the_model(inner, n_vocab)):
         layout = json.loads(text)
         layout["added_tokens"] = [x for x in layout["added_tokens"] if x["id"] not in spare]
         text = json.dumps(layout, ensure_ascii=False)
         inner, added = parse_tokenizer(text), spare | added  # `_add_tokens` warns of each.
-    kind = _tokenizer_class(model, options)
+    kind = _tokenizer_class(whole, options)
     require_ids_in_range(vocab := inner.get_vocab())
     defaults = {
         f"{role}_token": s for role, s in _DEFAULT_TOKENS.get(kind, {}).items() if s in vocab
@@ -94,7 +103,7 @@ def read_hf_tokenizer(
         "token_ids": {key: model[key] for key in _ID_KEYS if key in model},
         "generation_config": generation or None,
         "context": n_ctx,
-        "model_config": model,
+        "model_config": whole,
     }
     # Beside a byte-level tokenizer, a file of that name is not SentencePiece's.
     if n_vocab and not _is_byte_level(inner) and (path := locate(SENTENCEPIECE_FILE)):
@@ -141,7 +150,8 @@ def write_hf_tokenizer(
         # The model has seen no token that the post-processor adds, apart from BOS.
         layout["post_processor"] = bos and _state(_adding_bos(bos, tokenizer.start_id))
     theirs = family.tokenizer
-    if theirs.is_forced and _apply_class(inner, theirs.name, options):
+    is_multimodal = has_config and bool(_text_config(settings.model_config or {}))
+    if _is_forced(theirs, is_multimodal) and _apply_class(inner, theirs.name, options):
         logger.warning(
             "transformers splits the text of every %s model as %s does, and this model's "
             "tokenizer does not. Load it with PreTrainedTokenizerFast, not AutoTokenizer.",
@@ -156,6 +166,9 @@ def write_hf_tokenizer(
             token["id"]: {key: token[key] for key in ("content", *_TOKEN_FLAGS)}
             for token in layout["added_tokens"]
         }
+    if is_multimodal and isinstance(template := options.get("chat_template"), str):
+        # A processor does not look in tokenizer_config.json.
+        storage.write_bytes(storage.join(folder, "chat_template.jinja"), template.encode())
     storage.write_json(storage.join(folder, "tokenizer.json"), layout)
     storage.write_json(storage.join(folder, "tokenizer_config.json"), options)
     storage.write_json(storage.join(folder, "generation_config.json"), generation)
@@ -190,6 +203,20 @@ def _read(locate: Locate, name: str) -> dict[str, Any]:
     if not isinstance(content, dict):
         raise InputError(f"{name} holds no JSON object. Restore it from a copy.")
     return content
+
+
+def _text_config(model: Mapping[str, Any]) -> dict[str, Any]:
+    """The text tower's part of config.json. It is empty unless the model is multimodal."""
+    tower = model.get("text_config")
+    return tower if isinstance(tower, dict) else {}
+
+
+def _processors_template(locate: Locate) -> dict[str, Any]:
+    """An older multimodal folder keeps its chat template with the processor alone."""
+    for name in ("processor_config.json", "chat_template.json"):
+        if template := _read(locate, name).get("chat_template"):
+            return {"chat_template": template}
+    return {}
 
 
 @contextlib.contextmanager
@@ -274,9 +301,14 @@ def _with_plain_tokens(options: dict[str, Any]) -> dict[str, Any]:
 
 def _tokenizer_class(model: Mapping[str, Any], options: Mapping[str, Any]) -> str:
     named = str(options.get("tokenizer_class") or model.get("tokenizer_class") or "")
-    family = families().get(str(model.get("model_type")))
+    tower = _text_config(model)
+    family = families().get(str((tower or model).get("model_type")))
     own = family.tokenizer if family else GENERIC_TOKENIZER
-    return named.removesuffix("Fast") if named and not own.is_forced else own.name
+    return named.removesuffix("Fast") if named and not _is_forced(own, bool(tower)) else own.name
+
+
+def _is_forced(own: TokenizerClass, is_multimodal: bool) -> bool:
+    return own.is_forced or (own.is_forced_if_multimodal and is_multimodal)
 
 
 def _apply_class(inner: tokenizers.Tokenizer, kind: str, options: Mapping[str, Any]) -> bool:
@@ -287,8 +319,8 @@ def _apply_class(inner: tokenizers.Tokenizer, kind: str, options: Mapping[str, A
         inner.pre_tokenizer.add_prefix_space = bool(prefix_space)
         if kind == _NEOX:
             inner.normalizer = normalizers.NFC()
-    elif kind == _QWEN2 and _is_byte_level(inner):
-        words = pre_tokenizers.Split(tokenizers.Regex(_QWEN2_WORDS), "isolated")
+    elif kind in _WORDS and _is_byte_level(inner):
+        words = pre_tokenizers.Split(tokenizers.Regex(_WORDS[kind]), "isolated")
         to_bytes = pre_tokenizers.ByteLevel(add_prefix_space=bool(prefix_space), use_regex=False)
         inner.normalizer = normalizers.NFC()
         inner.pre_tokenizer = pre_tokenizers.Sequence([words, to_bytes])
