@@ -3,7 +3,7 @@
 from gptmesh.config import Config
 from gptmesh.families import conversions, llama
 from gptmesh.families.family import Conversion, HfConfig, TokenizerClass, Values
-from gptmesh.families.llama_cpp import Gguf
+from gptmesh.families.llama_cpp import GELU, NO_BIASES, PERIODIC, Gguf, period, windows
 
 _SCALINGS = ("linear",)
 
@@ -47,10 +47,14 @@ def _is_local(theirs: HfConfig, _: Values, layer: int) -> bool:
     return bool((layer + 1) % theirs.get("sliding_window_pattern"))
 
 
-def _gguf_scale(config: Config) -> float:
+def _gguf_windows(config: Config) -> Values:
+    return windows(config, period(config)) if "local" in config.layer_attention else {}
+
+
+def _gguf_scale(config: Config) -> Values:
     """llama.cpp takes a model of 62 layers for the 27B one, which scales scores differently."""
     width = config.n_embd // config.n_head if config.n_layer == 62 else config.head_width
-    return float(width**-0.5)
+    return {"attention_scale": width**-0.5}
 
 
 FAMILY = llama.FAMILY.derive(
@@ -89,5 +93,5 @@ FAMILY = llama.FAMILY.derive(
     },
     gain_offset=1.0,
     tokenizer=TokenizerClass("GemmaTokenizer"),
-    gguf=Gguf("GEMMA3", "gelu", has_biases=False, has_local_layers=True, score_scale=_gguf_scale),
+    gguf=Gguf("gemma3", (GELU, NO_BIASES, PERIODIC), metadata=_gguf_windows, folded=_gguf_scale),
 )

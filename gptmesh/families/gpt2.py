@@ -2,6 +2,9 @@
 
 from gptmesh.families import conversions
 from gptmesh.families.family import Family, TokenizerClass
+from gptmesh.families.llama_cpp import GELU, JOINED_QKV, Gguf
+
+GGUF = Gguf("gpt2", (GELU,), JOINED_QKV)
 
 FAMILY = Family(
     "gpt2",
@@ -52,4 +55,5 @@ FAMILY = Family(
     inputs_first=True,
     context_names=("n_ctx",),
     tokenizer=TokenizerClass("GPT2Tokenizer"),
+    gguf=GGUF,
 )

@@ -1,5 +1,7 @@
 """GPT-Neo: GPT-2 with local layers, unscaled scores and no bias on q, k and v."""
 
+import dataclasses
+
 from gptmesh.config import Config
 from gptmesh.config.messages import show
 from gptmesh.config.schema import check_keys
@@ -65,4 +67,6 @@ FAMILY = gpt2.FAMILY.derive(
     inputs_first=False,
     folds_qkv_bias=True,
     tokenizer=gpt2.FAMILY.tokenizer,
+    # llama.cpp has no GPT-Neo, but its GPT-2 computes the same up to the window's length.
+    gguf=dataclasses.replace(gpt2.GGUF, folded=lambda _: {"qkv_bias": True}),
 )

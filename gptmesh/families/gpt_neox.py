@@ -10,6 +10,7 @@ from gptmesh.families.family import (
     TokenizerClass,
     Values,
 )
+from gptmesh.families.llama_cpp import GELU, JOINED_QKV, Gguf
 
 
 def _read_attention(theirs: HfConfig, ours: Values) -> Values:
@@ -69,4 +70,12 @@ FAMILY = Family(
     head="embed_out",
     joins_by_head=True,
     tokenizer=TokenizerClass("GPTNeoXTokenizer"),
+    gguf=Gguf(
+        "gptneox",
+        (GELU,),
+        JOINED_QKV,
+        metadata=lambda config: {"use_parallel_residual": config.parallel_block},
+        folded=lambda _: {"qkv_bias": True, "attn_out_bias": True},
+        needs_head=True,
+    ),
 )

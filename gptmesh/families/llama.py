@@ -2,7 +2,7 @@
 
 from gptmesh.families import conversions
 from gptmesh.families.family import COMMON_KEYS, Family
-from gptmesh.families.llama_cpp import Gguf
+from gptmesh.families.llama_cpp import SILU, Gguf, interleave_rope
 
 # The conversions that its relatives keep.
 USUAL = (
@@ -10,6 +10,7 @@ USUAL = (
     conversions.rope(),
     conversions.dropouts(attn_dropout="attention_dropout"),
 )
+GGUF = Gguf("llama", (SILU,), change=interleave_rope, scalings=("linear", "llama3", "yarn"))
 
 FAMILY = Family(
     "llama",
@@ -62,5 +63,5 @@ FAMILY = Family(
         "mlp/c_proj": "mlp.down_proj",
         "ln_f": "norm",
     },
-    gguf=Gguf("LLAMA", scalings=conversions.SCALINGS, interleaves_rope=True),
+    gguf=GGUF,
 )

@@ -14,5 +14,5 @@ FAMILY = llama.FAMILY.derive(
     },
     conversions=(*llama.USUAL, conversions.sliding_window()),
     tokenizer=TokenizerClass(is_forced=True),
-    gguf=llama.FAMILY.gguf,
+    gguf=llama.GGUF,
 )

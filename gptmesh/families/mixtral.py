@@ -1,6 +1,8 @@
 """Mixtral: Mistral whose every MLP is a mixture of experts."""
 
-from gptmesh.families import conversions, mistral
+import dataclasses
+
+from gptmesh.families import conversions, llama, mistral
 
 FAMILY = mistral.FAMILY.derive(
     "mixtral",
@@ -26,4 +28,8 @@ FAMILY = mistral.FAMILY.derive(
         "moe/w_in": "block_sparse_moe.experts.{expert}.w3",
     },
     tokenizer=mistral.FAMILY.tokenizer,
+    gguf=dataclasses.replace(
+        llama.GGUF,
+        metadata=lambda config: {"feed_forward_length": config.moe_params.moe_hidden_size},
+    ),
 )

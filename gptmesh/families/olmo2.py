@@ -2,6 +2,9 @@
 
 from gptmesh.families import conversions, llama
 from gptmesh.families.family import TokenizerClass
+from gptmesh.families.llama_cpp import NO_BIASES, SILU, WHOLE_HEADS, Gguf
+
+GGUF = Gguf("olmo2", (SILU, NO_BIASES, WHOLE_HEADS), needs_head=True)
 
 FAMILY = llama.FAMILY.derive(
     "olmo2",
@@ -11,4 +14,5 @@ FAMILY = llama.FAMILY.derive(
     conversions=(*llama.USUAL, conversions.biases("attention_bias")),
     names={"norm_1_out": "post_attention_layernorm", "norm_2_out": "post_feedforward_layernorm"},
     tokenizer=TokenizerClass(is_forced=True),
+    gguf=GGUF,
 )

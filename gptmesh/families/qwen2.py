@@ -2,7 +2,7 @@
 
 from gptmesh.families import conversions, llama
 from gptmesh.families.family import HfConfig, TokenizerClass, Values
-from gptmesh.families.llama_cpp import Gguf
+from gptmesh.families.llama_cpp import SILU, WHOLE_HEADS, Gguf
 
 
 def _is_local(theirs: HfConfig, _: Values, layer: int) -> bool:
@@ -27,5 +27,5 @@ FAMILY = llama.FAMILY.derive(
     fixed={"no_bias": False, "qkv_bias": True, "attn_out_bias": False, "mlp_bias": False},
     conversions=(*llama.USUAL, WINDOW),
     tokenizer=TokenizerClass("Qwen2Tokenizer", is_forced=True),
-    gguf=Gguf("QWEN2"),
+    gguf=Gguf("qwen2", (SILU, WHOLE_HEADS)),
 )

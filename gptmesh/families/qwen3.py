@@ -2,7 +2,7 @@
 
 from gptmesh.families import conversions, llama, qwen2
 from gptmesh.families.family import TokenizerClass
-from gptmesh.families.llama_cpp import Gguf
+from gptmesh.families.llama_cpp import NO_BIASES, SILU, Gguf
 
 FAMILY = llama.FAMILY.derive(
     "qwen3",
@@ -11,5 +11,5 @@ FAMILY = llama.FAMILY.derive(
     fixed={"qk_norm": True},
     conversions=(*llama.USUAL, conversions.biases("attention_bias"), qwen2.WINDOW),
     tokenizer=TokenizerClass("Qwen2Tokenizer"),
-    gguf=Gguf("QWEN3", has_biases=False),
+    gguf=Gguf("qwen3", (SILU, NO_BIASES)),
 )

@@ -3,6 +3,7 @@
 from gptmesh.config import Config
 from gptmesh.families import conversions, llama, qwen3
 from gptmesh.families.family import Conversion, HfConfig, Values
+from gptmesh.families.llama_cpp import NO_BIASES, SILU, Gguf, Limit
 
 
 def _read_sparse_layers(theirs: HfConfig, ours: Values) -> Values:
@@ -15,6 +16,15 @@ def _read_sparse_layers(theirs: HfConfig, ours: Values) -> Values:
 def _write_sparse_layers(config: Config) -> Values:
     return {"mlp_only_layers": [i for i in range(config.n_layer) if i not in config.moe_layers]}
 
+
+_ALL_SPARSE = Limit(
+    "moe_layers",
+    lambda config: len(config.moe_layers) == config.n_layer,
+    "has experts in every layer",
+)
+_RESCALED = Limit(
+    "moe_params", lambda config: config.moe_params.moe_normalize, 'always has "moe_normalize" on'
+)
 
 FAMILY = qwen3.FAMILY.derive(
     "qwen3_moe",
@@ -47,4 +57,5 @@ FAMILY = qwen3.FAMILY.derive(
         "moe/w_out": "mlp.experts.{expert}.down_proj",
     },
     tokenizer=qwen3.FAMILY.tokenizer,
+    gguf=Gguf("qwen3moe", (SILU, NO_BIASES, _ALL_SPARSE, _RESCALED)),
 )

@@ -3,6 +3,7 @@
 from gptmesh.config import Config
 from gptmesh.families import conversions, llama
 from gptmesh.families.family import Conversion, HfConfig, Values
+from gptmesh.families.llama_cpp import NO_BIASES, SILU, Gguf, Limit, interleave_rope
 
 
 def _read_nope(theirs: HfConfig, ours: Values) -> Values:
@@ -25,6 +26,12 @@ def _is_local(_: HfConfig, ours: Values, layer: int) -> bool:
     return layer in ours["no_rotary_layers"]
 
 
+_EVERY_FOURTH = Limit(
+    "no_rotary_layers",
+    lambda config: config.no_rotary_layers == tuple(range(3, config.n_layer, 4)),
+    "leaves RoPE out of every fourth layer, and no other",
+)
+
 FAMILY = llama.FAMILY.derive(
     "smollm3",
     "SmolLM3ForCausalLM",
@@ -46,4 +53,5 @@ FAMILY = llama.FAMILY.derive(
         Conversion(_read_nope, _write_nope),
         conversions.sliding_window("use_sliding_window", _is_local),
     ),
+    gguf=Gguf("smollm3", (SILU, NO_BIASES, _EVERY_FOURTH), change=interleave_rope),
 )

@@ -7,6 +7,7 @@ matches none of its choices is refused.
 import contextlib
 import json
 import logging
+import re
 from collections.abc import Mapping
 from typing import Any, NoReturn
 
@@ -25,22 +26,36 @@ Step = Mapping[str, Any]  # Of a normalizer or pre-tokenizer, as tokenizer.json 
 
 _SPACE = "▁"
 _BYTES = frozenset(f"<0x{byte:02X}>" for byte in range(256))
-_WORDS = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+"
-_REST = r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+_ENDINGS, _LEAD = "(?i:'s|'t|'re|'ve|'m|'ll|'d)", r"[^\r\n\p{L}\p{N}]?"
+_SPACES = r"|\s*[\r\n]+|\s+(?!\S)|\s+"
+_WORDS, _REST = rf"{_ENDINGS}|{_LEAD}\p{{L}}+", r"| ?[^\s\p{L}\p{N}]+[\r\n]*" + _SPACES
 _UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
-_TEKKEN = (
-    rf"[^\r\n\p{{L}}\p{{N}}]?{_UPPER}*{_LOWER}+|[^\r\n\p{{L}}\p{{N}}]?{_UPPER}+{_LOWER}*"
-    r"|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+_CASED = f"{_LEAD}{_UPPER}*{_LOWER}+", f"{_LEAD}{_UPPER}+{_LOWER}*"
+_CASED_REST = r"| ?[^\s\p{L}\p{N}]+[\r\n/]*" + _SPACES
+_LLAMA3 = _WORDS + r"|\p{N}{1,3}" + _REST
+_QWEN35 = (
+    rf"{_ENDINGS}|{_LEAD}[\p{{L}}\p{{M}}]+|\p{{N}}| ?[^\s\p{{L}}\p{{M}}\p{{N}}]+[\r\n]*{_SPACES}"
 )
+_TEKKEN = "|".join(_CASED) + r"|\p{N}" + _CASED_REST
+_GPT_4O = "|".join(f"{word}{_ENDINGS}?" for word in _CASED) + r"|\p{N}{1,3}" + _CASED_REST
+# Other ways to write those patterns.
+_SPELLINGS = {
+    rf"'(?i:[sdmt]|ll|ve|re)|{_LEAD}\p{{L}}+|\p{{N}}{{1,3}}| ?[^\s\p{{L}}\p{{N}}]+[\r\n]*"
+    r"|\s*[\r\n]|\s+(?!\S)|\s": _LLAMA3
+}
 # llama.cpp's names, by the steps that split text and by `ignore_merges`.
 _PRE_TOKENIZERS: dict[tuple[tuple[str | None, ...], bool], str] = {
     (("GPT-2's words",), False): "gpt-2",
     (("digits", "GPT-2's words"), False): "smollm",
-    ((_WORDS + r"|\p{N}{1,3}" + _REST, "bytes"), True): "llama-bpe",
-    ((_WORDS + r"|\p{N}{1,3}" + _REST, "bytes"), False): "dbrx",
+    ((_LLAMA3, "bytes"), True): "llama-bpe",
+    ((_LLAMA3, "bytes"), False): "dbrx",
     ((_WORDS + r"|\p{N}" + _REST, "bytes"), False): "qwen2",
+    ((_QWEN35, "bytes"), False): "qwen35",
     ((_TEKKEN, "bytes"), True): "tekken",
+    ((_GPT_4O, "bytes"), False): "gpt-4o",
 }
+# In a file of this name, llama.cpp drops the whitespace after every added token but these three.
+_STRIPPING_NAME, _NEVER_STRIP = "phi3", {"<unk>", "<s>", "<|endoftext|>"}
 _MARK_SPACES = {"type": "Replace", "pattern": {"String": " "}, "content": _SPACE}
 _PREPEND_SPACE = {"type": "Prepend", "prepend": _SPACE}
 # llama.cpp stops at these, whatever the file says.
@@ -63,12 +78,12 @@ def add_tokenizer(writer: gguf.GGUFWriter, tokenizer: Tokenizer, n_vocab: int) -
     for token, i in model["vocab"].items():
         tokens[i], types[i] = token, TokenType.NORMAL
     for added in layout["added_tokens"]:
-        for flag in ("lstrip", "rstrip", "single_word"):
-            if added[flag]:
-                _refuse(f'sets "{flag}" on {json.dumps(added["content"])}')
+        if added["single_word"]:
+            _refuse(f'sets "single_word" on {json.dumps(added["content"])}')
         tokens[added["id"]] = added["content"]
         types[added["id"]] = TokenType.CONTROL if added["special"] else TokenType.USER_DEFINED
     merges = [tuple(m.split(" ") if isinstance(m, str) else m) for m in model["merges"]]
+    _add_stripping(writer, tokenizer, layout["added_tokens"])
     first = _first_id_of_chats(tokenizer)
     if any(step["type"] == "ByteLevel" for step in _steps(layout["pre_tokenizer"])):
         _add_byte_level(writer, layout, merges)
@@ -94,6 +109,25 @@ def _steps(step: Step | None) -> list[Step]:
     return [x for part in step.get("normalizers", step.get("pretokenizers")) for x in _steps(part)]
 
 
+def _add_stripping(writer: gguf.GGUFWriter, tokenizer: Tokenizer, added: list[Step]) -> None:
+    """An added token may take in the whitespace beside it, which no key of GGUF can say."""
+    every = {token["content"] for token in added}
+    left, right = ({x["content"] for x in added if x[flag]} for flag in ("lstrip", "rstrip"))
+    if every >= {"</s>", *_NEVER_STRIP} and right == every - _NEVER_STRIP:
+        writer.add_name(_STRIPPING_NAME)
+        right = set()
+    chat = _rendered_chat(tokenizer) if left or right else ""
+    for token in sorted(left | right):
+        before, after = (re.search(x.format(re.escape(token)), chat) for x in (r"\s{}", r"{}\s"))
+        if (token in left and before) or (token in right and after):
+            _refuse(f"drops the whitespace that its chats have beside {json.dumps(token)}")
+    if left or right:
+        logger.warning(
+            "Unlike this model's tokenizer, llama.cpp keeps whitespace beside tokens such as %s.",
+            json.dumps(min(left | right)),
+        )
+
+
 def _add_byte_level(writer: gguf.GGUFWriter, layout: Step, merges: list[Any]) -> None:
     normalizers = [step["type"] for step in _steps(layout["normalizer"])]
     if normalizers not in ([], ["NFC"]):
@@ -117,8 +151,11 @@ def _split_of(step: Step) -> str | None:
         return "GPT-2's words" if step.get("use_regex", True) else "bytes"
     if step["type"] == "Digits" and step["individual_digits"]:
         return "digits"
-    if step["type"] == "Split" and (step["behavior"], step["invert"]) == ("Isolated", False):
-        return step["pattern"].get("Regex")
+    # Each of our patterns matches every character, so keeping only its matches drops nothing.
+    ways = ("Isolated", False), ("Removed", True)
+    if step["type"] == "Split" and (step["behavior"], step["invert"]) in ways:
+        pattern = step["pattern"].get("Regex")
+        return _SPELLINGS.get(pattern, pattern)
     return None
 
 
@@ -183,6 +220,13 @@ def _first_id_of_chats(tokenizer: Tokenizer) -> int | None:
         ids = ChatTemplate.of(tokenizer).encode([{"role": "user", "content": "Hello"}])
         return next(iter(ids), None)
     return None
+
+
+def _rendered_chat(tokenizer: Tokenizer) -> str:
+    with contextlib.suppress(InputError):
+        turns = [{"role": role, "content": "Hello"} for role in ("user", "assistant", "user")]
+        return ChatTemplate.of(tokenizer).render(turns, add_generation_prompt=True)
+    return ""
 
 
 def _add_special_tokens(
