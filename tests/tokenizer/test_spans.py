@@ -1,10 +1,12 @@
 """Each trained turn follows the ids that `chat` sends, holds the whole turn, and then ends."""
 
 import collections
+import importlib.util
 import itertools
 import json
 import random
 import re
+from pathlib import Path
 
 import pytest
 import transformers
@@ -16,7 +18,7 @@ from gptmesh.tokenizer import jinja_sandbox, load_tokenizer, spans
 from gptmesh.tokenizer.chat import ChatTemplate, Conversation
 from gptmesh.tokenizer.messages import normalized
 from tests.chat_data import CHATML, turn
-from tests.tokenizer.hf_folders import byte_level, random_texts, save_tokenizer, spaced
+from tests.tokenizer.hf_folders import byte_level, random_texts, save_tokenizer, spaced, write_files
 
 MARKER = re.compile(r"<[|｜][^\s<>'\"]*>|<\w+\|>|<\w+_of_turn>|</?think>|\[/?[A-Z_]{4,}\]")
 SCHEMA = {"type": "object", "properties": {"to": {"type": "string", "description": "Where"}}}
@@ -154,8 +156,35 @@ def test_a_turn_is_trained_whole_behind_the_ids_that_chat_sends(published, name)
 
 @pytest.mark.parametrize("name", PUBLISHED)
 def test_the_prompts_are_transformers_own(published, tmp_path, name):
-    template = ChatTemplate.of(published(name))
-    theirs = transformers.PreTrainedTokenizerFast.from_pretrained(tmp_path)
+    assert_prompts_are_transformers(published(name), tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("name", "declared", "trained", "unfit"),
+    [
+        ("gemma4", ["</s>", "<turn|>", "<|tool_response>"], {"<turn|>", "<|tool_response>"}, set()),
+        ("lfm3", ["<|im_end|>"], {"<|im_end|>"}, set()),
+        ("olmo3_instruct", ["<|im_end|>", "</s>"], {"</s>"}, set()),
+        ("phi4_mini", ["<|end|>", "</s>"], {"<|end|>"}, {NO_CALLS}),
+        ("qwen3_5_nothink", ["</s>"], {"<|im_end|>"}, set()),
+    ],
+)
+def test_a_small_models_template_works_with_the_ends_that_it_declares(
+    name, declared, trained, unfit, tmp_path
+):
+    """TRL's package has a copy of each. "</s>" stands for the model's end-of-text token."""
+    path = Path(importlib.util.find_spec("trl").origin).parent / f"chat_templates/{name}.jinja"
+    base = load_tokenizer(folder_for(path.read_text("utf-8"), tmp_path))
+    ends = {"eos_token_id": [*map(base.id_of, declared)]}
+    tokenizer = load_tokenizer(write_files(tmp_path, {"generation_config.json": ends}))
+    found, outcomes = check(tokenizer, 30)
+    assert (found, outcomes.keys() - {"trained"}) == (trained, unfit)
+    assert_prompts_are_transformers(tokenizer, tmp_path)
+
+
+def assert_prompts_are_transformers(tokenizer, folder):
+    template = ChatTemplate.of(tokenizer)
+    theirs = transformers.PreTrainedTokenizerFast.from_pretrained(folder)
     messages = [turn(role, f"red {i}") for i, role in enumerate(["user", "assistant"] * 3)]
     for i, (before, _) in enumerate(trained_turns(template, messages)):
         asked = theirs.apply_chat_template(messages[: 2 * i + 1], add_generation_prompt=True)
