@@ -11,7 +11,7 @@ from typing import NamedTuple
 from gptmesh.mesh.fused import Fused, Output
 from gptmesh.mesh.shim import mtf, tf
 
-Function = Callable[[mtf.Tensor], mtf.Tensor]
+Function = Callable[[mtf.Tensor], list[mtf.Tensor]]
 
 
 def _wait(x: tf.Tensor) -> tf.Tensor:
@@ -24,27 +24,28 @@ def delayed(x: mtf.Tensor, after: Sequence[mtf.Tensor]) -> mtf.Tensor:
 
 
 class _Recomputed(mtf.Operation):
-    """Passes the result through. Its gradient runs the function again and differentiates that."""
+    """Passes the results through. Its gradient runs the function again and differentiates that."""
 
     def __init__(self, function: Function, x: mtf.Tensor, weights: Sequence[mtf.Tensor]) -> None:
-        y = function(x)
-        super().__init__([y, x, *weights], name="recomputed")
-        self._outputs = [mtf.Tensor(self, y.shape, y.dtype)]
+        ys = function(x)
+        super().__init__([*ys, x, *weights], name="recomputed")
+        self._outputs = [mtf.Tensor(self, y.shape, y.dtype, index=i) for i, y in enumerate(ys)]
         self._function = function
 
     def gradient(self, grad_ys: list[mtf.Tensor]) -> list[mtf.Tensor | None]:
-        _, x, *weights = self.inputs
+        x, *weights = self.inputs[len(grad_ys) :]
         late_x = delayed(x, grad_ys)
-        y, operations = self.graph.capture_operations(lambda: self._function(late_x))
-        return [None, *mtf.gradients([y], [late_x, *weights], grad_ys, operations)]
+        ys, operations = self.graph.capture_operations(lambda: self._function(late_x))
+        return [*(None for _ in ys), *mtf.gradients(ys, [late_x, *weights], grad_ys, operations)]
 
     def lower(self, lowering: mtf.Lowering) -> None:
-        lowering.set_tensor_lowering(self.outputs[0], lowering.tensors[self.inputs[0]])
+        for result, y in zip(self.outputs, self.inputs, strict=False):
+            lowering.set_tensor_lowering(result, lowering.tensors[y])
 
 
-def recompute(function: Function, x: mtf.Tensor, weights: Sequence[mtf.Tensor]) -> mtf.Tensor:
-    """`function(x)`, which reads `weights`, keeping only `x` for the backward pass."""
-    return _Recomputed(function, x, weights).outputs[0]
+def recompute(function: Function, x: mtf.Tensor, others: Sequence[mtf.Tensor]) -> list[mtf.Tensor]:
+    """`function(x)`, which also reads `others`, keeping only its inputs for the backward pass."""
+    return list(_Recomputed(function, x, others).outputs)
 
 
 class Branch(NamedTuple):

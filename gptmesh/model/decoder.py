@@ -10,7 +10,9 @@ from typing import Any
 from gptmesh.config import Config
 from gptmesh.config.messages import show
 from gptmesh.errors import InputError
+from gptmesh.model.layers.attention import Attention
 from gptmesh.model.layers.base import CACHED, Layer, StatefulLayer, StateSpec, Weight, WeightSpec
+from gptmesh.model.layers.block_embeddings import BlockEmbeddings
 from gptmesh.model.layers.blocks import Block
 from gptmesh.model.layers.linear import Adapter, Linear
 from gptmesh.model.layers.norms import norm_of
@@ -26,9 +28,11 @@ def decoder_of(config: Config) -> Decoder:
     decoder = Decoder(
         "",
         Embedding.of(config),
+        BlockEmbeddings.of(config) if config.per_layer_embd else None,
         tuple(Block.of(config, index) for index in range(config.n_layer)),
         norm_of(config, "ln_f"),
         own_table=TokenTable.of(config, "head") if config.no_weight_tie else None,
+        logit_divisor=config.logit_divisor,
         soft_cap=config.logit_soft_cap,
         reversible=config.reversible,
         boundary_id=config.eos_id if config.mask_documents else None,
@@ -56,14 +60,33 @@ def _with_adapters(decoder: Decoder, config: Config) -> Decoder:
     return decoder.map(adapted)
 
 
+def _recomputed(block: Block, stream: Tensor, scope: Scope) -> Tensor:
+    """Whatever else enters or leaves the block must be named, so that it gets its gradient."""
+    shared = dict(scope.shared)
+    others = [*(scope / block.name).stored_weights, *(x for kv in shared.values() for x in kv)]
+    if scope.block_embedding is not None:
+        others.append(scope.block_embedding)
+
+    def run(x: Tensor) -> list[Tensor]:
+        own = dataclasses.replace(scope, shared=dict(shared))
+        return [block(x, own), *own.shared.get(scope.layer, ())]
+
+    stream, *kv = ops.recompute(run, stream, others)
+    if kv:
+        scope.shared[scope.layer] = kv
+    return stream
+
+
 @dataclasses.dataclass(frozen=True)
 class Decoder(Layer):
     """Tokens to the last states [batch, sequence, embd]."""
 
     embedding: Embedding
+    block_embeddings: BlockEmbeddings | None
     blocks: tuple[Block, ...]
     final_norm: Layer
     own_table: TokenTable | None  # For the output, unless that is tied to the embedding.
+    logit_divisor: float
     soft_cap: float | None
     reversible: bool
     boundary_id: int | None  # Outside decoding, this token begins a new document.
@@ -75,24 +98,29 @@ class Decoder(Layer):
         stream = self.embedding(x, scope)
         rotaries = dict.fromkeys(rotary for _, rotary in self.find(Rotary))
         angles = {rotary: rotary.angles(x.positions) for rotary in rotaries}
-        scope = dataclasses.replace(scope, tokens=x, angles=angles)
-        scopes = [dataclasses.replace(scope, layer=index) for index in range(len(self.blocks))]
-        if self.reversible:
-            return self.final_norm(self._reversibly(stream, scopes), scope)
-        for run in self.runs if scope.repeat else [Run(0, len(self.blocks), 1)]:
+        scope = dataclasses.replace(scope, tokens=x, angles=angles, shared={})
+        embeddings = [None] * len(self.blocks)
+        if self.block_embeddings:
+            embeddings = self.block_embeddings(stream, scope)
+        scopes = [
+            dataclasses.replace(scope, layer=index, block_embedding=embedding)
+            for index, embedding in enumerate(embeddings)
+        ]
+        stream = (self._reversibly if self.reversible else self._in_turn)(stream, scopes)
+        # The logits are linear in these states, so every user of the output table is served.
+        return ops.scale(self.final_norm(stream, scope), 1 / self.logit_divisor)
+
+    def _in_turn(self, stream: Tensor, scopes: list[Scope]) -> Tensor:
+        for run in self.runs if scopes[0].repeat else [Run(0, len(self.blocks), 1)]:
             own = {index: scopes[index] for index in run.first_pass}
             stream = self._looped(stream, run, own) if run.passes > 1 else self._apply(stream, own)
-        return self.final_norm(stream, scope)
+        return stream
 
     def _apply(self, stream: Tensor, scopes: Mapping[int, Scope]) -> Tensor:
         """Runs the blocks of those numbers."""
         for index, scope in scopes.items():
             block = self.blocks[index]
-            run = functools.partial(block, scope=scope)
-            if scope.recomputes:
-                stream = ops.recompute(run, stream, (scope / block.name).stored_weights)
-            else:
-                stream = run(stream)
+            stream = _recomputed(block, stream, scope) if scope.recomputes else block(stream, scope)
         return stream
 
     def _looped(self, stream: Tensor, run: Run, scopes: Mapping[int, Scope]) -> Tensor:
@@ -113,8 +141,10 @@ class Decoder(Layer):
 
     @functools.cached_property
     def runs(self) -> list[Run]:
-        """Blocks that share weights, and reversible ones, are never looped over."""
-        if self.reversible or len({block.name for block in self.blocks}) < len(self.blocks):
+        """A loop carries one stream, and gives each pass weights of its own."""
+        shares_kv = any(layer.shares_kv for _, layer in self.find(Attention))
+        shares_weights = len({block.name for block in self.blocks}) < len(self.blocks)
+        if self.reversible or self.block_embeddings or shares_kv or shares_weights:
             return [Run(0, len(self.blocks), 1)]
         return find_runs([dataclasses.replace(block, name="") for block in self.blocks])
 

@@ -37,6 +37,9 @@ class Scope:
     tokens: Tokens = Tokens()  # noqa: RUF009 (It is immutable.)
     states: dict[StateKey, State] | None = None  # In decoding. Each layer replaces its own.
     angles: Mapping[Any, Any] = dataclasses.field(default_factory=dict)  # Of each kind of RoPE.
+    # The keys and values that later blocks reuse, by the number of the block that made them.
+    shared: dict[int, Sequence[Tensor]] = dataclasses.field(default_factory=dict)
+    block_embedding: Tensor = None  # With `per_layer_embd`, the tokens' own for this block.
     noise: Any = None  # Without it, there is no dropout.
     balance: Tensor = None  # In training, the weight of a sequence's load-balancing loss.
     repeat: Repeat | None = None  # Without it, every block is built by itself.

@@ -46,5 +46,6 @@ from gptmesh.ops.pointwise import (
 )
 from gptmesh.ops.scores import token_scores
 from gptmesh.ops.sequences import split_sequences, whole_sequences
+from gptmesh.ops.shapes import ones, unstack
 from gptmesh.ops.token_rows import changed_table, one_hot
 from gptmesh.runtime import sizes

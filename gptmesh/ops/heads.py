@@ -1,7 +1,7 @@
 """Preparing queries, keys and values: splitting them into heads, and RoPE."""
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -15,6 +15,8 @@ from gptmesh.runtime import sizes
 
 # Scores need every feature of a head, so a layout's split of them is undone inside attention.
 WHOLE_FEATURES = "whole_features"
+# (rate, period): RoPE's result is also multiplied by 1 + rate * log(1 + position // period).
+Growth = tuple[Any, Any] | None
 
 
 def heads_first(x: tf.Tensor) -> tf.Tensor:
@@ -71,17 +73,22 @@ class Angles(NamedTuple):
 
 
 def _angles(
-    positions: tf.Tensor, *, frequencies: tuple[float, ...], magnitude: float
+    positions: tf.Tensor, *, frequencies: tuple[float, ...], magnitude: float, growth: Growth
 ) -> list[tf.Tensor]:
     # Not compiled: XLA would work these out again for every head of every layer.
     radians = to_float32(positions)[..., None] * np.array(frequencies, np.float32)
-    return [x if magnitude == 1 else x * magnitude for x in (tf.cos(radians), tf.sin(radians))]
+    found = [x if magnitude == 1 else x * magnitude for x in (tf.cos(radians), tf.sin(radians))]
+    if growth is None:
+        return found
+    rate, period = growth
+    factor = 1 + rate * tf.math.log1p(to_float32(positions // period))
+    return [x * factor[..., None] for x in found]
 
 
-def angles(positions: mtf.Tensor, frequencies: tuple[float, ...], magnitude: float) -> Angles:
+def angles(positions: mtf.Tensor, frequencies: tuple[float, ...], magnitude: float, growth: Growth = None) -> Angles:
     """RoPE's cosines and sines at positions [batch, sequence], each times `magnitude`."""
     result = Output([*positions.shape, mtf.Dimension("pairs", len(frequencies))], tf.float32)
-    op = Fused(_angles, [positions], [result] * 2, frequencies=frequencies, magnitude=magnitude)
+    op = Fused(_angles, [positions], [result] * 2, frequencies=frequencies, magnitude=magnitude, growth=growth)
     return Angles(*op.outputs)
 
 

@@ -365,6 +365,13 @@ class ModelKeys(KeyGroup):
         return int(self.head_width * self.rotary_fraction)
 
     @property
+    def uses_long_rope(self) -> bool:
+        """LongRoPE's factors go by `n_ctx`, so that no token's result depends on its batch."""
+        if not (scaling := self.rotary_scaling) or scaling.rope_type != "longrope":
+            return False
+        return self.n_ctx > (scaling.original_max_position_embeddings or 0)
+
+    @property
     def score_scale(self) -> float:
         return self.score_scale_in("local")
 
@@ -469,6 +476,8 @@ class ModelKeys(KeyGroup):
                     f'"rotary_scaling" has {len(scaling.short_factor)} factors in each list, but a '
                     f"head turns {turned // 2} pairs of features. Give one for each pair."
                 )
+        if (scaling := self.rotary_scaling) and scaling.llama_4_scaling_beta and self.rotary_fraction < 1:
+            self._refuse('"llama_4_scaling_beta" needs whole heads turned. Drop "rotary_fraction".')
         if self.rotary_scaling and self.rotary_base == 1:
             self._refuse('"rotary_scaling" cannot stretch a "rotary_base" of 1. Raise that.')
 

@@ -12,10 +12,11 @@ from gptmesh.model.lazy import Tensor, ops
 from gptmesh.model.scope import Scope
 
 
-def mlp_of(config: Config, name: str) -> Layer:
+def mlp_of(config: Config, name: str, layer: int) -> Layer:
     if config.mlp_type:
         return CustomLayer.of(config, name, "MLP", config.mlp_type)
-    stream, hidden = embd(config), (("intermediate_expanded", config.mlp_width),)
+    width = config.kv_shared_mlp_width if layer in config.kv_sources else config.mlp_width
+    stream, hidden = embd(config), (("intermediate_expanded", width),)
     std, bias = config.init_std, config.mlp_bias
     return Mlp(
         name,

@@ -1,4 +1,4 @@
-"""The norms of the residual stream, and of queries and keys."""
+"""The norms of the residual stream, and of attention's heads."""
 
 from __future__ import annotations
 
@@ -28,14 +28,15 @@ def norm_of(config: Config, name: str, dtype: str | None = None) -> Layer:
 class Norm(Layer):
     """LayerNorm over the last dimension if it is `centred`, and else RMSNorm."""
 
-    gain: Weight
+    gain: Weight | None
     bias: Weight | None
     centred: bool
     epsilon: float
     dtype: str | None = None
 
     def forward(self, x: Tensor, scope: Scope) -> Tensor:
-        gain, bias = self.gain.read(scope, x), [self.bias.read(scope, x)] if self.bias else []
+        gain = self.gain.read(scope, x) if self.gain else ops.ones(x.mesh, x.shape[-1])
+        bias = [self.bias.read(scope, x)] if self.bias else []
         dtype = tf.as_dtype(self.dtype or scope.precision)
         return ops.norm(x, gain, bias, centred=self.centred, epsilon=self.epsilon, dtype=dtype)
 
@@ -54,7 +55,7 @@ class Cast(Layer):
 
 @dataclasses.dataclass(frozen=True)
 class HeadNorm(Layer):
-    """RMSNorm of queries or keys [batch, sequence, heads, features]: by head, or all as one."""
+    """RMSNorm of [batch, sequence, heads, features]: by head, or all as one."""
 
     norm: Norm
     n_heads: int
@@ -62,11 +63,15 @@ class HeadNorm(Layer):
     across_heads: bool
 
     @staticmethod
-    def of(config: Config, name: str, n_heads: int) -> HeadNorm:
-        width, across = config.head_width, config.qk_norm_across_heads
+    def of(config: Config, name: str, n_heads: int, width: int) -> HeadNorm:
+        across = config.qk_norm_across_heads
         dim = ("heads", n_heads * width) if across else ("whole_features", width)
         norm = Norm("", Weight.constant("g", (dim,), 1.0), None, False, config.norm_epsilon)
         return HeadNorm(name, norm, n_heads, width, across)
+
+    @staticmethod
+    def without_gain(config: Config, n_heads: int, width: int) -> HeadNorm:
+        return HeadNorm("", Norm("", None, None, False, config.norm_epsilon), n_heads, width, False)
 
     def forward(self, x: Tensor, scope: Scope) -> Tensor:
         if not self.across_heads:

@@ -30,6 +30,7 @@ class Embedding(Layer):
         kind = AxialPositions if config.axial_pos_emb else LearnedPositions
         positions = None if config.rotary_emb else kind.of(config)
         scale = math.sqrt(config.n_embd) if config.scale_embedding else 1.0
+        scale *= config.embedding_multiplier
         return Embedding("", TokenTable.of(config, "wte"), positions, scale, config.embed_dropout)
 
     def forward(self, x: Tokens, scope: Scope) -> Tensor:
@@ -82,26 +83,41 @@ class Rotary(Layer):
     width: int
     base: float
     scaling: RotaryScaling | None
+    is_long: bool = False  # LongRoPE takes its long factors.
+    grows: bool = False  # The result is scaled up at far positions, as Ministral 3's queries are.
 
     @staticmethod
     def of(config: Config, layer: int) -> Rotary | None:
         if not config.rotary_emb or layer in config.no_rotary_layers:
             return None
-        if config.layer_attention[layer] == "local" and config.rotary_base_local:
-            return Rotary("", config.rotary_width, config.rotary_base_local, None)
-        return Rotary("", config.rotary_width, config.rotary_base, config.rotary_scaling)
+        kind = config.layer_attention[layer]
+        width = int(config.head_width_in(kind) * config.rotary_fraction)
+        if kind == "local" and config.rotary_base_local:
+            return Rotary("", width, config.rotary_base_local, None)
+        return Rotary("", width, config.rotary_base, config.rotary_scaling, config.uses_long_rope)
+
+    def for_queries(self) -> Rotary:
+        grows = bool(self.scaling and self.scaling.llama_4_scaling_beta)
+        return dataclasses.replace(self, grows=grows)
 
     def frequencies(self) -> np.ndarray:
         """Radians a position, for each pair of features."""
         frequencies = self.base ** -(np.arange(0, self.width, 2) / self.width)
-        if self.scaling:
-            kept = self._share_unstretched(self.scaling, frequencies)
-            frequencies = frequencies * (kept + (1 - kept) / self.scaling.factor)
-        return frequencies
+        if (scaling := self.scaling) is None:
+            return frequencies
+        if scaling.rope_type == "longrope":
+            return frequencies / (scaling.long_factor if self.is_long else scaling.short_factor)
+        # Proportional RoPE leaves the slowest pairs unturned.
+        frequencies[int(scaling.partial_rotary_factor * self.width // 2) :] = 0
+        kept = self._share_unstretched(scaling, frequencies)
+        return np.asarray(frequencies * (kept + (1 - kept) / scaling.factor))
 
     def angles(self, positions: Tensor) -> ops.Angles:
         """Made once for all the layers that turn alike."""
-        return ops.angles(positions, tuple(self.frequencies()), self._magnitude())
+        growth = None
+        if self.grows and (scaling := self.scaling):
+            growth = scaling.llama_4_scaling_beta, scaling.original_max_position_embeddings
+        return ops.angles(positions, tuple(self.frequencies()), self.magnitude(), growth)
 
     def forward(self, x: Tensor, scope: Scope) -> Tensor:
         return ops.rotate(x, scope.angles[self])
@@ -124,8 +140,17 @@ class Rotary(Layer):
         first, last = max(first, 0), min(last, self.width - 1)
         return 1 - np.clip((np.arange(len(frequencies)) - first) / (last - first or 0.001), 0, 1)
 
-    def _magnitude(self) -> float:
-        """YaRN sharpens attention, to make up for the keys that a longer context adds."""
-        if not self.scaling or self.scaling.rope_type != "yarn":
+    def magnitude(self) -> float:
+        """YaRN and LongRoPE sharpen attention, to make up for the keys of a longer context."""
+        if not (scaling := self.scaling) or scaling.rope_type not in ("yarn", "longrope"):
             return 1.0
-        return self.scaling.attention_factor or 1 + 0.1 * math.log(max(self.scaling.factor, 1))
+        if scaling.attention_factor:
+            return scaling.attention_factor
+        stretch = math.log(max(scaling.factor, 1))
+        if scaling.rope_type == "longrope":
+            assert scaling.original_max_position_embeddings
+            return math.sqrt(1 + stretch / math.log(scaling.original_max_position_embeddings))
+        if scaling.mscale and scaling.mscale_all_dim:
+            weights = scaling.mscale, scaling.mscale_all_dim
+            return (1 + 0.1 * weights[0] * stretch) / (1 + 0.1 * weights[1] * stretch)
+        return 1 + 0.1 * stretch

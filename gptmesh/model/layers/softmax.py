@@ -42,23 +42,40 @@ class SoftmaxMixer(CachingMixer):
     learned: tuple[Weight, ...]  # Keys and values that every query sees, or nothing.
     dropout: float
     window: int | None  # How many tokens a query sees; None for all.
+    soft_cap: float | None
+    cache_owner: int | None  # The block whose cache it reads, if it has none of its own.
 
     @staticmethod
-    def of(config: Config, local: bool) -> "SoftmaxMixer":
+    def of(config: Config, layer: int) -> "SoftmaxMixer":
+        kind = config.layer_attention[layer]
         dims = (
             ("heads", config.kv_heads),
             ("memory_keys", config.num_mem_kv),
-            ("whole_features", config.head_width),
+            ("whole_features", config.head_width_in(kind)),
         )
         names, std = ("mem_k", "mem_v") if config.num_mem_kv else (), 1 / math.sqrt(config.n_embd)
         return SoftmaxMixer(
-            *Mixer.sizes_of(config),
-            scale=config.score_scale,
+            *Mixer.sizes_of(config, kind),
+            scale=config.score_scale_in(kind),
             causal=not config.mlm_training,
             learned=tuple(Weight.random(name, dims, std) for name in names),
             dropout=config.attn_dropout,
-            window=config.local_attention_radius if local else None,
+            window=config.local_attention_radius if kind == "local" else None,
+            soft_cap=config.attention_soft_cap,
+            cache_owner=config.kv_sources.get(layer),
         )
+
+    def __call__(self, x: Heads, scope: Scope) -> Tensor:
+        if self.cache_owner is not None and scope.states is not None:
+            # It writes the owner's newest entries once more. A prefill drops that cache, so nothing
+            # needs this block there, and it is not run.
+            states = scope.states if scope.tokens.lengths is None else dict(scope.states)
+            prefix = f"h{self.cache_owner}/{scope.prefix.partition('/')[2]}"
+            scope = dataclasses.replace(scope, layer=self.cache_owner, prefix=prefix, states=states)
+        return super().__call__(x, scope)
+
+    def init_state(self) -> list[StateSpec]:
+        return super().init_state() if self.cache_owner is None else []
 
     def attend(self, heads: Heads, key_indices: Tensor, scope: Scope) -> Tensor:
         attended = ops.attention(
@@ -68,6 +85,7 @@ class SoftmaxMixer(CachingMixer):
             window=self.window,
             causal=self.causal,
             scale=self.scale,
+            soft_cap=self.soft_cap,
             dropout=scope.dropout("weights", self.dropout),
             key_indices=key_indices,
         )
@@ -75,7 +93,7 @@ class SoftmaxMixer(CachingMixer):
 
     def step(self, x: Heads, state: State, scope: Scope) -> tuple[Tensor, State]:
         positions = scope.tokens.positions
-        attended, cache = ops.cached_attention(x, state, positions, self.window, self.scale)
+        attended, cache = ops.cached_attention(x, state, positions, self.window, self.scale, soft_cap=self.soft_cap)
         return self._with_learned_keys(attended, x.q, scope), cache
 
     def _with_learned_keys(self, attended: "ops.Attended", q: Tensor, scope: Scope) -> Tensor:
