@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from gptmesh.config import Config
+from gptmesh.config.messages import show
 from gptmesh.config.schema import check_keys
 from gptmesh.errors import InputError
 from gptmesh.families.family import Conversion, HfConfig, Values
@@ -24,8 +25,15 @@ ACTIVATIONS = {
     "tanh": ("tanh",),
     "identity": ("linear",),
 }
-LAYER_TYPES = {"global": "full_attention", "local": "sliding_attention"}
+LAYER_TYPES = {
+    "global": "full_attention",
+    "local": "sliding_attention",
+    "deltanet": "linear_attention",
+    "conv": "conv",
+}
 SCALINGS = ("linear", "llama3", "yarn")
+ORIGINAL = "original_max_position_embeddings"
+QUERY_GROWTH = "llama_4_scaling_beta"  # Only Ministral 3 honours this setting of YaRN.
 
 
 def activation(setting: str, spellings: Mapping[str, str] = {}) -> Conversion:
@@ -79,13 +87,19 @@ HEADS_DIVIDE_WIDTH = Conversion(_require_whole_heads, lambda _: {})
 
 
 def rope(
-    base: str = "rope_theta", fraction: str | None = None, scalings: Sequence[str] = SCALINGS
+    base: str = "rope_theta",
+    fraction: str | None = None,
+    scalings: Sequence[str] = SCALINGS,
+    adjust: Callable[[Values], Values] = dict,
 ) -> Conversion:
-    """Reads the forms of transformers 4 and 5, and writes that of 4, which both read."""
+    """Reads the forms of transformers 4 and 5, and writes that of 4, which both read.
+
+    `adjust` gives the settings of RoPE in their usual form.
+    """
 
     def read(theirs: HfConfig, ours: Values) -> Values:
         name = "rope_scaling" if theirs.raw("rope_scaling") else "rope_parameters"
-        settings = rope_settings(theirs, name, theirs.raw(name))
+        settings = adjust(rope_settings(theirs, name, theirs.raw(name)))
         own_share = theirs.get(fraction or "partial_rotary_factor", float)
         share = settings.pop("partial_rotary_factor", own_share or 1)
         if share != 1 and not fraction:
@@ -117,11 +131,12 @@ def read_rope(
     kind = settings.pop("rope_type", settings.pop("type", "default"))
     if kind == "default" and not settings:
         return {"rotary_base": base}
-    if kind not in scalings:
+    if kind not in scalings or QUERY_GROWTH in settings:
         theirs.refuse(name, wanted)
-    if kind != "linear":
-        original = "original_max_position_embeddings"
-        settings[original] = theirs.get(original) or settings.get(original, ours["n_ctx"])
+    if kind not in ("linear", "proportional"):
+        settings[ORIGINAL] = theirs.get(ORIGINAL) or settings.get(ORIGINAL, ours["n_ctx"])
+    if kind == "longrope" and settings.get("factor") is None:
+        settings["factor"] = ours["n_ctx"] / theirs.checked(ORIGINAL, settings[ORIGINAL], int)
     scaling = {"rotary_scaling": {"rope_type": kind, **settings}}
     try:
         return {"rotary_base": base, **check_keys(scaling, theirs.source)}
@@ -131,19 +146,109 @@ def read_rope(
 
 def write_scaling(config: Config, scalings: Sequence[str]) -> Values:
     scaling = config.rotary_scaling
-    return {"rope_scaling": scaling.to_json()} if scaling and scaling.rope_type in scalings else {}
+    if not scaling or scaling.rope_type not in scalings:
+        return {}
+    return {"rope_scaling": {k: x for k, x in scaling.to_json().items() if k != QUERY_GROWTH}}
+
+
+def read_rope_by_kind(
+    theirs: HfConfig, ours: Values, scalings: Sequence[str], bases: Sequence[Any] = (None, None)
+) -> Values:
+    """RoPE with settings for global layers, and a base alone for local ones.
+
+    In transformers 4's form, those two have `bases`, and `rope_scaling` is of the global ones.
+    """
+    name = "rope_parameters"
+    by_kind = rope_settings(theirs, name, theirs.raw(name))
+    if not set(by_kind) <= set(LAYER_TYPES.values()):
+        theirs.refuse(name, "settings for each kind of layer")
+    full, sliding = (
+        {"rope_theta": base} | rope_settings(theirs, name, by_kind.get(LAYER_TYPES[kind]))
+        for kind, base in zip(("global", "local"), bases, strict=True)
+    )
+    scaling = rope_settings(theirs, "rope_scaling", theirs.raw("rope_scaling"))
+    if scaling and bases[0] is None:
+        theirs.refuse("rope_scaling", f'its settings of RoPE in "{name}"')
+    found = read_rope(theirs, ours, "rope_scaling" if scaling else name, full | scaling, scalings)
+    return found | {"rotary_base_local": read_rope(theirs, ours, name, sliding, ())["rotary_base"]}
+
+
+def rope_by_kind(scalings: Sequence[str]) -> Conversion:
+    """In transformers 5's form."""
+
+    def write(config: Config) -> Values:
+        full = write_scaling(config, scalings).get("rope_scaling", {"rope_type": "default"})
+        local = config.rotary_base_local or config.rotary_base
+        by_kind = {
+            LAYER_TYPES["global"]: full | {"rope_theta": config.rotary_base},
+            LAYER_TYPES["local"]: {"rope_type": "default", "rope_theta": local},
+        }
+        return {"rope_parameters": by_kind}
+
+    return Conversion(lambda theirs, ours: read_rope_by_kind(theirs, ours, scalings), write)
+
+
+def repeating(kinds: list[str]) -> Values:
+    """Each layer's kind, as the shortest repeating pattern."""
+    count = len(kinds)
+    period = next(n for n in range(1, count + 1) if kinds[:n] * (count // n) == kinds)
+    return (
+        {"attention_types": [[kinds[:period], count // period]]} if {*kinds} != {"global"} else {}
+    )
 
 
 def local_layers(is_local: Sequence[bool], window: int | None) -> Values:
-    """Our keys for a sliding window on some layers, as their shortest repeating pattern."""
-    if not any(is_local):
+    """Our keys for a sliding window on some layers."""
+    found = repeating(["local" if local else "global" for local in is_local])
+    return found and found | {"local_attention_radius": window}
+
+
+def layer_kinds(kinds: Sequence[str], kind_of: Callable[[HfConfig, int], str]) -> Conversion:
+    """Their `layer_types`, of those `kinds` of ours. Without that list, `kind_of` each layer."""
+
+    def read(theirs: HfConfig, ours: Values) -> Values:
+        layers, names = range(ours["n_layer"]), [LAYER_TYPES[kind] for kind in kinds]
+        if (listed := theirs.raw("layer_types")) is None:
+            listed = [LAYER_TYPES[kind_of(theirs, layer)] for layer in layers]
+        is_list = isinstance(listed, list) and len(listed) == len(layers)
+        if not is_list or any(name not in names for name in listed):
+            theirs.refuse("layer_types", f"{' or '.join(names)} for each layer")
+        found = repeating([kinds[names.index(name)] for name in listed])
+        if LAYER_TYPES["local"] in listed:
+            return found | {"local_attention_radius": theirs.get("sliding_window")}
+        if "local" in kinds:
+            theirs.raw("sliding_window")  # No layer has it.
+        return found
+
+    def write(config: Config) -> Values:
+        own = [LAYER_TYPES[x if x in kinds else "global"] for x in config.layer_attention]
+        window = {"sliding_window": config.local_attention_radius} if "local" in kinds else {}
+        return {"layer_types": own, **window}
+
+    return Conversion(read, write)
+
+
+def requiring(**settings: Any) -> Conversion:
+    """Settings that must have one value, if they are given."""
+
+    def read(theirs: HfConfig, _: Values) -> Values:
+        for name, value in settings.items():
+            if theirs.raw(name) not in (None, value):
+                theirs.refuse(name, f"{show(value)} there")
         return {}
-    kinds, count = ["local" if local else "global" for local in is_local], len(is_local)
-    period = next(n for n in range(1, count + 1) if kinds[:n] * (count // n) == kinds)
-    return {
-        "attention_types": [[kinds[:period], count // period]],
-        "local_attention_radius": window,
-    }
+
+    return Conversion(read, lambda _: {})
+
+
+def own_code(class_name: str) -> Conversion:
+    """For releases that name a copy of the code that transformers has since taken in."""
+
+    def read(theirs: HfConfig, _: Values) -> Values:
+        if class_name in str(theirs.values.get("auto_map")):
+            theirs.raw("auto_map")
+        return {}
+
+    return Conversion(read, lambda _: {})
 
 
 def sliding_window(

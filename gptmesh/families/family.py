@@ -62,6 +62,10 @@ class Conversion(NamedTuple):
     write: Callable[[Config], Values]
 
 
+class Parameter(str):
+    """In a family's `names`: a tensor's own name, which has no ".weight" after it."""
+
+
 class TokenizerClass(NamedTuple):
     """The class with which transformers loads a family's tokenizer."""
 
@@ -98,6 +102,10 @@ class Family:
     gain_offset: float = 0.0  # A norm's gain is this plus what is stored.
     folds_qkv_bias: bool = False  # It has none, but can hold ours if that of the queries is zero.
     context_names: tuple[str, ...] = ()  # Further settings for `n_ctx`, which other readers need.
+    # Modules that transformers calls otherwise than the files do. PEFT goes by transformers.
+    module_names: Mapping[str, str] = dataclasses.field(default_factory=dict)
+    unused: tuple[str, ...] = ()  # How the names of tensors begin that transformers passes over.
+    last_resort: bool = False  # A model with no `family` gets this one only if no other holds it.
     # Other programs choose these two by `model_type`, so a derived family does not inherit them.
     tokenizer: TokenizerClass = GENERIC_TOKENIZER
     gguf: Gguf | None = None

@@ -5,28 +5,13 @@ from gptmesh.families import conversions, llama
 from gptmesh.families.family import Conversion, HfConfig, TokenizerClass, Values
 from gptmesh.families.llama_cpp import GELU, NO_BIASES, PERIODIC, Gguf, period, windows
 
+ACTIVATION = conversions.activation("hidden_activation", {"gelu": "gelu_pytorch_tanh"})
 _SCALINGS = ("linear",)
 
 
 def _read_attention(theirs: HfConfig, ours: Values) -> Values:
-    name = "rope_parameters"
-    by_kind = conversions.rope_settings(theirs, name, theirs.raw(name))
-    if not set(by_kind) <= set(conversions.LAYER_TYPES.values()):
-        theirs.refuse(name, "settings for each kind of layer")
-
-    def rope_of(kind: str, base: str) -> Values:
-        return {"rope_theta": theirs.raw(base)} | conversions.rope_settings(
-            theirs, name, by_kind.get(kind)
-        )
-
-    scaling = conversions.rope_settings(theirs, "rope_scaling", theirs.raw("rope_scaling"))
-    full = rope_of("full_attention", "rope_theta") | scaling
-    found = conversions.read_rope(
-        theirs, ours, "rope_scaling" if scaling else name, full, _SCALINGS
-    )
-    sliding = rope_of("sliding_attention", "rope_local_base_freq")
-    return found | {
-        "rotary_base_local": conversions.read_rope(theirs, ours, name, sliding, ())["rotary_base"],
+    bases = theirs.raw("rope_theta"), theirs.raw("rope_local_base_freq")
+    return conversions.read_rope_by_kind(theirs, ours, _SCALINGS, bases) | {
         "attention_scale": theirs.get("query_pre_attn_scalar") ** -0.5,
         "logit_soft_cap": theirs.get("final_logit_softcapping", float),
     }
@@ -79,7 +64,7 @@ FAMILY = llama.FAMILY.derive(
     },
     fixed={"qk_norm": True, "norm_placement": "both", "scale_embedding": True},
     conversions=(
-        conversions.activation("hidden_activation", {"gelu": "gelu_pytorch_tanh"}),
+        ACTIVATION,
         conversions.sliding_window(is_local=_is_local),
         Conversion(_read_attention, _write_attention),
         conversions.biases("attention_bias"),

@@ -1,14 +1,25 @@
-"""Phi-3 and Phi-4: Mistral with joined matrices. The long-context ones (LongRoPE) are refused."""
+"""Phi-3 and Phi-4: Mistral with joined matrices, and LongRoPE in the long-context ones."""
 
+from gptmesh.config import Config
 from gptmesh.families import conversions, llama
-from gptmesh.families.family import Conversion, HfConfig, TokenizerClass, Values
+from gptmesh.families.family import Conversion, TokenizerClass, Values
 
 
-def _skip_own_code(theirs: HfConfig, _: Values) -> Values:
-    """Its releases name a copy of the code that transformers has since taken in."""
-    if "modeling_phi3.Phi3ForCausalLM" in str(theirs.values.get("auto_map")):
-        theirs.raw("auto_map")
-    return {}
+def _usual_name(settings: Values) -> Values:
+    """The first releases had two other names for LongRoPE."""
+    is_long = settings.get("rope_type", settings.get("type")) in ("su", "yarn")
+    return settings | ({"rope_type": "longrope"} if is_long else {})
+
+
+def _write_longrope(config: Config) -> Values:
+    """As transformers 4 insists on it: with no more settings than are needed."""
+    if not (scaling := config.rotary_scaling) or scaling.rope_type != "longrope":
+        return {}
+    settings = scaling.to_json()
+    settings["type"], original = settings.pop("rope_type"), settings.pop(conversions.ORIGINAL)
+    if scaling.factor == config.n_ctx / original:
+        del settings["factor"]
+    return {"rope_scaling": settings, conversions.ORIGINAL: original}
 
 
 FAMILY = llama.FAMILY.derive(
@@ -20,13 +31,17 @@ FAMILY = llama.FAMILY.derive(
         "max_position_embeddings": 4096,
         "vocab_size": 32064,
         "rms_norm_eps": 1e-5,
+        conversions.ORIGINAL: 4096,
     },
     conversions=(
         conversions.activation("hidden_act"),
-        conversions.rope(fraction="partial_rotary_factor", scalings=()),
+        conversions.rope(
+            fraction="partial_rotary_factor", scalings=("longrope",), adjust=_usual_name
+        ),
+        Conversion(lambda *_: {}, _write_longrope),
         conversions.sliding_window(),
         conversions.dropouts(attn_dropout="attention_dropout", res_dropout="resid_pdrop"),
-        Conversion(_skip_own_code, lambda _: {}),
+        conversions.own_code("modeling_phi3.Phi3ForCausalLM"),
     ),
     names={
         "attn/q": "self_attn.qkv_proj",
@@ -35,7 +50,7 @@ FAMILY = llama.FAMILY.derive(
         "mlp/c_gate": "mlp.gate_up_proj",
         "mlp/c_fc": "mlp.gate_up_proj",
     },
-    context_names=("original_max_position_embeddings",),
+    context_names=(conversions.ORIGINAL,),
     # llama.cpp's converter recognises Phi-4 by the name of that class.
     tokenizer=TokenizerClass(is_forced=True, byte_level_name="GPT2Tokenizer"),
 )

@@ -10,7 +10,9 @@ from gptmesh.config import Config
 from gptmesh.config.run_folder import best_steps
 from gptmesh.errors import InputError
 from gptmesh.families.family import Family
+from gptmesh.families.multimodal import MULTIMODAL
 from gptmesh.interop.hf_export import check_hf_export, export_hf
+from gptmesh.interop.hf_towers import Towers
 from gptmesh.interop.peft_adapters import export_peft
 from gptmesh.model.adapters import merge_adapters
 from gptmesh.model.weights import Weights, count_parameters, without_adapters
@@ -42,6 +44,23 @@ from transformers import AutoTokenizer, GenerationConfig
 folder = "."  # Or its name on the hub.
 tokenizer = AutoTokenizer.from_pretrained(folder)
 model = AutoPeftModelForCausalLM.from_pretrained(folder)
+# PEFT keeps the base's end tokens and sampling defaults unless it is given these.
+model.generation_config = GenerationConfig.from_pretrained(folder)
+""",
+}
+_LOADING_MULTIMODAL = {
+    "hf": _LOADING["hf"].replace("AutoModelForCausalLM", "AutoModelForImageTextToText"),
+    "peft": """\
+from peft import PeftConfig, PeftModel
+from transformers import AutoModelForImageTextToText, AutoTokenizer, GenerationConfig
+
+folder = "."  # Or its name on the hub.
+tokenizer = AutoTokenizer.from_pretrained(folder)
+base = PeftConfig.from_pretrained(folder).base_model_name_or_path
+model = AutoModelForImageTextToText.from_pretrained(base)
+if len(tokenizer) > model.get_input_embeddings().num_embeddings:
+    model.resize_token_embeddings(len(tokenizer))
+model = PeftModel.from_pretrained(model, folder)
 # PEFT keeps the base's end tokens and sampling defaults unless it is given these.
 model.generation_config = GenerationConfig.from_pretrained(folder)
 """,
@@ -97,7 +116,8 @@ def export(
 def check_exportable(kind: str, config: Config, tokenizer: Tokenizer | None) -> None:
     """Refuses, before any training, a model that the format will not be able to hold."""
     if kind == "hf":
-        check_hf_export(config, _required(tokenizer, config))
+        tokenizer = _required(tokenizer, config)
+        Towers.of(config, tokenizer, check_hf_export(config, tokenizer)[0])
 
 
 def _required(tokenizer: Tokenizer | None, config: Config) -> Tokenizer:
@@ -135,10 +155,11 @@ def _model_card(
     }
     adapters = f"rank {config.lora_rank}" + (", merged" if kind == "hf" else "")
     variables = config.chat_template_kwargs.to_json()
+    multimodal = MULTIMODAL.get(config.family or "")
     facts = {
         "Base model": on_hub and f"`{base}`",
         "Weights": step,
-        "Architecture": f"`{family.class_name}`, {config.n_layer} layers",
+        "Architecture": f"`{(multimodal or family).class_name}`, {config.n_layer} layers",
         "Parameters, adapters aside": f"{count_parameters(without_adapters(config)):,}",
         "LoRA adapters": config.lora_rank and f"trained at {adapters}",
         "Stored as": dtype,
@@ -151,6 +172,6 @@ def _model_card(
         "---\n",
         f"# {'LoRA adapters' if kind == 'peft' else 'A language model'} exported by gptmesh\n",
         *(f"- {name}: {fact}" for name, fact in facts.items() if fact),
-        f"\n```python\n{_LOADING[kind]}```\n",
+        f"\n```python\n{(_LOADING_MULTIMODAL if multimodal else _LOADING)[kind]}```\n",
     ]
     return "\n".join(lines)

@@ -11,6 +11,7 @@ from gptmesh.errors import InputError, for_caller, setting
 from gptmesh.families import families
 from gptmesh.families.conversions import layer_types
 from gptmesh.families.family import COMMON_KEYS, GENERIC_TOKENIZER, Family, HfConfig
+from gptmesh.families.multimodal import MULTIMODAL, text_settings
 from gptmesh.model.decoder import decoder_of
 from gptmesh.tokenizer.hf_files import SAMPLING_KEYS
 
@@ -35,12 +36,17 @@ _NOT_KEPT_PREFIXES = ("_", "transformers_")
 
 
 def from_hf_config(values: Mapping[str, Any], source: str) -> tuple[Family, Config]:
-    """The model that their config describes. A setting that we would not honour is refused."""
+    """The model that their config describes. A setting that we would not honour is refused.
+
+    Of a multimodal model it gives the text model, whose key `family` names the whole.
+    """
+    outer_type, values = values.get("model_type"), text_settings(values, source)
     model_type, known = values.get("model_type"), families()
     if not isinstance(model_type, str) or model_type not in known:
         raise InputError(
             f'{source}: "model_type" is {show(model_type)}, a family that gptmesh does not have. '
-            f"Choose one of {', '.join(known)}, or load a plug-in that adds it."
+            f"Choose one of {', '.join(sorted([*known, *MULTIMODAL]))}, or load a plug-in that "
+            "adds it."
         )
     family = known[model_type]
     theirs, ours = HfConfig(values, family.defaults, source), dict(family.fixed)
@@ -56,7 +62,7 @@ def from_hf_config(values: Mapping[str, Any], source: str) -> tuple[Family, Conf
     width, heads = ours["n_embd"], ours["n_head"]
     implied = {"n_inner": 4 * width, "n_kv_head": heads, "head_dim": width / heads}
     ours |= {key: None for key, value in implied.items() if ours.get(key) == value}
-    config = Config.from_dict(ours | {"family": model_type}, source)
+    config = Config.from_dict(ours | {"family": outer_type}, source)
     for name in _MUST_BE_OFF:
         if values.get(name) and name not in theirs.asked:
             theirs.refuse(name, "that setting off")
@@ -69,7 +75,7 @@ def from_hf_config(values: Mapping[str, Any], source: str) -> tuple[Family, Conf
 
 def as_it_was_exported(config: Config, values: Mapping[str, Any]) -> Config:
     """With the keys that our own export folded into the weights, if it wrote this file."""
-    note = values.get(_NOTE)
+    note = text_settings(values, config.source).get(_NOTE)
     noted = {key: note[key] for key in _FOLDED_KEYS if isinstance(note, dict) and key in note}
     return config.replace(**noted)
 
@@ -89,6 +95,11 @@ def to_hf_config(family: Family, config: Config, exported: Config | None = None)
     return found | {_NOTE: {key: getattr(exported or config, key) for key in _FOLDED_KEYS}}
 
 
+def is_kept(name: str) -> bool:
+    """Whether an export may take this setting from its source."""
+    return name not in _NOT_KEPT and not name.startswith(_NOT_KEPT_PREFIXES)
+
+
 def with_other_settings(
     family: Family, values: Mapping[str, Any], of_source: Mapping[str, Any]
 ) -> dict[str, Any]:
@@ -97,15 +108,16 @@ def with_other_settings(
     That is each setting of the source's that leaves the model as it is, and the context's names.
     """
     found, (_, model) = dict(values), from_hf_config(values, "config.json")
+    of_source = text_settings(of_source, model.source)
     if of_source.get("model_type") != family.model_type:
         of_source = {}
     for name, value in of_source.items():
-        if name not in found and name not in _NOT_KEPT and not name.startswith(_NOT_KEPT_PREFIXES):
+        if name not in found and is_kept(name):
             with contextlib.suppress(InputError):
                 if from_hf_config(found | {name: value}, model.source)[1] == model:
                     found[name] = value
     same_context = of_source.get(family.keys.get("n_ctx", "")) == model.n_ctx
-    for name in family.context_names:
+    for name in (name for name in family.context_names if name not in values):
         found[name] = (same_context and found.get(name)) or model.n_ctx
     return found
 
@@ -159,6 +171,8 @@ def _candidates(config: Config) -> list[Family]:
     known = families()
     if config.family is None:
         return list(known.values())
+    if config.family in MULTIMODAL:
+        return [known[name] for name in MULTIMODAL[config.family].text_types]
     if config.family not in known:
         how = for_caller("--plugin FILE", "an import, before this call")
         advice = suggest(config.family, known, f"Load the plug-in that adds it with {how}.")
@@ -196,6 +210,7 @@ def _folding(model: Config, fit: Fit) -> tuple[int, ...]:
     """What an export would change, gravest first."""
     tokenizer = fit.family.tokenizer
     return (
+        fit.family.last_resort,
         loses_qkv_bias(model, fit.theirs),
         tokenizer.is_forced and tokenizer.name != GENERIC_TOKENIZER.name,  # Ids may change.
         fit.ours.layer_attention != model.layer_attention,

@@ -1,7 +1,7 @@
 """Writes a model as a folder that transformers loads, one tensor at a time."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 import numpy as np
 
@@ -16,7 +16,10 @@ from gptmesh.interop.hf_config import (
     with_other_settings,
 )
 from gptmesh.interop.hf_tensors import Part, hf_tensors, value_change
-from gptmesh.interop.safetensors_files import write_tensors
+from gptmesh.interop.hf_towers import Towers
+from gptmesh.interop.safetensors_files import OutputTensor, write_tensors
+from gptmesh.mesh.regions import in_bands
+from gptmesh.model.new_rows import ALL_TABLES
 from gptmesh.model.weights import Weights, weight_shapes, whole
 from gptmesh.tokenizer import Tokenizer
 from gptmesh.tokenizer.hf_files import write_hf_tokenizer
@@ -29,15 +32,33 @@ def export_hf(
 ) -> Family:
     """Adapters must be merged into `weights`. Gives the family that it chose."""
     family, theirs = check_hf_export(config, tokenizer, weights)
+    towers = Towers.of(config, tokenizer, family)
     settings = to_hf_config(family, theirs, exported=config)
     settings["torch_dtype"] = dtype  # The name in transformers 4, which 5 reads too.
     settings = with_other_settings(family, settings, tokenizer.settings.model_config or {})
     storage.make_dirs(output)
-    shapes = {name: tensor.shape for name, tensor in hf_tensors(family, theirs).items()}
-    write_tensors(output, shapes, tensor_maker(config, weights, family, theirs), SHARD_BYTES, dtype)
+    tensors = _output_tensors(config, weights, family, theirs, dtype)
+    write_tensors(output, towers.beside(tensors) if towers else tensors, SHARD_BYTES)
     token_ids = write_hf_tokenizer(output, tokenizer, family, theirs.n_ctx, has_config=True)
+    if towers:
+        towers.write_processor(output)
+        settings = towers.around(settings, token_ids)
     storage.write_json(storage.join(output, "config.json"), settings | token_ids)
     return family
+
+
+def _output_tensors(
+    config: Config, weights: Weights, family: Family, theirs: Config, dtype: str
+) -> dict[str, OutputTensor]:
+    tensors, make = hf_tensors(family, theirs), tensor_maker(config, weights, family, theirs)
+
+    def bands(name: str) -> Iterable[np.ndarray]:
+        """A token table may be half of the model, so it is never held whole."""
+        if (weight := tensors[name].parts[0].weight) not in ALL_TABLES:
+            return [make(name)]
+        return (weights.read(weight, band) for band in in_bands(whole(tensors[name].shape)))
+
+    return {name: OutputTensor.of(name, x.shape, dtype, bands) for name, x in tensors.items()}
 
 
 def exported_context(config: Config, tokenizer: Tokenizer) -> int:

@@ -2,34 +2,31 @@
 
 import collections
 import dataclasses
-import re
+import logging
+import os
 from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
 from gptmesh.config import SHAPE_KEYS, read_json_object
-from gptmesh.config.messages import show
 from gptmesh.errors import InputError
+from gptmesh.families.multimodal import MULTIMODAL
 from gptmesh.interop.hf_config import as_it_was_exported, from_hf_config
+from gptmesh.interop.hf_folder import open_folder
 from gptmesh.interop.hf_source import ModelSource
-from gptmesh.interop.hf_tensors import HfTensor, hf_tensors, value_change
+from gptmesh.interop.hf_tensors import hf_tensors, value_change
 from gptmesh.interop.safetensors_files import (
-    FLOAT_TYPES,
-    INDEX_FILE,
-    SINGLE_FILE,
     TensorFiles,
-    shard_names,
 )
-from gptmesh.mesh.regions import Region, in_bands
-from gptmesh.model.new_rows import TABLES
+from gptmesh.mesh.regions import Region
+from gptmesh.model.new_rows import ALL_TABLES
 from gptmesh.model.weights import LazyWeights, Weights, weight_shapes, whole
 from gptmesh.tokenizer import Tokenizer
 from gptmesh.tokenizer.hf_files import Locate, read_hf_tokenizer
 from gptmesh.tokenizer.loading import naming
 
-# Older files store each layer's causal mask, or its rotary frequencies, beside its weights.
-_CONSTANT = re.compile(r".*\.((attn|attention)\.(masked_)?bias|rotary_emb\.inv_freq)")
+logger = logging.getLogger(__name__)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -79,8 +76,13 @@ def open_hf_model(
             f"{source.name}: its tokenizer puts {tokenizer.n_put_before} tokens before each "
             "text, and gptmesh can put only one. Use another model."
         )
-    tensors, files = hf_tensors(family, theirs), TensorFiles(_weight_files(source))
-    stored = _match_tensors(tensors, files, family.prefix, f"{family.head}.weight", source.name)
+    tensors, folder = hf_tensors(family, theirs), open_folder(source, family, theirs)
+    files, stored = folder.files, folder.names
+    if theirs.family in MULTIMODAL:
+        logger.info("%s: only its text model is read. Images and sound are left out.", source.name)
+        is_local = os.path.isdir(source.name)
+        where = os.path.abspath(source.name) if is_local else source.name
+        tokenizer = tokenizer.with_settings(source=where)
     holders = collections.defaultdict(list)  # One tensor for a weight, or one for each expert.
     for name, tensor in tensors.items():
         for part in tensor.parts:
@@ -101,55 +103,9 @@ def open_hf_model(
     if any(load(weight).any() for weight in holders.keys() - weight_shapes(config)):
         config = theirs
     values = {key: getattr(config, key) for key in (*SHAPE_KEYS, "family")}
-    tables = {table: holders[table][0][2] for table in TABLES if table in holders}
+    if config.uses_long_rope and config.rotary_scaling:
+        # transformers takes the short factors up to this length, and we go by `n_ctx`.
+        values["n_ctx"] = config.rotary_scaling.original_max_position_embeddings
+    tables = {table: holders[table][0][2] for table in ALL_TABLES if table in holders}
     weights = _WithTables(LazyWeights(weight_shapes(config), load), files, tables)
     return Pretrained(values | {"eos_id": tokenizer.eos_id}, weights, tokenizer)
-
-
-def _weight_files(source: ModelSource) -> list[str]:
-    if single := source.fetch(SINGLE_FILE):
-        return [single]
-    if not (index := source.fetch(INDEX_FILE)):
-        advice = "Pickles (pytorch_model.bin) are never loaded: convert them to safetensors."
-        raise source.missing(SINGLE_FILE, advice)
-    advice = "Its index names that file: fetch the model again."
-    return [source.require(name, advice) for name in shard_names(index)]
-
-
-def _match_tensors(
-    tensors: Mapping[str, HfTensor], files: TensorFiles, prefix: str, head: str, model: str
-) -> dict[str, str]:
-    """Each tensor's name in the files, once all are known to be there with the right shape."""
-    advice = "Use the config.json and the weights of one and the same model."
-    embedding = next(iter(tensors))
-    # A tied matrix may be stored under either of its names, or under both.
-    allowed = {head: tensors[embedding], **tensors}
-    stored: dict[str, str] = {}
-    for found in sorted(name for name in files.shapes if not _CONSTANT.fullmatch(name)):
-        # A model saved without its head has no prefix on its names.
-        name = head if found in (head, "lm_head.weight") else prefix + found.removeprefix(prefix)
-        if name not in allowed or name in stored:
-            raise InputError(
-                f"{model}: holds {show(found)}, which its config has no use for. {advice}"
-            )
-        if (shape := files.shapes[found]) != allowed[name].shape:
-            raise InputError(
-                f'{model}: "{name}" has the shape {show(shape)}, but its config needs '
-                f"{show(allowed[name].shape)}. {advice}"
-            )
-        if (dtype := files.dtypes[found]) not in FLOAT_TYPES:
-            raise InputError(f'{model}: "{name}" is stored as {dtype}. Use an unquantized model.')
-        stored[name] = found
-    if head in stored and head not in tensors:
-        twin = stored.setdefault(embedding, stored[head])
-        if twin != stored[head] and not all(
-            np.array_equal(files.read(twin, rows), files.read(stored[head], rows))
-            for rows, _ in in_bands(whole(files.shapes[twin]))
-        ):
-            raise InputError(
-                f'{model}: "{head}" differs from the token embedding, though its config ties '
-                'them. Set "tie_word_embeddings" to false in config.json.'
-            )
-    if lacking := [name for name in tensors if name not in stored]:
-        raise InputError(f'{model}: its weights lack "{lacking[0]}". {advice}')
-    return stored

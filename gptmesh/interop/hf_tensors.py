@@ -5,18 +5,18 @@ import dataclasses
 import itertools
 import math
 import re
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from gptmesh.config import Config
 from gptmesh.errors import InputError
-from gptmesh.families.family import Family
+from gptmesh.families.family import Family, Parameter
 from gptmesh.model.decoder import decoder_of
 from gptmesh.model.layers.base import Shape, Weight
 from gptmesh.model.layers.linear import Matrix
 
-_ROLES = {"kernel": "weight", "g": "weight", "bias": "bias", "b": "bias"}
+_ROLES = {"kernel": "weight", "g": "weight", "bias": "bias", "b": "bias", "taps": "weight"}
 
 
 class Part(NamedTuple):
@@ -34,19 +34,24 @@ class HfTensor:
     parts: tuple[Part, ...]
     transposed: bool = False
     groups: int = 1
+    is_filter: bool = False  # A convolution's: [channels, 1, taps].
 
     @property
     def shape(self) -> Shape:
         joined = (*self.parts[0].shape[:-1], sum(part.shape[-1] for part in self.parts))
+        if self.is_filter:
+            return joined[1], 1, joined[0]
         return joined[::-1] if self.transposed else joined
 
     def join(self, arrays: list[np.ndarray]) -> np.ndarray:
         rows = self.parts[0].shape[:-1]
         grouped = [array.reshape(*rows, self.groups, -1) for array in arrays]
         joined = np.concatenate(grouped, -1) if len(grouped) > 1 else grouped[0]
-        return joined.reshape(*rows, -1).T if self.transposed else joined.reshape(*rows, -1)
+        joined = joined.reshape(*rows, -1).T if self.transposed else joined.reshape(*rows, -1)
+        return joined[:, None] if self.is_filter else joined
 
     def take(self, part: Part, tensor: np.ndarray) -> np.ndarray:
+        tensor = tensor[:, 0] if self.is_filter else tensor
         joined = tensor.T if self.transposed else tensor
         if len(self.parts) == 1:
             return joined
@@ -65,14 +70,26 @@ def hf_tensors(family: Family, theirs: Config) -> dict[str, HfTensor]:
         for expert in experts:
             entry = order.get(layer), Part(path, shape, expert), is_matrix
             found[name.replace("{expert}", str(expert))].append(entry)
-    return {
-        name: HfTensor(
-            tuple(part for _, part, _ in sorted(entries)),
+
+    def tensor(entries: list[Any]) -> HfTensor:
+        parts = tuple(part for _, part, _ in sorted(entries))
+        by_head = family.joins_by_head and len(parts) > 1 and "/attn/" in parts[0].weight
+        return HfTensor(
+            parts,
             transposed=entries[0][2] and not family.inputs_first,
-            groups=theirs.n_head if family.joins_by_head and len(entries) > 1 else 1,
+            groups=theirs.n_head if by_head else 1,
+            is_filter=parts[0].weight.endswith("/taps"),
         )
-        for name, entries in found.items()
-    }
+
+    return {name: tensor(entries) for name, entries in found.items()}
+
+
+def is_unused(family: Family, theirs: Config, name: str) -> bool:
+    """Whether transformers passes over a stored tensor. A layer may keep keys that it shares."""
+    modules = (family.names.get(f"attn/{layer}") for layer in ("k", "v", "k_norm"))
+    blocks = (f"{family.prefix}{family.block}.{index}" for index in theirs.kv_sources)
+    of_blocks = (f"{block}.{module}." for block, module in itertools.product(blocks, modules))
+    return name.startswith((*family.unused, *of_blocks))
 
 
 def _their_name(family: Family, path: str, source: str) -> tuple[str, str]:
@@ -88,15 +105,18 @@ def _their_name(family: Family, path: str, source: str) -> tuple[str, str]:
             "family's `names`."
         )
     block = "" if index is None else f"{family.block}.{index}."
-    return layer, f"{family.prefix}{block}{family.names[layer]}.{_ROLES.get(role, 'weight')}"
+    ending = "" if isinstance(family.names[layer], Parameter) else f".{_ROLES.get(role, 'weight')}"
+    return layer, f"{family.prefix}{block}{family.names[layer]}{ending}"
 
 
 def _flattened(weight: Weight) -> tuple[list[int | None], Shape, bool]:
-    """A weight's experts, the shape of each, and whether tokens are multiplied by it."""
+    """A weight's experts, the shape of each, and whether PyTorch has its outputs first."""
     spec, shape = weight.spec, weight.spec.shape
     experts: list[int | None] = [None]
     if shape and spec.dims[0][0] == "experts":
         experts, shape = list(range(shape[0])), shape[1:]
+    if weight.name == "taps":
+        return experts, (shape[0], math.prod(shape[1:])), True
     if isinstance(weight, Matrix) or spec.output_axes:
         columns = math.prod(shape[-(spec.output_axes or 1) :])
         return experts, (math.prod(shape) // columns, columns), True
@@ -109,5 +129,8 @@ def value_change(family: Family, ours: Config, theirs: Config, weight: str) -> t
     Where they scale attention scores differently, the factor on the queries makes up for it.
     """
     scaled = ("/q_norm/g",) if ours.qk_norm else ("/q/kernel", "/q/bias")
-    factor = ours.score_scale / theirs.score_scale if weight.endswith(scaled) else 1.0
+    factor = 1.0
+    if weight.endswith(scaled):
+        kind = ours.layer_attention[int(weight.partition("/")[0].removeprefix("h"))]
+        factor = ours.score_scale_in(kind) / theirs.score_scale_in(kind)
     return factor, family.gain_offset if weight.endswith("/g") else 0.0

@@ -7,9 +7,11 @@ Of the token tables, PEFT stores the trained values, where we store the change. 
 the base's tables to fit the tokenizer.
 """
 
+import dataclasses
 import logging
 import math
 import os
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -20,12 +22,18 @@ from gptmesh.config import SHAPE_KEYS, Config, read_json_object
 from gptmesh.config.messages import show
 from gptmesh.errors import InputError, setting
 from gptmesh.families.family import Family, HfConfig
+from gptmesh.families.multimodal import MULTIMODAL, TEXT_PREFIXES
 from gptmesh.interop.hf_config import choose_family, from_hf_config
 from gptmesh.interop.hf_export import exported_context
 from gptmesh.interop.hf_import import Pretrained, open_hf_model
 from gptmesh.interop.hf_source import ADAPTER_CONFIG, ModelSource
 from gptmesh.interop.hf_tensors import HfTensor, Part, hf_tensors, value_change
-from gptmesh.interop.safetensors_files import FLOAT_TYPES, TensorFiles, write_tensor_file
+from gptmesh.interop.safetensors_files import (
+    FLOAT_TYPES,
+    OutputTensor,
+    TensorFiles,
+    write_tensor_file,
+)
 from gptmesh.model.adapters import OverBase, merge_adapters, other_base_weight
 from gptmesh.model.decoder import decoder_of
 from gptmesh.model.layers.linear import Linear
@@ -60,6 +68,17 @@ _CHOICES = {
     "init_lora_weights": (True, False, None, "gaussian", "eva", "orthogonal"),
 }
 _DEFAULTS = {"r": 8, "lora_alpha": 8.0, "use_rslora": False}
+
+
+def _as_loaded(family: Family, is_multimodal: bool) -> Family:
+    """With the names that its modules have in transformers."""
+    names = {**family.names} | {
+        layer: family.module_names[x]
+        for layer, x in family.names.items()
+        if x in family.module_names
+    }
+    prefix = TEXT_PREFIXES[0] if is_multimodal else family.prefix
+    return dataclasses.replace(family, names=names, prefix=prefix)
 
 
 def _modules(family: Family, theirs: Config) -> dict[str, HfTensor]:
@@ -99,11 +118,19 @@ def open_adapters(source: ModelSource) -> Pretrained:
     base = source.base()
     path = source.require(ADAPTER_FILE, "Pickled adapters are never loaded: convert them.")
     family, theirs = from_hf_config(read_json_object(base.config_path), base.config_path)
-    tables = _StoredTables(settings, files := TensorFiles([path]), family, theirs)
+    files = TensorFiles([path])
+    # They may have been trained on a multimodal base's text model alone, or by transformers 4.
+    names = [name.removeprefix("base_model.model.") for name in files.shapes]
+    prefix = next((x for x in TEXT_PREFIXES for name in names if name.startswith(x)), None)
+    family = dataclasses.replace(_as_loaded(family, False), prefix=prefix or family.prefix)
+    of_towers = [x for x in files.shapes if prefix and prefix not in x and _HEAD not in x]
+    if of_towers:
+        logger.warning("%s: the adapters for images and sound are left out.", source.name)
+    tables = _StoredTables(settings, files, family, theirs)
     pretrained = open_hf_model(base, source.tokenizer_files(base), tables.n_vocab)
     plain = Config.from_dict(pretrained.values, base.name)
     modules, frozen = _modules(family, theirs), GrownWeights(pretrained.weights, tables.n_vocab, {})
-    stored = _match_modules(files, modules, settings, path, tables.names)
+    stored = _match_modules(files, modules, settings, path, [*tables.names, *of_towers])
     holders = {
         _our_name(part, half): (module, part)
         for module in stored
@@ -153,7 +180,7 @@ def _match_modules(
     modules: Mapping[str, HfTensor],
     settings: HfConfig,
     path: str,
-    of_tables: list[str],
+    accounted_for: list[str],
 ) -> list[str]:
     """The modules that have adapters, once every tensor is known to belong to one."""
     targets, found = settings.raw("target_modules"), []
@@ -164,7 +191,7 @@ def _match_modules(
         if listed and not files.shapes.keys().isdisjoint(shapes):
             found.append(module)
             expected |= shapes
-    if others := sorted(files.shapes.keys() - {*expected, *of_tables}):
+    if others := sorted(files.shapes.keys() - {*expected, *accounted_for}):
         raise InputError(
             f"{path}: holds {show(others[0])}, which is no adapter of a targeted attention or MLP "
             "matrix. Merge the adapters with PEFT, and give that model."
@@ -186,6 +213,7 @@ def export_peft(
     """Gives the base's family."""
     base = _require_base(config, weights, tokenizer)
     family, theirs = choose_family(base)
+    family = _as_loaded(family, is_multimodal := base.family in MULTIMODAL)
     specs = weight_specs(config)
     modules = {
         module: tensor
@@ -216,7 +244,11 @@ def export_peft(
 
     shapes = {name: shape for pair in pairs.values() for name, shape in pair.items()}
     shapes |= {name: values.shape for name, values in tables.items()}
-    write_tensor_file(storage.join(output, ADAPTER_FILE), shapes, make, dtype)
+    tensors = {x: OutputTensor.of(x, shapes[x], dtype, lambda name: [make(name)]) for x in shapes}
+    write_tensor_file(storage.join(output, ADAPTER_FILE), tensors)
+    targets: list[str] | str = _targets(list(modules), list(hf_tensors(family, theirs)))
+    if is_multimodal:  # The other towers' modules end alike.
+        targets = rf"{re.escape(family.prefix)}(.*\.)?({'|'.join(map(re.escape, targets))})"
     write_hf_tokenizer(output, tokenizer, family, exported_context(config, tokenizer))
     settings: dict[str, Any] = {
         "peft_type": "LORA",
@@ -225,7 +257,7 @@ def export_peft(
         "r": rank,
         "lora_alpha": int(alpha) if alpha == int(alpha) else alpha,
         "lora_dropout": config.lora_dropout,
-        "target_modules": _targets(list(modules), list(hf_tensors(family, theirs))),
+        "target_modules": targets,
         "fan_in_fan_out": family.inputs_first,
         "bias": "none",
         "inference_mode": True,

@@ -4,9 +4,10 @@ import contextlib
 import json
 import math
 import os
+import re
 import struct
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import IO, Any
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import ml_dtypes  # Importing it also lets safetensors read bfloat16.
 import numpy as np
@@ -80,6 +81,20 @@ class TensorFiles:
             raise _damaged(self._paths[name], f"{show(name)} holds values that are not finite")
         return tensor
 
+    def unchanged(self, name: str) -> "OutputTensor":
+        """To copy it bit for bit. Its values are not ours to judge: some bounds are infinite."""
+
+        def pieces() -> list[np.ndarray]:
+            with _open(self._paths[name]) as file:
+                return [file.get_tensor(name)]
+
+        shape, code = self.shapes[name], self.dtypes[name]
+        if code.startswith("F") and code not in FLOAT_TYPES:  # NumPy has no such type.
+            raise InputError(
+                f"{self._paths[name]}: {show(name)} is stored as {code}. Use an unquantized model."
+            )
+        return OutputTensor(shape, code, _item_size(code) * math.prod(shape), pieces)
+
 
 @contextlib.contextmanager
 def _open(path: str) -> Iterator[Any]:
@@ -98,37 +113,54 @@ def _damaged(path: str, cause: str) -> InputError:
     )
 
 
-def write_tensors(
-    folder: str,
-    shapes: Mapping[str, Shape],
-    make: Callable[[str], np.ndarray],
-    shard_bytes: int,
-    dtype: str,
-) -> None:
-    """Writes tensors, holding one at a time. One larger than a shard gets its own."""
+class OutputTensor(NamedTuple):
+    shape: Shape
+    code: str  # Of its type.
+    n_bytes: int
+    pieces: Callable[[], Iterable[np.ndarray]]  # Its bytes in order, made only when asked for.
+
+    @staticmethod
+    def of(
+        name: str, shape: Shape, dtype: str, bands: Callable[[str], Iterable[np.ndarray]]
+    ) -> "OutputTensor":
+        """`bands(name)` gives its rows, in any floating type."""
+
+        def pieces() -> Iterator[np.ndarray]:
+            for band in bands(name):
+                # A few rows at a time, so that a transposed tensor is never copied whole.
+                height = math.ceil(_BAND_ELEMENTS / math.prod(band.shape[1:]))
+                for top in range(0, len(band), height):
+                    yield narrowed(name, band[top : top + height], dtype)
+
+        code, kind = _WRITTEN_TYPES[dtype]
+        return OutputTensor(shape, code, kind.itemsize * math.prod(shape), pieces)
+
+
+def write_tensors(folder: str, tensors: Mapping[str, OutputTensor], shard_bytes: int) -> None:
+    """Holds one tensor at a time. One larger than a shard gets its own."""
     from huggingface_hub import split_state_dict_into_shards_factory
 
     split = split_state_dict_into_shards_factory(
-        dict(shapes),
-        get_storage_size=lambda shape: _size(shape, dtype),
+        dict(tensors),
+        get_storage_size=lambda tensor: tensor.n_bytes,
         filename_pattern="model{suffix}.safetensors",
         max_shard_size=shard_bytes,
     )
     for file, names in split.filename_to_tensors.items():
-        write_tensor_file(storage.join(folder, file), {x: shapes[x] for x in names}, make, dtype)
+        write_tensor_file(storage.join(folder, file), {name: tensors[name] for name in names})
     if split.is_sharded:
         index = {"metadata": split.metadata, "weight_map": split.tensor_to_filename}
         storage.write_json(storage.join(folder, INDEX_FILE), index)
 
 
-def write_tensor_file(
-    path: str, shapes: Mapping[str, Shape], make: Callable[[str], np.ndarray], dtype: str
-) -> None:
+def write_tensor_file(path: str, tensors: Mapping[str, OutputTensor]) -> None:
+    # The widest types come first, so that every tensor is aligned.
+    tensors = dict(sorted(tensors.items(), key=lambda item: -_item_size(item[1].code)))
     try:
         with storage.open_binary(path, "wb") as output:
-            output.write(_header(shapes, dtype))
-            for name in shapes:
-                _write_values(output, name, make(name), dtype)
+            output.write(_header(tensors))
+            for piece in (piece for tensor in tensors.values() for piece in tensor.pieces()):
+                output.write(piece.ravel().view(np.uint8).data)
             storage.sync(output)
     except OSError as error:
         error.filename = error.filename or path
@@ -147,24 +179,18 @@ def narrowed(name: str, values: np.ndarray, dtype: str) -> np.ndarray:
     return result
 
 
-def _size(shape: Shape, dtype: str) -> int:
-    return _WRITTEN_TYPES[dtype][1].itemsize * math.prod(shape)
+def _item_size(code: str) -> int:
+    """A type's code holds its number of bits, as in "BF16" or "F8_E4M3". "BOOL" is a byte."""
+    return int(bits[0]) // 8 if (bits := re.search(r"\d+", code)) else 1
 
 
-def _header(shapes: Mapping[str, Shape], dtype: str) -> bytes:
+def _header(tensors: Mapping[str, OutputTensor]) -> bytes:
     """Written here because the library takes a file's tensors only all at once."""
     entries: dict[str, Any] = {"__metadata__": {"format": "pt"}}
-    code, end = _WRITTEN_TYPES[dtype][0], 0
-    for name, shape in shapes.items():
-        start, end = end, end + _size(shape, dtype)
-        entries[name] = {"dtype": code, "shape": shape, "data_offsets": [start, end]}
+    end = 0
+    for name, tensor in tensors.items():
+        start, end = end, end + tensor.n_bytes
+        entries[name] = {"dtype": tensor.code, "shape": tensor.shape, "data_offsets": [start, end]}
     text = json.dumps(entries, separators=(",", ":")).encode()
     text += b" " * (-len(text) % 8)  # Aligns the values, for readers that map the file.
     return struct.pack("<Q", len(text)) + text
-
-
-def _write_values(output: IO[bytes], name: str, tensor: np.ndarray, dtype: str) -> None:
-    """In bands of rows, so that a transposed tensor is never copied whole."""
-    height = math.ceil(_BAND_ELEMENTS / math.prod(tensor.shape[1:]))
-    for top in range(0, len(tensor), height):
-        output.write(narrowed(name, tensor[top : top + height], dtype).ravel().view(np.uint8).data)

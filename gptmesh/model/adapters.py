@@ -7,10 +7,11 @@ import numpy as np
 
 from gptmesh.config import Config
 from gptmesh.kernels.rounding import INT4_ERROR
+from gptmesh.mesh.regions import in_bands
 from gptmesh.model.decoder import decoder_of
 from gptmesh.model.layers.linear import Linear
 from gptmesh.model.layers.tables import TokenTable
-from gptmesh.model.new_rows import TABLES, GrownWeights, read_rows
+from gptmesh.model.new_rows import ALL_TABLES, TABLES, GrownWeights, read_rows
 from gptmesh.model.weights import (
     LazyWeights,
     Region,
@@ -81,14 +82,20 @@ def other_base_weight(
             return name
         if name in TABLES and config.train_embeddings:
             continue
-        ours, theirs = (of.read(name, whole(shape)) for of in (weights, grown))
-        distance, largest = np.abs(ours - theirs), np.abs(theirs).max()
-        if name in TABLES:
-            distance[list(config.lora_token_ids)] = 0
+        distance = largest = 0.0
+        for region in in_bands(whole(shape)) if name in ALL_TABLES else [whole(shape)]:
+            ours, theirs = (of.read(name, region) for of in (weights, grown))
+            apart = np.abs(ours - theirs)
+            if name in TABLES:
+                apart[np.isin(np.r_[region[0]], config.lora_token_ids)] = 0
+            distance, largest = (
+                np.maximum(distance, apart.max()),
+                max(largest, np.abs(theirs).max()),
+            )
         packing = packing_of(config, specs[name])
-        if distance.max() <= slack * largest:
+        if distance <= slack * largest:
             continue
-        if not packing or packing.dtype != "int4" or distance.max() > INT4_ERROR * largest:
+        if not packing or packing.dtype != "int4" or distance > INT4_ERROR * largest:
             return name
         # Other weights could hide within int4's error, so theirs must round to ours.
         rounded = packing.read_rounded(theirs.__getitem__, whole(shape), shape)

@@ -4,9 +4,11 @@ from collections.abc import Collection, Mapping, Sequence
 
 import numpy as np
 
+from gptmesh.model.layers.block_embeddings import BLOCKS_TABLE
 from gptmesh.model.weights import Region, Weights, whole
 
 TABLES = ("wte", "head")
+ALL_TABLES = (*TABLES, BLOCKS_TABLE)  # Each has a row for each token.
 _BAND_ROWS = 4096
 # Rows that training never told apart end up nearly equal. As a share of the usual distance from the
 # mean row, the nearest other row is at most 0.03 away for the unused markers of Pythia 70M and
@@ -54,12 +56,12 @@ class GrownWeights:
     ) -> None:
         self._weights, self._rows = weights, rows
         self.shapes = {
-            name: (n_vocab, shape[1]) if name in TABLES else shape
+            name: (n_vocab, shape[1]) if name in ALL_TABLES else shape
             for name, shape in weights.shapes.items()
         }
 
     def read(self, name: str, region: Region | None = None) -> np.ndarray:
-        if name not in TABLES:
+        if name not in ALL_TABLES:
             return self._weights.read(name, region)
         rows, columns = region or whole(self.shapes[name])
         held = slice(rows.start, min(rows.stop, self._weights.shapes[name][0]))
@@ -80,7 +82,7 @@ def with_new_rows(
     In the output table, each of the end tokens `end_ids` starts as the first, which ends a text.
     """
     rows: dict[str, dict[int, np.ndarray]] = {}
-    for table in (name for name in TABLES if name in weights.shapes):
+    for table in (name for name in ALL_TABLES if name in weights.shapes):
         held = {token for token in like if token < weights.shapes[table][0]}
         trained, rows[table] = held - untrained_ids(weights, table, held, end_ids[0]), {}
         for token in like.keys() - trained:

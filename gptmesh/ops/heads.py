@@ -85,10 +85,19 @@ def _angles(
     return [x * factor[..., None] for x in found]
 
 
-def angles(positions: mtf.Tensor, frequencies: tuple[float, ...], magnitude: float, growth: Growth = None) -> Angles:
+def angles(
+    positions: mtf.Tensor, frequencies: tuple[float, ...], magnitude: float, growth: Growth = None
+) -> Angles:
     """RoPE's cosines and sines at positions [batch, sequence], each times `magnitude`."""
     result = Output([*positions.shape, mtf.Dimension("pairs", len(frequencies))], tf.float32)
-    op = Fused(_angles, [positions], [result] * 2, frequencies=frequencies, magnitude=magnitude, growth=growth)
+    op = Fused(
+        _angles,
+        [positions],
+        [result] * 2,
+        frequencies=frequencies,
+        magnitude=magnitude,
+        growth=growth,
+    )
     return Angles(*op.outputs)
 
 

@@ -9,7 +9,7 @@ from typing import Any
 
 from gptmesh.kernels.operation import Kernels, like
 from gptmesh.mesh.dimensions import gathered, scattered
-from gptmesh.mesh.fused import Fused, Native, Output, recomputed_if_cheap
+from gptmesh.mesh.fused import Fused, Output, recomputed_if_cheap
 from gptmesh.mesh.shim import mtf, tf
 from gptmesh.mesh.xla import compiled
 

@@ -189,10 +189,12 @@ def _described(model: str) -> tuple[Config, bool]:
         config, stored = load_config(folder), Checkpoints(folder).newest()
         narrow = stored and not config.lora_rank and matrices_fit_bfloat16(config, stored)
         return config, bool(narrow)
+    from gptmesh.families.multimodal import text_settings
     from gptmesh.interop.hf_config import from_hf_config
     from gptmesh.interop.hf_source import ModelSource
 
     base = (source := ModelSource(model)).base()
     settings = read_json_object(base.config_path)
-    narrow = base is source and settings.get("dtype", settings.get("torch_dtype")) == "bfloat16"
+    both = text_settings(settings, base.config_path) | settings
+    narrow = base is source and both.get("dtype", both.get("torch_dtype")) == "bfloat16"
     return from_hf_config(settings, base.config_path)[1], narrow

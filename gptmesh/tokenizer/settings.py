@@ -26,6 +26,7 @@ class Settings:
     generation_config: dict[str, Any] | None = None
     context: int = 0  # The longest that the weights were trained at.
     model_config: dict[str, Any] | None = None  # All of config.json.
+    source: str | None = None  # A multimodal model's name or folder, where its other towers are.
     # The bytes of tokenizer.model. We never read it, but other programs need it.
     sentencepiece: bytes | None = dataclasses.field(default=None, repr=False)
 

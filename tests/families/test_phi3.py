@@ -14,9 +14,16 @@ def test_it_agrees_with_transformers(seed, settings, tmp_path):
     check_family("phi3", tmp_path, seed, **settings)
 
 
-def test_longrope_is_refused_by_name(tmp_path):
-    scaling = {"type": "longrope", "short_factor": [1.0], "long_factor": [2.0]}
-    assert_refused_by_name("phi3", tmp_path, "rope_scaling", scaling)
+@pytest.mark.parametrize(("original", "keys"), [(22, {}), (8, {"n_ctx": 22})])
+def test_longrope_takes_the_factors_of_its_context(original, keys, tmp_path):
+    """Every pass that is compared is longer than 8 tokens."""
+    factors = {"short_factor": [1.0, 1.2, 1.5], "long_factor": [1.1, 3.0, 7.0]}
+    settings = {
+        **{"head_dim": ..., "hidden_size": 32, "num_attention_heads": 4, "rope_theta": 30.0},
+        **{"max_position_embeddings": 88, "original_max_position_embeddings": original},
+        **{"partial_rotary_factor": 0.75, "rope_scaling": {"type": "longrope", **factors}},
+    }
+    check_family("phi3", tmp_path, 0, keys, **settings)
 
 
 def test_only_the_code_that_transformers_has_taken_in_is_passed_over(tmp_path):

@@ -1,5 +1,6 @@
 """Damaged model files. Only our own error may come out, and what is accepted is read right."""
 
+import dataclasses
 import json
 import math
 import pathlib
@@ -12,11 +13,12 @@ import pytest
 import safetensors.numpy
 import transformers
 
-from gptmesh.config import read_json_object
+from gptmesh.config import Config, read_json_object
 from gptmesh.errors import InputError
+from gptmesh.families import families
 from gptmesh.families.conversions import ACTIVATIONS
+from gptmesh.interop import hf_folder
 from gptmesh.interop.hf_config import from_hf_config
-from gptmesh.interop.hf_import import _match_tensors
 from gptmesh.interop.hf_tensors import HfTensor, Part
 from gptmesh.interop.safetensors_files import MAX_INDEX_BYTES, TensorFiles, shard_names
 from tests.interop.tiny_models import refusal, their_model
@@ -155,10 +157,14 @@ def test_an_index_past_the_limit_is_refused_unread(tmp_path):
 
 
 @COUNTS
-def test_a_damaged_weights_file_is_refused_or_gives_what_its_bytes_say(count, tmp_path):
+def test_a_damaged_weights_file_is_refused_or_gives_what_its_bytes_say(
+    count, tmp_path, monkeypatch
+):
     arrays = {"wte": np.arange(6, dtype="f4").reshape(3, 2), "g": np.arange(4, dtype="f2")}
     arrays["lm_head.weight"] = arrays["wte"]
     tensors = {name: HfTensor((Part(name, arrays[name].shape),)) for name in ("wte", "g")}
+    monkeypatch.setattr(hf_folder, "hf_tensors", lambda *_: tensors)
+    family = dataclasses.replace(families()["llama"], prefix="")
     original = safetensors.numpy.save(arrays)
     types = {"F64": "f8", "F32": "f4", "F16": "f2", "BF16": ml_dtypes.bfloat16}
     other_types = [*types, "I32", "U16", "F8_E4M3", "F4", "C64", "BOOL"]
@@ -182,7 +188,7 @@ def test_a_damaged_weights_file_is_refused_or_gives_what_its_bytes_say(count, tm
 
     def read(path):
         files = TensorFiles([path])
-        stored = _match_tensors(tensors, files, "", "lm_head.weight", path)
+        stored = hf_folder.match_tensors(files, family, Config(), path).names
         return {name: files.read(stored[name]) for name in tensors}
 
     for content, found in accepted(count, tmp_path / "model.safetensors", make, read):

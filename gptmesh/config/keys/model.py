@@ -476,7 +476,11 @@ class ModelKeys(KeyGroup):
                     f'"rotary_scaling" has {len(scaling.short_factor)} factors in each list, but a '
                     f"head turns {turned // 2} pairs of features. Give one for each pair."
                 )
-        if (scaling := self.rotary_scaling) and scaling.llama_4_scaling_beta and self.rotary_fraction < 1:
+        if (
+            (scaling := self.rotary_scaling)
+            and scaling.llama_4_scaling_beta
+            and self.rotary_fraction < 1
+        ):
             self._refuse('"llama_4_scaling_beta" needs whole heads turned. Drop "rotary_fraction".')
         if self.rotary_scaling and self.rotary_base == 1:
             self._refuse('"rotary_scaling" cannot stretch a "rotary_base" of 1. Raise that.')

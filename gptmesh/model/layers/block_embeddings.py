@@ -12,7 +12,7 @@ from gptmesh.model.layers.norms import Norm
 from gptmesh.model.lazy import Tensor, ops, tf
 from gptmesh.model.scope import Scope
 
-TABLE = "wte_layers"
+BLOCKS_TABLE = "wte_layers"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -36,7 +36,7 @@ class BlockEmbeddings(Layer):
         gain, epsilon = Weight.constant("g", outputs[1:], 1.0), config.norm_epsilon * config.n_embd
         return BlockEmbeddings(
             "",
-            Weight.random(TABLE, rows, std, packable=True),
+            Weight.random(BLOCKS_TABLE, rows, std, packable=True),
             Linear.of(config, "ple_in", embd(config), outputs, std, False),
             Norm("ple_norm", gain, None, False, epsilon, "float32"),
         )

@@ -38,7 +38,9 @@ class Block(Layer):
         branches: list[Layer] = []
         mlp_scale = 0.5 if config.macaron else 1.0
         if config.macaron:
-            branches.append(Branch.of(config, "norm_0", mlp_of(config, "mlp_macaron", index), mlp_scale))
+            branches.append(
+                Branch.of(config, "norm_0", mlp_of(config, "mlp_macaron", index), mlp_scale)
+            )
         if config.layer_attention[index] != "none":
             branches.append(Branch.of(config, "norm_1", _attention_of(config, index)))
         mlp = Experts.of(config) if index in config.moe_layers else mlp_of(config, "mlp", index)

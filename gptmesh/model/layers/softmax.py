@@ -93,7 +93,9 @@ class SoftmaxMixer(CachingMixer):
 
     def step(self, x: Heads, state: State, scope: Scope) -> tuple[Tensor, State]:
         positions = scope.tokens.positions
-        attended, cache = ops.cached_attention(x, state, positions, self.window, self.scale, soft_cap=self.soft_cap)
+        attended, cache = ops.cached_attention(
+            x, state, positions, self.window, self.scale, soft_cap=self.soft_cap
+        )
         return self._with_learned_keys(attended, x.q, scope), cache
 
     def _with_learned_keys(self, attended: "ops.Attended", q: Tensor, scope: Scope) -> Tensor:

@@ -1,0 +1,67 @@
+"""Qwen3.5's text models: Gated DeltaNet in three layers of four, and gated attention between."""
+
+from gptmesh.families import conversions, llama
+from gptmesh.families.family import Conversion, HfConfig, Parameter, TokenizerClass, Values
+
+_SIZES = {
+    "deltanet_heads": "linear_num_value_heads",
+    "deltanet_key_heads": "linear_num_key_heads",
+    "deltanet_head_dim": "linear_value_head_dim",
+    "deltanet_key_dim": "linear_key_head_dim",
+}
+_DELTANET = Conversion(
+    lambda theirs, _: {key: theirs.get(name) for key, name in _SIZES.items()},
+    lambda config: dict(zip(_SIZES.values(), config.deltanet_sizes, strict=True)),
+)
+
+
+def _kind_of(theirs: HfConfig, layer: int) -> str:
+    return "deltanet" if (layer + 1) % theirs.get("full_attention_interval") else "global"
+
+
+def _for_text(settings: Values) -> Values:
+    """An image's tokens have three positions. In text they are equal, which is plain RoPE."""
+    return {name: x for name, x in settings.items() if not name.startswith("mrope_")}
+
+
+FAMILY = llama.FAMILY.derive(
+    "qwen3_5_text",
+    "Qwen3_5ForCausalLM",
+    defaults={
+        "num_attention_heads": 16,
+        "num_key_value_heads": 4,
+        "head_dim": 256,
+        "intermediate_size": 12288,
+        "max_position_embeddings": 32768,
+        "vocab_size": 248320,
+        "partial_rotary_factor": 0.25,
+        "full_attention_interval": 4,
+        "linear_conv_kernel_dim": 4,
+        **dict(zip(_SIZES.values(), (32, 16, 128, 128), strict=True)),
+    },
+    keys={"conv_kernel": "linear_conv_kernel_dim"},
+    fixed={"qk_norm": True, "attention_gate": "features", "activation_function": "silu"},
+    conversions=(
+        conversions.requiring(hidden_act="silu", attn_output_gate=True),
+        conversions.layer_kinds(("global", "deltanet"), _kind_of),
+        _DELTANET,
+        conversions.rope(fraction="partial_rotary_factor", adjust=_for_text),
+        conversions.biases("attention_bias"),
+        conversions.dropouts(attn_dropout="attention_dropout"),
+    ),
+    names={
+        "attn/gate": "self_attn.q_proj",
+        **{f"deltanet/in_{part}": "linear_attn.in_proj_qkv" for part in "qkv"},
+        **{f"deltanet/conv_{part}": "linear_attn.conv1d" for part in "qkv"},
+        **{f"deltanet/in_{part}": f"linear_attn.in_proj_{part}" for part in "zab"},
+        "deltanet/a_log": Parameter("linear_attn.A_log"),
+        "deltanet/dt_bias": Parameter("linear_attn.dt_bias"),
+        "deltanet/gain": "linear_attn.norm",
+        "deltanet/o": "linear_attn.out_proj",
+    },
+    joins_by_head=True,
+    gain_offset=1.0,
+    unused=("mtp.",),  # A block that drafts further tokens.
+    last_resort=True,
+    tokenizer=TokenizerClass("Qwen3_5Tokenizer", is_forced_if_multimodal=True),
+)
