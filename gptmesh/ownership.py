@@ -50,7 +50,8 @@ DRAFT_NAME = r"\.gptmesh-unfinished-[0-9a-f]{8}"
 EXPORT: Folder = {
     r"(adapter_)?config\.json|saved_model\.pb": FILE,
     r"(adapter_)?model(-\d+-of-\d+)?\.safetensors(\.index\.json)?": FILE,
-    r"(tokenizer|generation|(video_)?(pre)?processor)_config\.json|README\.md|gptmesh\.json|fingerprint\.pb": FILE,
+    r"(tokenizer|generation)_config\.json|README\.md|gptmesh\.json|fingerprint\.pb": FILE,
+    r"(processor|preprocessor|video_preprocessor)_config\.json": FILE,
     r"tokenizer\.model|chat_template\.jinja": FILE,
     "variables|assets": {r"variables\.(index|data-\d+-of-\d+)": FILE},
     **TOKENIZER,

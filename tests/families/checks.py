@@ -68,6 +68,9 @@ def randomized(model, family, seed):
         mean = "norm" in name and name.endswith("weight") and family not in GAINS_FROM_ONE
         mean = 1 if "linear_attn.norm" in name else -3 if "A_log" in name else mean  # Slow decay.
         parameter.data.normal_(float(mean), 0.2, generator=generator)
+        if family == "gemma4_text" and "k_norm" in name:
+            # Nothing else scales its scores, and large ones drown transformers in rounding.
+            parameter.data *= 0.25
     for name, buffer in model.named_buffers():
         if name.endswith("layer_scalar"):
             buffer.uniform_(0.5, 1, generator=generator)
