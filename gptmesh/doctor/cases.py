@@ -20,6 +20,7 @@ from gptmesh.sampling.options import OPTION_TYPES, SampledIds, SamplingOptions
 _SIZES = {
     **{"batch": 2, "sequence": 150, "embd": 72, "hidden": 83, "vocab": 301, "cached": 37},
     **{"heads": 4, "kv_heads": 2, "features": 32, "experts": 3, "all_experts": 3, "one": 1},
+    **{"taps": 4, "key_features": 21},
 }
 _ROWS, _TOKEN = "batch sequence", "batch sequence=one"
 _HEAD = ops.Head(_SIZES["vocab"] - 2)  # The last ids only pad the vocabulary.
@@ -156,6 +157,42 @@ def _cached_attention(make: Inputs) -> list[mtf.Tensor]:
     return [*attended, *cache]
 
 
+def _extent(make: Inputs, stage: str) -> dict[str, mtf.Tensor]:
+    make.trained.clear()  # Decoding has no gradients.
+    if stage == "step":
+        return {"positions": make.integers(_TOKEN, 0, 3)}
+    return {"lengths": make.integers("batch", 1, _SIZES["sequence"])}
+
+
+def _convolution(make: Inputs, stage: str, gated: bool) -> Sequence[mtf.Tensor]:
+    rows, names = _TOKEN if stage == "step" else _ROWS, ("x", "pre", "post") if gated else ("x",)
+    inputs = {name: make.activation(name, f"{rows} hidden") for name in names}
+    weights = {"taps": make.weight("taps", "taps hidden"), "bias": make.weight("bias", "hidden")}
+    if stage == "training":
+        documents = ops.number_documents(make.integers(_ROWS, 0, 40), 0)
+        return [ops.convolve(inputs, weights, documents, silu=not gated, trainable=True)]
+    state = make.normal("batch taps hidden")
+    return ops.convolve_from(state, inputs, weights, silu=not gated, **_extent(make, stage))
+
+
+def _delta_rule(make: Inputs, stage: str) -> Sequence[mtf.Tensor]:
+    rows = _TOKEN if stage == "step" else _ROWS
+    parts = {"qk": "heads=kv_heads key_features", "vz": "heads features", "ab": "heads"}
+    x = ops.DeltaHeads(
+        *(make.activation(n, f"{rows} {parts[pair]}") for pair in parts for n in pair)
+    )
+    # A slow decay, so that the state matters from one chunk to the next.
+    dt_bias = make.weight("dt_bias", "heads") - 4.0
+    weights = ops.DeltaWeights(
+        make.weight("a_log", "heads"), dt_bias, make.weight("gain", "features")
+    )
+    if stage == "training":
+        documents = ops.number_documents(make.integers(_ROWS, 0, 90), 0)
+        return [ops.delta_rule(x, weights, documents, epsilon=1e-3, trainable=True)]
+    state = make.normal("batch heads key_features features")
+    return ops.delta_rule_from(state, x, weights, epsilon=1e-3, **_extent(make, stage))
+
+
 def _experts(make: Inputs) -> list[mtf.Tensor]:
     gates = ops.route(make.weight("logits", f"{_ROWS} all_experts"), make.normal(""), 2, True)
     up, down = "experts embd hidden", "experts hidden embd"
@@ -219,6 +256,13 @@ CASES: dict[str, Case] = {
     "attention with a window, documents and dropout": functools.partial(_attend, masked=True),
     "attention to learned keys": _learned_keys,
     "attention to a KV cache": _cached_attention,
+    "convolution": functools.partial(_convolution, stage="training", gated=False),
+    "gated convolution": functools.partial(_convolution, stage="training", gated=True),
+    "convolution in a prefill": functools.partial(_convolution, stage="prefill", gated=True),
+    "convolution in decoding": functools.partial(_convolution, stage="step", gated=False),
+    "delta rule": functools.partial(_delta_rule, stage="training"),
+    "delta rule in a prefill": functools.partial(_delta_rule, stage="prefill"),
+    "delta rule in decoding": functools.partial(_delta_rule, stage="step"),
     "mixture of experts": _experts,
     "cross-entropy": functools.partial(_loss, criterion=ops.CrossEntropy(_HEAD, 0.01)),
     "cross-entropy with a frozen table": functools.partial(

@@ -8,7 +8,7 @@ does this, and its result is RMSNorm(Sᵀq / √key features) * gain * silu(z):
 """
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -76,6 +76,30 @@ def _gated_norm(x: tf.Tensor, z: tf.Tensor, gain: tf.Tensor, epsilon: float) -> 
     return tf.reshape(tf.cast(x * gain * gates * tf.sigmoid(gates), z.dtype), sizes(z))
 
 
+def _scan(first: tf.Tensor, terms: Sequence[tf.Tensor], backwards: bool = False) -> tf.Tensor:
+    def advance(state: tf.Tensor, own: Sequence[tf.Tensor]) -> tf.Tensor:
+        decay, removed, added = own
+        state = state * decay - tf.matmul(removed, state, transpose_a=backwards) + added
+        return tf.ensure_shape(state, first.shape)
+
+    return tf.scan(advance, tuple(terms), first, reverse=backwards)
+
+
+@tf.custom_gradient
+def _states(first: tf.Tensor, decay: tf.Tensor, removed: tf.Tensor, added: tf.Tensor) -> Any:
+    """The first state, and for each chunk the next: decay * S - removed S + added."""
+    states = tf.concat([first[None], _scan(first, (decay, removed, added))], 0)
+
+    def gradient(d_states: tf.Tensor) -> list[tf.Tensor]:
+        # XLA cannot compile TensorFlow's own gradient of a loop that lies in another.
+        totals = _scan(d_states[-1], (decay, removed, d_states[:-1]), backwards=True)
+        d_next, before = tf.concat([totals[1:], d_states[-1:]], 0), states[:-1]
+        d_decay = tf.reduce_sum(d_next * before, (-2, -1), keepdims=True)
+        return [totals[0], d_decay, -tf.matmul(d_next, before, transpose_b=True), d_next]
+
+    return states, gradient
+
+
 def _by_chunks(terms: _Terms, state: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
     """Sᵀq for each token, and the last state. Only the state goes through the chunks in turn."""
     batch, heads, length, features = sizes(terms.v)
@@ -98,21 +122,16 @@ def _by_chunks(terms: _Terms, state: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
     identity = tf.zeros_like(overlaps) + tf.eye(_CHUNK)
     solved = tf.linalg.triangular_solve(overlaps + identity, identity)
     written, erased = tf.matmul(solved, v * rate), tf.matmul(solved, k * (rate * from_start))
-
-    def advance(state: tf.Tensor, chunk: Sequence[tf.Tensor]) -> tf.Tensor:
-        written, erased, keys, decay = chunk
-        updates = written - tf.matmul(erased, state)
-        return tf.ensure_shape(state * decay + tf.matmul(keys, updates, True), state.shape)
-
-    to_end = tf.linalg.matrix_transpose(between[..., -1:, :])
-    after = tf.scan(advance, (written, erased, k * to_end, from_start[..., -1:, :]), state)
-    before = tf.concat([state[None], after[:-1]], 0)
+    at_end = k * tf.linalg.matrix_transpose(between[..., -1:, :])
+    changes = (tf.matmul(at_end, x, transpose_a=True) for x in (erased, written))
+    states = _states(state, from_start[..., -1:, :], *changes)
+    before = states[:-1]
     scores = tf.matmul(q, k, transpose_b=True) * between
     read = tf.matmul(q * from_start, before) + tf.matmul(
         scores, written - tf.matmul(erased, before)
     )
     read = tf.reshape(tf.transpose(read, (1, 2, 0, 3, 4)), [batch, heads, -1, features])
-    return read[:, :, :length], after[-1]
+    return read[:, :, :length], states[-1]
 
 
 def _delta_rule(

@@ -9,7 +9,7 @@ from typing import Any
 
 from gptmesh.kernels.operation import Kernels, like
 from gptmesh.mesh.dimensions import gathered, scattered
-from gptmesh.mesh.fused import Fused, Output, recomputed_if_cheap
+from gptmesh.mesh.fused import Fused, Native, Output, recomputed_if_cheap
 from gptmesh.mesh.shim import mtf, tf
 from gptmesh.mesh.xla import compiled
 
@@ -63,6 +63,7 @@ def _run(
         list(inputs.values()),
         list(results.values()),
         name=function.__name__ + "_gradient" * is_backward,
+        native=Native(_native),
         of=function,
         names=tuple(inputs),
         results=tuple(results),

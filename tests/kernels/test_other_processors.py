@@ -22,7 +22,7 @@ EMULATION = HERE / "emulation"
 CHECKS = sorted(
     path.name
     for path in HERE.glob("test_*.py")
-    if re.search(r"harness\simport .*BUILDS", path.read_text())
+    if re.search(r"harness\simport .*(BUILDS|check)", path.read_text())
 )
 # Some of their tests, which an emulator gets through in seconds.
 SHORT_CHECKS = [
@@ -59,6 +59,11 @@ SHORT_CHECKS = [
         "scaling": ["one_gate_for_each_head[67-float32]"],
         "soft_cap": ["the_loss[6-float32-10000.0]"],
         "sampling": ["the_soft_cap_comes_before_the_filters[30.0]"],
+        "state": [
+            "convolutions[3-float32]",
+            "the_delta_rule[5-bfloat16]",
+            "the_delta_rule_from_a_state[True-3-float32]",
+        ],
     }.items()
     for test in tests
 ]

@@ -16,6 +16,7 @@ from tests.helpers import ancestors, language_model, sampled, small_config, trai
 from tests.kernels.harness import load
 
 NAME = library.available()[0]
+WITH_STATE = {"attention_types": [[["deltanet", "conv"], 1]], "conv_bias": True}
 CPUS = ["/device:CPU:0", "/device:CPU:1"]
 
 
@@ -133,6 +134,7 @@ def test_a_program_lets_go_of_large_inputs_as_it_goes():
         {"res_dropout": 0.1, "attn_dropout": 0.1},
         {"opt_name": "muon", "rotary_emb": True, "mlp_glu": True, "recompute_grad": True},
         {"lora_rank": 2, "weight_dtype": "int4", "precision": "int16"},
+        WITH_STATE | {"lora_rank": 2},
     ],
 )
 def test_a_step_on_one_device_is_one_native_node(keys):
@@ -140,13 +142,17 @@ def test_a_step_on_one_device_is_one_native_node(keys):
     assert nodes_for(train_op)["native"] == 1
 
 
-def test_a_decoded_token_on_one_device_is_one_native_node():
-    model = language_model(small_config(rotary_emb=True, mlp_glu=True))
+@pytest.mark.parametrize("keys", [{"rotary_emb": True, "mlp_glu": True}, WITH_STATE])
+def test_a_decoded_token_on_one_device_is_one_native_node(keys):
+    model = language_model(small_config(**keys))
     sampled(model, [[1, 2, 3]], SamplingOptions(max_tokens=2))
     # Decoding is built last, and ends by storing its state.
     *_, end = (x for x in model.estimator.runner.graph.get_operations() if x.type == "Stage")
     assert any(x.name.startswith("program") for x in ancestors(end))
     assert nodes_for(end)["native"] == 1
+    # No state is copied on its way in, to forget a slot's last sample.
+    [program] = (x for x in ancestors(end) if x.type.startswith("Gptmesh"))
+    assert not [x for x in program.inputs if x.op.type == "SelectV2" and x.shape.rank > 2]
 
 
 def test_only_a_whole_program_is_read():

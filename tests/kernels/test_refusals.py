@@ -27,6 +27,16 @@ ATTENTION = {"window": 3, "causal": 1, "scale": 1, "rate": 0.1, "soft_cap": 2}
 GATED = {"x": ones(3, 5), "linear": ones(3, 5), "bias": ones(5), "linear_bias": ones(5)}
 LOGITS = {"logits": ones(3, 5), "labels": counting(3), "ids": counting(5)}
 PRODUCT = {"summed_axes": 1, "transpose_a": 0, "int16": 1, "decoding": 1, "n_axes": 1, "axis_0": 5}
+TAPS = dict.fromkeys(("x", "pre", "post"), ones(2, 3, 5)) | {"taps": ones(4, 5), "bias": ones(5)}
+PACKED = {"documents": counting(2, 3)}
+
+
+def delta_rule(length):
+    inputs = dict.fromkeys("qk", ones(2, length, 2, 5)) | dict.fromkeys("vz", ones(2, length, 4, 6))
+    inputs |= dict.fromkeys("ab", ones(2, length, 4))
+    return inputs | {"a_log": ones(4), "dt_bias": ones(4), "gain": ones(6)}
+
+
 # A sound call of each kernel: its inputs, its outputs' types and its settings.
 CALLS = {
     "matmul": (
@@ -66,6 +76,29 @@ CALLS = {
         | {"keys": ones(2, 2, 5, 6), "values": ones(2, 2, 5, 6), "positions": counting(2)},
         [F] * 4,
         {"scale": 1, "window": 3, "soft_cap": 2},
+    ),
+    "convolution": (TAPS | PACKED, [F], {"silu": 1}),
+    "convolution prefill": (
+        TAPS | {"state": ones(2, 4, 5), "lengths": counting(2)},
+        [F] * 2,
+        {"silu": 0},
+    ),
+    "convolution_gradient": (TAPS | PACKED | {"dy": ones(2, 3, 5)}, [F] * 5, {"silu": 1}),
+    "delta_rule": (delta_rule(3) | PACKED, [F], {"epsilon": 1}),
+    "delta_rule prefill": (
+        delta_rule(3) | {"state": ones(2, 4, 5, 6), "lengths": counting(2)},
+        [F] * 2,
+        {"epsilon": 1},
+    ),
+    "delta_rule_gradient": (
+        delta_rule(3) | PACKED | {"dy": ones(2, 3, 4, 6)},
+        [F] * 9,
+        {"epsilon": 1},
+    ),
+    "delta_step": (
+        delta_rule(1) | {"state": ones(2, 4, 5, 6), "positions": counting(2)},
+        [F] * 2,
+        {"epsilon": 1},
     ),
     "rotate": (
         {"x": ones(2, 3, 2, 4), "cos": ones(2, 3, 2), "sin": ones(2, 3, 2)},
@@ -146,6 +179,7 @@ CALLS = {
 # Inputs that are right with any number of rows.
 ANY_LENGTH = {"lookup": ["ids"], "norm": ["x"], "clip": ["squares"]}
 ANY_LENGTH |= {"orthogonalize": ["x0", "x1"], "concat": ["x0", "x1"]}
+ANY_LENGTH |= {"convolution": ["taps"], "convolution_gradient": ["taps"]}
 
 
 def outcomes(name, variants):
@@ -207,6 +241,13 @@ def test_a_wrong_shape_or_type_or_a_missing_part_is_an_error(name):
         ("attention", {"rate": 1}, "rate"),
         ("cached_attention", {"positions": np.int32([-1, 0])}, "outside"),
         ("cached_attention", {"positions": np.int32([1, 5])}, "outside"),
+        ("convolution", {"taps": ones(65, 5)}, "more than 64 taps"),
+        ("convolution", {"taps": ones(4, 6)}, "differ in channels"),
+        ("convolution prefill", {"lengths": np.int32([0, 4])}, "outside its row"),
+        ("delta_rule prefill", {"lengths": np.int32([-1, 3])}, "outside its row"),
+        ("delta_rule", dict.fromkeys("qk", ones(2, 3, 3, 5)), "do not divide"),
+        ("delta_rule", dict.fromkeys("qk", ones(2, 2, 2, 5)), "differ in batch or sequence"),
+        ("delta_step", delta_rule(2), "more than one position"),
         ("matmul", {"axis_0": 4}, "do not fit"),
         ("matmul", {"summed_axes": 3}, "summed_axes"),
         ("matmul packed", {"n_matrix_columns": 129}, "do not hold"),

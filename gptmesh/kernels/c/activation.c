@@ -10,14 +10,14 @@ typedef struct {
     Vector value, slope;
 } Activated;
 
-INLINE Activated sigmoid(Vector x) {
-    Vector value = 1 / (1 + exponential(-x));
+INLINE Activated activated_sigmoid(Vector x) {
+    Vector value = sigmoid(x);
     return (Activated){value, value * (1 - value)};
 }
 
 // x sigmoid(u), where `du` is the slope of u.
 INLINE Activated times_sigmoid(Vector x, Vector u, Vector du) {
-    Vector share = sigmoid(u).value;
+    Vector share = sigmoid(u);
     Vector value = x * share;
     return (Activated){value, share + value * (1 - share) * du};
 }
@@ -49,7 +49,7 @@ INLINE Activated activated(Kind kind, Vector x) {
     case RELU:
         return (Activated){positive, choose(x > 0, splat(1), splat(0))};
     case SIGMOID:
-        return sigmoid(x);
+        return activated_sigmoid(x);
     default:
         return (Activated){positive * positive, 2 * positive};
     }

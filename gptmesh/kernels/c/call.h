@@ -120,6 +120,7 @@ INLINE Floats floats(Tensor tensor) { return (Floats){tensor.data, tensor.type =
 #define KERNELS(X)                                                                                 \
     X(matmul) X(unpack) X(lookup) X(lookup_gradient)                                               \
     X(attention) X(attention_gradient) X(cached_attention) X(rotate)                               \
+    X(convolution) X(convolution_gradient) X(delta_rule) X(delta_rule_gradient) X(delta_step)      \
     X(norm) X(norm_gradient) X(activate) X(activate_gradient)                                      \
     X(add) X(sum_rows) X(dropout) X(score_logits) X(cross_entropy)                                 \
     X(reshape) X(split) X(concat) X(multiply) X(sample)                                            \

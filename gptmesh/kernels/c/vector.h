@@ -259,6 +259,8 @@ INLINE Vector exponential(Vector x) {
     return series * (Vector)((Bits)shifted << 23);
 }
 
+INLINE Vector sigmoid(Vector x) { return 1 / (1 + exponential(-x)); }
+
 // An array of activations in either type. They are always computed with as float32.
 typedef struct {
     void *data;

@@ -31,7 +31,8 @@ def build(config: Config, layer: int) -> Layer:
         "",
         a_log=Weight("a_log", WeightSpec((heads,), mean=1.5, std=0.8)),
         dt_bias=Weight("dt_bias", WeightSpec((heads,), mean=-4.6, std=1.3)),
-        gain=Weight.constant("gain", (features,), 1.0),
+        # ReZero keeps a weight named "gain" beside these.
+        gain=Weight.constant("norm_gain" if config.rezero else "gain", (features,), 1.0),
         matrices=(heads, ("key_features", sizes.key_width), features),
         epsilon=config.norm_epsilon,
     )

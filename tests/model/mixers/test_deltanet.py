@@ -12,18 +12,18 @@ SIZES = {
 }
 
 
-def token_by_token(q, k, v, z, a, b, a_log, dt_bias, gain, epsilon):
-    """Of one example, [1, sequence, ...]."""
+def token_by_token(q, k, v, z, a, b, a_log, dt_bias, gain, epsilon, state=0):
+    """The result for one example [1, sequence, ...], and the last state."""
     q, k = (x * torch.rsqrt(x.square().sum(-1, keepdim=True) + 1e-6) for x in (q, k))
     q, k = (x.repeat_interleave(v.shape[2] // x.shape[2], 2) for x in (q, k))
     decays, rates = torch.exp(-a_log.exp() * F.softplus(a + dt_bias)), b.sigmoid()
-    state, read = v.new_zeros(len(v), v.shape[2], k.shape[3], v.shape[3]), []
+    state, read = state + v.new_zeros(len(v), v.shape[2], k.shape[3], v.shape[3]), []
     for t in range(v.shape[1]):
         state = state * decays[:, t, :, None, None]
         error = v[:, t] - torch.einsum("bhk,bhkv->bhv", k[:, t], state)
         state = state + torch.einsum("bh,bhk,bhv->bhkv", rates[:, t], k[:, t], error)
         read.append(torch.einsum("bhk,bhkv->bhv", q[:, t], state) / k.shape[3] ** 0.5)
-    return F.rms_norm(torch.stack(read, 1), gain.shape, gain, epsilon) * F.silu(z)
+    return F.rms_norm(torch.stack(read, 1), gain.shape, gain, epsilon) * F.silu(z), state
 
 
 def in_pytorch(reference, x, name):
@@ -32,7 +32,7 @@ def in_pytorch(reference, x, name):
     for part in "qkv":
         parts[part] = F.silu(convolved(reference, parts[part], f"{name}/conv_{part}"))
     weights = {key: reference.weights[f"{name}/{key}"] for key in ("a_log", "dt_bias", "gain")}
-    y = token_by_token(**parts, **weights, epsilon=reference.config.norm_epsilon)
+    y, _ = token_by_token(**parts, **weights, epsilon=reference.config.norm_epsilon)
     return reference.dense(y, f"{name}/o", 2)
 
 
