@@ -6,8 +6,11 @@ import torch
 from torch.nn import functional
 
 from gptmesh import ops
+from gptmesh.mesh.placement import PlacementMesh
+from gptmesh.mesh.program import Program
 from gptmesh.mesh.random import Dropout, Noise
-from tests.kernels.harness import Inputs, check
+from gptmesh.mesh.shim import mtf, tf
+from tests.kernels.harness import BUILDS, TOLERANCES, Inputs, assert_close, check, load, run
 from tests.kernels.test_arithmetic import kept, language
 
 
@@ -116,3 +119,39 @@ def test_scores(seed):
         return [x * (labels >= 0) for x in (nll, logits.argmax(-1) == labels, logits.mean(-1))]
 
     check(lambda **x: ops.token_scores(**x, head=ops.Head(n_vocab, 3)), reference, inputs)
+
+
+@pytest.mark.parametrize("native", [False, True])
+def test_split_queries_keys_and_vocabulary(native):
+    inputs = Inputs(0, batch=1, sequence=24, heads=2, f=8, embd=8, vocab=14)
+    for name in ("q", "k", "v", "dy"):
+        inputs.add(name, "batch sequence heads f", std=2)
+    inputs.add("hidden", "batch sequence embd").add("table", "vocab embd")
+    exact = [torch.tensor(x, dtype=torch.float64, requires_grad=True) for x in inputs.values()]
+    q, k, v, dy, hidden, table = exact
+    places = np.arange(24, dtype=np.int32)
+    inputs.add("places", "sequence", places).add("labels", "batch sequence", places % 13)
+    inputs.add("weight", "", np.float32(1))
+    mixed, _ = attend(q, k, v, torch.tensor(places[:, None] >= places), 2)
+    logits = 2 * torch.tanh(hidden[0] @ table[:13].T / 2)
+    total = functional.cross_entropy(logits, torch.arange(24) % 13, reduction="sum")
+    expected = [mixed, *torch.autograd.grad(mixed, [q, k, v], dy)]
+    expected += [total, *torch.autograd.grad(total, [hidden, table])]
+
+    def ours(q, k, v, dy, places, **for_loss):
+        settings = {"documents": None, "window": None, "causal": True, "dropout": Dropout()}
+        mixed, _ = ops.attention(q, k, v, places, scale=8**-0.5, soft_cap=2, **settings)
+        loss = ops.training_loss(**for_loss, criterion=ops.CrossEntropy(ops.Head(13, 2)))
+        return [mixed, *mtf.gradients([mixed], [q, k, v], [dy]), *loss]
+
+    def lowered():
+        rules = {"sequence": "x", "memory_length": "y", "vocab": "y"}
+        mesh = PlacementMesh({"x": 2, "y": 2}, rules, ["/device:CPU:0"] * 4)
+        mesh.kernels, program = load(BUILDS[0]) if native else None, Program(mesh)
+        results = ours(
+            **{k: program.take(tf.constant(x), inputs.dims[k]) for k, x in inputs.items()}
+        )
+        return list(map(program.lower(kept=results).export_to_tf_tensor, results))
+
+    for number, (x, y) in enumerate(zip(run(lowered), expected, strict=True)):
+        assert_close(x, y.detach(), TOLERANCES["float32"], f"result {number}")

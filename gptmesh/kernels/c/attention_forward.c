@@ -78,10 +78,15 @@ static void attend_head(const void *untyped, int64_t index, float *scratch) {
     float *values = keys + attention->n_keys * width;
     float *scores = values + attention->n_keys * width;
     float *rows = scores + (int64_t)KEY_BLOCK * BAND;
-    gather_rows(attention, key_head(attention, attention->k, row, head), 0, attention->n_keys, 1,
-                keys);
-    gather_rows(attention, key_head(attention, attention->v, row, head), 0, attention->n_keys, 1,
-                values);
+    // Much of a KV cache may lie after the queries, or before their window.
+    const int64_t level = attention->first_query - attention->first_key;
+    const int64_t oldest = smaller(attention->n_keys, larger(0, level - attention->farthest));
+    const int64_t n_seen =
+        smaller(attention->n_keys, level + attention->n_queries - attention->nearest) - oldest;
+    gather_rows(attention, key_head(attention, attention->k, row, head), oldest, n_seen, 1,
+                keys + oldest * width);
+    gather_rows(attention, key_head(attention, attention->v, row, head), oldest, n_seen, 1,
+                values + oldest * width);
     for (int64_t first = 0; first < attention->n_queries; first += (int64_t)BANDS_TOGETHER * BAND) {
         Running bands[BANDS_TOGETHER];
         const int64_t n_bands =
