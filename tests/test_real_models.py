@@ -1,6 +1,7 @@
 """Released weights, against transformers, lm-evaluation-harness and published figures."""
 
 import contextlib
+import gc
 import json
 
 import numpy as np
@@ -14,6 +15,7 @@ from tests.helpers import on_mesh, sampled
 from tests.sizes import sized
 
 NEO, GPT2, DISTILLED = "EleutherAI/gpt-neo-125m", "openai-community/gpt2", "distilbert/distilgpt2"
+GRANITE = "ibm-granite/granite-3.3-2b-instruct"
 TEXTS = ["Déjà vu: a naïve façade. " * 12, "日本語のテキストと中文。", "Emoji 😀👩‍🚀 end", "x"]
 QUESTIONS = [
     {
@@ -52,6 +54,32 @@ def test_logits_and_greedy_tokens_match_transformers(name, test_data):
             assert np.abs(error).max() <= 1e-3
             options = SamplingOptions(max_tokens=50, temperature=0)
             assert sampled(model, tokens[:, :240].tolist(), options) == greedy
+
+
+@pytest.mark.release
+def test_granite_has_transformers_ids_logits_and_answer(test_data):
+    """In float32 it takes 10 GB, so only one copy is loaded at a time."""
+    text = " ".join([*TEXTS[1:], (test_data / "tinyshakespeare.txt").read_text()[:600], "1859"])
+    chat = [
+        {"role": "system", "content": "Be brief."},
+        {"role": "user", "content": "What is the capital of France?"},
+    ]
+    tokenizer = transformers.AutoTokenizer.from_pretrained(GRANITE)
+    tokens = tokenizer(text, return_tensors="pt").input_ids
+    prompt = tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_tensors="pt")
+    theirs = transformers.AutoModelForCausalLM.from_pretrained(GRANITE, dtype=torch.float32)
+    with torch.no_grad():
+        logits = theirs(tokens).logits.numpy()
+        whole = theirs.generate(**prompt, max_new_tokens=30, do_sample=False)[0].tolist()
+    del theirs
+    gc.collect()
+    *answer, end = whole[prompt.input_ids.shape[1] :]
+    assert end == tokenizer.eos_token_id and "Paris" in tokenizer.decode(answer)
+    with contextlib.closing(gptmesh.load(GRANITE, n_ctx=512, **on_mesh("x:1"))) as model:
+        assert model.tokenizer.with_bos(model.tokenizer.encode(text)) == tokens[0].tolist()
+        assert np.abs(model.logits(tokens.numpy()) - logits).max() <= 1e-3
+        reply = model.chat(chat, max_tokens=30, temperature=0)
+    assert reply.text == tokenizer.decode(answer)
 
 
 @pytest.mark.release
