@@ -55,6 +55,7 @@ class Reference:
         self.positions = torch.arange(self.tokens.shape[1])
         self.activation = ACTIVATIONS[config.activation_function]
         self.balancing_loss = 0.0
+        self.newest_kv = {}  # Of each kind of layer.
 
     def bias(self, name):
         return self.weights.get(name, 0.0)
@@ -76,6 +77,8 @@ class Reference:
             gain = self.weights[f"{name}/{part}_norm/g"]
             groups = x.reshape(*x.shape[:2], -1, len(gain))
             x = F.rms_norm(groups, [len(gain)], gain, config.norm_epsilon).reshape(x.shape)
+        if config.v_norm and part == "v":
+            x = F.rms_norm(x, [width], eps=config.norm_epsilon)
         if config.rotary_emb and part != "v" and self.layer not in config.no_rotary_layers:
             width = int(width * config.rotary_fraction)
             is_local = config.layer_attention[self.layer] == "local"
@@ -98,16 +101,17 @@ class Reference:
 
     def softmax_attention(self, q, k, v, name, kind):
         config = self.config
-        scores = torch.einsum("bshf,bmhf->bhsm", q, k).masked_fill(
-            self.hidden_keys(kind), -math.inf
-        )
+        if config.scale_attention:
+            q = q * (config.attention_scale or 1 / math.sqrt(q.shape[-1]))
+        scores = torch.einsum("bshf,bmhf->bhsm", q, k)
+        if cap := config.attention_soft_cap:
+            scores = cap * torch.tanh(scores / cap)
+        scores = scores.masked_fill(self.hidden_keys(kind), -math.inf)
         if config.num_mem_kv:
             mem_k, mem_v = (self.weights[f"{name}/mem_{part}"] for part in "kv")
             mem_k, mem_v = (x.repeat_interleave(config.n_head // len(x), 0) for x in (mem_k, mem_v))
             scores = torch.cat([scores, torch.einsum("bshf,hmf->bhsm", q, mem_k)], -1)
             v = torch.cat([v, mem_v.transpose(0, 1).expand(len(v), -1, -1, -1)], 1)
-        if config.scale_attention:
-            scores = scores * (config.attention_scale or 1 / math.sqrt(q.shape[-1]))
         return torch.einsum("bhsm,bmhf->bshf", scores.softmax(-1), v)
 
     def linear_attention(self, q, k, v):
@@ -116,10 +120,16 @@ class Reference:
         return torch.einsum("bshf,bsmhf,bmhg->bshg", q.softmax(-1), weights, v)
 
     def attention(self, x, name, kind):
-        q, k, v = (self.heads(x, name, part) for part in "qkv")
+        if self.layer < self.config.n_layer - self.config.kv_shared_layers:
+            self.newest_kv[kind] = [self.heads(x, name, part) for part in "kv"]
+        heads = self.heads(x, name, "q"), *self.newest_kv[kind]
         if kind == "linear":
-            return self.dense(self.linear_attention(q, k, v), f"{name}/o", 2)
-        return self.dense(self.softmax_attention(q, k, v, name, kind), f"{name}/o", 2)
+            y = self.linear_attention(*heads)
+        else:
+            y = self.softmax_attention(*heads, name, kind)
+        if self.config.attention_gate:
+            y = y * self.dense(x, f"{name}/gate").sigmoid().reshape(*y.shape[:3], -1)
+        return self.dense(y, f"{name}/o", 2)
 
     def mlp(self, x, name):
         hidden = self.dense(x, f"{name}/c_fc")
@@ -156,11 +166,21 @@ class Reference:
             y = self.experts(x, name) if part == "moe" else self.mlp(x, name)
         y = y if placement == "input" else self.norm(y, f"{block}/{norm}_out")
         y = y / 2 if self.config.macaron and part != "attn" else y
-        return y * self.weights.get(f"{name}/gain", 1.0)
+        return y * self.weights.get(f"{name}/gain", 1.0) * self.config.residual_multiplier
+
+    def per_layer_branch(self, x, block, embedded):
+        config, width = self.config, self.config.per_layer_embd
+        projected = self.dense(embedded, "ple_in")[:, :, self.layer] / math.sqrt(config.n_embd)
+        projected = F.rms_norm(projected, [width], self.weights["ple_norm/g"], config.norm_epsilon)
+        row = self.weights["wte_layers"][self.tokens].split(width, -1)[self.layer]
+        own = (projected + row * math.sqrt(width)) / math.sqrt(2)
+        hidden = self.activation(self.dense(x, f"{block}/ple/ple_gate")) * own
+        return self.norm(self.dense(hidden, f"{block}/ple/ple_out"), f"{block}/norm_3_out")
 
     def embedding(self):
         config, weights = self.config, self.weights
         x = weights["wte"][self.tokens] * config.n_embd ** (0.5 * config.scale_embedding)
+        x = x * config.embedding_multiplier
         if config.axial_pos_emb:
             grid = (weights["wpe_rows"][:, None] + weights["wpe_columns"]) / 2
             return x + grid.flatten(0, 1)[self.positions]
@@ -178,7 +198,10 @@ class Reference:
             for group in [parts] if config.parallel_block else [[part] for part in parts]:
                 change = sum(self.branch(streams[-1], block, *part, kind) for part in group)
                 streams = [*streams[1:], streams[0] + change]
-        x = self.norm(sum(streams) / len(streams), "ln_f")
+            if config.per_layer_embd:
+                streams = [streams[0] + self.per_layer_branch(streams[0], block, self.embedding())]
+            streams = [x * self.weights.get(f"{block}/scale", 1.0) for x in streams]
+        x = self.norm(sum(streams) / len(streams), "ln_f") / config.logit_divisor
         logits = x @ self.weights["head" if config.no_weight_tie else "wte"].T
         cap = config.logit_soft_cap
         return cap * torch.tanh(logits / cap) if cap else logits
@@ -223,7 +246,7 @@ def reference_gradients(config, arrays, features, labels):
     loss, objective = reference_loss(config, adapted(config, leaves), features["tokens"], labels)
     objective.backward()
     trained = [x for x in leaves if not config.lora_rank or "/lora_" in x or "_change" in x]
-    return loss.item(), {name: leaves[name].grad.numpy() for name in trained}
+    return loss.item(), {x: leaves[x].grad.numpy() for x in trained if not x.endswith("/scale")}
 
 
 def adapted(config, leaves):

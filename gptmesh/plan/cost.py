@@ -77,8 +77,9 @@ def tiling_for(config: Config, hardware: Hardware) -> Tiling:
     if hardware.is_cpu:
         return Tiling()
     is_plain = has_plain_attention(config) and not packs_examples(config)
+    widest = max(config.head_width, config.global_head_width)
     # Wider heads need a GPU at hand to ask.
-    return Tiling(hardware.memory, hardware.is_gpu and is_plain and config.head_width <= 128)
+    return Tiling(hardware.memory, hardware.is_gpu and is_plain and widest <= 128)
 
 
 class Slices:

@@ -3,6 +3,8 @@ import pytest
 from tests.families.checks import assert_refused_by_name, check_family
 from tests.families.designs import GEMMA4
 
+FOUR_LAYERS = {"num_hidden_layers": 4, "layer_types": GEMMA4["layer_types"][1:]}
+
 
 @pytest.mark.parametrize(
     ("seed", "keys", "settings"),
@@ -19,7 +21,9 @@ from tests.families.designs import GEMMA4
     ],
 )
 def test_it_agrees_with_transformers(seed, keys, settings, tmp_path):
-    check_family("gemma4_text", tmp_path, seed, keys, **GEMMA4 | settings)
+    check_family(
+        "gemma4_text", tmp_path, seed, keys, **GEMMA4 | (FOUR_LAYERS if seed else {}) | settings
+    )
 
 
 @pytest.mark.parametrize(

@@ -33,7 +33,7 @@ GATED_EXPERTS = EXPERTS | {"moe_params": EXPERTS["moe_params"] | {"moe_glu": Tru
 SWITCHES = (
     *("qk_norm", "mask_documents", "mlp_glu", "no_bias", "macaron", "share_parameters"),
     *("reversible", "no_weight_tie", "recompute_grad", "entmax_loss", "split_slots"),
-    *("parallel_block", "scale_embedding", "qk_norm_across_heads"),
+    *("parallel_block", "scale_embedding", "qk_norm_across_heads", "v_norm", "block_scales"),
 )
 ONE_OF = (
     (
@@ -47,7 +47,12 @@ ONE_OF = (
     ({}, {"num_mem_kv": 2}),
     ({}, {"logit_soft_cap": 4}),
     ({}, EXPERTS, GATED_EXPERTS),
-    ({}, {"head_dim": 6}),
+    ({}, {"head_dim": 6}, {"head_dim_global": 12}),
+    ({}, {"attention_gate": "heads"}, {"attention_gate": "features"}),
+    ({}, {"attention_soft_cap": 2}),
+    ({}, {"per_layer_embd": 6}),
+    ({}, {"kv_shared_layers": 1, "n_inner_kv_shared": 24}),
+    ({}, {"embedding_multiplier": 2, "residual_multiplier": 0.5, "logit_divisor": 1.5}),
     ({}, {"norm_placement": "output"}, {"norm_placement": "both"}),
     ({}, DROPOUT),
     ({}, {}, {}, {}, {"mlm_training": True}),

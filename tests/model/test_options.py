@@ -58,6 +58,18 @@ OPTIONS = {
     "norms on outputs": {"norm_placement": "output", "mlp_bias": False, "init_std": 0.5},
     "norms on both sides": {"norm_placement": "both", "scale_embedding": True},
     "parallel block": {"parallel_block": True, "attn_out_bias": False},
+    "gate on heads": {"attention_gate": "heads", "v_norm": True},
+    "gate on features": {"attention_gate": "features", "attention_soft_cap": 0.5},
+    "constant factors": {
+        "embedding_multiplier": 3,
+        "residual_multiplier": 0.4,
+        "logit_divisor": 1.5,
+    },
+    "shared keys": {
+        **{"n_layer": 2, "attention_types": None, "head_dim_global": 12},
+        **{"kv_shared_layers": 1, "n_inner_kv_shared": 24},
+    },
+    "per-layer embeddings": {"per_layer_embd": 6, "block_scales": True},
     "gated experts": {
         "moe_layers": [0],
         "moe_params": EXPERTS["moe_params"]
