@@ -1,9 +1,11 @@
 """Gemma 3's text models: norms on both sides of each branch, and mostly local layers."""
 
+from collections.abc import Callable
+
 from gptmesh.config import Config
 from gptmesh.families import conversions, llama
 from gptmesh.families.family import Conversion, HfConfig, TokenizerClass, Values
-from gptmesh.families.llama_cpp import GELU, NO_BIASES, PERIODIC, Gguf, period, windows
+from gptmesh.families.llama_cpp import GELU, NO_BIASES, PERIODIC, Gguf, periodic_windows
 
 ACTIVATION = conversions.activation("hidden_activation", {"gelu": "gelu_pytorch_tanh"})
 _SCALINGS = ("linear",)
@@ -32,14 +34,14 @@ def _is_local(theirs: HfConfig, _: Values, layer: int) -> bool:
     return bool((layer + 1) % theirs.get("sliding_window_pattern"))
 
 
-def _gguf_windows(config: Config) -> Values:
-    return windows(config, period(config)) if "local" in config.layer_attention else {}
+def gguf_scale(layers_of_27b: int) -> Callable[[Config], Values]:
+    """llama.cpp takes any model of that depth for the 27B one, which scales scores differently."""
 
+    def folded(config: Config) -> Values:
+        is_27b = config.n_layer == layers_of_27b
+        return {"attention_scale": (config.n_embd // config.n_head) ** -0.5} if is_27b else {}
 
-def _gguf_scale(config: Config) -> Values:
-    """llama.cpp takes a model of 62 layers for the 27B one, which scales scores differently."""
-    width = config.n_embd // config.n_head if config.n_layer == 62 else config.head_width
-    return {"attention_scale": width**-0.5}
+    return folded
 
 
 FAMILY = llama.FAMILY.derive(
@@ -78,5 +80,10 @@ FAMILY = llama.FAMILY.derive(
     },
     gain_offset=1.0,
     tokenizer=TokenizerClass("GemmaTokenizer"),
-    gguf=Gguf("gemma3", (GELU, NO_BIASES, PERIODIC), metadata=_gguf_windows, folded=_gguf_scale),
+    gguf=Gguf(
+        "gemma3",
+        (GELU, NO_BIASES, PERIODIC),
+        metadata=periodic_windows,
+        folded=gguf_scale(layers_of_27b=62),
+    ),
 )

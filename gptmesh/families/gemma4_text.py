@@ -3,6 +3,7 @@
 from gptmesh.config import Config
 from gptmesh.families import conversions, gemma3_text
 from gptmesh.families.family import Conversion, HfConfig, Parameter, Values
+from gptmesh.families.llama_cpp import GELU, NO_BIASES, Gguf, Limit, listed_windows, needs_layers
 
 _COUNTS = {
     "per_layer_embd": "hidden_size_per_layer_input",
@@ -57,6 +58,27 @@ def _write_layers(config: Config) -> Values:
     }
 
 
+def _gguf_metadata(config: Config) -> Values:
+    widths = [config.mlp_width] * (config.n_layer - config.kv_shared_layers)
+    of_local = "attention.key_length_swa", "attention.value_length_swa", "rope.dimension_count_swa"
+    return {
+        **listed_windows(config),
+        **dict.fromkeys(of_local, config.head_width),
+        "feed_forward_length": widths + [config.kv_shared_mlp_width] * config.kv_shared_layers,
+        "attention.shared_kv_layers": config.kv_shared_layers,
+        "embedding_length_per_layer_input": config.per_layer_embd,
+    }
+
+
+def _shares_from_last_two(config: Config) -> bool:
+    own = config.layer_attention[: config.n_layer - config.kv_shared_layers]
+    return not config.kv_shared_layers or own[-2:] == ("local", "global")
+
+
+_SHARED_FROM_LAST_TWO = Limit(
+    "kv_shared_layers", _shares_from_last_two, "needs a local and then a global layer before those"
+)
+
 FAMILY = gemma3_text.FAMILY.derive(
     "gemma4_text",
     "Gemma4ForCausalLM",
@@ -102,4 +124,21 @@ FAMILY = gemma3_text.FAMILY.derive(
     },
     gain_offset=0.0,
     last_resort=True,
+    gguf=Gguf(
+        "gemma4",
+        (GELU, NO_BIASES, needs_layers("global", "local"), _SHARED_FROM_LAST_TWO),
+        {
+            "wte_layers": "per_layer_token_embd",
+            "ple_in": "per_layer_model_proj",
+            "ple_norm": "per_layer_proj_norm",
+            "ple/ple_gate": "inp_gate",
+            "ple/ple_out": "proj",
+            "norm_3_out": "post_norm",
+            "scale": "layer_output_scale",
+        },
+        metadata=_gguf_metadata,
+        folded=lambda _: {"attention_scale": 1.0},
+        scalings=("proportional",),
+        printed_tokens=("<|channel>", "<channel|>", "<|tool_call>", "<tool_call|>", '<|"|>'),
+    ),
 )

@@ -3,6 +3,7 @@
 from gptmesh.config import Config
 from gptmesh.families import conversions, llama
 from gptmesh.families.family import Conversion, HfConfig, Values
+from gptmesh.families.llama_cpp import NO_BIASES, WHOLE_HEADS, Gguf, Limit, needs_layers
 
 
 def _kind_of(theirs: HfConfig, layer: int) -> str:
@@ -37,6 +38,24 @@ def _read_conv_bias(theirs: HfConfig, ours: Values) -> Values:
 CONV_BIAS = Conversion(
     _read_conv_bias, lambda config: {"conv_bias": config.conv_bias and not config.no_bias}
 )
+
+
+def gguf_convolutions(config: Config) -> Values:
+    """llama.cpp knows a convolution's layer by its having no keys."""
+    heads = [0 if kind == "conv" else config.kv_heads for kind in config.layer_attention]
+    return {"attention.head_count_kv": heads, "shortconv.l_cache": config.conv_kernel}
+
+
+GGUF_LIMITS = (
+    needs_layers("global", "conv"),
+    Limit("conv_bias", lambda config: not config.conv_bias, NO_BIASES.fact),
+    Limit("conv_kernel", lambda config: config.conv_kernel > 1, "needs 2 or more"),
+)
+GGUF_NAMES = {
+    **{f"conv/in_{part}": "shortconv.in_proj" for part in ("pre", "post", "x")},
+    "conv/conv": "shortconv.conv",
+    "conv/o": "shortconv.out_proj",
+}
 
 FAMILY = llama.FAMILY.derive(
     "lfm2",
@@ -79,4 +98,10 @@ FAMILY = llama.FAMILY.derive(
         "ln_f": "embedding_norm",
     },
     last_resort=True,
+    gguf=Gguf(
+        "lfm2",
+        (*GGUF_LIMITS, WHOLE_HEADS),
+        GGUF_NAMES | {"ln_f": "token_embd_norm"},
+        metadata=gguf_convolutions,
+    ),
 )

@@ -5,6 +5,7 @@ import logging
 from gptmesh.config import Config
 from gptmesh.families import conversions, lfm2, llama
 from gptmesh.families.family import Conversion, HfConfig, Values
+from gptmesh.families.llama_cpp import NO_BIASES, Gguf, Limit, listed_windows, needs_layers
 
 logger = logging.getLogger(__name__)
 
@@ -49,6 +50,8 @@ def _write_layers(config: Config) -> Values:
     }
 
 
+_GATED = Limit("attention_gate", lambda config: config.attention_gate, "always gates the heads")
+
 FAMILY = lfm2.FAMILY.derive(
     "lfm3",
     "Lfm3ForCausalLM",
@@ -85,4 +88,11 @@ FAMILY = lfm2.FAMILY.derive(
         "norm_2_out": "post_ffn_norm",
     },
     module_names={"self_attn.gate_proj": "self_attn.g_proj"},
+    gguf=Gguf(
+        "lfm3",
+        (*lfm2.GGUF_LIMITS, NO_BIASES, needs_layers("local"), _GATED),
+        lfm2.GGUF_NAMES | {"attn/gate": "attn_gate"},
+        metadata=lambda config: lfm2.gguf_convolutions(config) | listed_windows(config),
+        scalings=("proportional",),
+    ),
 )

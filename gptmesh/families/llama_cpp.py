@@ -59,6 +59,9 @@ class Gguf:
     change: Callable[[Config, str, np.ndarray], np.ndarray] = lambda _, __, values: values
     scalings: tuple[str, ...] = ("linear", "yarn")  # Of RoPE.
     needs_head: bool = False  # Even if it is tied to the token embedding.
+    joins_by_head: bool = False  # As in `Family`.
+    # Special tokens that llama.cpp must print, for its server to find thoughts and tool calls.
+    printed_tokens: tuple[str, ...] = ()
 
 
 def activation(*names: str) -> Limit:
@@ -66,6 +69,14 @@ def activation(*names: str) -> Limit:
         "activation_function",
         lambda config: config.meaning("activation_function") in names,
         f"always uses {names[0]}",
+    )
+
+
+def needs_layers(*kinds: str) -> Limit:
+    return Limit(
+        "attention_types",
+        lambda config: set(kinds).issubset(config.layer_attention),
+        f"needs a layer of each kind: {', '.join(kinds)}",
     )
 
 
@@ -93,13 +104,21 @@ def _is_periodic(config: Config) -> bool:
 PERIODIC = Limit("attention_types", _is_periodic, "makes every n-th layer global, and no other")
 
 
-def windows(config: Config, pattern: int | Sequence[bool]) -> dict[str, Any]:
+def _windows(config: Config, pattern: int | Sequence[bool]) -> dict[str, Any]:
     """`pattern` is a period or says which layers are local, whichever the architecture reads."""
     return {
         WINDOW: config.local_attention_radius,
         f"{WINDOW}_pattern": pattern,
         "rope.freq_base_swa": config.rotary_base_local or config.rotary_base,
     }
+
+
+def periodic_windows(config: Config) -> dict[str, Any]:
+    return _windows(config, period(config)) if "local" in config.layer_attention else {}
+
+
+def listed_windows(config: Config) -> dict[str, Any]:
+    return _windows(config, [kind == "local" for kind in config.layer_attention])
 
 
 def interleave_rope(config: Config, name: str, values: np.ndarray) -> np.ndarray:

@@ -4,6 +4,7 @@ from gptmesh.config import Config
 from gptmesh.families import conversions, mistral
 from gptmesh.families.conversions import QUERY_GROWTH
 from gptmesh.families.family import Conversion, HfConfig, Values
+from gptmesh.families.llama_cpp import SILU, Gguf, interleave_rope
 
 
 def _read_rope(theirs: HfConfig, ours: Values) -> Values:
@@ -22,6 +23,11 @@ def _read_rope(theirs: HfConfig, ours: Values) -> Values:
 def _write_rope(config: Config) -> Values:
     scaling = config.rotary_scaling.to_json() if config.rotary_scaling else {}
     return {"rope_parameters": {"rope_theta": config.rotary_base, QUERY_GROWTH: 0.0, **scaling}}
+
+
+def _gguf_growth(config: Config) -> Values:
+    assert config.rotary_scaling
+    return {"attention.temperature_scale": config.rotary_scaling.llama_4_scaling_beta or 0.0}
 
 
 FAMILY = mistral.FAMILY.derive(
@@ -47,4 +53,5 @@ FAMILY = mistral.FAMILY.derive(
     ),
     last_resort=True,
     tokenizer=mistral.FAMILY.tokenizer,
+    gguf=Gguf("mistral3", (SILU,), metadata=_gguf_growth, change=interleave_rope),
 )

@@ -1,8 +1,11 @@
 """OLMo 3: OLMo 2 with three local layers in four. Only the global ones stretch RoPE."""
 
+import dataclasses
+
 from gptmesh.config import Config
 from gptmesh.families import conversions, olmo2
 from gptmesh.families.family import Conversion, HfConfig, Values
+from gptmesh.families.llama_cpp import PERIODIC, Limit, periodic_windows
 
 _BASE = 5e5
 
@@ -22,6 +25,12 @@ def _write_rope(config: Config) -> Values:
     return conversions.rope_by_kind(conversions.SCALINGS).write(config)
 
 
+_ONE_BASE = Limit(
+    "rotary_base_local",
+    lambda config: config.rotary_base_local in (None, config.rotary_base),
+    'gives every layer the "rotary_base"',
+)
+
 FAMILY = olmo2.FAMILY.derive(
     "olmo3",
     "Olmo3ForCausalLM",
@@ -37,4 +46,7 @@ FAMILY = olmo2.FAMILY.derive(
     ),
     last_resort=True,
     tokenizer=olmo2.FAMILY.tokenizer,
+    gguf=dataclasses.replace(
+        olmo2.GGUF, limits=(*olmo2.GGUF.limits, PERIODIC, _ONE_BASE), metadata=periodic_windows
+    ),
 )

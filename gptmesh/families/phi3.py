@@ -3,6 +3,7 @@
 from gptmesh.config import Config
 from gptmesh.families import conversions, llama
 from gptmesh.families.family import Conversion, TokenizerClass, Values
+from gptmesh.families.llama_cpp import JOINED_QKV, SILU, WHOLE_HEADS, Gguf
 
 
 def _usual_name(settings: Values) -> Values:
@@ -53,4 +54,7 @@ FAMILY = llama.FAMILY.derive(
     context_names=(conversions.ORIGINAL,),
     # llama.cpp's converter recognises Phi-4 by the name of that class.
     tokenizer=TokenizerClass(is_forced=True, byte_level_name="GPT2Tokenizer"),
+    gguf=Gguf(
+        "phi3", (SILU, WHOLE_HEADS), JOINED_QKV | {"mlp/c_gate": "ffn_up"}, scalings=("longrope",)
+    ),
 )

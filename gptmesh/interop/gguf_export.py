@@ -14,7 +14,7 @@ from gptmesh.config.messages import show
 from gptmesh.errors import InputError
 from gptmesh.families.family import Family
 from gptmesh.families.llama_cpp import WINDOW, Gguf
-from gptmesh.interop.gguf_metadata import add_sampling, rope, rope_limits, sizes
+from gptmesh.interop.gguf_metadata import add_sampling, note_long_rope, rope, rope_limits, sizes
 from gptmesh.interop.gguf_tensors import TYPES, GgufTensor, dtype_of, encoded, gguf_tensors
 from gptmesh.interop.gguf_tokenizer import add_tokenizer
 from gptmesh.interop.hf_export import check_hf_export
@@ -43,12 +43,13 @@ def export_gguf(
     for name, step in steps.items():
         if step is not None:
             writer.add_uint32(f"gptmesh.{name}", step)
-    of_rope, factors = rope(theirs)
+    of_rope, factors = rope(support, theirs)
+    note_long_rope(config)
     for key, value in {**sizes(theirs), **of_rope, **support.metadata(theirs)}.items():
         _add(writer, f"{support.architecture}.{key}", value)
     add_sampling(writer, tokenizer.settings.generation_config or {}, theirs.n_ctx)
     assert theirs.n_vocab is not None
-    add_tokenizer(writer, tokenizer, theirs.n_vocab)
+    add_tokenizer(writer, tokenizer, theirs.n_vocab, support.printed_tokens)
     tensors = gguf_tensors(config, weights, family, support, theirs)
     with contextlib.closing(writer):
         _write(writer, tensors | {name: GgufTensor.of(x) for name, x in factors.items()}, dtype)

@@ -69,28 +69,42 @@ def rope_limits(support: Gguf) -> tuple[Limit, ...]:
     )
 
 
-def rope(config: Config) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
+def rope(support: Gguf, config: Config) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
     """The metadata of RoPE, and the tensors that its scaling needs."""
     if not config.rotary_emb:
         return {}, {}
     width, scaling = int(config.global_head_width * config.rotary_fraction), config.rotary_scaling
-    found: dict[str, Any] = {
-        "rope.dimension_count": width,
-        "rope.freq_base": config.rotary_base,
-    }
+    found: dict[str, Any] = {"rope.dimension_count": width, "rope.freq_base": config.rotary_base}
+    plain, scaled = (Rotary("", width, config.rotary_base, x) for x in (None, scaling))
+    # An architecture with proportional RoPE needs this tensor even if nothing is scaled.
+    if "proportional" in support.scalings or (scaling and scaling.rope_type == "llama3"):
+        divisors = plain.frequencies() / np.maximum(scaled.frequencies(), 1e-30)
+        return found, {"rope_freqs.weight": divisors}
     if scaling is None:
         return found, {}
-    plain, scaled = (Rotary("", width, config.rotary_base, x) for x in (None, scaling))
-    if scaling.rope_type == "llama3":
-        return found, {"rope_freqs.weight": plain.frequencies() / scaled.frequencies()}
+    if original := scaling.original_max_position_embeddings:
+        found["rope.scaling.original_context_length"] = original
+    if scaling.rope_type == "longrope":
+        found["rope.scaling.attn_factor"] = scaled.magnitude()
+        factors = {"long": scaling.long_factor, "short": scaling.short_factor}
+        return found, {f"rope_factors_{name}.weight": np.array(x) for name, x in factors.items()}
+    if scaling.rope_type == "yarn":  # llama.cpp multiplies YaRN's usual magnitude by this.
+        usual = 1 + 0.1 * math.log(scaling.factor)
+        found["rope.scaling.attn_factor"] = scaled.magnitude() / usual
     found["rope.scaling.type"] = scaling.rope_type
     found["rope.scaling.factor"] = scaling.factor
-    if scaling.rope_type == "yarn":
-        found["rope.scaling.original_context_length"] = scaling.original_max_position_embeddings
-        # llama.cpp multiplies YaRN's usual magnitude by this.
-        usual = 1 + 0.1 * math.log(scaling.factor)
-        found["rope.scaling.attn_factor"] = scaled._magnitude() / usual  # noqa: SLF001
     return found, {}
+
+
+def note_long_rope(config: Config) -> None:
+    """llama.cpp chooses the factors by its context, as we do by `n_ctx`."""
+    if (scaling := config.rotary_scaling) and scaling.rope_type == "longrope":
+        logger.warning(
+            "For the LongRoPE factors that this model has used, run llama.cpp with a context "
+            "(-c) of %s %d tokens.",
+            "more than" if config.uses_long_rope else "at most",
+            scaling.original_max_position_embeddings,
+        )
 
 
 def add_sampling(writer: gguf.GGUFWriter, generation: Mapping[str, Any], context: int) -> None:

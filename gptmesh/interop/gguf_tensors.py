@@ -21,6 +21,7 @@ from gptmesh.interop.safetensors_files import narrowed
 from gptmesh.kernels.rounding import to_integers, to_nibbles
 from gptmesh.mesh.regions import in_bands
 from gptmesh.model.layers.base import Shape
+from gptmesh.model.new_rows import ALL_TABLES
 from gptmesh.model.weights import Weights, whole
 
 TYPES = {
@@ -32,7 +33,7 @@ TYPES = {
 }
 _EMBEDDING, _HEAD = "token_embd.weight", "output.weight"
 # Matrices that llama.cpp reads only as float32, or where rounding would choose other experts.
-_EXACT = ("position_embd.weight", "ffn_gate_inp.weight")
+_EXACT = tuple(f"{x}.weight" for x in ("position_embd", "ffn_gate_inp", "conv", "conv1d"))
 _EXPERT = re.compile(r"(?<=_exps)\.\d+")
 
 
@@ -56,19 +57,20 @@ def gguf_tensors(
         block="blk",
         head="output",
         inputs_first=False,
-        joins_by_head=False,
+        joins_by_head=support.joins_by_head,
         gain_offset=0.0,
     )
     tensors, make = hf_tensors(layout, theirs), tensor_maker(config, weights, layout, theirs)
+    # A convolution's is [channels, taps] here.
+    shapes = {name: x.shape[::2] if x.is_filter else x.shape for name, x in tensors.items()}
 
     def bands(names: list[str]) -> Iterator[np.ndarray]:
         for name in names:
-            tensor = tensors[name]
-            if name.endswith("_embd.weight"):
-                for band in in_bands(whole(tensor.shape)):
-                    yield weights.read(tensor.parts[0].weight, band)
+            if (weight := tensors[name].parts[0].weight) in (*ALL_TABLES, "wpe"):
+                yield from (weights.read(weight, band) for band in in_bands(whole(shapes[name])))
             else:
-                yield support.change(theirs, re.sub(r"^blk\.\d+\.", "", name), make(name))
+                values = make(name).reshape(shapes[name])
+                yield support.change(theirs, re.sub(r"^blk\.\d+\.", "", name), values)
 
     stacks = collections.defaultdict(list)  # All of a layer's experts lie in one tensor.
     for name in tensors:
@@ -76,7 +78,7 @@ def gguf_tensors(
     found = {}
     for name, names in stacks.items():
         experts = () if name in tensors else (len(names),)
-        shape = *experts, *tensors[names[0]].shape
+        shape = *experts, *shapes[names[0]]
         found[name] = GgufTensor(shape, functools.partial(bands, names))
     if support.needs_head:
         found.setdefault(_HEAD, found[_EMBEDDING])

@@ -8,7 +8,7 @@ import contextlib
 import json
 import logging
 import re
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any, NoReturn
 
 import gguf
@@ -65,8 +65,10 @@ _ALWAYS_STOP = (
 )
 
 
-def add_tokenizer(writer: gguf.GGUFWriter, tokenizer: Tokenizer, n_vocab: int) -> None:
-    """Warns of what llama.cpp still does differently."""
+def add_tokenizer(
+    writer: gguf.GGUFWriter, tokenizer: Tokenizer, n_vocab: int, printed: Collection[str]
+) -> None:
+    """Warns of what llama.cpp still does differently. It hides special tokens but `printed`."""
     layout = json.loads(tokenizer.to_json())
     model = layout["model"]
     if model.get("type", "BPE") != "BPE":
@@ -81,7 +83,8 @@ def add_tokenizer(writer: gguf.GGUFWriter, tokenizer: Tokenizer, n_vocab: int) -
         if added["single_word"]:
             _refuse(f'sets "single_word" on {json.dumps(added["content"])}')
         tokens[added["id"]] = added["content"]
-        types[added["id"]] = TokenType.CONTROL if added["special"] else TokenType.USER_DEFINED
+        is_hidden = added["special"] and added["content"] not in printed
+        types[added["id"]] = TokenType.CONTROL if is_hidden else TokenType.USER_DEFINED
     merges = [tuple(m.split(" ") if isinstance(m, str) else m) for m in model["merges"]]
     _add_stripping(writer, tokenizer, layout["added_tokens"])
     first = _first_id_of_chats(tokenizer)

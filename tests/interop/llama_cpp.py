@@ -43,11 +43,18 @@ def token_ids(model, text):
     return json.loads(run("llama-tokenize", model, "--ids", "--no-escape", "-p", text)[0])
 
 
-def last_logits(model, text):
+def knows_architecture(model):
+    require("llama-tokenize")
+    command = "llama-tokenize", "-m", model, "-p", "a"
+    done = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, timeout=300)
+    return b"unknown model architecture" not in done.stderr
+
+
+def last_logits(model, text, context=256):
     """The ids of the text, and the logits that follow it."""
     folder = model.with_suffix(".logits")
     saving = "--save-logits", "--logits-output-dir", folder, "--tensor-filter", "none"
-    run("llama-debug", model, "-p", text, "-c", 256, *saving, *EXACT)
+    run("llama-debug", model, "-p", text, "-c", context, *saving, *EXACT)
     stem = folder / f"llamacpp-{model.stem}"
     return np.fromfile(f"{stem}-tokens.bin", np.int32), np.fromfile(f"{stem}.bin", np.float32)
 

@@ -8,6 +8,7 @@ import pytest
 import transformers
 
 from gptmesh.mesh import regions
+from tests.families.designs import GEMMA4
 from tests.interop import llama_cpp
 from tests.interop.gguf_files import PROMPT, exported, saved
 from tests.interop.tiny_models import refusal, their_logits
@@ -61,7 +62,8 @@ def test_a_file_is_whole_or_absent_and_never_overwritten(tmp_path):
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "q4_0"])
 def test_a_table_is_written_in_bands_which_change_no_byte(dtype, tmp_path, monkeypatch):
-    saved(tmp_path, vocab_size=4000, hidden_size=1024, tie_word_embeddings=True)
+    rows = dict.fromkeys(("vocab_size", "vocab_size_per_layer_input"), 4000)
+    saved(tmp_path, "gemma4_text", **GEMMA4 | rows | {"hidden_size_per_layer_input": 256})
     at_once = exported(tmp_path, dtype).rename(tmp_path / "at-once.gguf")
     monkeypatch.setattr(regions, "BAND_ELEMENTS", 2**15)
     tracemalloc.start()
@@ -70,4 +72,4 @@ def test_a_table_is_written_in_bands_which_change_no_byte(dtype, tmp_path, monke
     finally:
         tracemalloc.stop()
     assert in_bands.read_bytes() == at_once.read_bytes()
-    assert peak < 4000 * 1024 * 2
+    assert peak < 4000 * 5 * 256 * 2  # Half of the largest table in float32.
