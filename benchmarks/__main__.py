@@ -205,9 +205,10 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument(
         "--models",
         nargs="+",
+        type=lambda name: os.path.abspath(name) if os.path.isdir(name) else name,
         default=[SMOLLM],
         metavar="NAME",
-        help=f"on the Hugging Face hub, to decode (default: {SMOLLM})",
+        help=f"folders, or names on the Hugging Face hub, to decode (default: {SMOLLM})",
     )
     parser.add_argument(
         "--weight-dtypes",

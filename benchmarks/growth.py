@@ -36,6 +36,17 @@ def context() -> None:
         print(f"Context 2,048 to 4,096, {kind}: {memory} MiB, {slower:.2f} times the time")
 
 
+def deltanet() -> None:
+    """Two layers of Qwen3.5-0.8B's, with next to no MLP or vocabulary."""
+    keys = {"deltanet_heads": 16, "deltanet_head_dim": 128, "n_inner": 64, "rotary_emb": True}
+    shapes = [Shape("", 2, 8, 1024, n_ctx, 256, batch=1) for n_ctx in (512, 1024, 2048, 4096)]
+    models = [Stepper(shape, 1, attention_types=[[["deltanet"], 2]], **keys) for shape in shapes]
+    turns = [[model.step() for model in models] for _ in range(5)]
+    for shape, model, seconds in zip(shapes, models, zip(*turns, strict=True), strict=True):
+        ms = 1e3 * statistics.median(seconds)
+        print(f"DeltaNet at context {shape.n_ctx:,}: {_working_mib(model):.0f} MiB, {ms:.0f} ms")
+
+
 def reversible() -> None:
     for on in (False, True):
         shapes = [Shape("", n_layer, 2, 64, 64, 256, batch=128) for n_layer in (6, 24)]
@@ -71,7 +82,7 @@ def cache() -> None:
         print(f"A token after {length}: {ms:.1f} ms, with {size / 1e6:.0f} MB of cache")
 
 
-PARTS = {part.__name__: part for part in (context, reversible, building, cache)}
+PARTS = {part.__name__: part for part in (context, deltanet, reversible, building, cache)}
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)

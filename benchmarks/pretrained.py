@@ -1,4 +1,4 @@
-"""The files of a Hugging Face model, fetched once and then read from the cache."""
+"""The files of a Hugging Face model, in a folder, or fetched once and then read from the cache."""
 
 from pathlib import Path
 
@@ -8,8 +8,11 @@ _FILES = ["config.json", "generation_config.json", "model.safetensors", "tokeniz
 
 
 def download(model: str) -> None:
-    huggingface_hub.snapshot_download(model, allow_patterns=_FILES)
+    if not Path(model).is_dir():
+        huggingface_hub.snapshot_download(model, allow_patterns=_FILES)
 
 
 def path(model: str, file: str) -> Path:
+    if Path(model).is_dir():
+        return Path(model, file)
     return Path(huggingface_hub.hf_hub_download(model, file, local_files_only=True))
