@@ -58,7 +58,7 @@ def test_logits_and_greedy_tokens_match_transformers(name, test_data):
 
 @pytest.mark.release
 def test_granite_has_transformers_ids_logits_and_answer(test_data):
-    """In float32 it takes 10 GB, so only one copy is loaded at a time."""
+    """One float32 copy is loaded at a time. Even so, this needs 16 GB."""
     text = " ".join([*TEXTS[1:], (test_data / "tinyshakespeare.txt").read_text()[:600], "1859"])
     chat = [
         {"role": "system", "content": "Be brief."},

@@ -14,6 +14,7 @@ from gptmesh import storage
 from gptmesh.errors import InputError
 from gptmesh.families import families
 from gptmesh.families.family import GENERIC_TOKENIZER, Family, TokenizerClass
+from gptmesh.families.multimodal import TEXT_CONFIG
 from gptmesh.text_files import read_text
 from gptmesh.tokenizer.builders import byte_level
 from gptmesh.tokenizer.end_tokens import EndTokens, exported_template
@@ -207,7 +208,7 @@ def _read(locate: Locate, name: str) -> dict[str, Any]:
 
 def _text_config(model: Mapping[str, Any]) -> dict[str, Any]:
     """The text tower's part of config.json. It is empty unless the model is multimodal."""
-    tower = model.get("text_config")
+    tower = model.get(TEXT_CONFIG)
     return tower if isinstance(tower, dict) else {}
 
 

@@ -14,6 +14,7 @@ from gptmesh.errors import InputError
 from gptmesh.interop.hf_config import from_hf_config
 from tests.families.published import FULL, LFM3, MINISTRAL3, PUBLISHED
 from tests.interop.tiny_models import open_pretrained
+from tests.sizes import sized
 from tests.tokenizer.hf_folders import byte_level, save_tokenizer, write_files
 
 
@@ -57,7 +58,13 @@ def folder(tmp_path):
     shutil.rmtree(tmp_path / "model")  # A program that copies it would fill its holes.
 
 
-@pytest.mark.parametrize("name", PUBLISHED)
+# A quick test covers another model of each one's family.
+SIBLINGS = ["gemma-4-E4B-it", "LFM2.5-350M", "Phi-3.5-mini-instruct"]
+
+
+@pytest.mark.parametrize(
+    "name", sized([name for name in PUBLISHED if name not in SIBLINGS], release=SIBLINGS)
+)
 def test_the_folder_is_read_and_planned(name, folder, cli):
     published = PUBLISHED[name]
     save_tokenizer(folder, byte_level())
