@@ -20,7 +20,10 @@ from gptmesh.model.layers.mlps import Experts, Mlp
 from gptmesh.model.layers.norms import Cast, HeadNorm, Norm
 from gptmesh.model.layers.positions import Embedding, LearnedPositions
 from gptmesh.model.layers.softmax import CachingMixer, CustomMixer, SoftmaxMixer
+from gptmesh.model.mixers.conv import Convolution, GatedConvolution
+from gptmesh.model.mixers.deltanet import DeltaNet, DeltaRule
 from gptmesh.model.objective import Objective
+from gptmesh.plan import mixer_costs
 from gptmesh.plan.cost import FLOAT, Cost, Slices, Work, names
 
 _CHUNK = 64  # Assumed of a mixer whose state has a fixed size.
@@ -45,6 +48,8 @@ def _own_flops(layer: Layer, n_ctx: int) -> float:
             return sum(of_matrix(x.spec) * layer.top_k // x.spec.shape[0] for x in layer.matrices)
         case CustomLayer():
             return sum(of_matrix(x.spec) for x in layer.weights if x.spec.output_axes)
+        case DeltaRule():
+            return mixer_costs.delta_rule_flops(layer)
         case Mixer():
             return 12 * layer.n_heads * layer.width * _keys_seen(layer, n_ctx)
     return 0
@@ -120,6 +125,12 @@ def _own_cost(layer: Layer, on: Slices) -> Cost:
     return Cost()
 
 
+_own_cost.register(DeltaNet, mixer_costs.projections_cost)
+_own_cost.register(GatedConvolution, mixer_costs.projections_cost)
+_own_cost.register(Convolution, mixer_costs.convolution_cost)
+_own_cost.register(DeltaRule, mixer_costs.delta_rule_cost)
+
+
 @_own_cost.register
 def _embedding(layer: Embedding, on: Slices) -> Cost:
     lookup = Work(streamed=3 * on.stream)
@@ -140,7 +151,7 @@ def _branch(layer: Branch, on: Slices) -> Cost:
         sums += on.sum_activations(on.tokens * on.elements(matrix.inputs), *names(matrix.outputs))
     passes = Work(streamed=2 * on.stream + on.branch)
     kept = on.stream if layer.gain else 0
-    if not isinstance(layer.body, Attention | Mlp | Experts | CustomLayer):
+    if type(layer.body) not in _own_cost.registry:
         # A new kind of layer is taken to keep what each of its matmuls gives.
         outputs = (on.elements(m.outputs) for _, m in layer.body.find(Matrix))
         kept += on.tokens * sum(outputs) * on.itemsize
