@@ -119,3 +119,13 @@ def test_plan_prints_what_the_compiler_found(cli):
 def test_compiling_needs_a_named_gpu(cli):
     status, _, message = cli("plan", "quickstart", "--compile")
     assert status == 2 and "--hardware a100-40gb or" in message
+
+
+@pytest.mark.release
+def test_layers_with_state_compile_for_training():
+    keys = {"n_layer": 4, "attention_types": [[["deltanet", "conv"], 2]], "mask_documents": True}
+    config = small_config(**MODEL | keys, tokens_per_mb_per_replica=512)
+    mesh = described_mesh(config, named("h100"))
+    step = mesh.runtime.compile(lower_training(config, mesh)[0].module)
+    # Besides the usual three: the state's loop forward, again for the backward pass, and back.
+    assert count("while", step) == 3 + 3
