@@ -43,9 +43,9 @@ each dimension that it splits.
 | `batch` | `train_batch_size`; evaluation and sampling batches are padded to fit |
 | `sequence`, `memory_length`, `embed_sequence` | `n_ctx`: of queries, of keys, of positions |
 | `embd` | `n_embd` |
-| `heads` | `n_head`, and `n_kv_head` too |
-| `features_per_head` | `head_dim` |
-| `intermediate_expanded` | `n_inner` |
+| `heads` | `n_head` and `n_kv_head`; `deltanet_key_heads`; in a `conv` layer, `n_embd` |
+| `features_per_head` | `head_dim` and `head_dim_global` |
+| `intermediate_expanded` | `n_inner` and `n_inner_kv_shared` |
 | `experts` | `moe_num_experts` |
 | `vocab` | `n_vocab`, padded to fit |
 

@@ -313,12 +313,12 @@ class ModelKeys(KeyGroup):
     init_from: Name | None = key(
         None,
         "Fine-tune from a run folder, or a Hugging Face name or folder.",
-        used_by="eval keras_layer plan",
+        used_by="eval keras_layer export plan",
     )
     family: Name | None = key(
         None,
         "The Hugging Face `model_type` to export as: that of the source, or else the first that "
-        "holds the model.",
+        "holds the model. For a multimodal source, its text model's type exports that alone.",
         inherited_on="fine-tune",
     )
     lora_rank: Count = _adapter_key(0, "Above 0: train only low-rank adapters of this rank.")
