@@ -95,8 +95,8 @@ def lora(folder: Path, turns: int, recomputes: bool) -> None:
     """Each case has a process of its own in each turn, and all take the same batches."""
     from benchmarks import ours
 
-    sizes = (KEYS[key] for key in ("n_layer", "n_head", "n_embd"))
-    shape = Shape("", *sizes, _CONTEXT, KEYS["n_vocab"], _BATCH, str(folder), lora_rank=_RANK)
+    sizes = {key: KEYS[key] for key in ("n_layer", "n_head", "n_embd", "n_vocab")}
+    shape = Shape("", **sizes, n_ctx=_CONTEXT, batch=_BATCH, init_from=str(folder), lora_rank=_RANK)
     cases = [Case("gptmesh", "float32", recomputes), Case("PEFT", "float32", recomputes)]
     cases += [Case("gptmesh", "auto", recomputes), Case("PEFT", "bfloat16", recomputes)]
     found: dict[Case, list[Figures]] = {case: [] for case in cases}

@@ -33,7 +33,7 @@ GATED_EXPERTS = EXPERTS | {"moe_params": EXPERTS["moe_params"] | {"moe_glu": Tru
 SWITCHES = (
     *("qk_norm", "mask_documents", "mlp_glu", "no_bias", "macaron", "share_parameters"),
     *("reversible", "no_weight_tie", "recompute_grad", "entmax_loss", "split_slots"),
-    *("parallel_block", "scale_embedding", "qk_norm_across_heads", "v_norm", "block_scales"),
+    *("parallel_block", "scale_embedding", "qk_norm_across_heads"),
 )
 ONE_OF = (
     (
@@ -47,17 +47,21 @@ ONE_OF = (
     ({}, {"num_mem_kv": 2}),
     ({}, {"logit_soft_cap": 4}),
     ({}, EXPERTS, GATED_EXPERTS),
-    ({}, {"head_dim": 6}, {"head_dim_global": 12}),
-    ({}, {"attention_gate": "heads"}, {"attention_gate": "features"}),
-    ({}, {"attention_soft_cap": 2}),
-    ({}, {"per_layer_embd": 6}),
-    ({}, {"kv_shared_layers": 1, "n_inner_kv_shared": 24}),
-    ({}, {"embedding_multiplier": 2, "residual_multiplier": 0.5, "logit_divisor": 1.5}),
+    ({}, {"head_dim": 6}),
     ({}, {"norm_placement": "output"}, {"norm_placement": "both"}),
     ({}, DROPOUT),
     ({}, {}, {}, {}, {"mlm_training": True}),
     ({}, {"opt_name": "muon", "muon_lr": 0.005}, {"opt_name": "adafactor"}),
     [{"activation_function": name} for name in ("gelu", "silu", "squared_relu", "mish")],
+)
+# Laid over a draw where it allows them. Some rule out many other options, and the loop over layers.
+EXTRAS = (
+    *({"attention_gate": kind} for kind in ("heads", "features")),
+    {"v_norm": True, "head_dim_global": 12},
+    {"attention_soft_cap": 2},
+    {"per_layer_embd": 6, "block_scales": True},
+    {"kv_shared_layers": 1, "n_inner_kv_shared": 24, "attention_types": None},
+    {"embedding_multiplier": 2, "residual_multiplier": 0.5, "logit_divisor": 1.5},
 )
 DIMENSIONS = (
     *("batch", "heads", "vocab", "intermediate_expanded", "experts", "embd"),
@@ -92,6 +96,14 @@ def draw(seed):
     return config
 
 
+def draw_with_extras(seed):
+    config, rng = draw(seed), random.Random(f"extras {seed}")
+    for keys in EXTRAS:
+        with contextlib.suppress(InputError):
+            config = config.replace(**keys) if rng.random() < 0.6 else config
+    return config
+
+
 def on_one_device(config):
     return config.replace(mesh_shape=None, layout=None, tokens_per_mb_per_replica=None)
 
@@ -116,7 +128,7 @@ def train_and_resume(config, arrays):
 
 @pytest.mark.parametrize("seed", sized([0], release=range(1, 16)))
 def test_a_random_combination_keeps_every_promise(seed, tmp_path):
-    config = draw(seed).replace(model_path=str(tmp_path), steps_per_checkpoint=2)
+    config = draw_with_extras(seed).replace(model_path=str(tmp_path), steps_per_checkpoint=2)
     arrays = random_weights(config)
     losses, unbroken, resumed = train_and_resume(config, arrays)
     expected = train_steps(on_one_device(config), 4, arrays).series("loss")
@@ -136,9 +148,9 @@ def test_a_random_combination_keeps_every_promise(seed, tmp_path):
 
 
 def test_the_draws_cover_every_option_and_dimension():
-    configs = [draw(seed) for seed in range(16)]
+    configs = [draw_with_extras(seed) for seed in range(16)]
     named = {key for choices in ONE_OF for keys in choices for key in keys} | set(SWITCHES)
-    named |= {"split_weights", "offload"}
+    named |= {"split_weights", "offload"} | {key for keys in EXTRAS for key in keys}
     default = small_config()
     assert {k for k in named if all(getattr(c, k) == getattr(default, k) for c in configs)} == set()
     assert {dimension for config in configs for dimension in config.layout_rules} == set(DIMENSIONS)

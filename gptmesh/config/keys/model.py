@@ -62,6 +62,7 @@ _EXCLUSIVE = (
     *itertools.product(
         ("kv_shared_layers", "per_layer_embd", "block_scales"), ("reversible", "share_parameters")
     ),
+    ("head_dim_global", "share_parameters"),
     ("kv_shared_layers", "num_mem_kv"),
     ("attention_soft_cap", "num_mem_kv"),
 )
