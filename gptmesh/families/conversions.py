@@ -169,7 +169,15 @@ def read_rope_by_kind(
     scaling = rope_settings(theirs, "rope_scaling", theirs.raw("rope_scaling"))
     if scaling and bases[0] is None:
         theirs.refuse("rope_scaling", f'its settings of RoPE in "{name}"')
-    found = read_rope(theirs, ours, "rope_scaling" if scaling else name, full | scaling, scalings)
+    # transformers reads these one way for a single kind of layer, and another way for several.
+    if scaling and "rope_type" not in scaling:
+        theirs.refuse("rope_scaling", '"rope_type" there, not "type"')
+    name_of_full = "rope_scaling" if scaling else name
+    if (full | scaling).get("truncate") is False:
+        theirs.refuse(name_of_full, 'no "truncate" there')
+    for outside in filter(theirs.values.get, ("partial_rotary_factor", ORIGINAL)):
+        theirs.refuse(outside, f'that setting in "{name}"')
+    found = read_rope(theirs, ours, name_of_full, full | scaling, scalings)
     return found | {"rotary_base_local": read_rope(theirs, ours, name, sliding, ())["rotary_base"]}
 
 
@@ -178,6 +186,8 @@ def rope_by_kind(scalings: Sequence[str]) -> Conversion:
 
     def write(config: Config) -> Values:
         full = write_scaling(config, scalings).get("rope_scaling", {"rope_type": "default"})
+        if full["rope_type"] == "proportional" and full["factor"] == 1:
+            del full["factor"]  # transformers warns of it.
         local = config.rotary_base_local or config.rotary_base
         by_kind = {
             LAYER_TYPES["global"]: full | {"rope_theta": config.rotary_base},

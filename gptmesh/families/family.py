@@ -1,7 +1,6 @@
 """What a family says: how its `config.json` maps to our keys, and its tensors to our weights."""
 
 import dataclasses
-import math
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple, NoReturn
 
@@ -44,8 +43,9 @@ class HfConfig:
     def checked(self, name: str, value: Any, kind: type) -> Any:
         """Stricter than our own config: to transformers, "false" in quotes would be true."""
         right_type = type(value) is kind or (kind is float and type(value) is int)
-        if kind in _WANTED and not (right_type and (kind is bool or 0 < value < math.inf)):
-            raise InputError(f'{self.source}: "{name}" is {show(value)}. Make it {_WANTED[kind]}.')
+        if kind in _WANTED and not (right_type and (kind is bool or 0 < value < 2**63)):
+            wanted = "smaller" if right_type and value > 0 else _WANTED[kind]
+            raise InputError(f'{self.source}: "{name}" is {show(value)}. Make it {wanted}.')
         return value
 
     def refuse(self, name: str, wanted: str) -> NoReturn:

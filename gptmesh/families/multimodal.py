@@ -52,7 +52,7 @@ def text_settings(values: Mapping[str, Any], source: str) -> Values:
             f'{source}: "{name}" is {show(text[name])}, which transformers applies to the text '
             f"model alone, but not in a {values['model_type']} model. Choose one with it off."
         )
-    # transformers may go by either, and never ties a head that the files hold apart.
+    # A head that the files hold apart is never tied, whatever the outer setting says.
     tie = "tie_word_embeddings"
     if values.get(tie) is False or (values.get(tie) and tie not in text):
         text[tie] = values[tie]

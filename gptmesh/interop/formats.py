@@ -10,7 +10,7 @@ from gptmesh.config import Config
 from gptmesh.config.run_folder import best_steps
 from gptmesh.errors import InputError
 from gptmesh.families.family import Family
-from gptmesh.families.multimodal import MULTIMODAL
+from gptmesh.families.multimodal import MULTIMODAL, Multimodal
 from gptmesh.interop.hf_export import check_hf_export, export_hf
 from gptmesh.interop.hf_towers import Towers
 from gptmesh.interop.peft_adapters import export_peft
@@ -104,7 +104,8 @@ def export(
         else:
             tokenizer, description = _required(tokenizer, config), {}
             if kind == "hf":
-                family = export_hf(*merged, tokenizer, draft, dtype)
+                text = export_hf(*merged, tokenizer, draft, dtype)
+                family = MULTIMODAL.get(config.family or "") or text
             else:
                 family = export_peft(config, weights, tokenizer, draft, dtype)
             card = _model_card(kind, family, config, tokenizer, dtype, _which_step(**steps))
@@ -142,7 +143,12 @@ def _as_code(value: Any) -> str:
 
 
 def _model_card(
-    kind: str, family: Family, config: Config, tokenizer: Tokenizer, dtype: str, step: str
+    kind: str,
+    family: Family | Multimodal,
+    config: Config,
+    tokenizer: Tokenizer,
+    dtype: str,
+    step: str,
 ) -> str:
     """The user's text in it, a name on the hub and the template's variables, holds no markup."""
     base = config.init_from or ""
@@ -155,11 +161,11 @@ def _model_card(
     }
     adapters = f"rank {config.lora_rank}" + (", merged" if kind == "hf" else "")
     variables = config.chat_template_kwargs.to_json()
-    multimodal = MULTIMODAL.get(config.family or "")
+    loading = _LOADING_MULTIMODAL if isinstance(family, Multimodal) else _LOADING
     facts = {
         "Base model": on_hub and f"`{base}`",
         "Weights": step,
-        "Architecture": f"`{(multimodal or family).class_name}`, {config.n_layer} layers",
+        "Architecture": f"`{family.class_name}`, {config.n_layer} layers",
         "Parameters, adapters aside": f"{count_parameters(without_adapters(config)):,}",
         "LoRA adapters": config.lora_rank and f"trained at {adapters}",
         "Stored as": dtype,
@@ -172,6 +178,6 @@ def _model_card(
         "---\n",
         f"# {'LoRA adapters' if kind == 'peft' else 'A language model'} exported by gptmesh\n",
         *(f"- {name}: {fact}" for name, fact in facts.items() if fact),
-        f"\n```python\n{(_LOADING_MULTIMODAL if multimodal else _LOADING)[kind]}```\n",
+        f"\n```python\n{loading[kind]}```\n",
     ]
     return "\n".join(lines)

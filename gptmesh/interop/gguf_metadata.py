@@ -10,12 +10,14 @@ import gguf
 import numpy as np
 
 from gptmesh.config import Config
+from gptmesh.config.value_types import RotaryScaling
 from gptmesh.families.llama_cpp import Gguf, Limit
 from gptmesh.model.layers.positions import Rotary
 from gptmesh.sampling.options import other_settings, valid_defaults
 
 logger = logging.getLogger(__name__)
 
+_CONTEXT_UNIT = 256  # llama.cpp rounds its context up to a multiple of this.
 # Our sampling options, and llama.cpp's names for them.
 _RENAMED = {
     "temperature": "temp",
@@ -62,10 +64,16 @@ def rope_limits(support: Gguf) -> tuple[Limit, ...]:
         blend = scaling.beta_fast, scaling.beta_slow, scaling.truncate
         return blend == (32, 1, True) and scaling.factor >= 1
 
+    def has_short_context(config: Config) -> bool:
+        scaling = config.rotary_scaling
+        return not scaling or scaling.rope_type != "longrope" or _longest_short_context(scaling) > 0
+
+    short = f"takes LongRoPE's short factors only if they are for {_CONTEXT_UNIT} tokens or more"
     yarn = 'has YaRN only with a "factor" from 1 up, and the default betas and "truncate"'
     return (
         Limit("rotary_scaling", is_known, f"scales RoPE only by {', '.join(support.scalings)}"),
         Limit("rotary_scaling", is_usual, yarn),
+        Limit("rotary_scaling", has_short_context, short),
     )
 
 
@@ -96,6 +104,10 @@ def rope(support: Gguf, config: Config) -> tuple[dict[str, Any], dict[str, np.nd
     return found, {}
 
 
+def _longest_short_context(scaling: RotaryScaling) -> int:
+    return (scaling.original_max_position_embeddings or 0) // _CONTEXT_UNIT * _CONTEXT_UNIT
+
+
 def note_long_rope(config: Config) -> None:
     """llama.cpp chooses the factors by its context, as we do by `n_ctx`."""
     if (scaling := config.rotary_scaling) and scaling.rope_type == "longrope":
@@ -103,7 +115,7 @@ def note_long_rope(config: Config) -> None:
             "For the LongRoPE factors that this model has used, run llama.cpp with a context "
             "(-c) of %s %d tokens.",
             "more than" if config.uses_long_rope else "at most",
-            scaling.original_max_position_embeddings,
+            _longest_short_context(scaling),
         )
 
 

@@ -32,6 +32,7 @@ TYPES = {
     "q4_0": Type.Q4_0,
 }
 _EMBEDDING, _HEAD = "token_embd.weight", "output.weight"
+_FOR_EVERY_BLOCK = "per_layer_model_proj.weight"  # Its rounding would reach them all.
 # Matrices that llama.cpp reads only as float32, or where rounding would choose other experts.
 _EXACT = tuple(f"{x}.weight" for x in ("position_embd", "ffn_gate_inp", "conv", "conv1d"))
 _EXPERT = re.compile(r"(?<=_exps)\.\d+")
@@ -89,7 +90,7 @@ def dtype_of(name: str, shape: Shape, dtype: str) -> str:
     """Vectors stay exact, token tables keep 8 bits, and a row must be whole blocks."""
     if len(shape) == 1 or name.endswith(_EXACT):
         return "float32"
-    if dtype == "q4_0" and (name == _HEAD or name.endswith(_EMBEDDING)):
+    if dtype == "q4_0" and (name in (_HEAD, _FOR_EVERY_BLOCK) or name.endswith(_EMBEDDING)):
         dtype = "q8_0"
     return "float16" if shape[-1] % gguf.GGML_QUANT_SIZES[TYPES[dtype]][0] else dtype
 

@@ -227,7 +227,8 @@ def _cannot_hold(config: Config, fits: list[Fit]) -> InputError:
         return InputError(
             f"{config.source}: no Hugging Face family has heads of this shape. {advice}"
         )
-    nearest, values = min(fits, key=lambda fit: len(fit.lost_keys())), config.to_dict()
+    nearest = min(fits, key=lambda fit: (len(fit.lost_keys()), fit.family.last_resort))
+    values = config.to_dict()
     options = ", ".join(f'"{key}": {show(values[key])}' for key in nearest.lost_keys())
     return InputError(
         f"{config.source}: Hugging Face's nearest family, {nearest.family.model_type}, cannot "

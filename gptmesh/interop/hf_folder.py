@@ -9,7 +9,7 @@ from gptmesh.config import Config
 from gptmesh.config.messages import show
 from gptmesh.errors import InputError
 from gptmesh.families.family import Family
-from gptmesh.families.multimodal import MULTIMODAL, TEXT_PREFIXES
+from gptmesh.families.multimodal import MULTIMODAL, TEXT_CONFIG, TEXT_PREFIXES
 from gptmesh.interop.hf_source import ModelSource
 from gptmesh.interop.hf_tensors import hf_tensors, is_unused
 from gptmesh.interop.safetensors_files import (
@@ -75,6 +75,9 @@ def match_tensors(files: TensorFiles, family: Family, theirs: Config, model: str
                 'them. Set "tie_word_embeddings" to false in config.json.'
             )
     if lacking := [name for name in tensors if name not in stored]:
+        if lacking == [head]:
+            where = f'"{TEXT_CONFIG}"' if theirs.family in MULTIMODAL else "config.json"
+            advice = f'If it is the token embedding, set "tie_word_embeddings" to true in {where}.'
         raise InputError(f'{model}: its weights lack "{lacking[0]}". {advice}')
     return Folder(files, stored, others)
 

@@ -9,7 +9,7 @@ from gptmesh.config import Config, read_json_object
 from gptmesh.errors import InputError, setting
 from gptmesh.families.family import Family, Values
 from gptmesh.families.multimodal import MULTIMODAL, TEXT_CONFIG
-from gptmesh.interop.hf_config import from_hf_config, is_kept
+from gptmesh.interop.hf_config import from_hf_config, is_kept, to_hf_config
 from gptmesh.interop.hf_folder import open_folder
 from gptmesh.interop.hf_source import ModelSource
 from gptmesh.interop.safetensors_files import OutputTensor
@@ -40,6 +40,11 @@ class Towers:
             raise InputError(
                 f"{config.source}: was not read from a {config.family} model, so it lacks the "
                 f"other towers of one. Add {alone}."
+            )
+        for ignored in filter(to_hf_config(family, config).get, MULTIMODAL[config.family].ignores):
+            raise InputError(
+                f'{config.source}: transformers would ignore "{ignored}" in a {config.family} '
+                f"model. Add {alone}."
             )
         for candidate in filter(None, (name, config.init_from)):
             with contextlib.suppress(InputError):

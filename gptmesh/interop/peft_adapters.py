@@ -22,7 +22,7 @@ from gptmesh.config import SHAPE_KEYS, Config, read_json_object
 from gptmesh.config.messages import show
 from gptmesh.errors import InputError, setting
 from gptmesh.families.family import Family, HfConfig
-from gptmesh.families.multimodal import MULTIMODAL, TEXT_PREFIXES
+from gptmesh.families.multimodal import MULTIMODAL, TEXT_PREFIXES, Multimodal
 from gptmesh.interop.hf_config import choose_family, from_hf_config
 from gptmesh.interop.hf_export import exported_context
 from gptmesh.interop.hf_import import Pretrained, open_hf_model
@@ -127,6 +127,11 @@ def open_adapters(source: ModelSource) -> Pretrained:
     if of_towers:
         logger.warning("%s: the adapters for images and sound are left out.", source.name)
     tables = _StoredTables(settings, files, family, theirs)
+    if theirs.per_layer_embd and tables.n_vocab != theirs.n_vocab:
+        raise InputError(
+            f"{source.name}: adds tokens, but lacks their per-layer embeddings. Merge the adapters "
+            "into the model that they were trained on, and give that model."
+        )
     pretrained = open_hf_model(base, source.tokenizer_files(base), tables.n_vocab)
     plain = Config.from_dict(pretrained.values, base.name)
     modules, frozen = _modules(family, theirs), GrownWeights(pretrained.weights, tables.n_vocab, {})
@@ -209,11 +214,11 @@ def _match_modules(
 
 def export_peft(
     config: Config, weights: Weights, tokenizer: Tokenizer, output: str, dtype: str
-) -> Family:
-    """Gives the base's family."""
+) -> Family | Multimodal:
+    """Gives the kind of the base."""
     base = _require_base(config, weights, tokenizer)
     family, theirs = choose_family(base)
-    family = _as_loaded(family, is_multimodal := base.family in MULTIMODAL)
+    family = _as_loaded(family, bool(multimodal := MULTIMODAL.get(base.family or "")))
     specs = weight_specs(config)
     modules = {
         module: tensor
@@ -247,7 +252,7 @@ def export_peft(
     tensors = {x: OutputTensor.of(x, shapes[x], dtype, lambda name: [make(name)]) for x in shapes}
     write_tensor_file(storage.join(output, ADAPTER_FILE), tensors)
     targets: list[str] | str = _targets(list(modules), list(hf_tensors(family, theirs)))
-    if is_multimodal:  # The other towers' modules end alike.
+    if multimodal:  # The other towers' modules end alike.
         targets = rf"{re.escape(family.prefix)}(.*\.)?({'|'.join(map(re.escape, targets))})"
     write_hf_tokenizer(output, tokenizer, family, exported_context(config, tokenizer))
     settings: dict[str, Any] = {
@@ -263,7 +268,7 @@ def export_peft(
         "inference_mode": True,
     }
     storage.write_json(storage.join(output, ADAPTER_CONFIG), settings | of_tables)
-    return family
+    return multimodal or family
 
 
 def _targets(modules: list[str], tensors: list[str]) -> list[str]:
@@ -302,6 +307,11 @@ def _require_base(config: Config, weights: Weights, tokenizer: Tokenizer) -> Con
                 f'{config.source}: "{key}" is {show(plain.to_dict()[key])}, but PEFT would take '
                 f"{show(base.to_dict()[key])} from {name}. Export it as hf."
             )
+    if config.per_layer_embd and tokenizer.n_vocab > pretrained.tokenizer.n_vocab:
+        raise InputError(
+            f"{config.source}: adds tokens, whose per-layer embeddings PEFT's adapters cannot "
+            "hold. Export it as hf."
+        )
     if weight := other_base_weight(config, weights, pretrained.weights):
         raise InputError(f'{config.source}: its "{weight}" is not that of {name}. {advice}')
     if config.rounds_weights:

@@ -13,7 +13,7 @@ from gptmesh.model.weights import without_adapters
 from gptmesh.objectives import needs_second_model, objective_of, placed_beside
 from gptmesh.plan.cost import FLOAT, Phase, Slices, Transfer, Work
 from gptmesh.plan.hardware import Hardware
-from gptmesh.plan.layer_costs import blocks_cost, cost, loss_cost, reference_cost
+from gptmesh.plan.layer_costs import blocks_cost, ends_cost, loss_cost, reference_cost
 from gptmesh.plan.state import Inventory
 
 # A choice leaves this much of the memory for the estimate's error and for other programs.
@@ -137,7 +137,7 @@ class Planner:
         hardware, decoder, on = self.hardware, self._decoder, Slices(config, self.hardware)
         held = self._inventory.state(on)
         body = blocks_cost(decoder, on, config.recompute_grad or config.fetches_weights)
-        whole = body + cost(decoder.embedding, on) + cost(decoder.final_norm, on)
+        whole = body + ends_cost(decoder, on)
         whole += loss_cost(self._objective, decoder, on)
         second = without_adapters(config)
         if self._second:

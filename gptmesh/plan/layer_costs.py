@@ -13,6 +13,7 @@ from gptmesh.mesh.tiling import suits_cudnn
 from gptmesh.model.decoder import Decoder, decoder_of
 from gptmesh.model.layers.attention import Attention, Mixer
 from gptmesh.model.layers.base import Layer, WeightSpec
+from gptmesh.model.layers.block_embeddings import BlockEmbeddings, EmbeddingGate
 from gptmesh.model.layers.blocks import Branch
 from gptmesh.model.layers.custom import CustomLayer
 from gptmesh.model.layers.linear import Matrix
@@ -79,10 +80,16 @@ def blocks_cost(decoder: Decoder, on: Slices, recomputes: bool) -> Cost:
     return dataclasses.replace(whole, kept=4 * on.stream) if decoder.reversible else whole
 
 
+def ends_cost(decoder: Decoder, on: Slices) -> Cost:
+    """Of the layers before the blocks and after them."""
+    layers = decoder.embedding, decoder.block_embeddings, decoder.final_norm
+    return sum((cost(layer, on) for layer in layers if layer), Cost())
+
+
 def reference_cost(decoder: Decoder, on: Slices) -> Cost:
     """A second model's forward pass, which keeps nothing, and its logits."""
     blocks = blocks_cost(decoder, on, recomputes=True)
-    others = cost(decoder.embedding, on) + cost(decoder.final_norm, on)
+    others = ends_cost(decoder, on)
     logits = Work(flops=2 * on.tokens * on.vocab * on.embd)
     return Cost(on.branch, blocks.scratch, blocks.forward + others.forward + logits)
 
@@ -116,7 +123,7 @@ def loss_cost(objective: Objective, decoder: Decoder, on: Slices) -> Cost:
 
 def cost(layer: Layer, on: Slices) -> Cost:
     """With its sublayers."""
-    children = () if isinstance(layer, HeadNorm) else layer.children()
+    children = () if isinstance(layer, HeadNorm | BlockEmbeddings) else layer.children()
     return sum((cost(child, on) for child in children), _own_cost(layer, on))
 
 
@@ -135,6 +142,22 @@ _own_cost.register(DeltaRule, mixer_costs.delta_rule_cost)
 def _embedding(layer: Embedding, on: Slices) -> Cost:
     lookup = Work(streamed=3 * on.stream)
     return Cost(0, 0, lookup + on.all_reduce(on.stream, "vocab"), lookup)
+
+
+@_own_cost.register
+def _block_embeddings(layer: BlockEmbeddings, on: Slices) -> Cost:
+    """Keeps its norm's input and its results, whatever the blocks recompute."""
+    size = on.tokens * on.elements(layer.projection.kernel.outputs)
+    passes = Work(streamed=8 * size * FLOAT)
+    lookup = on.all_reduce(size * FLOAT, "vocab")
+    own = Cost(2 * size * on.itemsize, 3 * size * FLOAT, passes + lookup, passes)
+    return own + cost(layer.projection, on)
+
+
+@_own_cost.register
+def _embedding_gate(layer: EmbeddingGate, on: Slices) -> Cost:
+    gates = on.tokens * on.elements(layer.gate.kernel.outputs) * on.itemsize
+    return Cost(gates, 0, Work(streamed=3 * gates), Work(streamed=5 * gates))
 
 
 @_own_cost.register
@@ -232,8 +255,10 @@ def _elements(mixer: Mixer, on: Slices) -> tuple[int, int]:
 @_own_cost.register
 def _attention(layer: Attention, on: Slices) -> Cost:
     q, k = (elements * on.itemsize for elements in _elements(layer.mixer, on))
-    passes = Work(streamed=2 * (q + 2 * k)) + on.all_gather(q, "features_per_head")
-    return Cost(q, 0, passes + on.all_gather(k, "features_per_head") * 2, passes)
+    k *= layer.kv_source is None
+    gates = on.tokens * on.elements(layer.gate.kernel.outputs) * on.itemsize if layer.gate else 0
+    passes = Work(streamed=2 * (q + 2 * k + gates)) + on.all_gather(q, "features_per_head")
+    return Cost(q + gates, 0, passes + on.all_gather(k, "features_per_head") * 2, passes)
 
 
 @_own_cost.register
@@ -262,6 +287,8 @@ def _softmax(layer: SoftmaxMixer, on: Slices) -> Cost:
         scores = 0
     inputs = (q + 2 * k) * on.itemsize
     kept = inputs + q * on.itemsize * bool(layer.learned)
+    if layer.cache_owner is not None and is_whole:  # Their owner keeps the keys and values.
+        kept -= 2 * k * on.itemsize
     return Cost(kept, 2 * inputs + 3 * scores + on.stream, forward, backward)
 
 

@@ -41,10 +41,15 @@ def delta_rule_cost(layer: DeltaRule, on: Slices) -> Cost:
     chunk = _NATIVE_CHUNK if on.hardware.is_cpu else _CHUNK
     count = on.rows * on.size("heads", heads) * -(-on.n_ctx // chunk) * chunk
     inputs = count * 2 * (keys + values) * on.itemsize
-    if on.hardware.is_cpu:  # All but q, k and v, which are made again, stays in the cache.
+    if (
+        on.hardware.is_cpu
+    ):  # Its scratch is q, k and v, made again, and a head's state for each chunk.
         forward = Work(count * (6 * keys * values + chunk * (4 * keys + 3 * values)), inputs)
         flops = count * (20 * keys * values + chunk * (12 * keys + 11 * values))
-        return Cost(0, inputs + count * values * on.itemsize, forward, Work(flops, 2.5 * inputs))
+        states = on.n_ctx / chunk * keys * values * FLOAT
+        return Cost(
+            0, inputs + count * values * on.itemsize + states, forward, Work(flops, 2.5 * inputs)
+        )
     between_chunks = 2 * keys * (keys + 3 * values + keys * values / chunk)
     inner = count * (6 * chunk + 6 * keys + 5 * values + keys * (keys + 2 * values) / chunk) * FLOAT
     run = Work(count * (between_chunks + chunk * (6 * keys + 4 * values)), 2 * inner)

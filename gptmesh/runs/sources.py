@@ -216,8 +216,8 @@ def require_same_shape(
         if same_value or config.meaning(key) == trained.meaning(key):
             continue
         if key == "n_ctx" and has_positions and not resuming:
-            if config.uses_long_rope and not trained.uses_long_rope:
-                changed.append(f'At an "n_ctx" of {config.n_ctx}, LongRoPE takes its long factors.')
+            if config.uses_long_rope != trained.uses_long_rope:
+                changed.append(f'At an "n_ctx" of {config.n_ctx}, LongRoPE takes other factors.')
             continue
         ours, theirs = (json.dumps(of.to_dict()[key]) for of in (config, trained))
         difference = f'"{key}" is {ours}, but {where} holds a model with {theirs}.'

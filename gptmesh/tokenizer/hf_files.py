@@ -14,7 +14,7 @@ from gptmesh import storage
 from gptmesh.errors import InputError
 from gptmesh.families import families
 from gptmesh.families.family import GENERIC_TOKENIZER, Family, TokenizerClass
-from gptmesh.families.multimodal import TEXT_CONFIG
+from gptmesh.families.multimodal import TEXT_CONFIG, multimodal_kind
 from gptmesh.text_files import read_text
 from gptmesh.tokenizer.builders import byte_level
 from gptmesh.tokenizer.end_tokens import EndTokens, exported_template
@@ -302,8 +302,8 @@ def _with_plain_tokens(options: dict[str, Any]) -> dict[str, Any]:
 
 def _tokenizer_class(model: Mapping[str, Any], options: Mapping[str, Any]) -> str:
     named = str(options.get("tokenizer_class") or model.get("tokenizer_class") or "")
-    tower = _text_config(model)
-    family = families().get(str((tower or model).get("model_type")))
+    tower, kind = _text_config(model), multimodal_kind(model)
+    family = families().get(str((tower or model).get("model_type", kind and kind.text_types[0])))
     own = family.tokenizer if family else GENERIC_TOKENIZER
     return named.removesuffix("Fast") if named and not _is_forced(own, bool(tower)) else own.name
 

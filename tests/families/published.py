@@ -170,6 +170,7 @@ LFM3 = dict(
     sizes(24, 2048, 7680, 16, 4, 128000, 262144), model_type="lfm3", head_dim=128, norm_eps=1e-5,
     layer_types=[CONV, CONV, FULL, CONV] + [SLIDING, CONV, FULL, CONV] * 5, sliding_window=256,
     conv_L_cache=7, conv_bias=False, use_sandwich_norm=True, tie_word_embeddings=True,
+    auto_map=dict(AutoModelForCausalLM="modeling_lfm3.Lfm3ForCausalLM"),
     bos_token_id=124894, eos_token_id=124900, pad_token_id=124893,
     rope_parameters={
         FULL: dict(rope_type="default", rope_theta=1e6, partial_rotary_factor=0.5),

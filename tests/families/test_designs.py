@@ -88,5 +88,6 @@ def test_a_new_token_gets_a_row_of_the_per_layer_table(tmp_path):
     gptmesh.export_model(run, tmp_path / "hf", "hf")
     again = type(theirs).from_pretrained(tmp_path / "hf")
     np.testing.assert_allclose(their_logits(again, tokens), expected, atol=1e-4)
-    # PEFT could not give the base that row.
-    assert "wte_layers" in refusal(gptmesh.export_model, run, tmp_path / "adapters", "peft")
+    assert "per-layer embeddings" in refusal(
+        gptmesh.export_model, run, tmp_path / "adapters", "peft"
+    )

@@ -21,5 +21,18 @@ def test_it_agrees_with_transformers(seed, settings, tmp_path):
     check_family("olmo3", tmp_path, seed, sliding_window=5, layer_types=kinds, **settings)
 
 
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [
+        ("rope_scaling", {"type": "linear", "factor": 2.0}),
+        ("rope_scaling", YARN | {"truncate": False}),
+        ("original_max_position_embeddings", 8),
+        ("partial_rotary_factor", 0.5),
+    ],
+)
+def test_rope_that_is_read_otherwise_beside_local_layers_is_refused(name, value, tmp_path):
+    assert_refused_by_name("olmo3", tmp_path, name, value)
+
+
 def test_a_base_that_transformers_4_and_5_read_differently_is_refused(tmp_path):
     assert_refused_by_name("olmo3", tmp_path, "rope_theta", 1e4, rope_parameters=None)

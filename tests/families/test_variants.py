@@ -132,7 +132,7 @@ def test_a_folder_from_transformers_4_reads_the_same(folder):
     ("key", "value"),
     [
         ("rope_scaling", {"type": "dynamic", "factor": 2.0}),
-        ("rope_parameters", {"rope_type": "yarn", "factor": 8.0, "mscale": 1, "mscale_all_dim": 2}),
+        ("rope_parameters", {"rope_type": "yarn", "factor": 8.0, "llama_4_scaling_beta": 0.1}),
         ("rope_parameters", {"rope_type": "llama3", "rope_theta": 5e5}),
         ("rope_parameters", {"full_attention": {"rope_theta": 5e5}}),
         ("partial_rotary_factor", 0.5),

@@ -210,6 +210,11 @@ def test_a_long_context_takes_longropes_long_factors(tmp_path, caplog):
     np.testing.assert_allclose(logits, their_logits(theirs, ids[None])[0, -1], atol=1e-4)
 
 
+def test_short_factors_that_llama_cpp_would_never_take_are_refused(tmp_path):
+    saved(tmp_path, "phi3", **LONG_ROPE | {"original_max_position_embeddings": 64})
+    assert '"rotary_scaling" is' in refusal(exported, tmp_path)
+
+
 def test_a_multimodal_model_gives_the_file_of_its_text_model(tmp_path):
     text = saved(tmp_path / "text", "qwen3_5_text", **QWEN3_5)
     vision = {"depth": 1, "hidden_size": 8, "num_heads": 2, "intermediate_size": 8}

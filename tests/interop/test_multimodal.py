@@ -1,6 +1,7 @@
 """Folders that hold a text model beside other towers."""
 
 import contextlib
+import dataclasses
 import json
 import shutil
 
@@ -132,6 +133,8 @@ def test_an_export_needs_the_source_or_is_of_the_text_model_alone(tmp_path):
     assert "init_from" in message and "gemma3_text" in message
     assert refusal(check_exportable, "hf", stored.config, stored.tokenizer) == message
     assert not (tmp_path / "refused").exists()
+    capped = refusal(export, "capped", f"init_from={moved}", "logit_soft_cap=2")
+    assert 'would ignore "final_logit_softcapping"' in capped
     export("whole", f"init_from={moved}")
     assert tensors_in(tmp_path / "whole").keys() == tensors_in(moved).keys()
     export("text", "family=gemma3_text")
@@ -145,7 +148,8 @@ def test_adapters_load_on_the_source_and_come_back(kind, tmp_path):
     source, adapters, merged = (tmp_path / name for name in ("source", "adapters", "merged"))
     base = their_logits(saved(kind, source), TOKENS)
     tuned = with_random_adapters(source)
-    tuned.export("peft", str(adapters))
+    alone = tuned.config.replace(family=KINDS[kind][0])  # That is for merged exports.
+    dataclasses.replace(tuned, config=alone).export("peft", str(adapters))
     tuned.export("hf", str(merged))
     expected = their_logits(Auto.from_pretrained(merged, **EAGER), TOKENS)
     assert np.abs(expected - base).max() > 0.1

@@ -16,6 +16,7 @@ from gptmesh.model.weights import weight_specs
 from gptmesh.runs.sources import StoredModel, open_model
 from gptmesh.tokenizer.new_tokens import with_new_tokens
 from tests.families import checks
+from tests.families.designs import DESIGNS
 from tests.helpers import snapshot_of
 from tests.interop import tiny_models
 from tests.interop.tiny_models import TOKENS, edit_json, refusal, save_their_model, their_logits
@@ -23,6 +24,7 @@ from tests.model.test_weight_dtype import rounded
 from tests.sizes import sized
 
 SETTINGS = {
+    **DESIGNS,
     "gpt_neox": {"head_dim": ..., "rotary_pct": 1.0},
     "qwen3_moe": {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 6},
 }
@@ -198,3 +200,14 @@ def test_a_peft_folder_is_a_model(tmp_path):
     expected = their_logits(with_their_adapters("llama", tmp_path))
     logits = gptmesh.load(tmp_path / "adapters").logits(TOKENS)
     np.testing.assert_allclose(logits, expected, atol=1e-4)
+
+
+def test_added_tokens_without_their_per_layer_embeddings_are_refused(tmp_path):
+    tied = checks.their_model("gemma4_text", **DESIGNS["gemma4_text"], tie_word_embeddings=True)
+    base = load(save_their_model(tied, tmp_path / "base"))
+    base.resize_token_embeddings(checks.N_VOCAB + 1)
+    settings = peft.LoraConfig(target_modules=["q_proj"], trainable_token_indices=[checks.N_VOCAB])
+    peft.get_peft_model(base, settings).save_pretrained(
+        tmp_path / "adapters", save_embedding_layers=False
+    )
+    assert "lacks their per-layer embeddings" in refusal(opened, tmp_path / "adapters")

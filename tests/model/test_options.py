@@ -69,7 +69,7 @@ OPTIONS = {
         **{"n_layer": 2, "attention_types": None, "head_dim_global": 12},
         **{"kv_shared_layers": 1, "n_inner_kv_shared": 24},
     },
-    "per-layer embeddings": {"per_layer_embd": 6, "block_scales": True},
+    "per-layer embeddings": {"per_layer_embd": 24, "block_scales": True},
     "gated experts": {
         "moe_layers": [0],
         "moe_params": EXPERTS["moe_params"]

@@ -66,6 +66,7 @@ _EXCLUSIVE = (
     ("kv_shared_layers", "num_mem_kv"),
     ("attention_soft_cap", "num_mem_kv"),
 )
+_SoftCap = Annotated[Annotated[Positive, Field(le=1e30)] | None, off_means(None)]
 _IdSet = Annotated[Counts, AfterValidator(lambda ids: tuple(sorted(set(ids))))]
 
 _ROPE = other_key("rotary_emb", refuses=True)
@@ -130,7 +131,7 @@ class ModelKeys(KeyGroup):
         "Multiply attention scores by this, in place of 1/√(head width).",
         needs=other_key("scale_attention", refuses=True),
     )
-    attention_soft_cap: Annotated[Positive | None, off_means(None)] = model_key(
+    attention_soft_cap: _SoftCap = model_key(
         None,
         "Bound attention scores smoothly, as Gemma 2 does: cap × tanh(scores / cap).",
         tunable=True,
@@ -273,7 +274,7 @@ class ModelKeys(KeyGroup):
     no_weight_tie: bool = model_key(
         False, "Give the output its own matrix, not the token embedding.", "Output"
     )
-    logit_soft_cap: Annotated[Positive | None, off_means(None)] = model_key(
+    logit_soft_cap: _SoftCap = model_key(
         None, "Bound the logits smoothly: cap × tanh(logits / cap).", tunable=True
     )
     logit_divisor: Positive = model_key(1.0, "Divide the logits by this, before any cap.")
@@ -374,6 +375,7 @@ class ModelKeys(KeyGroup):
 
     @property
     def score_scale(self) -> float:
+        """In heads of the usual width."""
         return self.score_scale_in("local")
 
     def score_scale_in(self, kind: str) -> float:

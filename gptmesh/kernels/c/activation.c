@@ -138,6 +138,8 @@ static Job read_job(Call *call, Tensor x, Tensor *linear) {
     *linear = has_input(call, "linear") ? input(call, "linear", x.type) : (Tensor){0};
     job.linear = floats(*linear);
     if (linear->shape.rank == x.shape.rank + 1) {
+        REQUIRE(call, !has_input(call, "bias") && !has_input(call, "linear_bias"),
+                "one gate for each row takes no bias");
         job.function = run_row_with_one_gate;
         job.width = job.shape.axes[job.shape.rank++] = linear->shape.axes[x.shape.rank];
         input_of_shape(call, "linear", x.type, job.shape);
