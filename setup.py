@@ -18,7 +18,7 @@ XLA = [f"jax{JAX}", "filelock"]  # JAX needs the second to limit its cache.
 HARNESS = ["lm-eval>=0.4.9"]
 DATASETS = ["datasets>=4"]
 TEST_TOOLS = ["pytest", "pytest-xdist>=3.8", "jsonschema", "zstandard"]
-PEERS = ["torch==2.13.0", "transformers>=4.56"]
+PEERS = ["torch==2.13.0", "transformers>=5.27"]
 FINE_TUNING_PEERS = ["peft>=0.22", "trl"]
 WANDB = ["wandb>=0.27"]  # 0.26 has no time limit on its last upload.
 MLFLOW = ["mlflow-skinny>=3", "sqlalchemy", "alembic"]  # The last two are for a local store.

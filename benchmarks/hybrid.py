@@ -27,7 +27,7 @@ KEYS: dict[str, Any] = {
     **{"mlp_glu": True, "activation_function": "silu"},
 }
 _RANK, _CONTEXT, _BATCH = 16, 512, 2
-_LOSS_TOLERANCE = 0.02  # Of the first step, which bfloat16 rounds.
+_LOSS_TOLERANCE = 2e-3  # Of the first step, which bfloat16 rounds.
 
 
 class Case(NamedTuple):
@@ -40,6 +40,7 @@ class Figures(NamedTuple):
     tokens_per_second: float
     peak_gib: float
     first_loss: float
+    precision: str
 
 
 def write(folder: Path) -> None:
@@ -56,7 +57,7 @@ def write(folder: Path) -> None:
 
 
 def _train_with_peft(case: Case, shape: Shape, inputs: Path, clock: Clock) -> None:
-    """In bfloat16 the frozen weights are held so too, which is its fastest and leanest way."""
+    """In bfloat16 the frozen weights are held so too, as recipes have them."""
     import peft
     import torch
     import transformers
@@ -80,15 +81,15 @@ def _train_with_peft(case: Case, shape: Shape, inputs: Path, clock: Clock) -> No
 
 
 def _measure(case: Case, shape: Shape, inputs: Path) -> Figures:
-    clock = Clock()
+    clock, chosen = Clock(), case.precision
     if case.contender == "gptmesh":
         from benchmarks import ours
 
-        ours.train(shape, inputs, clock, case.precision, recompute_grad=case.recomputes)
+        chosen = ours.train(shape, inputs, clock, case.precision, recompute_grad=case.recomputes)
     else:
         _train_with_peft(case, shape, inputs, clock)
     speed = shape.tokens_per_step / clock.seconds_per_step
-    return Figures(speed, machine.peak_memory_bytes() / 2**30, clock.losses[0])
+    return Figures(speed, machine.peak_memory_bytes() / 2**30, clock.losses[0], chosen)
 
 
 def lora(folder: Path, turns: int, recomputes: bool) -> None:
@@ -111,7 +112,7 @@ def lora(folder: Path, turns: int, recomputes: bool) -> None:
     if not max(losses) - min(losses) < _LOSS_TOLERANCE:
         raise SystemExit(f"error: the first losses differ: {losses}")
     for case, own in found.items():
-        speeds, peaks, _ = zip(*own, strict=True)
+        speeds, peaks, *_ = zip(*own, strict=True)
         print(
             f"{case.contender}, {case.precision}: {statistics.median(speeds):.0f} tokens/s "
             f"({min(speeds):.0f} to {max(speeds):.0f}), peak {statistics.median(peaks):.2f} GiB"

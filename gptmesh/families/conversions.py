@@ -175,8 +175,10 @@ def read_rope_by_kind(
     name_of_full = "rope_scaling" if scaling else name
     if (full | scaling).get("truncate") is False:
         theirs.refuse(name_of_full, 'no "truncate" there')
-    for outside in filter(theirs.values.get, ("partial_rotary_factor", ORIGINAL)):
-        theirs.refuse(outside, f'that setting in "{name}"')
+    if theirs.raw("partial_rotary_factor") not in (None, 1):
+        theirs.refuse("partial_rotary_factor", "no such setting for all layers at once")
+    if theirs.raw(ORIGINAL) and (full | scaling).get("rope_type") in ("yarn", "llama3"):
+        theirs.refuse(ORIGINAL, f'that setting only in "{name_of_full}"')
     found = read_rope(theirs, ours, name_of_full, full | scaling, scalings)
     return found | {"rotary_base_local": read_rope(theirs, ours, name, sliding, ())["rotary_base"]}
 

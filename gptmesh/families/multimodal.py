@@ -10,6 +10,7 @@ from gptmesh.families.family import Values
 # Before the text model's names: in transformers' modules and newer files, then in older files.
 TEXT_PREFIXES = ("model.language_model.", "language_model.model.")
 TEXT_CONFIG = "text_config"
+IMAGE_ROPE = "mrope_"  # How the settings of RoPE begin that concern images alone.
 
 
 class Multimodal(NamedTuple):
@@ -52,7 +53,7 @@ def text_settings(values: Mapping[str, Any], source: str) -> Values:
             f'{source}: "{name}" is {show(text[name])}, which transformers applies to the text '
             f"model alone, but not in a {values['model_type']} model. Choose one with it off."
         )
-    # A head that the files hold apart is never tied, whatever the outer setting says.
+    # An outer false wins. An outer true only fills in, since untied releases have it too.
     tie = "tie_word_embeddings"
     if values.get(tie) is False or (values.get(tie) and tie not in text):
         text[tie] = values[tie]

@@ -6,6 +6,7 @@ from gptmesh.config import Config
 from gptmesh.families import conversions, llama
 from gptmesh.families.family import Conversion, HfConfig, Parameter, TokenizerClass, Values
 from gptmesh.families.llama_cpp import NO_BIASES, PERIODIC, Gguf, Limit, needs_layers, period
+from gptmesh.families.multimodal import IMAGE_ROPE
 
 _SIZES = {
     "deltanet_heads": "linear_num_value_heads",
@@ -25,7 +26,7 @@ def _kind_of(theirs: HfConfig, layer: int) -> str:
 
 def _for_text(settings: Values) -> Values:
     """An image's tokens have three positions. In text they are equal, which is plain RoPE."""
-    return {name: x for name, x in settings.items() if not name.startswith("mrope_")}
+    return {name: x for name, x in settings.items() if not name.startswith(IMAGE_ROPE)}
 
 
 def _gguf_metadata(config: Config) -> Values:

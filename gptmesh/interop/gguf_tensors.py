@@ -87,7 +87,7 @@ def gguf_tensors(
 
 
 def dtype_of(name: str, shape: Shape, dtype: str) -> str:
-    """Vectors stay exact, token tables keep 8 bits, and a row must be whole blocks."""
+    """Vectors stay exact, what embeds tokens keeps 8 bits, and a row must be whole blocks."""
     if len(shape) == 1 or name.endswith(_EXACT):
         return "float32"
     if dtype == "q4_0" and (name in (_HEAD, _FOR_EVERY_BLOCK) or name.endswith(_EMBEDDING)):

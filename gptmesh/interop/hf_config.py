@@ -11,7 +11,7 @@ from gptmesh.errors import InputError, for_caller, setting
 from gptmesh.families import families
 from gptmesh.families.conversions import layer_types
 from gptmesh.families.family import COMMON_KEYS, GENERIC_TOKENIZER, Family, HfConfig
-from gptmesh.families.multimodal import MULTIMODAL, text_settings
+from gptmesh.families.multimodal import IMAGE_ROPE, MULTIMODAL, text_settings
 from gptmesh.model.decoder import decoder_of
 from gptmesh.tokenizer.hf_files import SAMPLING_KEYS
 
@@ -116,6 +116,12 @@ def with_other_settings(
             with contextlib.suppress(InputError):
                 if from_hf_config(found | {name: value}, model.source)[1] == model:
                     found[name] = value
+    rope = of_source.get("rope_scaling") or of_source.get("rope_parameters")
+    of_images = isinstance(rope, dict) and {k: rope[k] for k in rope if k.startswith(IMAGE_ROPE)}
+    if of_images and "rope_theta" in found:
+        own = {k: found.pop(k) for k in ("rope_theta", "partial_rotary_factor") if k in found}
+        scaling = found.pop("rope_scaling", None) or {"rope_type": "default"}
+        found["rope_parameters"] = own | scaling | of_images
     same_context = of_source.get(family.keys.get("n_ctx", "")) == model.n_ctx
     for name in (name for name in family.context_names if name not in values):
         found[name] = (same_context and found.get(name)) or model.n_ctx
@@ -225,7 +231,8 @@ def _cannot_hold(config: Config, fits: list[Fit]) -> InputError:
         advice = f"Add {setting('family', None)} to let another be chosen, or export a savedmodel."
     if not fits:
         return InputError(
-            f"{config.source}: no Hugging Face family has heads of this shape. {advice}"
+            f"{config.source}: {config.family or 'Hugging Face'} has no model with these layers, "
+            f"heads of this shape and these settings of RoPE. {advice}"
         )
     nearest = min(fits, key=lambda fit: (len(fit.lost_keys()), fit.family.last_resort))
     values = config.to_dict()

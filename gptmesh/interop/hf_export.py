@@ -1,5 +1,6 @@
 """Writes a model as a folder that transformers loads, one tensor at a time."""
 
+import logging
 import re
 from collections.abc import Callable, Iterable
 
@@ -24,6 +25,8 @@ from gptmesh.model.weights import Weights, weight_shapes, whole
 from gptmesh.tokenizer import Tokenizer
 from gptmesh.tokenizer.hf_files import write_hf_tokenizer
 
+logger = logging.getLogger(__name__)
+
 SHARD_BYTES = 512 * 2**20
 
 
@@ -33,6 +36,7 @@ def export_hf(
     """Adapters must be merged into `weights`. Gives the family that it chose."""
     family, theirs = check_hf_export(config, tokenizer, weights)
     towers = Towers.of(config, tokenizer, family)
+    warn_of_long_rope(config)
     settings = to_hf_config(family, theirs, exported=config)
     settings["torch_dtype"] = dtype  # The name in transformers 4, which 5 reads too.
     settings = with_other_settings(family, settings, tokenizer.settings.model_config or {})
@@ -59,6 +63,15 @@ def _output_tensors(
         return (weights.read(weight, band) for band in in_bands(whole(tensors[name].shape)))
 
     return {name: OutputTensor.of(name, x.shape, dtype, bands) for name, x in tensors.items()}
+
+
+def warn_of_long_rope(config: Config) -> None:
+    if config.uses_long_rope and config.rotary_scaling:
+        logger.warning(
+            "This model takes LongRoPE's long factors for every input, and transformers only for "
+            'those over %d tokens. To agree on shorter ones, train with "n_ctx" at most that.',
+            config.rotary_scaling.original_max_position_embeddings,
+        )
 
 
 def exported_context(config: Config, tokenizer: Tokenizer) -> int:

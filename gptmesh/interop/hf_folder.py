@@ -76,7 +76,11 @@ def match_tensors(files: TensorFiles, family: Family, theirs: Config, model: str
             )
     if lacking := [name for name in tensors if name not in stored]:
         if lacking == [head]:
-            where = f'"{TEXT_CONFIG}"' if theirs.family in MULTIMODAL else "config.json"
+            where = (
+                f'config.json and its "{TEXT_CONFIG}"'
+                if theirs.family in MULTIMODAL
+                else "config.json"
+            )
             advice = f'If it is the token embedding, set "tie_word_embeddings" to true in {where}.'
         raise InputError(f'{model}: its weights lack "{lacking[0]}". {advice}')
     return Folder(files, stored, others)

@@ -16,9 +16,7 @@ from gptmesh.interop.hf_config import as_it_was_exported, from_hf_config
 from gptmesh.interop.hf_folder import open_folder
 from gptmesh.interop.hf_source import ModelSource
 from gptmesh.interop.hf_tensors import hf_tensors, value_change
-from gptmesh.interop.safetensors_files import (
-    TensorFiles,
-)
+from gptmesh.interop.safetensors_files import TensorFiles
 from gptmesh.mesh.regions import Region
 from gptmesh.model.new_rows import ALL_TABLES
 from gptmesh.model.weights import LazyWeights, Weights, weight_shapes, whole

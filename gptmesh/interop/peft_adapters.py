@@ -24,7 +24,7 @@ from gptmesh.errors import InputError, setting
 from gptmesh.families.family import Family, HfConfig
 from gptmesh.families.multimodal import MULTIMODAL, TEXT_PREFIXES, Multimodal
 from gptmesh.interop.hf_config import choose_family, from_hf_config
-from gptmesh.interop.hf_export import exported_context
+from gptmesh.interop.hf_export import exported_context, warn_of_long_rope
 from gptmesh.interop.hf_import import Pretrained, open_hf_model
 from gptmesh.interop.hf_source import ADAPTER_CONFIG, ModelSource
 from gptmesh.interop.hf_tensors import HfTensor, Part, hf_tensors, value_change
@@ -217,6 +217,7 @@ def export_peft(
 ) -> Family | Multimodal:
     """Gives the kind of the base."""
     base = _require_base(config, weights, tokenizer)
+    warn_of_long_rope(config)
     family, theirs = choose_family(base)
     family = _as_loaded(family, bool(multimodal := MULTIMODAL.get(base.family or "")))
     specs = weight_specs(config)

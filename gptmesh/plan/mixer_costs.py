@@ -41,9 +41,8 @@ def delta_rule_cost(layer: DeltaRule, on: Slices) -> Cost:
     chunk = _NATIVE_CHUNK if on.hardware.is_cpu else _CHUNK
     count = on.rows * on.size("heads", heads) * -(-on.n_ctx // chunk) * chunk
     inputs = count * 2 * (keys + values) * on.itemsize
-    if (
-        on.hardware.is_cpu
-    ):  # Its scratch is q, k and v, made again, and a head's state for each chunk.
+    if on.hardware.is_cpu:
+        # Its scratch is q, k and v, made again, and a head's state for each chunk.
         forward = Work(count * (6 * keys * values + chunk * (4 * keys + 3 * values)), inputs)
         flops = count * (20 * keys * values + chunk * (12 * keys + 11 * values))
         states = on.n_ctx / chunk * keys * values * FLOAT

@@ -31,7 +31,7 @@ def test_it_agrees_with_transformers(seed, settings, tmp_path):
     ],
 )
 def test_rope_that_is_read_otherwise_beside_local_layers_is_refused(name, value, tmp_path):
-    assert_refused_by_name("olmo3", tmp_path, name, value)
+    assert_refused_by_name("olmo3", tmp_path, name, value, {"rope_parameters": BY_KIND})
 
 
 def test_a_base_that_transformers_4_and_5_read_differently_is_refused(tmp_path):

@@ -1,5 +1,6 @@
 import pytest
 
+import gptmesh
 from tests.families.checks import assert_refused_by_name, check_family, imported_values
 
 
@@ -14,8 +15,8 @@ def test_it_agrees_with_transformers(seed, settings, tmp_path):
     check_family("phi3", tmp_path, seed, **settings)
 
 
-@pytest.mark.parametrize(("original", "keys"), [(22, {}), (8, {"n_ctx": 22})])
-def test_longrope_takes_the_factors_of_its_context(original, keys, tmp_path):
+@pytest.mark.parametrize(("seed", "original", "keys"), [(0, 22, {}), (1, 8, {"n_ctx": 22})])
+def test_longrope_takes_the_factors_of_its_context(seed, original, keys, tmp_path, caplog):
     """Every pass that is compared is longer than 8 tokens."""
     factors = {"short_factor": [1.0, 1.2, 1.5], "long_factor": [1.1, 3.0, 7.0]}
     settings = {
@@ -23,7 +24,10 @@ def test_longrope_takes_the_factors_of_its_context(original, keys, tmp_path):
         **{"max_position_embeddings": 88, "original_max_position_embeddings": original},
         **{"partial_rotary_factor": 0.75, "rope_scaling": {"type": "longrope", **factors}},
     }
-    check_family("phi3", tmp_path, 0, keys, **settings)
+    check_family("phi3", tmp_path, seed, keys, **settings)
+    assert ("LongRoPE takes other factors" in caplog.text) == bool(keys)
+    gptmesh.export_model(tmp_path / "source", tmp_path / "again", "hf", **keys)
+    assert ("transformers only for those over 8" in caplog.text) == bool(keys)
 
 
 def test_only_the_code_that_transformers_has_taken_in_is_passed_over(tmp_path):

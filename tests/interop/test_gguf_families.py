@@ -115,7 +115,7 @@ NARROW = {
 
 
 def test_every_family_has_a_case():
-    assert {*USUAL, "lfm3"} == set(built_in_families())
+    assert {*USUAL, "lfm3"} == {name for name, x in built_in_families().items() if x.gguf}
 
 
 def with_letters_first(folder, family, settings):

@@ -96,7 +96,7 @@ def test_the_kernels_pass_under_address_sanitizer(builds, tmp_path, monkeypatch)
         "CI": "true",
     }
     names = ("arithmetic", "packing", "refusals", "sampling", "integers", "optimizers", "programs")
-    names += ("state",)
+    names += ("state", "soft_cap", "scaling", "attention_shapes")
     files = [str(Path(__file__).with_name(f"test_{name}.py")) for name in names]
     chosen = [] if builds == "all" else ["-k", "not long_context"]
     result = subprocess.run(

@@ -16,6 +16,7 @@ BASE = {"attention_types": None, "n_embd": 96, "rms_norm": True, "train_batch_si
 
 
 def origin(x):
+    """Renaming makes no copy."""
     return origin(x.operation.inputs[0]) if isinstance(x.operation, Rename) else x
 
 

@@ -465,27 +465,21 @@ class ModelKeys(KeyGroup):
             '"head_dim" (or "n_embd" / "n_head")': self.head_width,
             '"head_dim_global"': self.global_head_width,
         }
+        scaling = self.rotary_scaling
         for name, width in widths.items() if self.rotary_emb else ():
             if (turned := int(width * self.rotary_fraction)) % 2 or not turned:
                 self._refuse(
                     f'"rotary_emb" turns features in pairs, but a head has {turned} to turn. '
                     f'Make {name} times "rotary_fraction" even.'
                 )
-            if (scaling := self.rotary_scaling) and len(scaling.short_factor) not in (
-                0,
-                turned // 2,
-            ):
+            if scaling and len(scaling.short_factor) not in (0, turned // 2):
                 self._refuse(
                     f'"rotary_scaling" has {len(scaling.short_factor)} factors in each list, but a '
                     f"head turns {turned // 2} pairs of features. Give one for each pair."
                 )
-        if (
-            (scaling := self.rotary_scaling)
-            and scaling.llama_4_scaling_beta
-            and self.rotary_fraction < 1
-        ):
+        if scaling and scaling.llama_4_scaling_beta and self.rotary_fraction < 1:
             self._refuse('"llama_4_scaling_beta" needs whole heads turned. Drop "rotary_fraction".')
-        if self.rotary_scaling and self.rotary_base == 1:
+        if scaling and self.rotary_base == 1:
             self._refuse('"rotary_scaling" cannot stretch a "rotary_base" of 1. Raise that.')
 
     def _check_shared_layers(self) -> None:

@@ -2,7 +2,6 @@
 
 import pytest
 
-from gptmesh.mesh.dimensions import Rename
 from gptmesh.mesh.placement import unplaced_mesh
 from gptmesh.mesh.program import Program
 from gptmesh.mesh.shim import mtf, tf
@@ -16,6 +15,7 @@ from tests.helpers import small_config
 from tests.model.mixers.test_deltanet import SIZES
 from tests.plan import test_estimate
 from tests.plan.test_estimate import MODEL_SPLIT, OTHER_SPLIT
+from tests.plan.test_kept import origin
 from tests.sizes import sized
 
 KEYS = {"conv": {}, "deltanet": SIZES}
@@ -36,9 +36,6 @@ def test_traffic_and_arithmetic_are_those_of_the_graph(kind, mesh, uncompiled):
 def test_what_is_kept_is_what_the_backward_pass_reads(kind):
     config = small_config(**one_layer(kind))
     layer = decoder_of(config).blocks[0].branches[0].body
-
-    def origin(x):
-        return origin(x.operation.inputs[0]) if isinstance(x.operation, Rename) else x
 
     with tf.Graph().as_default():
         program = Program(unplaced_mesh())
