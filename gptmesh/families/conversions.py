@@ -177,7 +177,8 @@ def read_rope_by_kind(
         theirs.refuse(name_of_full, 'no "truncate" there')
     if theirs.raw("partial_rotary_factor") not in (None, 1):
         theirs.refuse("partial_rotary_factor", "no such setting for all layers at once")
-    if theirs.raw(ORIGINAL) and (full | scaling).get("rope_type") in ("yarn", "llama3"):
+    kind = (full | scaling).get("rope_type", full.get("type"))
+    if theirs.raw(ORIGINAL) and kind in ("yarn", "llama3"):
         theirs.refuse(ORIGINAL, f'that setting only in "{name_of_full}"')
     found = read_rope(theirs, ours, name_of_full, full | scaling, scalings)
     return found | {"rotary_base_local": read_rope(theirs, ours, name, sliding, ())["rotary_base"]}

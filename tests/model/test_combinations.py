@@ -61,7 +61,7 @@ EXTRAS = (
     {"attention_soft_cap": 2},
     {"per_layer_embd": 6, "block_scales": True},
     {"kv_shared_layers": 1, "n_inner_kv_shared": 24, "attention_types": None},
-    {"embedding_multiplier": 2, "residual_multiplier": 0.5, "logit_divisor": 1.5},
+    {"embedding_multiplier": 0.5, "residual_multiplier": 0.5, "logit_divisor": 1.5},
 )
 DIMENSIONS = (
     *("batch", "heads", "vocab", "intermediate_expanded", "experts", "embd"),

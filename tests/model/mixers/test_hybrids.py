@@ -42,7 +42,8 @@ GREEDY = SamplingOptions(max_tokens=4, temperature=0)
     ),
 )
 def test_a_hybrid_learns_from_scratch(keys):
-    losses = train_steps(small_config(**HYBRID, **keys), 60).series("loss")
+    with natively():
+        losses = train_steps(small_config(**HYBRID, **keys), 60).series("loss")
     assert losses[-1] < losses[0] / 4
 
 
