@@ -56,6 +56,7 @@ class Gguf:
     # Our keys as llama.cpp has them, where the weights can make up for it: a scale, or a bias.
     folded: Callable[[Config], Mapping[str, Any]] = lambda _: {}
     # Given a tensor's name in the file, less "blk.N.", it changes the values but not the shape.
+    # A table comes in bands of rows.
     change: Callable[[Config, str, np.ndarray], np.ndarray] = lambda _, __, values: values
     scalings: tuple[str, ...] = ("linear", "yarn")  # Of RoPE.
     needs_head: bool = False  # Even if it is tied to the token embedding.

@@ -19,10 +19,8 @@ from gptmesh.interop.hf_export import tensor_maker
 from gptmesh.interop.hf_tensors import hf_tensors
 from gptmesh.interop.safetensors_files import narrowed
 from gptmesh.kernels.rounding import to_integers, to_nibbles
-from gptmesh.mesh.regions import in_bands
 from gptmesh.model.layers.base import Shape
-from gptmesh.model.new_rows import ALL_TABLES
-from gptmesh.model.weights import Weights, whole
+from gptmesh.model.weights import Weights
 
 TYPES = {
     "float32": Type.F32,
@@ -67,10 +65,8 @@ def gguf_tensors(
 
     def bands(names: list[str]) -> Iterator[np.ndarray]:
         for name in names:
-            if (weight := tensors[name].parts[0].weight) in (*ALL_TABLES, "wpe"):
-                yield from (weights.read(weight, band) for band in in_bands(whole(shapes[name])))
-            else:
-                values = make(name).reshape(shapes[name])
+            for band in make(name):
+                values = band.reshape(-1, *shapes[name][1:])
                 yield support.change(theirs, re.sub(r"^blk\.\d+\.", "", name), values)
 
     stacks = collections.defaultdict(list)  # All of a layer's experts lie in one tensor.

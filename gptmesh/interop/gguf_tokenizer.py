@@ -19,6 +19,7 @@ from gptmesh.errors import InputError
 from gptmesh.tokenizer import Tokenizer
 from gptmesh.tokenizer.chat import ChatTemplate
 from gptmesh.tokenizer.end_tokens import EndTokens, exported_template
+from gptmesh.tokenizer.hf_files import QWEN2_WORDS, QWEN3_5_WORDS
 
 logger = logging.getLogger(__name__)
 
@@ -33,9 +34,6 @@ _UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]
 _CASED = f"{_LEAD}{_UPPER}*{_LOWER}+", f"{_LEAD}{_UPPER}+{_LOWER}*"
 _CASED_REST = r"| ?[^\s\p{L}\p{N}]+[\r\n/]*" + _SPACES
 _LLAMA3 = _WORDS + r"|\p{N}{1,3}" + _REST
-_QWEN35 = (
-    rf"{_ENDINGS}|{_LEAD}[\p{{L}}\p{{M}}]+|\p{{N}}| ?[^\s\p{{L}}\p{{M}}\p{{N}}]+[\r\n]*{_SPACES}"
-)
 _TEKKEN = "|".join(_CASED) + r"|\p{N}" + _CASED_REST
 _GPT_4O = "|".join(f"{word}{_ENDINGS}?" for word in _CASED) + r"|\p{N}{1,3}" + _CASED_REST
 # Other ways to write those patterns.
@@ -49,8 +47,8 @@ _PRE_TOKENIZERS: dict[tuple[tuple[str | None, ...], bool], str] = {
     (("digits", "GPT-2's words"), False): "smollm",
     ((_LLAMA3, "bytes"), True): "llama-bpe",
     ((_LLAMA3, "bytes"), False): "dbrx",
-    ((_WORDS + r"|\p{N}" + _REST, "bytes"), False): "qwen2",
-    ((_QWEN35, "bytes"), False): "qwen35",
+    ((QWEN2_WORDS, "bytes"), False): "qwen2",
+    ((QWEN3_5_WORDS, "bytes"), False): "qwen35",
     ((_TEKKEN, "bytes"), True): "tekken",
     ((_GPT_4O, "bytes"), False): "gpt-4o",
 }

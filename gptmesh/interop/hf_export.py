@@ -41,7 +41,11 @@ def export_hf(
     settings["torch_dtype"] = dtype  # The name in transformers 4, which 5 reads too.
     settings = with_other_settings(family, settings, tokenizer.settings.model_config or {})
     storage.make_dirs(output)
-    tensors = _output_tensors(config, weights, family, theirs, dtype)
+    bands = tensor_maker(config, weights, family, theirs)
+    tensors = {
+        name: OutputTensor.of(name, tensor.shape, dtype, bands)
+        for name, tensor in hf_tensors(family, theirs).items()
+    }
     write_tensors(output, towers.beside(tensors) if towers else tensors, SHARD_BYTES)
     token_ids = write_hf_tokenizer(output, tokenizer, family, theirs.n_ctx, has_config=True)
     if towers:
@@ -49,20 +53,6 @@ def export_hf(
         settings = towers.around(settings, token_ids)
     storage.write_json(storage.join(output, "config.json"), settings | token_ids)
     return family
-
-
-def _output_tensors(
-    config: Config, weights: Weights, family: Family, theirs: Config, dtype: str
-) -> dict[str, OutputTensor]:
-    tensors, make = hf_tensors(family, theirs), tensor_maker(config, weights, family, theirs)
-
-    def bands(name: str) -> Iterable[np.ndarray]:
-        """A token table may be half of the model, so it is never held whole."""
-        if (weight := tensors[name].parts[0].weight) not in ALL_TABLES:
-            return [make(name)]
-        return (weights.read(weight, band) for band in in_bands(whole(tensors[name].shape)))
-
-    return {name: OutputTensor.of(name, x.shape, dtype, bands) for name, x in tensors.items()}
 
 
 def warn_of_long_rope(config: Config) -> None:
@@ -81,8 +71,11 @@ def exported_context(config: Config, tokenizer: Tokenizer) -> int:
 
 def tensor_maker(
     config: Config, weights: Weights, family: Family, theirs: Config
-) -> Callable[[str], np.ndarray]:
-    """Makes each of their tensors from our weights, when it is asked for."""
+) -> Callable[[str], Iterable[np.ndarray]]:
+    """Makes each of their tensors from our weights when it is asked for, as bands of rows.
+
+    Only a table has several. One may be half of the model, so it is never held whole.
+    """
     tensors, our_shapes = hf_tensors(family, theirs), weight_shapes(config)
 
     def adapt(part: Part) -> np.ndarray:
@@ -106,10 +99,13 @@ def tensor_maker(
             return array
         return array * np.float32(factor) - np.float32(offset)
 
-    def make(name: str) -> np.ndarray:
-        return tensors[name].join([adapt(part) for part in tensors[name].parts])
+    def bands(name: str) -> Iterable[np.ndarray]:
+        tensor = tensors[name]
+        if (weight := tensor.parts[0].weight) in (*ALL_TABLES, "wpe"):
+            return (weights.read(weight, band) for band in in_bands(whole(tensor.shape)))
+        return [tensor.join([adapt(part) for part in tensor.parts])]
 
-    return make
+    return bands
 
 
 def check_hf_export(

@@ -78,8 +78,7 @@ def open_hf_model(
     files, stored = folder.files, folder.names
     if theirs.family in MULTIMODAL:
         logger.info("%s: only its text model is read. Images and sound are left out.", source.name)
-        is_local = os.path.isdir(source.name)
-        where = os.path.abspath(source.name) if is_local else source.name
+        where = os.path.abspath(source.name) if source.is_local else source.name
         tokenizer = tokenizer.with_settings(source=where)
     holders = collections.defaultdict(list)  # One tensor for a weight, or one for each expert.
     for name, tensor in tensors.items():

@@ -70,15 +70,10 @@ _CHOICES = {
 _DEFAULTS = {"r": 8, "lora_alpha": 8.0, "use_rslora": False}
 
 
-def _as_loaded(family: Family, is_multimodal: bool) -> Family:
-    """With the names that its modules have in transformers."""
-    names = {**family.names} | {
-        layer: family.module_names[x]
-        for layer, x in family.names.items()
-        if x in family.module_names
-    }
-    prefix = TEXT_PREFIXES[0] if is_multimodal else family.prefix
-    return dataclasses.replace(family, names=names, prefix=prefix)
+def _as_loaded(family: Family, prefix: str | None) -> Family:
+    """With the names that its modules have in transformers, after any other `prefix`."""
+    names = {layer: family.module_names.get(x, x) for layer, x in family.names.items()}
+    return dataclasses.replace(family, names=names, prefix=prefix or family.prefix)
 
 
 def _modules(family: Family, theirs: Config) -> dict[str, HfTensor]:
@@ -122,7 +117,7 @@ def open_adapters(source: ModelSource) -> Pretrained:
     # They may have been trained on a multimodal base's text model alone, or by transformers 4.
     names = [name.removeprefix("base_model.model.") for name in files.shapes]
     prefix = next((x for x in TEXT_PREFIXES for name in names if name.startswith(x)), None)
-    family = dataclasses.replace(_as_loaded(family, False), prefix=prefix or family.prefix)
+    family = _as_loaded(family, prefix)
     of_towers = [x for x in files.shapes if prefix and prefix not in x and _HEAD not in x]
     if of_towers:
         logger.warning("%s: the adapters for images and sound are left out.", source.name)
@@ -219,7 +214,8 @@ def export_peft(
     base = _require_base(config, weights, tokenizer)
     warn_of_long_rope(config)
     family, theirs = choose_family(base)
-    family = _as_loaded(family, bool(multimodal := MULTIMODAL.get(base.family or "")))
+    multimodal = MULTIMODAL.get(base.family or "")
+    family = _as_loaded(family, TEXT_PREFIXES[0] if multimodal else None)
     specs = weight_specs(config)
     modules = {
         module: tensor

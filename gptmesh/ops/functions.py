@@ -12,6 +12,7 @@ from gptmesh.mesh.dimensions import gathered, scattered
 from gptmesh.mesh.fused import Fused, Output
 from gptmesh.mesh.shim import mtf, tf
 from gptmesh.mesh.xla import compiled
+from gptmesh.ops.sequences import split_sequences, whole_sequences
 
 Function = Callable[..., Any]
 
@@ -39,17 +40,11 @@ def over_sequences(
     An input may be a weight, whose gradient is summed over the devices. `like` is
     [batch, sequence, ...]. Without `documents`, the function is given zeros for them.
     """
-
-    def whole(x: mtf.Tensor) -> mtf.Tensor:
-        return gathered(x, "sequence") if "sequence" in x.shape.dimension_names else x
-
     if documents is None:
         [documents] = Fused(_one_document, [like], [Output(like.shape[:2], tf.int32)]).outputs
     result = Output(like.shape.rename_dimension("sequence", "whole_sequence").dims, like.dtype)
-    y = derived(
-        compiled(function), list(map(whole, inputs)), [whole(documents)], result, **settings
-    )
-    return scattered(y, "sequence")
+    *whole, documents = map(whole_sequences, (*inputs, documents))
+    return split_sequences(derived(compiled(function), whole, [documents], result, **settings))
 
 
 def sums_and_factors(

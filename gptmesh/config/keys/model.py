@@ -391,6 +391,8 @@ class ModelKeys(KeyGroup):
     @property
     def kv_sources(self) -> dict[int, int]:
         """For each of the `kv_shared_layers`, the layer whose keys and values it uses."""
+        if not self.kv_shared_layers:  # Every layer asks, so the search would be quadratic.
+            return {}
         kinds, first = self.layer_attention, self.n_layer - self.kv_shared_layers
         last_of = {kind: index for index, kind in enumerate(kinds[:first])}
         return {index: last_of[kinds[index]] for index in range(first, self.n_layer)}
