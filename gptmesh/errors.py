@@ -23,6 +23,10 @@ class RunError(GptMeshError):
     """A run that failed on good input, by divergence or a full disk, say. Exits with 1."""
 
 
+class CollectiveError(RunError):
+    """Every process of a job raises it at the same point, so they can still save together."""
+
+
 def require_known_version(path: str, version: int, newest: int) -> None:
     if version > newest:
         raise InputError(

@@ -14,6 +14,7 @@ import numpy as np
 from gptmesh.cluster.engine import on_xla
 from gptmesh.cluster.job import Job
 from gptmesh.config import Config
+from gptmesh.data.readers.prompts import GivenPrompt
 from gptmesh.errors import InputError, require_type, wrong_type
 from gptmesh.estimator.decoding import SessionDevice
 from gptmesh.estimator.estimator import Estimator
@@ -27,6 +28,7 @@ from gptmesh.mesh.precision import for_inference
 from gptmesh.plan.mesh_choice import check_machine
 from gptmesh.runs.checkpoint import Snapshot
 from gptmesh.runs.sources import StoredModel
+from gptmesh.sampling.answers import Answer, Question, question_of
 from gptmesh.sampling.engine import Engine, Sample
 from gptmesh.sampling.options import (
     SampledIds,
@@ -171,6 +173,38 @@ class LanguageModel:
         require_type("logprobs", logprobs, bool, "True or False")
         if "" in stop:
             raise InputError("a stop string is empty. Give it at least one character.")
+        results = self._continue(prompts, options, stop, on_text, logprobs, keep_state)
+        with contextlib.closing(results):
+            for prompt, text, sample in results:
+                tokens = [token for token in sample.tokens if token not in prompt.end_ids]
+                reason = "stop" if text.stopped else sample.finish_reason or "length"
+                scores = sample.logprobs[: len(tokens)] if logprobs else None
+                yield Generation(prompt.text, text.text, tokens, reason, scores)
+
+    def question(self, given: GivenPrompt) -> Question:
+        """A row's prompt as this model reads it."""
+        encoder = self.tokenizer_for_text if isinstance(given.asked, str) else self.chat_template
+        return question_of(given, encoder, self.config.n_ctx)
+
+    def answers(self, questions: Sequence[Question], options: SamplingOptions) -> Iterator[Answer]:
+        """In order. Each fits the context together with its whole prompt."""
+        prompts = enumerate(question.prompt for question in questions)
+        with contextlib.closing(self._continue(prompts, options, within_context=True)) as results:
+            for _, text, sample in results:
+                tokens = sample.tokens + ([] if sample.end is None else [sample.end])
+                stopped = text.stopped or sample.finish_reason == "stop"
+                yield Answer(questions[sample.number], text.text, tokens, stopped)
+
+    def _continue(
+        self,
+        prompts: Iterable[tuple[int, Prompt]],
+        options: SamplingOptions,
+        stop: Sequence[str] = (),
+        on_text: OnText | None = None,
+        logprobs: bool = False,
+        keep_state: bool = False,
+        within_context: bool = False,
+    ) -> Generator[tuple[Prompt, Continuation, Sample], None, None]:
         begun: collections.deque[tuple[Prompt, Continuation]] = collections.deque()
 
         def tell(number: int, piece: str) -> None:
@@ -187,17 +221,15 @@ class LanguageModel:
                 tell(number, text.push(token))
                 return text.stopped
 
-            return Sample(prompt.ids, number, ends_with)
+            room = self.config.n_ctx - len(prompt.ids) if within_context else None
+            return Sample(prompt.ids, number, ends_with, room)
 
         samples = self.sample(itertools.starmap(begin, prompts), options, logprobs, keep_state)
         with contextlib.closing(samples):
             for sample in samples:
                 prompt, text = begun.popleft()
                 tell(sample.number, text.finish())
-                tokens = [token for token in sample.tokens if token not in prompt.end_ids]
-                reason = "stop" if text.stopped else sample.finish_reason or "length"
-                scores = sample.logprobs[: len(tokens)] if logprobs else None
-                yield Generation(prompt.text, text.text, tokens, reason, scores)
+                yield prompt, text, sample
 
     def sample(
         self,

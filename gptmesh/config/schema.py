@@ -13,6 +13,7 @@ from pydantic.json_schema import GenerateJsonSchema
 from gptmesh.config.keys.data import DataKeys
 from gptmesh.config.keys.mesh import MeshKeys
 from gptmesh.config.keys.model import ModelKeys
+from gptmesh.config.keys.objective import ObjectiveKeys
 from gptmesh.config.keys.optimizer import OptimizerKeys
 from gptmesh.config.keys.run import RunKeys
 from gptmesh.config.layout import check_layout
@@ -32,7 +33,7 @@ class Sources:
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Config(RunKeys, MeshKeys, DataKeys, OptimizerKeys, ModelKeys):
+class Config(RunKeys, MeshKeys, DataKeys, OptimizerKeys, ObjectiveKeys, ModelKeys):
     """All that decides a run. An instance is always valid: a bad value raises `InputError`."""
 
     # Not a key: the folder that holds this config's `dataset_configs/`.
@@ -48,6 +49,7 @@ class Config(RunKeys, MeshKeys, DataKeys, OptimizerKeys, ModelKeys):
             object.__setattr__(self, key, value)
         self._check_needs()
         self._check_model()
+        self._check_objective()
         self._check_optimizer()
         self._check_data()
         self._check_run(self.objective)
@@ -71,6 +73,11 @@ class Config(RunKeys, MeshKeys, DataKeys, OptimizerKeys, ModelKeys):
         not_keys = "source", "config_dir", "sources", "auto_precision"
         others = {x: changes.pop(x, getattr(self, x)) for x in not_keys}
         return type(self)(**check_keys(self.to_dict() | changes, others["source"]), **others)
+
+    @property
+    def judges_answers(self) -> bool:
+        """Whether validation generates answers and scores them."""
+        return self.objective == "grpo" or "answers" in self.eval_tasks
 
     def dimension_sizes(self) -> dict[str, int]:
         """What an axis must divide to split each dimension. Those left out are padded to fit."""
@@ -169,6 +176,7 @@ _NESTED_FORMS = {
     "rotary_scaling": '{"rope_type": "linear", "factor": 2}',
     "columns": "prompt=question,completion=answer",
     "chat_template_kwargs": '{"enable_thinking": false}',
+    "rewards": "last_number,valid_json=0.5",
     "datasets": '["folder", ["name", 25, "documents_random", 1.0]]',
 }
 # What transformers, TRL, Axolotl and nanoGPT call ours.
@@ -203,6 +211,9 @@ _OTHER_TRAINERS_KEYS = {
         "keep_checkpoints": "save_total_limit",
         "log_every": "logging_steps log_interval",
         "eval_every": "eval_interval",
+        "rewards": "reward_funcs reward_weights",
+        "grpo_generations": "num_generations",
+        "grpo_max_tokens": "max_completion_length",
     }.items()
     for theirs in names.split()
 }

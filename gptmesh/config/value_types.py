@@ -188,6 +188,34 @@ Columns = Annotated[
     JsonObject, PlainValidator(_columns), WithJsonSchema({"type": ["object", "string", "null"]})
 ]
 
+
+def _rewards(value: Any) -> JsonObject:
+    """Each name's weight. Names are looked up on use, so a run opens without its plug-in."""
+    if isinstance(value, JsonObject | None):
+        return _json_object(value)
+    entries = value.split(",") if isinstance(value, str) else value
+    if not isinstance(entries, dict | list | tuple):
+        raise ValueError("it should be names, or names with weights")
+    weights = {}
+    for entry in entries.items() if isinstance(entries, dict) else entries:
+        parts = [*entry.split("=", 1), 1.0][:2] if isinstance(entry, str) else entry
+        if not (isinstance(parts, list | tuple) and len(parts) == 2 and isinstance(parts[0], str)):
+            raise ValueError("it should be names, or names with weights")
+        name, weight = parts[0].strip(), _number(parts[1])
+        if not name or name in weights:
+            raise ValueError("it should name each reward once")
+        if type(weight) not in (int, float) or not abs(weight) <= INT32_MAX:
+            raise ValueError("each weight should be a number")
+        weights[name] = float(weight)
+    return _json_object(weights)
+
+
+Rewards = Annotated[
+    JsonObject,
+    PlainValidator(_rewards),
+    WithJsonSchema({"type": ["object", "array", "string", "null"]}),
+]
+
 DataMode = Literal["chunks", "documents_fixed", "documents_random", "slices"]
 
 

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from gptmesh.cluster.engine import on_xla
+from gptmesh.errors import CollectiveError
 from gptmesh.estimator.hooks.state import TrainState
 from gptmesh.estimator.runner import Inputs, Runner
 from gptmesh.estimator.spec import EstimatorSpec, ModeKeys
@@ -170,8 +171,9 @@ def _saving_on_failure(state: TrainState) -> Iterator[None]:
         raise  # The session may never answer again.
     except BaseException as error:
         second_ctrl_c = isinstance(error, KeyboardInterrupt) and state.signal
-        alone = state.job.size == 1  # Other ranks may be in the next step already.
-        if state.can_save and alone and not second_ctrl_c:
+        # After any other error, the other ranks may be in the next step already.
+        in_step = state.job.size == 1 or isinstance(error, CollectiveError)
+        if state.can_save and in_step and not second_ctrl_c:
             state.interrupted = True
             state.save_now()
         raise

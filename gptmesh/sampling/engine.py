@@ -74,7 +74,9 @@ class Sample:
     prompt: Sequence[int]  # With any BOS token.
     number: int  # Its place among the prompts.
     ends_with: Callable[[int], bool] = lambda _: False  # Is shown each new token.
+    max_tokens: int | None = None  # Its own limit, beside that of the options.
     tokens: list[int] = dataclasses.field(default_factory=list)  # Without an end-of-text.
+    end: int | None = None  # The end-of-text that it stopped at.
     logprobs: list[float] = dataclasses.field(default_factory=list)
     finish_reason: Literal["stop", "length"] | None = None
 
@@ -279,12 +281,14 @@ class Engine:
         sample = slot.sample
         assert sample is not None
         slot.n_read, slot.context = slot.n_read + 1, np.append(slot.context, np.int32(token))
-        if token not in self._ids.eos:
+        if token in self._ids.eos:
+            sample.end = token
+        else:
             sample.tokens.append(token)
             sample.logprobs += logprob
         if token in self._ids.eos or sample.ends_with(token):
             sample.finish_reason, slot.sample = "stop", None
-        elif len(sample.tokens) == max_tokens:
+        elif len(sample.tokens) in (max_tokens, sample.max_tokens):
             sample.finish_reason, slot.sample = "length", None
         elif len(slot.context) > self._config.n_ctx:
             self._set_context(slot, (self._config.n_ctx + 1) // 2)

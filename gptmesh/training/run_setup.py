@@ -14,6 +14,7 @@ from gptmesh.config import SHAPE_KEYS, Config, ConfigValues, is_run_folder, load
 from gptmesh.config.keys.data import RAW_DATA, TEXT_TO_ENCODE, TEXT_TO_SPLIT, DataKeys
 from gptmesh.config.keys.mesh import OWN_LAYOUT, OWN_MESH
 from gptmesh.config.keys.model import TEXT_DOCUMENTS, ModelKeys
+from gptmesh.config.keys.objective import ObjectiveKeys
 from gptmesh.config.keys.optimizer import SEVERAL_PROCESSES, OptimizerKeys
 from gptmesh.config.loading import keys_without_effect
 from gptmesh.config.schema import Sources
@@ -47,8 +48,9 @@ logger = logging.getLogger(__name__)
 
 # A finished run accepts changes to its length, its devices and the paths of its data.
 _MAY_CHANGE = {"train_steps", "train_epochs", "datasets", "tokenizer", "columns", *PLANNED_KEYS}
+_GROUPS = ModelKeys, ObjectiveKeys, OptimizerKeys, DataKeys
 _DECIDE_THE_WEIGHTS = {
-    *(x.name for keys in (ModelKeys, OptimizerKeys, DataKeys) for x in dataclasses.fields(keys)),
+    *(x.name for keys in _GROUPS for x in dataclasses.fields(keys)),
     *("seed", "precision", "tf32", "weight_dtype", "round_experts"),
 } - {
     *("eval_batch_size", "predict_batch_size", "remove_partial_sequences", "entmax_sampling"),

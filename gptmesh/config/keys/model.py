@@ -9,7 +9,8 @@ from typing import Annotated, Any, Literal, NamedTuple
 from pydantic import AfterValidator, Field
 
 from gptmesh.config.keys.group import KeyGroup, Need, key, model_key, other_key
-from gptmesh.config.plugins import Choice, modules_in
+from gptmesh.config.keys.objective import GIVEN_ANSWERS
+from gptmesh.config.plugins import Choice
 from gptmesh.config.value_types import (
     AttentionTypes,
     Count,
@@ -23,7 +24,6 @@ from gptmesh.config.value_types import (
     NonNegative,
     Positive,
     Scaling,
-    Share,
     Size,
     Switch,
     off_means,
@@ -56,7 +56,6 @@ _NORMS = ("rms_norm", "scalenorm", "rezero", "norm_type")
 _EXCLUSIVE = (
     *itertools.combinations(_NORMS, 2),
     ("rotary_emb", "axial_pos_emb"),
-    ("entmax_loss", "z_loss"),
     ("mlp_type", "mlp_glu"),
     ("parallel_block", "macaron"),
     *itertools.product(
@@ -85,7 +84,7 @@ _CONVOLVES = Need(
 _RANDOM_START = Need('random initial weights, so no "init_from"', lambda c: not c.init_from)
 TEXT_DOCUMENTS = Need("documents of text, since examples never see one another")
 
-_dropout_key = functools.partial(key, used_by="keras_layer export plan")
+_dropout_key = functools.partial(key, needs=GIVEN_ANSWERS, used_by="keras_layer export plan")
 _initial_key = functools.partial(key, needs=_RANDOM_START, used_by="eval keras_layer")
 _adapter_key = functools.partial(key, inherited_on="resume")
 
@@ -266,7 +265,9 @@ class ModelKeys(KeyGroup):
         needs=other_key("moe_layers"),
     )
     embed_dropout: Fraction = _dropout_key(0.0, "Dropout on the embeddings.")
-    attn_dropout: Fraction = _dropout_key(0.0, "Dropout on the attention weights.", needs=_SOFTMAX)
+    attn_dropout: Fraction = _dropout_key(
+        0.0, "Dropout on the attention weights.", needs=(_SOFTMAX, GIVEN_ANSWERS)
+    )
     res_dropout: Fraction = _dropout_key(
         0.0, "Dropout on what attention and the MLP add to the stream."
     )
@@ -278,31 +279,6 @@ class ModelKeys(KeyGroup):
         None, "Bound the logits smoothly: cap × tanh(logits / cap).", tunable=True
     )
     logit_divisor: Positive = model_key(1.0, "Divide the logits by this, before any cap.")
-    objective: Annotated[str, Choice("objective", modules_in("objectives"))] = key(
-        "lm",
-        "What training minimizes: `lm`, the language-model loss; `dpo`, on preferences; `distill`, "
-        "from a `teacher`; or a plug-in's.",
-        used_by="export plan",
-    )
-    dpo_beta: Positive = key(
-        0.1,
-        "DPO's β: the higher, the nearer the reference model it stays.",
-        needs=other_key("objective", "dpo"),
-    )
-    teacher: Name | None = key(None, "To distil from: a run, or a Hugging Face name or folder.")
-    distill_temperature: Positive = key(
-        2.0, "Softens both models' distributions.", needs=other_key("teacher")
-    )
-    distill_weight: Share = key(
-        0.5, "The teacher's share of the loss; the rest is the labels'.", needs=other_key("teacher")
-    )
-    z_loss: NonNegative = key(
-        0.0, "Weight of the squared log-normalizer in the training loss.", used_by="export plan"
-    )
-    entmax_loss: Switch = key(
-        False, "Train with the entmax loss (alpha 1.3), not cross-entropy.", used_by="export plan"
-    )
-    entmax_sampling: Switch = key(False, "Sample from entmax (alpha 1.3) in place of softmax.")
 
     init_std: Positive = _initial_key(0.02, "Deviation of the initial weights.", "Initial weights")
     init_std_out: NonNegative | None = _initial_key(
@@ -333,7 +309,7 @@ class ModelKeys(KeyGroup):
         "[those of other layers](models.md#matrices-that-take-adapters), or by transformers' names "
         "such as `q_proj`; all if null.",
     )
-    lora_dropout: Fraction = key(0.0, "Dropout on each adapter's input.")
+    lora_dropout: Fraction = key(0.0, "Dropout on each adapter's input.", needs=GIVEN_ANSWERS)
     lora_token_ids: _IdSet = _adapter_key(
         (),
         "Ids whose rows of the token tables are trained beside the adapters. A run adds those of "
@@ -434,13 +410,6 @@ class ModelKeys(KeyGroup):
         for first, second in _EXCLUSIVE:
             if getattr(self, first) and getattr(self, second):
                 self._refuse(f'"{first}" and "{second}" exclude each other. Turn one off.')
-        for name in ("z_loss", "entmax_loss"):
-            if getattr(self, name) and self.objective != "lm":
-                self._refuse(f'"{name}" is part of the "objective" lm alone. Turn it off.')
-        if (self.objective == "distill") != (self.teacher is not None):
-            self._refuse(
-                '"objective": "distill" and a "teacher" go together. Set both, or neither.'
-            )
         if self.axial_pos_emb and math.prod(self.axial_pos_emb) < self.n_ctx:
             self._refuse(
                 f'"axial_pos_emb" has {math.prod(self.axial_pos_emb)} positions, but "n_ctx" is '

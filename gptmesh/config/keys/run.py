@@ -64,7 +64,7 @@ class RunKeys(KeyGroup):
     eval_every_secs: Positive | None = key(
         None, "Also evaluate after this many seconds.", needs=_EVALUATION
     )
-    eval_tasks: Annotated[tuple[Literal["lambada"], ...], Listed] = _eval_key(
+    eval_tasks: Annotated[tuple[Literal["lambada", "answers"], ...], Listed] = _eval_key(
         (), 'Tasks scored at each evaluation: `["lambada"]`.'
     )
     lambada_path: Name | None = _eval_key(

@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from gptmesh.config.value_types import COLUMN_ROLES
@@ -24,6 +24,8 @@ class Example:
     is_plain: bool = False  # The prompt and each answer are one text, joined with no template.
     tools: Tools = None
     variables: dict[str, Any] | None = None
+    fields: Mapping[str, Any] = dataclasses.field(default_factory=dict)  # Its row's.
+    asks_in_text: bool = False  # Its row gives the prompt as a string, and not as messages.
 
     def whole(self) -> Iterator[str]:
         for turn in (turn for turns in (self.prompt, *self.answers) for turn in turns):
@@ -63,7 +65,9 @@ def example_of(row: Row, layout: Layout, extras: dict[str, list[str]]) -> Exampl
                 prompt = with_system(prompt, row.string(name))
     tools = [tool for name in extras.get("tools", ()) for tool in _tools(row, name)]
     variables = next((_variables(row, name) for name in extras.get("variables", ())), None)
-    return Example(row.origin, layout.shape, prompt, answers, is_plain, tools or None, variables)
+    in_text = "prompt" in fields and not row.holds_messages(fields["prompt"], "prompt")
+    content = prompt, answers, is_plain, tools or None, variables
+    return Example(row.origin, layout.shape, *content, row.fields, in_text or is_plain)
 
 
 @contextlib.contextmanager

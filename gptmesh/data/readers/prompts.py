@@ -18,6 +18,7 @@ class GivenPrompt(NamedTuple):
     tools: Any = None
     variables: Any = None
     fields: Mapping[str, Any] = {}  # Its row's, and any `expected` answer.
+    asks_in_text: bool = True  # Its row gives it as a string, even if that is a user's turn.
 
 
 def read_prompts(path: str, reader: EntryReader) -> Iterable[GivenPrompt]:
@@ -31,12 +32,12 @@ def read_prompts(path: str, reader: EntryReader) -> Iterable[GivenPrompt]:
         return [GivenPrompt(path, decode_text(content, path).removesuffix("\n"))]
     if not has_rows(path):
         return [GivenPrompt(path, read_text(path).removesuffix("\n"))]
-    return (_prompt(row.origin, entry, row.fields) for row, entry in reader.rows(path))
+    return (prompt_of(row.origin, entry, row.fields) for row, entry in reader.rows(path))
 
 
-def _prompt(origin: str, entry: Entry | None, fields: dict[str, Any]) -> GivenPrompt:
+def prompt_of(origin: str, entry: Entry | None, given: Mapping[str, Any]) -> GivenPrompt:
     # As JSON holds them: a table may have dates, and NaN.
-    fields = json.loads(json.dumps(fields, default=str), parse_constant=lambda _: None)
+    fields = json.loads(json.dumps(given, default=str), parse_constant=lambda _: None)
     if not isinstance(entry, Example):
         return GivenPrompt(origin, "".join(entry.whole()) if entry else "", fields=fields)
     messages = entry.prompt + (entry.answers or [[]])[0]
@@ -45,4 +46,4 @@ def _prompt(origin: str, entry: Entry | None, fields: dict[str, Any]) -> GivenPr
         fields |= {"row_expected": fields["expected"]} if "expected" in fields else {}
         fields["expected"] = last if "tool_calls" in last else last["content"]
     asked = messages[0]["content"] if entry.is_plain else messages
-    return GivenPrompt(origin, asked, entry.tools, entry.variables, fields)
+    return GivenPrompt(origin, asked, entry.tools, entry.variables, fields, entry.asks_in_text)

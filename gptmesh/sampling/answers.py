@@ -1,0 +1,42 @@
+"""A model's answers to the rows of a data set, to be judged or trained on."""
+
+from typing import NamedTuple
+
+from gptmesh.data.readers.prompts import GivenPrompt
+from gptmesh.errors import InputError
+from gptmesh.sampling.prompts import Prompt, text_prompts, turn_prompt
+from gptmesh.tokenizer import Tokenizer
+from gptmesh.tokenizer.chat import ChatTemplate
+
+
+class Question(NamedTuple):
+    given: GivenPrompt
+    prompt: Prompt
+
+
+class Answer(NamedTuple):
+    question: Question
+    text: str
+    tokens: list[int]  # With the one that ended it, if it stopped by itself.
+    stopped: bool
+
+
+def question_of(given: GivenPrompt, encoder: Tokenizer | ChatTemplate, n_ctx: int) -> Question:
+    """A text takes a tokenizer, and messages a template. No part of the prompt is left out."""
+    try:
+        if isinstance(encoder, Tokenizer):
+            [prompt] = text_prompts(encoder, [given.asked])
+        elif given.asked[-1]["role"] == "assistant":
+            raise InputError("has two answers in a row at its end. Join them.")
+        else:
+            conversation = given.asked, given.tools, True, given.variables
+            text, ids = encoder.render(*conversation), encoder.encode(*conversation)
+            prompt = turn_prompt(encoder, text, ids)
+    except InputError as error:
+        raise InputError(f"{given.origin}: {error}") from None
+    if len(prompt.ids) >= n_ctx:
+        raise InputError(
+            f"{given.origin}: its prompt has {len(prompt.ids):,} tokens, which leaves no room in "
+            f'the context of {n_ctx:,}. Shorten it, or raise "n_ctx".'
+        )
+    return Question(given, prompt)
