@@ -143,6 +143,20 @@ def _attend(make: Inputs, heads: Sequence[mtf.Tensor] = (), masked: bool = False
     )
 
 
+def _shared_prefixes(make: Inputs) -> ops.Attended:
+    q, k, v = make.heads()
+    documents = ops.number_documents(make.integers(_ROWS, 0, 20), 0)
+    return ops.attention(
+        *(q, k, v, indices(make.mesh, q.shape[1])),
+        documents=documents,
+        last_readers=documents + make.integers(_ROWS, 0, 3),
+        window=None,
+        causal=True,
+        scale=0.2,
+        dropout=Dropout(),
+    )
+
+
 def _learned_keys(make: Inputs) -> list[mtf.Tensor]:
     heads = make.heads()
     k, v = (make.weight(f"learned {x}", "heads=kv_heads cached features") for x in "kv")
@@ -254,6 +268,7 @@ CASES: dict[str, Case] = {
     "RoPE": _rope,
     "attention": _attend,
     "attention with a window, documents and dropout": functools.partial(_attend, masked=True),
+    "attention to shared prefixes": _shared_prefixes,
     "attention to learned keys": _learned_keys,
     "attention to a KV cache": _cached_attention,
     "convolution": functools.partial(_convolution, stage="training", gated=False),

@@ -36,8 +36,19 @@ def decoder_of(config: Config) -> Decoder:
         soft_cap=config.logit_soft_cap,
         reversible=config.reversible,
         boundary_id=config.eos_id if config.mask_documents else None,
+        can_share_prefixes=_can_share_prefixes(config),
     )
     return _with_adapters(decoder, config) if config.lora_rank else decoder
+
+
+def _can_share_prefixes(config: Config) -> bool:
+    """Only causal softmax attention reads `last_readers`, and a window goes by place in the row."""
+    kinds = {"global", "none"}
+    if config.local_attention_radius >= config.n_ctx:
+        kinds.add("local")
+    # The load-balancing loss would count a shared token once.
+    balances = config.moe_layers and config.moe_params.moe_loss_coef
+    return kinds.issuperset(config.layer_attention) and not (config.mlm_training or balances)
 
 
 def _with_adapters(decoder: Decoder, config: Config) -> Decoder:
@@ -90,8 +101,10 @@ class Decoder(Layer):
     soft_cap: float | None
     reversible: bool
     boundary_id: int | None  # Outside decoding, this token begins a new document.
+    can_share_prefixes: bool  # With `Tokens.last_readers`, a tree gives what its sequences give.
 
     def forward(self, x: Tokens, scope: Scope) -> Tensor:
+        assert x.last_readers is None or self.can_share_prefixes
         # Rows that number their own examples are not cut, since a turn may end in end-of-text.
         if x.documents is None and scope.states is None and self.boundary_id is not None:
             x = x._replace(documents=ops.number_documents(x.ids, self.boundary_id))

@@ -24,6 +24,9 @@ class Tokens(NamedTuple):
     # along a row. None if each row is one document, as always in decoding.
     documents: Tensor = None
     lengths: Tensor = None  # [batch], in a prefill alone: how many tokens come before the padding.
+    # [batch, sequence]: the highest number in `documents` that may attend to each token, where
+    # documents share their beginnings as a tree in depth-first order. None if that is its own.
+    last_readers: Tensor = None
 
 
 @dataclasses.dataclass(frozen=True)

@@ -94,7 +94,7 @@ class _Plan(NamedTuple):
         if self.window:
             visible &= tf.abs(distance) < self.window
         if self.by_document:
-            visible &= tf.equal(
+            visible &= (tf.less_equal if self.causal else tf.equal)(
                 mask_inputs[2][:, None, queries, None], mask_inputs[3][:, None, None, keys]
             )
         scores = tf.matmul(
@@ -325,13 +325,15 @@ def attention(
     dropout: Dropout,
     key_indices: mtf.Tensor | None = None,
     soft_cap: float | None = None,
+    last_readers: mtf.Tensor | None = None,
 ) -> Attended:
     """Takes three of [batch, sequence, heads, features]; `k` and `v` may have fewer heads.
 
     `indices` numbers the sequence. A query sees the keys less than `window` away that have its own
-    number in `documents` [batch, sequence]. In inference without `documents`, the keys may be more
-    than the queries, and `key_indices` then numbers them. With `soft_cap`, the scaled scores become
-    cap * tanh(scores / cap).
+    number in `documents` [batch, sequence], which never falls along a row. In causal attention,
+    later documents also see a key, up to its number in `last_readers`. In inference without
+    `documents`, the keys may be more than the queries, and `key_indices` then numbers them. With
+    `soft_cap`, the scaled scores become cap * tanh(scores / cap).
     """
     batch, sequence, heads, _ = q.shape
 
@@ -340,6 +342,9 @@ def attention(
 
     k, v = of_keys(k), of_keys(v)
     mask_inputs = [y for x in (indices, documents) if x is not None for y in (x, of_keys(x))]
+    if last_readers is not None:
+        assert causal and documents is not None
+        mask_inputs[3] = of_keys(last_readers)
     block_size = q.mesh.tiling.attention_queries(k.shape[1].size)
     by_document = documents is not None
     plan = _Plan(k.shape[1], window, causal, by_document, scale, dropout.rate, block_size, soft_cap)

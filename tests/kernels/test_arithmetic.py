@@ -200,6 +200,31 @@ def test_attention_over_a_long_context(seed, dtype):
     check_attention(seed, dtype, batch=1, length=2053, key_heads=1, group=1 + seed % 2, features=13)
 
 
+@cases(6)
+def test_attention_to_keys_that_later_documents_read(seed, dtype):
+    length, window = (389, 193, 769)[seed % 3], 200 if seed == 3 else None
+    inputs = Inputs(seed, batch=2, sequence=length, heads=2, f=13)
+    for name in "qkv":
+        inputs.add(name, "batch sequence heads f", dtype=dtype)
+    # Runs of keys are read further on, so that a band sees some blocks, and parts of others.
+    documents, runs = (inputs.random.random((2, 2, length)) < 0.02).cumsum(-1, np.int32)
+    further = inputs.random.choice(np.int32([0, 0, 0, 1, 3, 99]), length)[runs]
+    inputs.add("documents", "batch sequence", documents)
+    inputs.add("last_readers", "batch sequence", documents + further)
+    inputs.add("places", "sequence", np.arange(length, dtype=np.int32))
+
+    def ours(q, k, v, places, **numbers):
+        settings = {"window": window, "causal": True, "scale": 0.3, "dropout": Dropout()}
+        return ops.attention(q, k, v, places, **numbers, **settings)
+
+    def reference(q, k, v, places, documents, last_readers):
+        distance = places[:, None] - places
+        is_read = documents[:, None, :, None] <= last_readers[:, None, None]
+        return attend(q, k, v, is_read & (distance >= 0) & (distance < (window or length)), 0.3)
+
+    check(ours, reference, inputs, ["q", "k", "v"], dtype, least_scale=1)
+
+
 @cases(9)
 def test_attention_to_a_cache(seed, dtype):
     capacity, features = sizes(seed, 2, most=131) if seed else (1, 1)

@@ -39,7 +39,8 @@ Attention read_attention(Call *call) {
     job.first_key = first_index(call, "key_indices", job.n_keys);
     int64_t window = integer_setting(call, "window", 0, INT64_C(1) << 53);
     job.farthest = window > 0 ? window - 1 : INT64_C(1) << 53;
-    job.nearest = integer_setting(call, "causal", 0, 1) ? 0 : -job.farthest;
+    job.causal = integer_setting(call, "causal", 0, 1);
+    job.nearest = job.causal ? 0 : -job.farthest;
     if (has_input(call, "query_documents")) {
         Shape shape = SHAPE(job.batch, job.n_queries);
         job.query_documents = input_of_shape(call, "query_documents", INT32, shape).data;
@@ -53,7 +54,7 @@ Attention read_attention(Call *call) {
     return job;
 }
 
-// Leaves out the keys at either end whose documents none of the band's queries is in.
+// Leaves out the keys at either end that none of the band's documents sees.
 static void keep_to_documents(const Attention *attention, int64_t row, Band *band) {
     const int32_t *own = attention->query_documents + row * attention->n_queries + band->start;
     const int32_t *keys = attention->key_documents + row * attention->n_keys;
@@ -68,9 +69,11 @@ static void keep_to_documents(const Attention *attention, int64_t row, Band *ban
     while (band->first_key < band->end_key && keys[band->first_key] < lowest) {
         band->first_key++;
     }
-    while (band->first_key < band->end_key && keys[band->end_key - 1] > highest) {
+    while (!attention->causal && band->first_key < band->end_key &&
+           keys[band->end_key - 1] > highest) {
         band->end_key--;
     }
+    band->lowest_document = lowest;
     band->end_masked = band->first_unmasked;
 }
 
@@ -96,6 +99,22 @@ Band make_band(const Attention *attention, int64_t row, int64_t head, int64_t st
         }
     }
     return band;
+}
+
+KeyRange keys_in_block(const Attention *attention, int64_t row, const Band *band, int64_t block) {
+    int64_t start = larger(block, band->first_key);
+    int64_t end = smaller(block + KEY_BLOCK, band->end_key);
+    if (attention->key_documents) {
+        // Other documents may lie between a shared beginning and the band's own keys.
+        const int32_t *keys = attention->key_documents + row * attention->n_keys;
+        while (start < end && keys[start] < band->lowest_document) {
+            start++;
+        }
+        while (start < end && keys[end - 1] < band->lowest_document) {
+            end--;
+        }
+    }
+    return (KeyRange){start, end - start};
 }
 
 void gather_rows(const Attention *attention, Head from, int64_t start, int64_t count, float scale,
@@ -221,7 +240,8 @@ void score_keys(const Attention *attention, int64_t row, const Band *band, const
             Integers visible = (query >= first) & (query <= last);
             if (attention->key_documents) {
                 int32_t document = attention->key_documents[row * attention->n_keys + key];
-                visible &= band->documents[vector] == document;
+                const Integers own = band->documents[vector];
+                visible &= attention->causal ? own <= document : own == document;
             }
             float *at = scores + vector * LANES;
             store(at, choose(visible, load(at), splat(HIDDEN)));

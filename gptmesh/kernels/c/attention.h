@@ -27,7 +27,10 @@ typedef struct {
     float scale, soft_cap;
     // A query sees the keys that are from `nearest` to `farthest` positions before it.
     int64_t first_query, first_key, nearest, farthest;
-    const int32_t *query_documents, *key_documents; // Or null.
+    // Or null. In causal attention a key's number is that of the last document that sees it, so
+    // those may fall along a row. Otherwise only the document of that number sees it.
+    const int32_t *query_documents, *key_documents;
+    bool causal;
     Dropout dropout;
     const int32_t *row_numbers, *head_numbers; // For dropout alone.
 } Attention;
@@ -38,11 +41,19 @@ typedef struct {
     int64_t start, count;               // Its queries.
     int64_t first_key, end_key;         // It sees no key outside these.
     int64_t first_unmasked, end_masked; // Every query sees every key from the one to the other.
+    int64_t lowest_document;
     Integers documents[BAND_VECTORS];
     Bits noise[BAND_VECTORS];
 } Band;
 
 Band make_band(const Attention *attention, int64_t row, int64_t head, int64_t start);
+
+typedef struct {
+    int64_t start, count;
+} KeyRange;
+
+// The part of the block of keys from `block` that the band may see. The count may be negative.
+KeyRange keys_in_block(const Attention *attention, int64_t row, const Band *band, int64_t block);
 
 // One head of a tensor that is shaped like q, or like k.
 typedef struct {

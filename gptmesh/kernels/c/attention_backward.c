@@ -148,10 +148,9 @@ static void differentiate_head(const void *untyped, int64_t index, float *scratc
         }
         for (int64_t block = first_key; block < end_key; block += KEY_BLOCK) {
             for (const Queries *own = bands; own < bands + n_bands; own++) {
-                const int64_t start = larger(block, own->band.first_key);
-                const int64_t count = smaller(block + KEY_BLOCK, own->band.end_key) - start;
-                if (count > 0) {
-                    meet(attention, row, own, keys, start, count);
+                const KeyRange seen = keys_in_block(attention, row, &own->band, block);
+                if (seen.count > 0) {
+                    meet(attention, row, own, keys, seen.start, seen.count);
                 }
             }
         }

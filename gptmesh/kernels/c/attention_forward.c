@@ -111,8 +111,9 @@ static void attend_head(const void *untyped, int64_t index, float *scratch) {
         }
         for (int64_t block = first_key; block < end_key; block += KEY_BLOCK) {
             for (Running *own = bands; own < bands + n_bands; own++) {
-                const int64_t start = larger(block, own->band.first_key);
-                const int64_t count = smaller(block + KEY_BLOCK, own->band.end_key) - start;
+                const KeyRange seen = keys_in_block(attention, row, &own->band, block);
+                const int64_t start = seen.start;
+                const int64_t count = seen.count;
                 if (count > 0) {
                     score_keys(attention, row, &own->band, own->queries, keys, start, count,
                                scores);

@@ -82,6 +82,7 @@ class SoftmaxMixer(CachingMixer):
             *heads,
             scope.tokens.indices,
             documents=scope.tokens.documents,
+            last_readers=scope.tokens.last_readers,
             window=self.window,
             causal=self.causal,
             scale=self.scale,
