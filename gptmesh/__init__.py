@@ -35,6 +35,7 @@ if TYPE_CHECKING:
         register_norm,
         register_objective,
         register_optimizer,
+        register_reward,
     )
 
 __all__ = [
@@ -61,6 +62,7 @@ __all__ = [
     "register_norm",
     "register_objective",
     "register_optimizer",
+    "register_reward",
     "session_config",
     "train",
     "train_tokenizer",

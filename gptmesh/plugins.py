@@ -11,6 +11,7 @@ from typing import Any
 from gptmesh.config import KEYS, SHAPE_KEYS, Config, plugins
 from gptmesh.config.messages import show, suggest
 from gptmesh.errors import GptMeshError, InputError, require_type
+from gptmesh.eval.built_in_rewards import BUILT_IN_REWARDS
 from gptmesh.families import built_in_families, families
 from gptmesh.model.decoder import decoder_of
 from gptmesh.model.layers.custom import Parameter, TokenFunction
@@ -54,6 +55,13 @@ def register_optimizer(name: str, function: Function, slots: Sequence[str] = ())
     if not all(isinstance(x, str) and x.isidentifier() and slots.count(x) == 1 for x in slots):
         raise InputError(f'`slots` is {show(slots)}. Give different names, such as ["momentum"].')
     _register("optimizer", name, CustomRule(_function(function), tuple(slots)))
+
+
+def register_reward(name: str, function: Function) -> None:
+    """`function(prompts, completions, **columns)` gives each answer's score, for `rewards`."""
+    if isinstance(name, str) and name in BUILT_IN_REWARDS:
+        raise InputError(f'"{name}" is a built-in reward. Register yours under another name.')
+    plugins.register("reward", name, _function(function))
 
 
 def register_family(

@@ -28,7 +28,7 @@ _FUNCTION = {"name": "f", "arguments": {"x": ANSWER}}
 _CALL = {"id": _CALL_ID, "type": "function", "function": _FUNCTION}
 _RESULT = {"role": "tool", "content": FOLLOW_UP, "name": "f", "tool_call_id": _CALL_ID}
 # A template uses the first pair whose closing tag it mentions, or else the last pair.
-_AROUND_REASONING = (
+AROUND_REASONING = (
     ("[THINK]", "[/THINK]"),
     ("<|channel>thought\n", "\n<channel|>"),
     ("<|START_THINKING|>", "<|END_THINKING|>"),
@@ -97,7 +97,7 @@ def find_framing(
     closing = tuple(dict.fromkeys(end[1] for end in (answer_end, call_end) if end))
     # What is appended to a turn that has no end: only the token, if the template usually ends it.
     added = [eos if end is None else end[bool(own_end)] for end in (answer_end, call_end)]
-    tags = next((x for x in _AROUND_REASONING if x[1].strip() in source), _AROUND_REASONING[-1])
+    tags = next((x for x in AROUND_REASONING if x[1].strip() in source), AROUND_REASONING[-1])
     # A default system message may mention markers that are the assistant's to write.
     with_system = _attempt(render, [{"role": "system", "content": "."}, *PROBE], None)
     framing = set(marker.findall((with_system or continued) + for_result))
