@@ -186,14 +186,17 @@ class LanguageModel:
         encoder = self.tokenizer_for_text if isinstance(given.asked, str) else self.chat_template
         return question_of(given, encoder, self.config.n_ctx)
 
-    def answers(self, questions: Sequence[Question], options: SamplingOptions) -> Iterator[Answer]:
+    def answers(
+        self, questions: Sequence[Question], options: SamplingOptions, entropy: bool = False
+    ) -> Iterator[Answer]:
         """In order. Each fits the context together with its whole prompt."""
         prompts = enumerate(question.prompt for question in questions)
-        with contextlib.closing(self._continue(prompts, options, within_context=True)) as results:
+        results = self._continue(prompts, options, logprobs=entropy, within_context=True)
+        with contextlib.closing(results):
             for _, text, sample in results:
                 tokens = sample.tokens + ([] if sample.end is None else [sample.end])
                 stopped = text.stopped or sample.finish_reason == "stop"
-                yield Answer(questions[sample.number], text.text, tokens, stopped)
+                yield Answer(questions[sample.number], text.text, tokens, stopped, sample.entropy)
 
     def _continue(
         self,

@@ -81,7 +81,8 @@ class Lowerer:
         options = dict(sorted(as_arrays(SamplingOptions(temperature=0)).items()))
         values = step._asdict() | options | {"logprobs": np.array(False)}
         defaults = {name: value.item(0) for name, value in values.items()}
-        add("decode", device.run_decode.lower(step, options, False), defaults, "token", "logprob")
+        decode = device.run_decode.lower(step, options, False)
+        add("decode", decode, defaults, "token", "logprob", "entropy")
         return case
 
     def _program(

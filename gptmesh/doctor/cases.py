@@ -248,7 +248,7 @@ def _sampling(make: Inputs) -> list[mtf.Tensor]:
     counts = [
         make.integers(dims, 0, _SIZES["vocab"]) for dims in ("batch cached", "batch", "batch")
     ]
-    results = [Output(logits.shape[:1], dtype) for dtype in (tf.int32, tf.float32)]
+    results = [Output(logits.shape[:1], dtype) for dtype in (tf.int32, tf.float32, tf.float32)]
     plain = functools.partial(_sample, None)
     return Fused(plain, [logits, *counts], results, native=Native(_sample), name="sample").outputs
 

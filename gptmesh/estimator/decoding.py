@@ -31,12 +31,11 @@ def next_tokens(
     step: Step,
     options: Mapping[str, tf.Tensor],
     logprobs: tf.Tensor,
-) -> tuple[tf.Tensor, tf.Tensor, steps.State]:
-    """Each slot's token, its log-probability if `logprobs`, and the new state."""
+) -> tuple[list[tf.Tensor], steps.State]:
+    """What `Device.decode` gives, and the new state."""
     logits, state = steps.decode(model, state, step.tokens, step.positions)
     inputs = logits, step.seen, step.n_sampled, step.numbers, options
-    tokens, scores = sample(model.mesh.kernels, *inputs, model.decoder.head, ids, logprobs)
-    return tokens, scores, state
+    return sample(model.mesh.kernels, *inputs, model.decoder.head, ids, logprobs), state
 
 
 class _Staged:
@@ -92,13 +91,10 @@ class SessionDevice:
         options = as_arrays(SamplingOptions())
         self._run_decode = runner.build("decoding", self._decode, EXAMPLE_STEP, options, False)
 
-    def decode(
-        self, step: Step, options: SamplingOptions, logprobs: bool
-    ) -> tuple[np.ndarray, np.ndarray]:
+    def decode(self, step: Step, options: SamplingOptions, logprobs: bool) -> Sequence[np.ndarray]:
         if not step.seen.size:  # Kernels take no empty tensor.
             step = step._replace(seen=np.full((len(step.seen), 1), -1, np.int32))
-        tokens, scores, _ = self._run_decode(step, as_arrays(options), logprobs)
-        return tokens, scores
+        return self._run_decode(step, as_arrays(options), logprobs)[:-1]
 
     def _allocate(self, model: BoundModel, *sizes: tf.Tensor) -> tf.Operation:
         """It is built first, and also learns from the bound model what the other steps need."""
@@ -128,8 +124,8 @@ class SessionDevice:
 
     def _decode(self, model: BoundModel, *inputs: Any) -> list[Any]:
         model, state = self._on_staged_weights(model), self._state.get(take=True)
-        tokens, scores, state = next_tokens(model, state, self._ids, *inputs)
-        return [tokens, scores, self._state.put(state)]
+        results, state = next_tokens(model, state, self._ids, *inputs)
+        return [*results, self._state.put(state)]
 
     def _on_staged_weights(self, model: BoundModel) -> BoundModel:
         staged = zip(*self._weights.get(take=False), strict=True)

@@ -1,6 +1,6 @@
 """The decoding engine's `Device`, on the `xla` engine."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -42,9 +42,7 @@ class XlaDevice:
         for buffer in (*self._state, *self._copies.values()):
             buffer.array = None
 
-    def decode(
-        self, step: Step, options: SamplingOptions, logprobs: bool
-    ) -> tuple[np.ndarray, np.ndarray]:
+    def decode(self, step: Step, options: SamplingOptions, logprobs: bool) -> Sequence[np.ndarray]:
         width = step.seen.shape[1]
         room = max(_FEWEST_SEEN, 2 ** (width - 1).bit_length()) if width else 1
         seen = np.pad(step.seen, [(0, 0), (0, room - width)], constant_values=-1)
@@ -61,11 +59,11 @@ class XlaDevice:
     def _prefill(self, model: BoundModel, *inputs: tf.Tensor) -> tf.Tensor:
         return self._write(steps.prefill(self._with_copies(model), self._read(), *inputs))
 
-    def _decode(self, model: BoundModel, *inputs: Any) -> tuple[tf.Tensor, tf.Tensor]:
+    def _decode(self, model: BoundModel, *inputs: Any) -> list[tf.Tensor]:
         model = self._with_copies(model)
-        tokens, scores, state = next_tokens(model, self._read(), self._ids, *inputs)
+        results, state = next_tokens(model, self._read(), self._ids, *inputs)
         self._write(state)
-        return tokens, scores
+        return results
 
     def _read(self) -> steps.State:
         return [[buffer.read() for buffer in self._state]]

@@ -19,6 +19,7 @@ class Answer(NamedTuple):
     text: str
     tokens: list[int]  # With the one that ended it, if it stopped by itself.
     stopped: bool
+    entropy: float = 0.0  # If asked for: the sampler's, in nats, summed over `tokens`.
 
 
 def question_of(given: GivenPrompt, encoder: Tokenizer | ChatTemplate, n_ctx: int) -> Question:

@@ -61,10 +61,8 @@ class Device(Protocol):
         self, slots: np.ndarray, tokens: np.ndarray, lengths: np.ndarray, start: int
     ) -> None: ...
 
-    def decode(
-        self, step: Step, options: SamplingOptions, logprobs: bool
-    ) -> tuple[np.ndarray, np.ndarray]:
-        """Each slot's next token and, if asked for, its log-probability."""
+    def decode(self, step: Step, options: SamplingOptions, logprobs: bool) -> Sequence[np.ndarray]:
+        """Each slot's next token and, if asked for, its log-probability and its draw's entropy."""
 
 
 @dataclasses.dataclass
@@ -79,6 +77,9 @@ class Sample:
     end: int | None = None  # The end-of-text that it stopped at.
     logprobs: list[float] = dataclasses.field(default_factory=list)
     finish_reason: Literal["stop", "length"] | None = None
+    # With `logprobs`, the sum over its draws, an end-of-text's too, of the entropy in nats of the
+    # model's softmax at the temperature, before the other filters.
+    entropy: float = 0.0
 
 
 @dataclasses.dataclass(eq=False)
@@ -272,9 +273,10 @@ class Engine:
             else:  # A free slot computes too, which overwrites what it held.
                 slot.n_read = 0
         step = Step._make([*columns, _padded(seen)])
-        tokens, scores = self._device.decode(step, options, logprobs)
-        for slot, token, logprob in zip(slots, tokens.tolist(), scores.tolist(), strict=True):
+        results = (x.tolist() for x in self._device.decode(step, options, logprobs))
+        for slot, token, logprob, entropy in zip(slots, *results, strict=True):
             if slot.sample:
+                slot.sample.entropy += entropy
                 self._add(slot, token, [logprob] * logprobs, options.max_tokens)
 
     def _add(self, slot: _Slot, token: int, logprob: list[float], max_tokens: int) -> None:

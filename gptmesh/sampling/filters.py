@@ -89,6 +89,15 @@ def choose(
     return tf.argmax(scores, -1, tf.int32)
 
 
+def _entropy(logits: tf.Tensor, temperature: tf.Tensor) -> tf.Tensor:
+    """Of each row's softmax at that temperature, in nats."""
+    cooled = (logits - tf.reduce_max(logits, -1, keepdims=True)) / temperature
+    weights = tf.exp(cooled)
+    total = tf.reduce_sum(weights, -1)
+    moment = tf.reduce_sum(tf.math.multiply_no_nan(cooled, weights), -1)
+    return tf.where(temperature > 0, tf.math.log(total) - moment / total, 0.0)
+
+
 def sample(
     kernels: Kernels | None,
     raw_logits: tf.Tensor,
@@ -102,12 +111,13 @@ def sample(
 ) -> list[tf.Tensor]:
     """`choose` for the output matmul's result [batch, 1, padded vocabulary]. `seen` is not empty.
 
-    With `logprobs`, a second result is each token's log-probability, or zero if that is false.
+    With `logprobs`, two more results are each token's log-probability before any filter, and each
+    row's entropy after the temperature alone. Both are zero if that is false.
     """
     if kernels and not ids.entmax:
         inputs = {"logits": raw_logits, "seen": seen, "n_sampled": n_sampled, "numbers": numbers}
         inputs |= {name: options[name] for name in _KERNEL_OPTIONS} | {"logprobs": logprobs}
-        types = [tf.int32] if logprobs is None else [tf.int32, tf.float32]
+        types = [tf.int32] if logprobs is None else [tf.int32, tf.float32, tf.float32]
         results = [(dtype, raw_logits.shape[:1]) for dtype in types]
         counts = {"n_vocab": head.n_vocab, "n_ids": ids.count}
         return kernels.run("sample", inputs, results, **counts, soft_cap=head.soft_cap or 0)
@@ -117,7 +127,10 @@ def sample(
         return [tokens]
     scores = tf.cond(
         logprobs,
-        lambda: tf.gather(tf.nn.log_softmax(logits), tokens, batch_dims=1),
-        lambda: tf.zeros_like(tokens, tf.float32),
+        lambda: [
+            tf.gather(tf.nn.log_softmax(logits), tokens, batch_dims=1),
+            _entropy(logits, options["temperature"]),
+        ],
+        lambda: [tf.zeros_like(tokens, tf.float32)] * 2,
     )
-    return [tokens, scores]
+    return [tokens, *scores]

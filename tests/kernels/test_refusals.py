@@ -143,7 +143,7 @@ CALLS = {
         | {"n_sampled": counting(3), "numbers": counting(3), "logprobs": np.True_}
         | dict.fromkeys(("temperature", "top_p", "repetition_penalty"), np.float32(0.5))
         | {"top_k": np.int32(2)},
-        [I32, F],
+        [I32, F, F],
         {"n_vocab": 70, "n_ids": 69, "soft_cap": 3},
     ),
     "nesterov": (

@@ -4,6 +4,7 @@ import dataclasses
 
 import numpy as np
 import pytest
+import torch
 
 from gptmesh.estimator.decoding import as_arrays
 from gptmesh.mesh.random import make_key, uniform
@@ -67,7 +68,11 @@ class Batch:
         draws = run(lambda: uniform(make_key(*map(tf.constant, numbers)), [tf.range(self.n_ids)]))
         rows = zip(logits[:, : self.n_ids], self.seen, np.float64(draws), strict=True)
         tokens = [pick(*row, options) for row in rows]
-        return tokens, logits[range(len(logits)), tokens] - np.logaddexp.reduce(logits, 1)
+        logprobs = logits[range(len(logits)), tokens] - np.logaddexp.reduce(logits, 1)
+        if not options.temperature:
+            return tokens, logprobs, np.zeros(len(logits))
+        probabilities = torch.tensor(logits / options.temperature).softmax(-1)
+        return tokens, logprobs, torch.special.entr(probabilities).sum(-1)
 
 
 def pick(logits, seen, draws, options):
@@ -85,10 +90,11 @@ def pick(logits, seen, draws, options):
 
 
 def check(batch, options):
-    tokens, logprobs = batch.in_float64(options)
+    tokens, logprobs, entropies = batch.in_float64(options)
     for name, found in batch.on_every_version(options).items():
         np.testing.assert_array_equal(found[0], tokens, name)
         np.testing.assert_allclose(found[1], logprobs, rtol=0, atol=1e-5, err_msg=name)
+        np.testing.assert_allclose(found[2], entropies, rtol=0, atol=1e-5, err_msg=name)
 
 
 @pytest.mark.parametrize("name", OPTIONS)
@@ -129,16 +135,17 @@ def test_logits_that_are_not_finite_give_a_real_id_and_no_probability(name):
     logits[0], logits[1], logits[2, :70], logits[3, 130] = np.nan, -np.inf, np.nan, np.nan
     logits[4, 77], logits[5, [9, 99]] = np.inf, np.inf
     found = Batch(logits, Head(131), 131).on_every_version(OPTIONS[name])
-    for version, (tokens, logprobs) in found.items():
+    for version, (tokens, logprobs, entropies) in found.items():
         np.testing.assert_array_equal(tokens, found["tensorflow"][0], version)
         assert ((tokens >= 0) & (tokens < 131)).all()
         assert np.isnan(logprobs).tolist() == [True] * 6 + [False], version
+        assert np.isnan(entropies).tolist() == [name != "greedy"] * 6 + [False], version
 
 
 def test_rows_may_share_their_count_and_go_without_log_probabilities():
     batch = Batch(np.random.default_rng(4).normal(size=(5, 70)), Head(70), 70)
     batch.n_sampled = np.int32(3)
-    tokens, _ = batch.in_float64(OPTIONS["plain"])
-    for logprobs, expected in ((None, [tokens]), (False, [tokens, [0] * 5])):
+    tokens, *_ = batch.in_float64(OPTIONS["plain"])
+    for logprobs, expected in ((None, [tokens]), (False, [tokens, [0] * 5, [0] * 5])):
         for found in batch.on_every_version(OPTIONS["plain"], logprobs).values():
             np.testing.assert_array_equal(found, expected)

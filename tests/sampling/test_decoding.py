@@ -4,7 +4,9 @@ import functools
 import numpy as np
 import pytest
 
+from gptmesh.data.readers.prompts import GivenPrompt
 from gptmesh.errors import InputError
+from gptmesh.sampling.answers import question_of
 from gptmesh.sampling.engine import Sample
 from gptmesh.sampling.options import SamplingOptions
 from tests.helpers import language_model, on_mesh, random_weights, sampled, small_config
@@ -176,3 +178,24 @@ def test_an_error_in_a_callback_comes_out_as_itself(byte_model):
 def test_a_senseless_option_is_refused_by_name(option):
     with pytest.raises(InputError, match=next(iter(option))):
         SamplingOptions(**option)
+
+
+@pytest.mark.usefixtures("uncompiled")
+@pytest.mark.parametrize("kernels", ["native_kernels", "tensorflow_kernels"])
+def test_an_answers_entropy_counts_every_draw_and_its_end(kernels, request):
+    request.getfixturevalue(kernels)
+    config = small_config(n_vocab=264, eos_id=256, logit_soft_cap=4, predict_batch_size=3)
+    arrays = random_weights(config)
+    arrays["wte"][256] = arrays["ln_f/b"] * 2.5  # End-of-text is likely.
+    model = language_model(config, arrays, "bytes")
+    given = (GivenPrompt("a row", text) for text in ("a", "bc", "def", "ghijklmnopq", "r", "s"))
+    questions = [question_of(x, model.tokenizer, config.n_ctx) for x in given]
+    options = SamplingOptions(6, temperature=0.7, top_k=9, repetition_penalty=1.2)
+    answers = list(model.answers(questions, options, entropy=True))
+    assert {x.stopped for x in answers} == {True, False}
+    for answer in answers:
+        row = [*answer.question.prompt.ids, *answer.tokens]
+        logits = np.float64(full_pass(config, arrays, [row[:-1]])[0, -len(answer.tokens) :]) / 0.7
+        logprobs = logits - np.logaddexp.reduce(logits, -1, keepdims=True)
+        assert answer.entropy == pytest.approx(-(np.exp(logprobs) * logprobs).sum(), abs=1e-4)
+    assert list(model.answers(questions, options)) == [x._replace(entropy=0) for x in answers]

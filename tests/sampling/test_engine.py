@@ -60,7 +60,7 @@ class ListDevice:
             self.read(row, position, [token])
         self.n_steps += 1
         tokens = list(map(next_token, self.rows, step.n_sampled, step.numbers))
-        return np.array(tokens), np.zeros(len(tokens))
+        return np.array(tokens), *np.zeros((2, len(tokens)))
 
 
 def engine_of(n_slots=8, n_shards=1, n_ctx=4096, kind="global", ids=IDS):

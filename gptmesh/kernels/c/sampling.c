@@ -7,7 +7,8 @@
 #include "random.h"
 #include "soft_cap.h"
 
-enum { BLOCK = 64 };
+// Float32 sums of RUN terms are added up as doubles.
+enum { BLOCK = 64, RUN = 32 * LANES };
 
 // Logits with the top of each block. The tops leave out NaNs.
 typedef struct {
@@ -85,6 +86,29 @@ static double mass_above(const Row *row, float cutoff, float temperature) {
         }
     }
     return mass;
+}
+
+// The entropy of the softmax of the logits over a temperature, in nats.
+static double entropy(const Row *row, float temperature) {
+    if (row->has_nan || !isfinite(row->top)) {
+        return NAN;
+    }
+    double mass = 0;
+    double moment = 0;
+    for (int64_t start = 0; start < row->size; start += RUN) {
+        Vector masses = splat(0);
+        Vector moments = splat(0);
+        FOR_VECTORS(i, n, smaller(RUN, row->size - start), {
+            Vector x = (logits_at(row->logits, start + i, n) - row->top) / temperature;
+            x = at_least(x, splat(HIDDEN)); // Zero times infinity would be NaN.
+            const Vector weight = exponential(x);
+            masses += weight;
+            moments += weight * x;
+        });
+        mass += sum_lanes(masses);
+        moment += sum_lanes(moments);
+    }
+    return log(mass) - moment / mass;
 }
 
 static int64_t count_above(const float *values, int64_t size, float cutoff) {
@@ -186,7 +210,7 @@ typedef struct {
     bool shares_n_sampled, wants_logprobs;
     int64_t seed;
     int32_t *tokens;
-    float *logprobs;
+    float *logprobs, *entropies;
 } Sampling;
 
 // What `uniform` starts from, for the key that `make_key` gives a row.
@@ -255,12 +279,14 @@ static void sample_row(const void *untyped, int64_t index, float *scratch) {
         row = scan(logits, job.n_vocab, block_tops);
         const double total = row.has_nan ? NAN : mass_above(&row, -INFINITY, 1);
         job.logprobs[index] = (float)((double)logits[id] - row.top - log(total));
+        job.entropies[index] = job.temperature > 0 ? (float)entropy(&row, job.temperature) : 0;
     }
 }
 
 // Gives each row's token, for logits [rows, 1, width] that are not capped yet. The first `n_vocab`
 // ids are the model's, and the first `n_ids` may be chosen. With the input `logprobs`, it also
-// gives the token's log-probability before any filter, or zero if that input is false.
+// gives the token's log-probability before any filter, and the entropy after the temperature
+// alone. Both are zero if that input is false.
 void sample_kernel(Call *call) {
     const Tensor logits = input_of_rank(call, "logits", FLOAT32, 3);
     const int64_t rows = logits.shape.axes[0];
@@ -291,7 +317,9 @@ void sample_kernel(Call *call) {
     if (has_input(call, "logprobs")) {
         job.wants_logprobs = *(const uint8_t *)scalar(call, "logprobs", BOOLEAN);
         job.logprobs = output(call, FLOAT32, SHAPE(rows)).data;
+        job.entropies = output(call, FLOAT32, SHAPE(rows)).data;
         memset(job.logprobs, 0, rows * sizeof(float));
+        memset(job.entropies, 0, rows * sizeof(float));
     }
     run_tasks(call, sample_row, &job, rows,
               job.n_vocab + 2 * job.n_ids + divide_up(job.n_vocab, BLOCK));
