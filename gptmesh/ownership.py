@@ -43,6 +43,7 @@ PREPARED: Folder = {
     "indexes": INDEXES,
     "unfinished": EMPTY,
 }
+PROMPTS: Folder = {r"(train|validation)\.jsonl": VERSIONED}
 # For a folder that gptmesh made under a random name: every folder and every file in it.
 SCRATCH: dict[str, Layout] = {}
 SCRATCH |= {".+": SCRATCH, ".*": FILE}
@@ -69,6 +70,7 @@ RUN: Folder = {
     "best-export": {r"best\.json": BEST_NOTE, r"step-\d+": EXPORT},
     "frozen-base": {"weights": CHECKPOINT, **LOCKS},
     "prepared-(text|validation)": PREPARED,
+    "prepared-prompts": PROMPTS,
     "indexes": INDEXES,
     "evaluator": {**LOGS, **LOCKS},
     **LOGS,

@@ -113,11 +113,26 @@ class Config(RunKeys, MeshKeys, DataKeys, OptimizerKeys, ObjectiveKeys, ModelKey
                 f'"lora_token_ids" holds {max(self.lora_token_ids)}, outside the vocabulary. '
                 f'Use ids below "n_vocab" ({self.n_vocab}).'
             )
+        if self.is_on_policy:
+            self._check_on_policy()
         for kind in MIXERS if self.mlm_training else ():
             if kind in self.layer_attention:
                 self._refuse(
                     f'"mlm_training" needs the tokens ahead, which {kind} attention cannot see. '
                     'Turn it off, or change "attention_types".'
+                )
+
+    def _check_on_policy(self) -> None:
+        if self.train_batch_size % self.answers_per_prompt:
+            self._refuse(
+                f'"train_batch_size" ({self.train_batch_size}) counts answers, so make it a '
+                f'multiple of "grpo_generations" ({self.grpo_generations}).'
+            )
+        for key in ("mlm_training", "entmax_sampling", "gradient_combination"):
+            if getattr(self, key) != (default := KEYS[key].default):
+                self._refuse(
+                    f'"{key}" does not go with training on sampled answers. '
+                    f"Set it to {show(default)}."
                 )
 
 

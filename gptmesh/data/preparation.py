@@ -85,7 +85,7 @@ def prepare(
             part: stack.enter_context(contextlib.closing(PartWriter(folder, part, eos_id, bos_id)))
             for part in ("train", "eval")
         }
-        entries: Iterator[tuple[str, Any]] = _divide(files, eval_fraction)
+        entries: Iterator[tuple[str, Any]] = divide(files, eval_fraction)
         first = next(entries)
         entries, shape = itertools.chain([first], entries), first[1].shape
         if shape == Document.shape:
@@ -193,7 +193,7 @@ def _describe_source(files: DataFiles, tokenizer: Tokenizer, fraction: float) ->
     return source | {key: getattr(files.reading, key) for key in keys}
 
 
-def _divide(files: DataFiles, fraction: float) -> Iterator[tuple[str, Entry]]:
+def divide(files: DataFiles, fraction: float) -> Iterator[tuple[str, Entry]]:
     """Pairs each entry with "train" or "eval", without counting them first.
 
     Rows are held out whole, evenly spaced. A text gives its tail instead, if it is alone in its

@@ -1,12 +1,17 @@
 """Rows as prompts that the model is to answer."""
 
 import dataclasses
-from collections.abc import Iterator
+import hashlib
+import json
+import math
+from collections.abc import Iterator, Sequence
 
+from gptmesh.config import Config
 from gptmesh.data.readers.documents import Data, DataFiles, Entry
 from gptmesh.data.readers.examples import Example
 from gptmesh.data.readers.layout import Reading
 from gptmesh.data.readers.prompts import GivenPrompt, prompt_of
+from gptmesh.data.shuffle import EpochOrder
 from gptmesh.errors import InputError, option
 from gptmesh.tokenizer import Tokenizer
 
@@ -32,3 +37,35 @@ def as_prompt(entry: Entry) -> GivenPrompt:
     if not prompt.asked:
         raise InputError(f"{entry.origin}: has an empty prompt. Fill or remove the row.")
     return prompt
+
+
+def digest_of(prompts: Sequence[GivenPrompt]) -> str:
+    """Of their content, wherever they were read from."""
+    content = json.dumps([prompt._replace(origin="") for prompt in prompts])
+    return hashlib.sha256(content.encode()).hexdigest()[:32]
+
+
+class PromptOrder:
+    """The prompts of an on-policy run. Each epoch has each once, in a new order."""
+
+    has_text = False
+
+    def __init__(self, config: Config, prompts: Sequence[GivenPrompt]) -> None:
+        self.prompts, self._order = prompts, EpochOrder(len(prompts), config.seed)
+        self._per_step = config.train_batch_size // config.answers_per_prompt
+        self.fingerprint = digest_of(prompts)
+        self.memory = {"data": self.fingerprint}  # For each checkpoint.
+
+    def steps_for(self, epochs: float) -> int:
+        return math.ceil(round(epochs * len(self.prompts) / self._per_step, 9))
+
+    def of_step(self, step: int) -> list[GivenPrompt]:
+        positions = range(step * self._per_step, (step + 1) * self._per_step)
+        return [self.prompts[self._order[position]] for position in positions]
+
+    def of_steps(self, steps: range) -> list[GivenPrompt]:
+        """All that those steps take, each once, in the data's order."""
+        positions = range(steps.start * self._per_step, steps.stop * self._per_step)
+        if len(positions) >= len(self.prompts):
+            return list(self.prompts)
+        return [self.prompts[i] for i in sorted({self._order[x] for x in positions})]

@@ -38,6 +38,7 @@ def model_fn(
         features: `tokens`, int32 [batch, sequence]. To sample, PREDICT also needs `lengths`
             [batch], and takes the sampling options as scalars; without, it gives logits.
             To train or evaluate on packed examples, add `positions`, like `tokens`: 0 begins one.
+            GRPO also takes float32 `advantages`, like `tokens`.
             In a job of several processes, TRAIN takes only this one's rows.
         labels: For TRAIN and EVAL, each token's successor, or -1 where none is scored.
         params: `config`, with `n_vocab` set. Optionally `tokenizer`, which is saved in checkpoints
@@ -47,7 +48,8 @@ def model_fn(
     """
     rows = Rows(features["tokens"], labels, features.get("positions"))
     if mode == ModeKeys.TRAIN:
-        return _training(rows, params)
+        of_answers = {name: features.get(name) for name in ("last_readers", "advantages")}
+        return _training(rows._replace(**of_answers), params)
     binder, config = model_binder(params), params["config"]
     hooks = binder.hooks
     if mode == ModeKeys.EVAL:

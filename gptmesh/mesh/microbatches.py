@@ -24,7 +24,7 @@ class _Loop(mtf.WhileLoopOperation):
         self,
         mesh: mtf.Mesh,
         body: Callable[[mtf.Tensor], list[mtf.Tensor]],
-        count: int,
+        count: int | tf.Tensor,
         host: str | None,
     ) -> None:
         super().__init__(
@@ -80,12 +80,14 @@ def sum_over_microbatches(
     count: int,
     host: str | None = None,
     last_apart: bool = False,
+    n_used: tf.Tensor | None = None,
 ) -> list[list[mtf.Tensor]]:
     """Runs `function(*inputs)` on `count` parts of the inputs' first dimension.
 
     Gives each result's terms: its sum, or with `last_apart` that of all but the last microbatch
     and then the last one's, whose gradients can be sent while it still runs.
 
+    With `n_used`, which every device must agree on, only that many are run, and at least one.
     All-reduces are left pending. Each device keeps its own running totals, unless `host` is to.
     """
     if count == 1:
@@ -100,8 +102,9 @@ def sum_over_microbatches(
         ]
         return function(*(op.outputs[0] for op in parts))
 
-    totals = _Loop(mesh, body, count - last_apart, host).outputs
+    n_looped = (count if n_used is None else tf.maximum(n_used, 1)) - int(last_apart)
+    totals = _Loop(mesh, body, n_looped, host).outputs
     if not last_apart:
         return [[x] for x in totals]
-    last = body(delayed(mtf.constant(mesh, count - 1, dtype=tf.int32), totals))
+    last = body(delayed(mtf.import_tf_tensor(mesh, tf.convert_to_tensor(n_looped), []), totals))
     return [list(terms) for terms in zip(totals, last, strict=True)]

@@ -65,7 +65,9 @@ def suits_cudnn(precision: str, width: int, causal: bool, window: int | None) ->
 def count_microbatches(config: Config) -> int:
     """The fewest equal parts of a replica's rows that keep to `tokens_per_mb_per_replica`."""
     rows = config.train_batch_size // config.shards("batch")
-    most_rows = max(1, (config.tokens_per_mb_per_replica or rows * config.n_ctx) // config.n_ctx)
+    # Sampled answers leave most rows empty, and only a whole microbatch can be skipped.
+    by_default = config.n_ctx * (1 if config.is_on_policy else rows)
+    most_rows = max(1, (config.tokens_per_mb_per_replica or by_default) // config.n_ctx)
     return rows // max(n for n in divisors(rows) if n <= most_rows)
 
 

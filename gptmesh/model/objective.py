@@ -30,6 +30,7 @@ class Microbatch(NamedTuple):
     weight: Tensor  # The gradients are those of this scalar times the summed loss.
     model: Prediction
     reference: Prediction | None  # The second model's.
+    advantages: Tensor = None  # [batch, sequence], of sampled answers' tokens, and 0 elsewhere.
 
     def token_loss(self, criterion: Any = None, factors: Tensor = None) -> "ops.Loss":
         """The summed cross-entropy, or other `criterion`, and its gradients.
@@ -47,8 +48,9 @@ class Objective:
 
     config: Config
 
-    # The columns that it reads: "preferences" for pairs of examples, or None for any other data.
-    data_shape: ClassVar[Literal["preferences"] | None] = None
+    # What it reads: "preferences" for pairs of examples, "prompts" if it samples their answers, or
+    # None for any other data.
+    data_shape: ClassVar[Literal["preferences", "prompts"] | None] = None
     # The frozen model that it compares with: the one that the run started from, or `teacher`.
     reference: ClassVar[Literal["start", "teacher"] | None] = None
     # What it logs at each step. Each is a mean over the things that `counted` finds, its `unit`.

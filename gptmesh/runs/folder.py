@@ -24,7 +24,7 @@ from gptmesh.waiting import waiting
 logger = logging.getLogger(__name__)
 
 
-_PREPARED = ("prepared-text", "prepared-validation")
+_PREPARED = ("prepared-text", "prepared-validation", "prepared-prompts")
 _PRUNED = ("checkpoints", "best")
 _LINKABLE = (*_PRUNED, *_PREPARED)  # They may be links to another disk.
 _CLEARED_AT_A_START = ("reference", "best-export")  # So they cannot be links.
@@ -41,6 +41,11 @@ def text_folder(model_path: str) -> str:
 def validation_folder(model_path: str) -> str:
     """Where --eval-data is prepared."""
     return storage.join(model_path, "prepared-validation")
+
+
+def prompts_folder(model_path: str) -> str:
+    """Where the rows are kept that the model answers."""
+    return storage.join(model_path, "prepared-prompts")
 
 
 def has_own_validation(model_path: str) -> bool:
@@ -173,6 +178,8 @@ def claimed(folder: str, new: bool, keep_text: bool, is_named: bool = False) -> 
                 _copy_prepared(text_folder(aside), text_folder(folder))
             if aside and keep_text and has_own_validation(aside):
                 _copy_prepared(validation_folder(aside), validation_folder(folder))
+            if aside and keep_text:
+                _copy_prompts(prompts_folder(aside), prompts_folder(folder))
             yield
     except BaseException:
         with contextlib.suppress(OSError, InputError):  # The first error is the one to report.
@@ -216,6 +223,15 @@ def _copy_prepared(source: str, target: str) -> None:
         if ownership.uses_name(ownership.PREPARED, name):
             storage.copy(storage.join(source, name), storage.join(target, name))
     ownership.remove(flag, ownership.EMPTY)
+
+
+def _copy_prompts(source: str, target: str) -> None:
+    """The validation rows go first, so that a kill cannot leave a run that trains without them."""
+    for name in sorted(storage.list_dir(source), reverse=True):
+        if ownership.uses_name(ownership.PROMPTS, name):
+            storage.make_dirs(target)
+            content = storage.read_bytes(storage.join(source, name))
+            storage.write_bytes(storage.join(target, name), content)
 
 
 def _behind_link(folder: str) -> str:

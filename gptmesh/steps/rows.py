@@ -6,13 +6,15 @@ from gptmesh.runtime import tf
 
 
 class Rows(NamedTuple):
-    """Each is int32 [batch, sequence]."""
+    """Each is [batch, sequence], and all but `advantages` are int32."""
 
     tokens: tf.Tensor
     labels: tf.Tensor = None  # Each token's successor, or -1 where none is scored.
     # If examples are packed. One begins at 0, or at ~p if it goes on counting from position p, as a
     # masked document does.
     positions: tf.Tensor | None = None
+    last_readers: tf.Tensor | None = None  # If examples share their beginnings, as in `Tokens`.
+    advantages: tf.Tensor | None = None
 
     @property
     def examples(self) -> tf.Tensor | None:

@@ -53,6 +53,8 @@ def loss_and_gradients(
     )
     if examples is None and objective.data_shape:
         raise InputError(f'the "objective" {config.objective} needs `positions` in its features.')
+    if rows.advantages is None and config.objective == "grpo":
+        raise InputError('the "objective" grpo needs `advantages` in its features.')
     program, scope = bound.begin()
     mesh, names, n_microbatches = (
         bound.mesh,
@@ -68,16 +70,15 @@ def loss_and_gradients(
         mtf.Dimension("batch", config.train_batch_size),
         mtf.Dimension("sequence", config.n_ctx),
     ]
-    columns = [x for x in (labels, rows.tokens, rows.plain_positions, examples) if x is not None]
+    given = rows._replace(positions=rows.plain_positions)._asdict() | {"documents": examples}
+    columns = {name: x for name, x in given.items() if x is not None}
     # The count is known before the loop, so microbatches add up to the mean with no more scaling.
     counted = objective.counted(labels, examples)
-    count = tf.maximum(
-        bound.mesh.sum_over_rows(tf.math.count_nonzero(counted, dtype=tf.float32)), 1.0
-    )
+    count, n_used = _count(bound, counted)
     if n_microbatches > 1:
         # Every rank must run the count's all-reduce before the loop's collectives.
-        columns = [wait_for(x, [count]) for x in columns]
-    batch = [program.take_own_rows(x, dims) for x in columns]
+        columns = {name: wait_for(x, [count]) for name, x in columns.items()}
+    batch = [program.take_own_rows(x, dims) for x in columns.values()]
     weight, scale = program.take(loss_scale / count), program.take(loss_scale)
     drops = config.embed_dropout or config.attn_dropout or config.res_dropout or config.lora_dropout
     key = program.take(
@@ -86,10 +87,15 @@ def loss_and_gradients(
 
     def microbatch(row_numbers: mtf.Tensor, *parts: mtf.Tensor) -> list[mtf.Tensor]:
         """The sum of each of the objective's metrics, then each trainable weight's gradient."""
-        labels, ids, positions, *examples = parts
-        tokens = Tokens(ids, positions, indices(program.mesh, dims[1]), *examples)
-        balance = scale * (config.moe_params.moe_loss_coef / config.train_batch_size)
-        own = dataclasses.replace(scope, noise=Noise(key, {"batch": row_numbers}), balance=balance)
+        part = dict(zip(columns, parts, strict=True))
+        masks = {name: part.get(name) for name in ("documents", "last_readers")}
+        tokens = Tokens(part["tokens"], part["positions"], indices(program.mesh, dims[1]), **masks)
+        own = scope
+        # The model that is trained must be the one that sampled, and rows mean nothing to it.
+        if not config.is_on_policy:
+            balance = scale * (config.moe_params.moe_loss_coef / config.train_batch_size)
+            noise = Noise(key, {"batch": row_numbers})
+            own = dataclasses.replace(scope, noise=noise, balance=balance)
         (prediction, trained), operations = program.mesh.graph.capture_operations(
             lambda: _predict(bound.decoder, own, tokens)
         )
@@ -98,7 +104,11 @@ def loss_and_gradients(
             reference = reference._replace(
                 head=reference.head._replace(n_vocab=bound.n_reference_ids)
             )
-        results = objective.loss(Microbatch(tokens, labels, weight, prediction, reference))
+        results = objective.loss(
+            Microbatch(
+                tokens, part["labels"], weight, prediction, reference, part.get("advantages")
+            )
+        )
         sums, seeds = results[: len(objective.metrics)], list(results[len(objective.metrics) :])
         ends = [prediction.hidden, trained]
         return [*sums, *mtf.gradients(ends, list(weights.values()), seeds, operations)]
@@ -107,7 +117,7 @@ def loss_and_gradients(
     # FSDP sends each gradient as it is made, and other combinations need all of them first.
     overlaps = mesh.replicas_span_processes and not (is_combined or config.fetches_weights)
     results = sum_over_microbatches(
-        microbatch, inputs, n_microbatches, host_device(config, mesh), overlaps
+        microbatch, inputs, n_microbatches, host_device(config, mesh), overlaps, n_used
     )
     terms = dict(zip([*objective.metrics, *weights], results, strict=True))
     sums = {name: functools.reduce(mtf.add, terms.pop(name)) for name in objective.metrics}
@@ -127,6 +137,20 @@ def loss_and_gradients(
     # A product can join a program of kernels, and a quotient cannot.
     means = {name: x[0] * (1 / count) for name, x in totals.items()}
     return means, {name: gradients[name] for name in names}
+
+
+def _count(bound: BoundModel, counted: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor | None]:
+    """How many are true in the whole batch and, for sampled answers, in how many microbatches."""
+    config, mesh = bound.config, bound.mesh
+    if not config.is_on_policy:
+        total = mesh.sum_over_rows(tf.math.count_nonzero(counted, dtype=tf.float32))
+        return tf.maximum(total, 1.0), None
+    n_microbatches = count_microbatches(config)
+    size = config.train_batch_size // config.shards("batch") // n_microbatches * config.n_ctx
+    parts = tf.reshape(counted, [-1, n_microbatches, size])
+    counts = mesh.sum_over_rows(tf.math.count_nonzero(parts, [0, 2], dtype=tf.float32))
+    n_used = tf.reduce_max(tf.where(counts > 0, tf.range(n_microbatches) + 1, 0))
+    return tf.maximum(tf.reduce_sum(counts), 1.0), n_used
 
 
 def _frozen_in(program: Program, model: BoundModel) -> tuple[Decoder, Scope]:

@@ -1,5 +1,6 @@
 """A run's data and tokenizer: preparing raw files, and giving the model their new tokens."""
 
+import functools
 import logging
 from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
@@ -11,6 +12,7 @@ from gptmesh.data import Corpus, Reading, Recipe, prepare_once
 from gptmesh.data.datasets import Vocabulary, find_datasets
 from gptmesh.data.manifest import MANIFEST, parse_manifest
 from gptmesh.data.preparation import discard_prepared
+from gptmesh.data.prompt_sets import PromptOrder
 from gptmesh.data.readers.containers import Source
 from gptmesh.errors import InputError, option
 from gptmesh.model.new_rows import output_table, untrained_ids, with_closing_rows
@@ -22,11 +24,13 @@ from gptmesh.runs.folder import (
     validation_folder,
     with_own_text,
 )
+from gptmesh.runs.prompts import read_prompt_set
 from gptmesh.runs.sources import StoredModel, require_same_shape
 from gptmesh.text_files import read_text
 from gptmesh.tokenizer import Tokenizer, load_tokenizer
 from gptmesh.tokenizer.chat import ChatTemplate, with_chat_template
 from gptmesh.tokenizer.new_tokens import marker_ids
+from gptmesh.training.run_prompts import PromptKeeper, discard_prompts
 from gptmesh.waiting import waiting
 
 logger = logging.getLogger(__name__)
@@ -36,7 +40,7 @@ _MOST_SHOWN = 8
 
 class RunData(NamedTuple):
     config: Config  # With the keys that the data decides.
-    corpus: Corpus
+    corpus: Corpus | PromptOrder
     tokenizer: Tokenizer | None
     source: StoredModel | None  # With rows for the new tokens.
     note_on_tokens: str
@@ -55,6 +59,8 @@ def open_run_data(
     path, original = config.chat_template, source
     is_new = not resumed or resumed.config.chat_template != path
     template = read_text(path) if path and is_new else None
+    if config.is_on_policy:
+        return _open_prompts(job, config, source, template, data, eval_data, bool(resumed))
     reading = Reading.of(config, new_tokens=config.new_tokens)
     folder, held_out = config.model_path, validation_folder(config.model_path)
 
@@ -101,6 +107,9 @@ def open_run_data(
         in_text = bool(tokenizer.has_chat_template and config.special_tokens_in_text)
         uses_template = corpus.uses_template or in_text
         trained, restarted = _choose_rows(config, tokenizer, original, uses_template)
+    if data or eval_data:
+        keep = functools.partial(_keep_validation_prompts, config, tokenizer, data, eval_data)
+        _prepare_in_job(job, keep, bool(resumed))
     trains_rows = config.lora_rank and not config.train_embeddings
     settled = config.replace(
         n_vocab=config.n_vocab or corpus.n_vocab,
@@ -120,6 +129,79 @@ def open_run_data(
         weights = with_closing_rows(merged.snapshot.weights, restarted, source.tokenizer.eos_id)
         source = StoredModel(merged.config, merged.tokenizer, Snapshot(weights))
     return RunData(settled, corpus, tokenizer, source, note)
+
+
+def _open_prompts(
+    job: Job,
+    config: Config,
+    source: StoredModel | None,
+    template: str | None,
+    data: Sequence[Source],
+    eval_data: Sequence[Source],
+    resumes: bool,
+) -> RunData:
+    """For a run that samples its answers. Its tokenizer is its model's."""
+    folder = config.model_path
+    if source is None or source.tokenizer is None:
+        raise InputError(
+            f"{config.source}: a run that samples its answers needs a model with a tokenizer to "
+            'start from. Set "init_from".'
+        )
+    if config.datasets:
+        raise InputError(
+            f'{config.source}: "datasets" hold tokens, but a run that samples its answers needs '
+            f"rows with prompts. Give those with {option('data')}."
+        )
+    tokenizer = source.tokenizer if template is None else with_chat_template(source.tokenizer, template)
+    if config.new_tokens:
+        raise InputError(
+            f'{config.source}: a model cannot learn "new_tokens" from its own answers. Fine-tune '
+            'it on examples first, and give that run as "init_from".'
+        )
+    require_same_shape(config, source.config, config.init_from or folder, keys=["n_vocab"])
+
+    def keep(replace: bool) -> None:
+        keeper = PromptKeeper(config, tokenizer, replace)
+        if data:
+            keeper.keep_training(data, bool(eval_data))
+        if eval_data:
+            keeper.keep_validation(eval_data)
+        if data and replace:  # An earlier attempt may have had another objective.
+            discard_prepared(text_folder(folder))
+            discard_prepared(validation_folder(folder))
+
+    _prepare_in_job(job, keep, resumes)
+    if not (prompts := read_prompt_set(folder, "train")):
+        raise InputError(f"there is no data. Give rows with prompts with {option('data')}.")
+    if not resumes and not all(isinstance(prompt.asked, str) for prompt in prompts):
+        tokenizer = with_chat_template(tokenizer)
+    order = PromptOrder(config, prompts)
+    settled = config.replace(
+        eos_id=tokenizer.eos_id if config.eos_id is None else config.eos_id,
+        mask_documents=False,
+        train_steps=order.steps_for(config.train_epochs) if config.train_epochs else config.train_steps,
+    )
+    return RunData(settled, order, tokenizer, source.with_tokenizer(tokenizer), "")
+
+
+def _keep_validation_prompts(
+    config: Config,
+    tokenizer: Tokenizer | None,
+    data: Sequence[Source],
+    eval_data: Sequence[Source],
+    replace: bool,
+) -> None:
+    """Prepared tokens lack a row's other fields, so the task "answers" keeps the rows too."""
+    folder = config.model_path
+    if replace:
+        discard_prompts(folder, "train", "validation")
+    if not (config.judges_answers and tokenizer):
+        return
+    keeper = PromptKeeper(config, tokenizer, replace)
+    if eval_data:
+        keeper.keep_validation(eval_data)
+    elif not has_own_validation(folder):
+        keeper.keep_share_of(data, _share_held_out(config))
 
 
 def _prepare_in_job(job: Job, prepare: Callable[[bool], None], resumes: bool) -> None:

@@ -20,6 +20,7 @@ from gptmesh.config.loading import keys_without_effect
 from gptmesh.config.schema import Sources
 from gptmesh.data import Corpus
 from gptmesh.data.datasets import absolute_entry, reads_bare_token_files
+from gptmesh.data.prompt_sets import PromptOrder
 from gptmesh.data.readers.containers import Source
 from gptmesh.errors import InputError, option
 from gptmesh.mesh.native import runs_natively
@@ -62,7 +63,7 @@ _DECIDE_THE_WEIGHTS = {
 class Run:
     job: Job
     config: Config
-    corpus: Corpus
+    corpus: Corpus | PromptOrder
     tokenizer: Tokenizer | None
     start: Snapshot
     has_other_data: bool  # Its data differs from that of the checkpoint it resumes from.
@@ -110,6 +111,8 @@ def set_up(
     require_same_weights(source, job)
     asked = _with_precision(asked, given, job, resumed)
 
+    if resumed:
+        _require_same_objective(asked, resumed.config)
     opened = open_run_data(job, asked, source, data, eval_data, resumed)
     config, corpus, tokenizer, grown, note = opened
     if resumed:
@@ -156,6 +159,8 @@ def _asked_config(given: ConfigValues, source: StoredModel | None, resumes: bool
     if source is None:
         return _with_absolute_paths(given.build(), None)
     stored = source.config
+    if given.values.get("objective") == "grpo" and "best_metric" not in given.values:
+        given = given.with_values({"best_metric": "reward"})  # Its validation has no loss.
     if resumes:
         config = resolve(given, vars(stored), "resume")
         require_same_shape(config, stored, config.model_path, resuming=True)
@@ -244,6 +249,20 @@ def _require_same_start(checkpoint: Checkpoint, folder: str, init_from: str | No
     )
 
 
+def _require_same_objective(config: Config, before: Config) -> None:
+    """Another kind of data, or a second model that the run did not keep, takes a new run."""
+    if config.is_on_policy != before.is_on_policy:
+        key = "distill_on_policy" if config.objective == before.objective else "objective"
+    elif config.objective == "grpo" and needs_second_model(config) > needs_second_model(before):
+        key = "grpo_beta"
+    else:
+        return
+    raise InputError(
+        f'{config.model_path}: was trained with "{key}" {json.dumps(getattr(before, key))}. Set '
+        'that again, or start another run with this one as "init_from".'
+    )
+
+
 def _require_same_run(
     config: Config, checkpoint: Checkpoint, teacher: str | None, own: Tokenizer | None
 ) -> None:
@@ -329,6 +348,8 @@ def refuse_idle_changes(config: Config, before: Config, has_other_data: bool, en
 def _data_order(config: Config) -> list[Any]:
     """All that decides the rows of each step, apart from the content of the data sets."""
     refs, rows = config.datasets, (config.train_batch_size, config.pack_examples)
+    if config.is_on_policy:
+        return [config.train_batch_size // config.answers_per_prompt, config.seed]
     if config.reads_in_order:
         shuffled = config.seed if config.shuffle_input_filenames else None
         return [rows, shuffled, [ref.mode == "chunks" for ref in refs]]

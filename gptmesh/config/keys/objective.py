@@ -93,6 +93,10 @@ class ObjectiveKeys(KeyGroup):
         """Whether each step trains on answers that the model has just sampled."""
         return self.objective == "grpo" or self.distill_on_policy
 
+    @property
+    def answers_per_prompt(self) -> int:
+        return self.grpo_generations if self.objective == "grpo" else 1
+
     def _check_objective(self) -> None:
         if self.entmax_loss and self.z_loss:
             self._refuse('"entmax_loss" and "z_loss" exclude each other. Turn one off.')

@@ -47,6 +47,7 @@ class Reading:
     new_tokens: Sequence[str] = ()
     wants_pairs: bool = False
     wants_prompts: bool = False  # Rows need no answer.
+    wants_all_fields: bool = False  # A reward function may read any.
     wants_chat: bool = False  # Even a lone prompt is a user's turn.
     needs_columns: bool = True  # If not, they are a run's, and apply to files that have them.
     has_template: bool = False
@@ -65,7 +66,8 @@ class Reading:
         return self.has_template or self.preferred_shape == "conversations"
 
     def needs(self, name: str) -> bool:
-        return self.wants_prompts or name in _KNOWN or name in map(fold, self.columns.values())
+        is_named = name in _KNOWN or name in map(fold, self.columns.values())
+        return self.wants_prompts or self.wants_all_fields or is_named
 
     def is_header(self, names: Collection[str]) -> bool:
         return bool(self.fields_among(names))
