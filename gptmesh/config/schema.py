@@ -128,6 +128,11 @@ class Config(RunKeys, MeshKeys, DataKeys, OptimizerKeys, ObjectiveKeys, ModelKey
                 f'"train_batch_size" ({self.train_batch_size}) counts answers, so make it a '
                 f'multiple of "grpo_generations" ({self.grpo_generations}).'
             )
+        if self.objective == "grpo" and not self.rewards.to_json():
+            self._refuse(
+                '"objective": "grpo" needs "rewards". Name exact_match, last_number, valid_json, '
+                "tool_call or a plug-in's."
+            )
         for key in ("mlm_training", "entmax_sampling", "gradient_combination"):
             if getattr(self, key) != (default := KEYS[key].default):
                 self._refuse(

@@ -3,6 +3,7 @@
 import dataclasses
 import hashlib
 import json
+import logging
 import math
 from collections.abc import Iterator, Sequence
 
@@ -14,6 +15,8 @@ from gptmesh.data.readers.prompts import GivenPrompt, prompt_of
 from gptmesh.data.shuffle import EpochOrder
 from gptmesh.errors import InputError, option
 from gptmesh.tokenizer import Tokenizer
+
+logger = logging.getLogger(__name__)
 
 
 def open_prompts(data: Data, reading: Reading, tokenizer: Tokenizer, to_score: bool) -> DataFiles:
@@ -58,6 +61,11 @@ class PromptOrder:
 
     def steps_for(self, epochs: float) -> int:
         return math.ceil(round(epochs * len(self.prompts) / self._per_step, 9))
+
+    def log_examples(self, _: Tokenizer) -> None:
+        logger.info(
+            "Data: %s prompts, of which a step takes %d.", f"{len(self.prompts):,}", self._per_step
+        )
 
     def of_step(self, step: int) -> list[GivenPrompt]:
         positions = range(step * self._per_step, (step + 1) * self._per_step)

@@ -90,12 +90,11 @@ def loss_and_gradients(
         part = dict(zip(columns, parts, strict=True))
         masks = {name: part.get(name) for name in ("documents", "last_readers")}
         tokens = Tokens(part["tokens"], part["positions"], indices(program.mesh, dims[1]), **masks)
-        own = scope
-        # The model that is trained must be the one that sampled, and rows mean nothing to it.
-        if not config.is_on_policy:
-            balance = scale * (config.moe_params.moe_loss_coef / config.train_batch_size)
-            noise = Noise(key, {"batch": row_numbers})
-            own = dataclasses.replace(scope, noise=noise, balance=balance)
+        noise: Noise | None = Noise(key, {"batch": row_numbers})
+        balance = config.moe_params.moe_loss_coef / config.train_batch_size
+        if config.is_on_policy:  # Dropout would make it another model than the one that sampled.
+            noise, balance = None, 0.0  # Balancing goes by rows, and these are partly padding.
+        own = dataclasses.replace(scope, noise=noise, balance=scale * balance)
         (prediction, trained), operations = program.mesh.graph.capture_operations(
             lambda: _predict(bound.decoder, own, tokens)
         )

@@ -26,6 +26,7 @@ from gptmesh.training.hooks.evaluation import EvaluationHook, SampleHook
 from gptmesh.training.hooks.log import LogHook, RateJumpHook
 from gptmesh.training.hooks.profile import profile_hook
 from gptmesh.training.hooks.stopping import DivergenceHook, InterruptionHook
+from gptmesh.training.on_policy import OnPolicy
 from gptmesh.training.run_setup import Run, report_changes
 
 logger = logging.getLogger(__name__)
@@ -36,7 +37,9 @@ def take_steps(run: Run, extra_hooks: Sequence[Hook], profile: bool) -> TrainSta
     with contextlib.ExitStack() as stack:
         model = LanguageModel(config, run.tokenizer, run.start, job)
         stack.callback(model.close)
-        validation = Validation(model, run.corpus)
+        corpus = run.corpus
+        source = corpus if isinstance(corpus, Corpus) else OnPolicy(model, corpus, first)
+        validation = Validation(model, corpus if isinstance(corpus, Corpus) else None)
         if evaluates := validation.has_data and config.eval_steps != 0:
             validation.check_best_metric()
         elif config.early_stopping_patience:
@@ -57,6 +60,8 @@ def take_steps(run: Run, extra_hooks: Sequence[Hook], profile: bool) -> TrainSta
             settle_claim(folder)
         interruption = stack.enter_context(InterruptionHook())
         hooks = [interruption, LogHook(config, journal, stack), DivergenceHook()]
+        if isinstance(source, OnPolicy):  # The log needs its metrics.
+            hooks.insert(0, source)
         if job.is_chief:
             journal.trackers = stack.enter_context(reporting(config, resumed=first > 0))
         if run.resumed_config:
@@ -68,7 +73,10 @@ def take_steps(run: Run, extra_hooks: Sequence[Hook], profile: bool) -> TrainSta
         if profile and job.is_chief:
             hooks.insert(0, profile_hook(stack))
         rows = make_mesh(config, config.layout_rules, job).own_rows(config.train_batch_size)
-        model.estimator.train(lambda: _batches(run.corpus, first, rows), [*hooks, *extra_hooks])
+        batches = (
+            _batches(source, first, rows) if isinstance(source, Corpus) else source.batches(rows)
+        )
+        model.estimator.train(lambda: batches, [*hooks, *extra_hooks])
         state = interruption.state
         state.signal = state.signal or interruption.signal
         return state
@@ -123,6 +131,7 @@ def _announce(run: Run) -> None:
         logger.info("Starting %s from %s.", config.model_path, source)
         if run.tokenizer:
             run.corpus.log_examples(run.tokenizer)
-    run.corpus.log_notes(run.tokenizer)
+    if isinstance(run.corpus, Corpus):
+        run.corpus.log_notes(run.tokenizer)
     for note in run.notes:
         logger.warning("%s", note)

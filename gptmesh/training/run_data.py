@@ -152,7 +152,9 @@ def _open_prompts(
             f'{config.source}: "datasets" hold tokens, but a run that samples its answers needs '
             f"rows with prompts. Give those with {option('data')}."
         )
-    tokenizer = source.tokenizer if template is None else with_chat_template(source.tokenizer, template)
+    tokenizer = (
+        source.tokenizer if template is None else with_chat_template(source.tokenizer, template)
+    )
     if config.new_tokens:
         raise InputError(
             f'{config.source}: a model cannot learn "new_tokens" from its own answers. Fine-tune '
@@ -179,7 +181,9 @@ def _open_prompts(
     settled = config.replace(
         eos_id=tokenizer.eos_id if config.eos_id is None else config.eos_id,
         mask_documents=False,
-        train_steps=order.steps_for(config.train_epochs) if config.train_epochs else config.train_steps,
+        train_steps=order.steps_for(config.train_epochs)
+        if config.train_epochs
+        else config.train_steps,
     )
     return RunData(settled, order, tokenizer, source.with_tokenizer(tokenizer), "")
 

@@ -47,8 +47,10 @@ class PromptKeeper:
     def keep_validation(self, eval_data: Sequence[Source]) -> None:
         """A resumed run may be given these in place of the share that it holds out."""
         files = open_prompts(eval_data, Reading.of(self.config), self.tokenizer, to_score=True)
-        keeper = self if self._has_own_validation else dataclasses.replace(self, may_replace=True)
-        keeper._keep("validation", list(prompts_in(files)), is_own=True)
+        prompts = list(prompts_in(files))
+        if not self._has_own_validation:
+            discard_prompts(self.config.model_path, "validation")
+        self._keep("validation", prompts, is_own=True)
         if self.may_replace and self.config.is_on_policy:
             files.log_notes()
 

@@ -137,7 +137,9 @@ class DataKeys(KeyGroup):
         (), "Ids that are never chosen, and never drawn as the random token."
     )
 
-    train_batch_size: Size = key(16, "Sequences, or sampled answers, per update, over the whole mesh.", "Batches")
+    train_batch_size: Size = key(
+        16, "Sequences, or sampled answers, per update, over the whole mesh.", "Batches"
+    )
     eval_batch_size: Size = key(16, "Sequences scored at once.", used_by="eval load plan")
     predict_batch_size: Size = key(
         8, "Prompts continued at once. The next starts when one ends.", used_by="predict load plan"

@@ -32,6 +32,28 @@ def _mark(state: TrainState) -> tuple[int, float, float]:
     return state.step, time.perf_counter() - state.seconds_paused, state.seconds_waiting
 
 
+def _describe(config: Config, line: Mapping[str, float]) -> str:
+    # GRPO's loss is near 0 however well it goes, so the reward takes its place.
+    parts = [f"reward {line['reward']:.3f}" if "reward" in line else f"loss {line['loss']:.4f}"]
+    if config.is_on_policy:
+        parts += [
+            f"{line['answer_tokens']:.0f} tokens an answer",
+            f"{line['truncated_share']:.0%} cut off",
+            f"entropy {line['entropy']:.2f}",
+            f"lr {line['lr']:.3g}",
+            f"{line['answers_per_second']:,.1f} answers/s",
+        ]
+    else:
+        parts += [
+            f"lr {line['lr']:.3g}",
+            f"{line['tokens_per_second']:,.0f} tokens/s",
+            f"{line['flops_per_second'] / 1e9:,.0f} GFLOP/s",
+            f"data wait {line['data_wait_share']:.0%}",
+        ]
+    others = [name for name in objective_of(config).metrics if name != "loss"]
+    return ", ".join(parts + [f"{name.replace('_', ' ')} {line[name]:.3f}" for name in others])
+
+
 class LogHook(PeriodicHook):
     """Logs the step's loss, rate and norms, and the speed and shares since the previous line.
 
@@ -72,35 +94,33 @@ class LogHook(PeriodicHook):
         steps, seconds, waiting = (now - then for now, then in zip(self._mark, before, strict=True))
         if not steps:
             seconds = math.nan
-        speed = steps * config.train_batch_size * config.n_ctx / seconds
+        rows_per_second = steps * config.train_batch_size / seconds
         line = {k: v for k, v in state.figures.items() if k not in ("clipped", "skipped_in_a_row")}
         line |= {
             "skipped_steps": int(line["skipped_steps"]),
             "weight_norm": math.hypot(*norms.values()),
             "clipped_share": counts["clipped"] / counts["steps"],
-            "tokens_per_second": speed,
-            "flops_per_second": speed * self._flops_per_token,
-            "data_wait_share": waiting / seconds,
+            **self._speeds(config, rows_per_second, waiting / seconds),
             "memory_bytes": memory_in_use(),
         }
         if config.log_grads:
             line |= {f"weight_norm/{name}": norm for name, norm in norms.items()}
         self._journal.metrics(state.step, "train", line)
-        self._show(state, line)
+        self._show(state, line, rows_per_second)
 
-    def _show(self, state: TrainState, line: Mapping[str, float]) -> None:
-        config, speed = state.config, line["tokens_per_second"]
-        text = (
-            f"loss {line['loss']:.4f}, lr {line['lr']:.3g}, {speed:,.0f} tokens/s, "
-            f"{line['flops_per_second'] / 1e9:,.0f} GFLOP/s, "
-            f"data wait {line['data_wait_share']:.0%}"
-        )
-        for name in objective_of(config).metrics:
-            text += "" if name == "loss" else f", {name.replace('_', ' ')} {line[name]:.3f}"
+    def _speeds(self, config: Config, rows_per_second: float, wait: float) -> dict[str, float]:
+        if config.is_on_policy:  # A step's wait for data is then its sampling and scoring.
+            return {"answers_per_second": rows_per_second, "sampling_share": wait}
+        tokens = rows_per_second * config.n_ctx
+        flops = tokens * self._flops_per_token
+        return {"tokens_per_second": tokens, "flops_per_second": flops, "data_wait_share": wait}
+
+    def _show(self, state: TrainState, line: Mapping[str, float], rows_per_second: float) -> None:
+        config, text = state.config, _describe(state.config, line)
         if not self._bar.disable:
             self._bar.set_postfix_str(text, refresh=False)
             return
-        seconds = (config.train_steps - state.step) * config.train_batch_size * config.n_ctx / speed
+        seconds = (config.train_steps - state.step) * config.train_batch_size / rows_per_second
         left = tqdm.format_interval(seconds) if math.isfinite(seconds) else "?"
         logger.info("step %d/%d: %s, %s left", state.step, config.train_steps, text, left)
 
