@@ -42,8 +42,9 @@ class OnPolicy(Hook):
         self._model, self._prompts, config = model, prompts, model.config
         self._first_step, self._unwarned = first_step, dict(_WARNINGS)
         self._recent: collections.deque[dict[str, float]] = collections.deque(maxlen=_STEPS_JUDGED)
-        self._rewards = Rewards(config, model.job) if config.objective == "grpo" else None
-        if self._rewards:
+        self._rewards = None
+        if config.objective == "grpo":
+            self._rewards = Rewards(config, model.job, model.tokenizer)
             self._rewards.require_answers(prompts.prompts)
         with waiting("Checking the prompts"):
             for prompt in prompts.of_steps(range(first_step, config.train_steps)):

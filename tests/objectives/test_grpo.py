@@ -122,6 +122,7 @@ def random_rollouts(rng, count):
 )
 def test_the_penalty_under_adapters_is_against_the_base(keys):
     own = {"objective": "grpo", "rewards": "valid_json", "grpo_beta": 0.3, "lora_rank": 2}
+    own["lora_alpha"] = 2
     config = small_config(**keys | own, n_ctx=24, beta1=0, gradient_clipping=None)
     arrays, rollouts = random_weights(config), random_rollouts(random.Random(0), 8)
     shares = decoder_of(config).can_share_prefixes
