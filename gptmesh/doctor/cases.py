@@ -223,9 +223,9 @@ def _loss(
     return [x for x in loss if x is not None]
 
 
-def _distillation(make: Inputs) -> list[mtf.Tensor]:
+def _distillation(make: Inputs, rule: ops.Distilling | ops.ReverseKL) -> list[mtf.Tensor]:
     student, teacher = make.output_layer(), make.output_layer()
-    labels, weight, rule = make.labels(), make.normal(""), ops.Distilling(_HEAD, _HEAD, 2.0, 0.5)
+    labels, weight = make.labels(), make.normal("")
     return list(ops.distillation_loss(student, teacher, labels, weight, rule, None))
 
 
@@ -284,7 +284,10 @@ CASES: dict[str, Case] = {
         _loss, criterion=ops.CrossEntropy(_HEAD), trained=()
     ),
     "entmax loss": functools.partial(_loss, criterion=ops.Entmax(_HEAD)),
-    "distillation loss": _distillation,
+    "distillation loss": functools.partial(
+        _distillation, rule=ops.Distilling(_HEAD, _HEAD, 2.0, 0.5)
+    ),
+    "reverse KL": functools.partial(_distillation, rule=ops.ReverseKL(_HEAD, _HEAD)),
     "token scores": _scores,
     "sampling": _sampling,
 }

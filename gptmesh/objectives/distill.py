@@ -12,8 +12,12 @@ class Distillation(Objective):
     def loss(self, batch: Microbatch) -> Sequence[Tensor]:
         student, teacher, config = batch.model, batch.reference, self.config
         assert teacher is not None
-        settings = config.distill_temperature, config.distill_weight
-        rule = ops.Distilling(student.head, teacher.head, *settings)
+        rule: ops.Distilling | ops.ReverseKL
+        if config.distill_on_policy:
+            rule = ops.ReverseKL.over_shared_ids(student.head, teacher.head)
+        else:
+            settings = config.distill_temperature, config.distill_weight
+            rule = ops.Distilling(student.head, teacher.head, *settings)
         return ops.distillation_loss(
             student[:2], teacher[:2], batch.labels, batch.weight, rule, student.trained_ids
         )

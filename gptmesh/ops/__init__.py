@@ -17,7 +17,7 @@ from gptmesh.ops.convolution import convolve, convolve_from
 from gptmesh.ops.custom import cached_custom_attention, custom_attention, custom_layer, custom_loss
 from gptmesh.ops.delta_rule import DeltaHeads, DeltaWeights, delta_rule, delta_rule_from
 from gptmesh.ops.dense import dense, project
-from gptmesh.ops.distillation import Distilling, distillation_loss
+from gptmesh.ops.distillation import Distilling, ReverseKL, distillation_loss
 from gptmesh.ops.embedding import divide, lookup
 from gptmesh.ops.experts import experts, route
 from gptmesh.ops.functions import compute, over_sequences, sums_and_factors

@@ -1,7 +1,7 @@
 """The training loss and its gradients in one pass, without ever holding all of the logits."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from gptmesh.kernels.operation import Kernels, like
@@ -108,6 +108,27 @@ def accumulate(total: tf.Tensor | None, part: tf.Tensor) -> tf.Tensor:
     return to_float32(part) if total is None else total + to_float32(part)
 
 
+class ScoredRows:
+    """A chunk's labelled rows. The first row always stays, since kernels take no empty tensor."""
+
+    def __init__(self, kernels: Kernels, labels: tf.Tensor) -> None:
+        self._kernels, self._n_rows = kernels, labels.shape[0]
+        self._numbers = tf.range(self._n_rows)
+        self._kept = tf.cast(tf.where((labels >= 0) | tf.equal(self._numbers, 0))[:, 0], tf.int32)
+        self.labels = tf.gather(labels, self._kept)
+
+    def taken_from(self, rows: tf.Tensor) -> tf.Tensor:
+        return self._moved(native_lookup, rows)
+
+    def among_zeros(self, rows: tf.Tensor) -> tf.Tensor:
+        """Puts them back in their places."""
+        return self._moved(native_lookup_gradient, rows)
+
+    def _moved(self, move: Callable[..., tf.Tensor], rows: tf.Tensor) -> tf.Tensor:
+        inputs = to_float32(rows), self._kept, self._numbers
+        return tf.cast(move(self._kernels, *inputs, n_rows=self._n_rows), rows.dtype)
+
+
 def _native_loss(
     kernels: Kernels,
     hidden: tf.Tensor,
@@ -134,17 +155,8 @@ def _native_loss(
     # Adapters are often trained on answers alone. No all-reduce is given a size that varies.
     skips_unscored = frozen and (ids.shape[0], rows.shape[1]) == (vocab.size, embd.size)
     for x, y, scaled_x in _in_chunks(rows, labels, factors, chunks):
-        n_rows = x.shape[0]
-        if skips_unscored:  # The first row always stays, since kernels take no empty tensor.
-            numbers = tf.range(n_rows)
-            kept = tf.cast(tf.where((y >= 0) | tf.equal(numbers, 0))[:, 0], tf.int32)
-            x, scaled_x = (
-                tf.cast(
-                    native_lookup(kernels, to_float32(z), kept, numbers, n_rows=n_rows), z.dtype
-                )
-                for z in (x, scaled_x)
-            )
-            y = tf.gather(y, kept)
+        if scored := ScoredRows(kernels, y) if skips_unscored else None:
+            x, y, scaled_x = scored.taken_from(x), scored.labels, scored.taken_from(scaled_x)
         with tf.control_dependencies(d_rows[-1:] + d_table):  # One chunk's logits at a time.
             logits = matmul(kernels, x, table, transpose_b=True)
         logits = yield Sum(logits, [embd])
@@ -160,9 +172,7 @@ def _native_loss(
             losses *= to_float32(y >= 0)
         sums.append(tf.reduce_sum(losses))
         dx = matmul(kernels, d_logits, table)
-        if skips_unscored:
-            dx = native_lookup_gradient(kernels, to_float32(dx), kept, numbers, n_rows=n_rows)
-        d_rows.append(tf.cast(dx, x.dtype))
+        d_rows.append(scored.among_zeros(dx) if scored else dx)
         if trained != ():
             so_far = d_table[0] if d_table else None
             columns = trained_columns(d_logits, trained, ids)

@@ -266,6 +266,30 @@ def language(seed, dtype):
 
 
 @cases(7)
+def test_the_reverse_kl(seed, dtype):
+    inputs, n_vocab = language(seed, dtype)
+    n_shared, caps = n_vocab - n_vocab // 4 * (seed % 2), [None, 3.0, None, 2.0][seed % 3 :]
+    inputs.add("teacher", "batch sequence embd", dtype=dtype).add("weight", "", np.float32(0.7))
+    inputs.add("teacher_table", "vocab embd", std=inputs["table"].shape[1] ** -0.5)
+    rule = ops.ReverseKL.over_shared_ids(ops.Head(n_vocab, caps[0]), ops.Head(n_shared, caps[1]))
+
+    def ours(hidden, table, teacher, teacher_table, labels, weight):
+        models = (hidden, table), (teacher, teacher_table)
+        return ops.distillation_loss(*models, labels, weight, rule, None)
+
+    def reference(hidden, table, teacher, teacher_table, labels, weight):
+        leaves = hidden.requires_grad_(), table.requires_grad_()
+        p, q = (
+            (cap * (x / cap).tanh() if cap else x)[..., :n_shared].log_softmax(-1)
+            for x, cap in zip([hidden @ table.T, teacher @ teacher_table.T], caps, strict=False)
+        )
+        total = (p.exp() * (p - q))[(labels >= 0) & (labels < n_shared)].sum()
+        return [total, *torch.autograd.grad(weight * total, leaves)]
+
+    check(ours, reference, inputs, dtype=dtype)
+
+
+@cases(7)
 def test_the_loss(seed, dtype):
     (inputs, n_vocab), z_loss = language(seed, dtype), 0.01 * (seed % 2)
     criterion = ops.CrossEntropy(ops.Head(n_vocab), z_loss)

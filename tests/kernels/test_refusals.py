@@ -136,6 +136,11 @@ CALLS = {
         [F],
         {"n_vocab": 5, "z_loss": 0, "soft_cap": 2},
     ),
+    "reverse_kl": (
+        LOGITS | {"ids": counting(5), "teacher_logits": ones(3, 5), "weight": np.float32(1)},
+        [F, F],
+        {"n_vocab": 5, "soft_cap": 2, "teacher_soft_cap": 3},
+    ),
     "multiply": ({"x": ones(3, 5), "factors": ones(3), "addend": ones(3, 5)}, [F], {}),
     "reshape": ({"x": ones(3, 4)}, [F], {"n_axes": 2, "axis_0": 2, "axis_1": 6}),
     "sample": (
@@ -234,6 +239,8 @@ def test_a_wrong_shape_or_type_or_a_missing_part_is_an_error(name):
         ("lookup", {"ids": np.int32([[0, -1]])}, "id -1 is outside"),
         ("lookup_gradient", {"ids": counting(2, 2) + 2**30}, "is outside"),
         ("cross_entropy", {"labels": np.int32([0, 5, 0])}, "label 5 is outside"),
+        ("reverse_kl", {"n_vocab": 6}, "whole vocabulary"),
+        ("reverse_kl", {"teacher_soft_cap": -1}, "teacher_soft_cap"),
         ("score_logits", {"labels": np.int32([0, 2**31 - 1, 0])}, "is outside"),
         ("score_logits", {"ids": counting(5) - 3}, "negative"),
         ("attention", {"key_indices": counting(7)[::-1]}, "not consecutive"),

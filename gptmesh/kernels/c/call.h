@@ -122,7 +122,7 @@ INLINE Floats floats(Tensor tensor) { return (Floats){tensor.data, tensor.type =
     X(attention) X(attention_gradient) X(cached_attention) X(rotate)                               \
     X(convolution) X(convolution_gradient) X(delta_rule) X(delta_rule_gradient) X(delta_step)      \
     X(norm) X(norm_gradient) X(activate) X(activate_gradient)                                      \
-    X(add) X(sum_rows) X(dropout) X(score_logits) X(cross_entropy)                                 \
+    X(add) X(sum_rows) X(dropout) X(score_logits) X(cross_entropy) X(reverse_kl)                   \
     X(reshape) X(split) X(concat) X(multiply) X(sample)                                            \
     X(total) X(sum_squares) X(clip) X(adamw) X(nesterov) X(orthogonalize) X(descend)
 // clang-format on

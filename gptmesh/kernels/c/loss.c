@@ -203,3 +203,74 @@ void cross_entropy_kernel(Call *call) {
     run_tasks(call, differentiate_tokens, &job, divide_up(tokens, job.logits.tokens_per_task),
               capped_floats(&job.logits) + (job.gradient.is_bfloat16 ? job.logits.width : 0));
 }
+
+typedef struct {
+    Logits student, teacher;
+    Floats gradient;
+    float *losses;
+    float weight;
+} ReverseKl;
+
+// The scratch holds each model's capped logits, and the student's exponentials.
+static void compare_token(const ReverseKl *job, int64_t token, float *scratch) {
+    const int64_t width = job->student.width;
+    const int64_t count = job->student.n_real;
+    const bool is_scored = job->student.labels[token] >= 0;
+    const float cap = job->student.soft_cap;
+    const Floats student = capped_row(&job->student, token, scratch);
+    const Floats teacher = capped_row(&job->teacher, token, scratch + width);
+    const Floats gradient = offset(job->gradient, token * width);
+    float *terms = scratch + 2 * width;
+    const float top = top_logit(student, count);
+    const float teacher_top = top_logit(teacher, count);
+    const double total =
+        sum_exponentials(student, count, top, terms, next_raw_row(&job->student, token));
+    const double teacher_total =
+        sum_exponentials(teacher, count, teacher_top, NULL, next_raw_row(&job->teacher, token));
+    double gaps = 0;
+    for (int64_t start = 0; start < count; start += RUN) {
+        Vector sum = splat(0);
+        FOR_VECTORS(i, n, smaller(RUN, count - start), {
+            Vector gap =
+                (get(student, start + i, n) - top) - (get(teacher, start + i, n) - teacher_top);
+            sum += load_some(terms + start + i, n) * gap;
+        });
+        gaps += sum_lanes(sum);
+    }
+    const float mean_gap = (float)(gaps / total);
+    const float factor = is_scored ? (float)(job->weight / total) : 0;
+    job->losses[token] = is_scored ? (float)(gaps / total + log(teacher_total / total)) : 0;
+    FOR_VECTORS(i, n, count, {
+        Vector logits = get(student, i, n);
+        Vector gap = (logits - top) - (get(teacher, i, n) - teacher_top);
+        Vector d_logits = load_some(terms + i, n) * factor * (gap - mean_gap);
+        put(gradient, i, cap > 0 ? d_logits * soft_cap_slope(logits, cap) : d_logits, n);
+    });
+    FOR_VECTORS(i, n, width - count, { put(gradient, count + i, splat(0), n); });
+}
+
+static void compare_tokens(const void *untyped, int64_t index, float *scratch) {
+    const ReverseKl *job = untyped;
+    int64_t end = smaller((index + 1) * job->student.tokens_per_task, job->student.tokens);
+    for (int64_t token = index * job->student.tokens_per_task; token < end; token++) {
+        compare_token(job, token, scratch);
+    }
+}
+
+// Gives the gradient of `weight` times the tokens' KL divergence of the student from the teacher,
+// and each token's divergence. It takes the whole vocabulary.
+void reverse_kl_kernel(Call *call) {
+    Tensor logits = input_of_rank(call, "logits", ACTIVATIONS, 2);
+    ReverseKl job = {.student = read_logits(call, logits)};
+    REQUIRE(call,
+            job.student.first_id == 0 && (double)job.student.n_real == setting(call, "n_vocab"),
+            "the logits are not of the whole vocabulary");
+    job.teacher = job.student;
+    job.teacher.logits = floats(input_of_shape(call, "teacher_logits", ACTIVATIONS, logits.shape));
+    job.teacher.soft_cap = read_cap(call, "teacher_soft_cap");
+    job.weight = *(const float *)scalar(call, "weight", FLOAT32);
+    job.gradient = floats(output_over(call, logits, logits.type, logits.shape));
+    job.losses = output(call, FLOAT32, SHAPE(job.student.tokens)).data;
+    run_tasks(call, compare_tokens, &job,
+              divide_up(job.student.tokens, job.student.tokens_per_task), 3 * job.student.width);
+}

@@ -6,12 +6,14 @@
 #include "call.h"
 
 // Zero means that there is no cap.
-INLINE float read_soft_cap(Call *call) {
-    const double cap = setting(call, "soft_cap");
+INLINE float read_cap(Call *call, const char *name) {
+    const double cap = setting(call, name);
     REQUIRE(call, cap == 0 || (cap >= FLT_MIN && cap <= FLT_MAX),
-            "soft_cap is %g, neither 0 nor a positive float32", cap);
+            "%s is %g, neither 0 nor a positive float32", name, cap);
     return (float)cap;
 }
+
+INLINE float read_soft_cap(Call *call) { return read_cap(call, "soft_cap"); }
 
 // Near zero it is Cephes's polynomial, since the other form would cancel there.
 INLINE Vector hyperbolic_tangent(Vector x) {
