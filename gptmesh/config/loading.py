@@ -96,6 +96,11 @@ def resolve(
     # A run adds the ids of its new tokens to those that its config lists.
     if purpose == "resume" and {*values.get("lora_token_ids", ())} <= {*stored["lora_token_ids"]}:
         values.pop("lora_token_ids", None)
+    # A shipped config that has gained a floor must not lengthen a run that began without one.
+    had_no_floor = purpose == "resume" and stored["train_epochs"] and not stored["min_train_steps"]
+    is_shipped = given.source in shipped_configs().values()
+    if had_no_floor and is_shipped and "min_train_steps" not in given.overridden:
+        values.pop("min_train_steps", None)
     defaults = {key: stored[key] for key in inherited if key in stored}
     return Config.from_dict(_overlay(defaults, values), given.source, given.config_dir)
 
@@ -168,6 +173,8 @@ def read_config_values(
         kept.pop("train_steps", None)
     elif "train_steps" in changes:
         kept["train_epochs"] = None
+    if changes.keys() & {"train_epochs", "train_steps"}:  # A length that is asked for is exact.
+        kept.pop("min_train_steps", None)
     given = _overlay(kept, changes)
     if not isinstance(model, str) and not given.get("model_path"):
         given["model_path"] = _DICT_MODEL_PATH

@@ -117,9 +117,7 @@ def open_run_data(
         lora_token_ids=[*config.lora_token_ids, *(trained if trains_rows else ())],
         # Left on for examples alone, it would make an export cut their turns apart.
         mask_documents=config.mask_documents and corpus.has_text,
-        train_steps=corpus.steps_for(config.train_epochs)
-        if config.train_epochs
-        else config.train_steps,
+        train_steps=_train_steps(config, corpus),
     )
     note = ""
     if tokenizer and not resumed:
@@ -181,11 +179,15 @@ def _open_prompts(
     settled = config.replace(
         eos_id=tokenizer.eos_id if config.eos_id is None else config.eos_id,
         mask_documents=False,
-        train_steps=order.steps_for(config.train_epochs)
-        if config.train_epochs
-        else config.train_steps,
+        train_steps=_train_steps(config, order),
     )
     return RunData(settled, order, tokenizer, source.with_tokenizer(tokenizer), "")
+
+
+def _train_steps(config: Config, data: Corpus | PromptOrder) -> int:
+    if not config.train_epochs:
+        return config.train_steps
+    return max(data.steps_for(config.train_epochs), config.min_train_steps)
 
 
 def _keep_validation_prompts(

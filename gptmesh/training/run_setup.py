@@ -48,7 +48,8 @@ from gptmesh.waiting import waiting
 logger = logging.getLogger(__name__)
 
 # A finished run accepts changes to its length, its devices and the paths of its data.
-_MAY_CHANGE = {"train_steps", "train_epochs", "datasets", "tokenizer", "columns", *PLANNED_KEYS}
+_LENGTHS = "train_steps", "train_epochs", "min_train_steps"
+_MAY_CHANGE = {*_LENGTHS, "datasets", "tokenizer", "columns", *PLANNED_KEYS}
 _GROUPS = ModelKeys, ObjectiveKeys, OptimizerKeys, DataKeys
 _DECIDE_THE_WEIGHTS = {
     *(x.name for keys in _GROUPS for x in dataclasses.fields(keys)),
@@ -150,6 +151,12 @@ def set_up(
         notes.append('No samples are taken: a model with "mlm_training" cannot generate text.')
     elif config.asks_for_samples and not tokenizer:
         notes.append("No samples are taken: the data names no tokenizer.")
+    epochs, floor = config.train_epochs, config.min_train_steps
+    if epochs and not resumed and (steps := corpus.steps_for(epochs)) < floor:
+        logger.info(
+            f'"train_epochs" {epochs:g} would end at step {steps:,}, so "min_train_steps" makes it '
+            f"{floor:,} steps: about {floor / corpus.steps_for(1):,.0f} epochs."
+        )
     before = resumed.config if resumed else None
     return Run(job, config, corpus, tokenizer, start, other_data, before, notes, note)
 

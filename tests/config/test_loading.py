@@ -125,6 +125,14 @@ def test_a_length_that_is_overridden_replaces_the_files_other_one(save):
     assert "train_steps" not in read_config_values(path, ["train_epochs=3"]).values
 
 
+def test_a_length_that_is_overridden_drops_only_the_files_floor(save):
+    path = save('{"train_epochs": 2, "min_train_steps": 9}')
+    assert load_config(path, ["lr=1"]).min_train_steps == 9
+    assert load_config(path, ["train_epochs=1"]).min_train_steps == 0
+    assert load_config(path, ["train_steps=1"]).min_train_steps == 0
+    assert load_config(path, ["train_epochs=1", "min_train_steps=5"]).min_train_steps == 5
+
+
 def test_a_run_folder_can_be_moved(tmp_path):
     config = Config(n_layer=3, datasets=[["a", 2, "chunks", 1]], model_path=str(tmp_path / "old"))
     write_run_config(config.model_path, config)

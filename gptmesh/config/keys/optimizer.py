@@ -68,6 +68,12 @@ class OptimizerKeys(KeyGroup):
     train_epochs: Positive | None = key(
         None, "In place of `train_steps`: how many times the data is gone through."
     )
+    min_train_steps: Count = key(
+        0,
+        "The fewest steps that `train_epochs` may come to, so that little data still gets enough "
+        "updates. Overriding `train_epochs` or `train_steps` drops the file's value.",
+        needs=other_key("train_epochs"),
+    )
     warmup_steps: Count = _rate_key(100, "Steps over which the rate rises linearly.")
     lr_decay: Annotated[Literal["cosine", "linear", "wsd", "none"], off_means("none")] = _rate_key(
         "cosine", "How the rate falls, counted from step 0. `wsd` holds it, then falls in a line."
