@@ -5,16 +5,17 @@ import logging
 import numbers
 import os
 import signal
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from gptmesh import arguments
+from gptmesh.arguments import Data, Path
 from gptmesh.cluster.job import ONE_PROCESS
 from gptmesh.config import Config, loading, read_config_values
 from gptmesh.config.schema import columns_given
 from gptmesh.data import Reading
-from gptmesh.data.readers.containers import Source, Table, without_nulls
 from gptmesh.data.tokenizer_training import write_new_tokenizer
 from gptmesh.errors import require_type, wrong_type
 from gptmesh.runs import sources
@@ -27,11 +28,8 @@ from gptmesh.waiting import waiting
 
 if TYPE_CHECKING:
     from gptmesh.estimator.hooks.base import Hook
+    from gptmesh.evaluator.loaded_model import LoadedModel
     from gptmesh.interop.keras_layer import GPTLayer
-    from gptmesh.language_model import LanguageModel
-
-Path = str | os.PathLike[str]
-Data = Path | Sequence[Path] | Iterable[Mapping[str, Any]]
 
 logger = logging.getLogger(__name__)
 
@@ -48,11 +46,11 @@ def train(
     **keys: Any,
 ) -> trainer.TrainResult:
     """Trains or resumes. `data` and `eval_data` are files or rows. `keys` override the config's."""
-    files, hooks, new = _data("data", data), _hooks(hooks), _switch("new", new)
+    files, hooks, new = arguments.sources("data", data), _hooks(hooks), arguments.switch("new", new)
     if columns := _columns(keys.get("columns"), text_key):
         keys["columns"] = columns
     given = read_config_values(_config(model), _as_overrides(keys))
-    held_out = _data("eval_data", eval_data)
+    held_out = arguments.sources("eval_data", eval_data)
     job, given = join_to_train(given, None, new)
     result = trainer.train(job, given, files, hooks, new, eval_data=held_out)
     if in_notebook() and job.is_chief:
@@ -72,26 +70,26 @@ def train_tokenizer(
     text_key: str = "text",
 ) -> Tokenizer:
     """Trains byte-level BPE, and writes it to `output`, a new tokenizer.json."""
-    files, path = _data("data", data), _path("output", output)
+    files, path = arguments.sources("data", data), arguments.path("output", output)
     require_type("vocab_size", vocab_size, numbers.Integral, "a whole number")
     return write_new_tokenizer(files, int(vocab_size), path, Reading(_columns(columns, text_key)))
 
 
-def load(model: Path, step: Step = "latest", **keys: Any) -> "LanguageModel":
-    """A run or a Hugging Face model, to score and generate with."""
-    name, overrides, step = _path("model", model), _as_overrides(keys), _step(step)
+def load(model: Path, step: Step = "latest", **keys: Any) -> "LoadedModel":
+    """A run or a Hugging Face model, to evaluate and generate with."""
+    name, overrides, step = arguments.path("model", model), _as_overrides(keys), _step(step)
     with waiting("Importing Mesh TensorFlow"):
-        from gptmesh.language_model import LanguageModel
+        from gptmesh.evaluator.loaded_model import LoadedModel
 
     job, stored = join_and_open(name, overrides, step)
-    loaded = LanguageModel.of(stored, job)
+    loaded = LoadedModel.of(stored, job)
     loading.warn_of_unused_keys("load", overrides)
     return loaded
 
 
 def load_config(model: Path | Mapping[str, Any], overrides: Sequence[str] = ()) -> Config:
     """A validated config, after overrides such as "lr=0.001"."""
-    texts = _items("overrides", overrides, 'a list such as ["lr=0.001"]')
+    texts = arguments.items("overrides", overrides, 'a list such as ["lr=0.001"]')
     for number, text in enumerate(texts):
         require_type(f"overrides[{number}]", text, str, 'a string such as "lr=0.001"')
     return loading.load_config(_config(model), texts)
@@ -101,14 +99,17 @@ def import_model(
     source: Path, output: Path, *, config: Path | None = None, resume: bool = False, **keys: Any
 ) -> None:
     """Makes a run folder from a Hugging Face model, or a GPT-Neo checkpoint and its `config`."""
-    paths, overrides = (_path("source", source), _path("output", output)), _as_overrides(keys)
-    keep = None if resume is None else _switch("resume", resume)
+    paths, overrides = (
+        (arguments.path("source", source), arguments.path("output", output)),
+        _as_overrides(keys),
+    )
+    keep = None if resume is None else arguments.switch("resume", resume)
     if config is None:
         sources.import_model(*paths, bool(keep), overrides)
     else:
         from gptmesh.neo.checkpoint import import_checkpoint
 
-        import_checkpoint(*paths, _path("config", config), keep, overrides)
+        import_checkpoint(*paths, arguments.path("config", config), keep, overrides)
 
 
 def export_model(
@@ -121,10 +122,10 @@ def export_model(
     **keys: Any,
 ) -> None:
     """Writes a `savedmodel`, `hf` or `peft` folder, or a `gguf` file."""
-    folder, overrides = _path("output", output), _as_overrides(keys)
+    folder, overrides = arguments.path("output", output), _as_overrides(keys)
     require_type("format", format, str, "a format's name")
     require_type("dtype", dtype, str, 'a name such as "bfloat16"')
-    stored = open_model(_path("model", model), overrides, _step(step), job=ONE_PROCESS)
+    stored = open_model(arguments.path("model", model), overrides, _step(step), job=ONE_PROCESS)
     stored.export(format, folder, dtype)
     loading.warn_of_unused_keys("export", overrides)
 
@@ -132,7 +133,7 @@ def export_model(
 def keras_layer(model: Path, step: Step = "latest", **keys: Any) -> "GPTLayer":
     """A run or a Hugging Face model as a Keras layer."""
     overrides = _as_overrides(keys)
-    stored = open_model(_path("model", model), overrides, _step(step), job=ONE_PROCESS)
+    stored = open_model(arguments.path("model", model), overrides, _step(step), job=ONE_PROCESS)
     from gptmesh.interop.keras_layer import GPTLayer
 
     loading.warn_of_unused_keys("keras_layer", overrides)
@@ -143,26 +144,7 @@ def _config(model: Path | Mapping[str, Any]) -> str | dict[str, Any]:
     if isinstance(model, Mapping):
         return {str(key): json.loads(_as_json(str(key), value)) for key, value in model.items()}
     require_type("model", model, str | os.PathLike, "a string, a path or a dict of config keys")
-    return _path("model", model)
-
-
-def _path(name: str, value: Path) -> str:
-    require_type(name, value, str | os.PathLike, "a string or a path")
-    return os.path.expanduser(value)
-
-
-def _data(name: str, value: Data) -> list[Source]:
-    if isinstance(value, str | os.PathLike):
-        return [os.fspath(value)]
-    # These would be read as the names of their splits or columns.
-    if isinstance(value, Mapping) or hasattr(value, "columns"):
-        raise wrong_type(name, value, 'rows, such as splits["train"] or frame.to_dict("records")')
-    items = _items(name, value, "a path, a list of paths or of rows, or a datasets.Dataset")
-    if not (items and isinstance(items[0], dict)):
-        return [_path(f"{name}[{number}]", item) for number, item in enumerate(items)]
-    if hasattr(value, "features"):  # A Dataset.
-        items = [{key: without_nulls(field) for key, field in row.items()} for row in items]
-    return [Table(name, items)]
+    return arguments.path("model", model)
 
 
 def _columns(columns: Any, text_key: str) -> dict[str, str]:
@@ -171,23 +153,12 @@ def _columns(columns: Any, text_key: str) -> dict[str, str]:
 
 
 def _hooks(value: Sequence["Hook"]) -> list["Hook"]:
-    hooks = _items("hooks", value, "a list of hooks")
+    hooks = arguments.items("hooks", value, "a list of hooks")
     for number, hook in enumerate(hooks):
         # Accept any of TensorFlow's session hooks, without importing TensorFlow to check.
         if isinstance(hook, type) or not hasattr(hook, "after_run"):
             raise wrong_type(f"hooks[{number}]", hook, "an instance of a gptmesh.Hook")
     return hooks
-
-
-def _items(name: str, value: Any, wanted: str) -> list[Any]:
-    if isinstance(value, str | bytes) or not isinstance(value, Iterable):
-        raise wrong_type(name, value, wanted)
-    return list(value)
-
-
-def _switch(name: str, value: bool) -> bool:
-    require_type(name, value, numbers.Integral | np.bool_ | None, "True or False")
-    return bool(value)
 
 
 def _step(value: Step) -> Step:

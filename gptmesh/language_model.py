@@ -60,8 +60,6 @@ class Generation:
 
 
 class LanguageModel:
-    """Made by `gptmesh.load`."""
-
     def __init__(
         self,
         config: Config,
@@ -108,7 +106,7 @@ class LanguageModel:
         return self._logits(ids)
 
     def score(self, documents: str | Iterable[str]) -> dict[str, float]:
-        """Loss, perplexity, bits per byte and accuracy over all the documents together."""
+        """Loss, perplexity, bits per byte and token accuracy over all the documents together."""
         return score_documents(
             self.scorer, self.tokenizer_for_text, _strings("documents", documents)
         )

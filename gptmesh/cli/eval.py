@@ -1,6 +1,7 @@
 """`gptmesh eval`."""
 
 import argparse
+import contextlib
 import logging
 from collections.abc import Mapping
 
@@ -15,12 +16,24 @@ logger = logging.getLogger(__name__)
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     arguments.add_model(parser)
     arguments.add_data(parser, "text or conversations to score in place of the validation set")
+    parser.add_argument(
+        "--generate", action="store_true", help="answer each row's prompt, and judge the answers"
+    )
+    parser.add_argument(
+        "--output", metavar="FILE", help="with --generate: a new file, for a JSON line per answer"
+    )
+    parser.add_argument(
+        "--max-tokens",
+        type=arguments.positive,
+        metavar="N",
+        help="with --generate: short for --set eval_max_tokens=N",
+    )
     parser.add_argument("--lambada", metavar="FILE", help="LAMBADA's passages, as JSON Lines")
     parser.add_argument(
         "--limit",
         type=arguments.positive,
         metavar="N",
-        help="only the first N passages, documents or validation batches",
+        help="only the first N passages, documents, rows or validation batches",
     )
     parser.add_argument(
         "--watch", action="store_true", help="score each new checkpoint, until the run's last"
@@ -34,12 +47,19 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 @in_job
 def run(args: argparse.Namespace) -> None:
-    """Score a model on its validation set, on given text, or on LAMBADA."""
+    """Score a model on its validation set, on given text, by its answers, or on LAMBADA."""
     if args.watch and (args.data or args.lambada or args.limit or args.step != "latest"):
         raise InputError(
             "--watch scores the run's own validation sets and tasks. "
             "Drop --data, --lambada, --limit and --step."
         )
+    if args.watch and args.generate:
+        raise InputError('--watch judges answers if the run\'s "eval_tasks" do. Drop --generate.')
+    for flag, value in {"--output": args.output, "--max-tokens": args.max_tokens}.items():
+        if value is not None and not args.generate:
+            raise InputError(f"{flag} goes with --generate. Add it.")
+    if args.max_tokens:
+        args.overrides = [*args.overrides, f"eval_max_tokens={args.max_tokens}"]
     if arguments.columns(args) and not args.data:
         logger.warning("--columns or --text-key has no effect: it is for the --data files.")
     if args.initial and not args.watch:
@@ -55,22 +75,32 @@ def run(args: argparse.Namespace) -> None:
         for metrics in watch(args.model, args.overrides, args.initial):
             show(metrics, args.json)
         return
+    from gptmesh.publishing import require_new_local_file
     from gptmesh.runs.job import join_and_open
 
+    if args.output == "":
+        raise InputError("--output is empty. Give the name of a new file.")
+    if args.output and find_cluster().is_chief:
+        require_new_local_file(args.output)
     job, stored = join_and_open(args.model, args.overrides, args.step)
     with waiting("Importing Mesh TensorFlow"):
-        from gptmesh.evaluator.validation import evaluate
+        from gptmesh.evaluator.loaded_model import LoadedModel
 
-    show(evaluate(job, stored, args.data, args.lambada, args.limit), args.json)
+    with contextlib.closing(LoadedModel.of(stored, job)) as model:
+        metrics = model.measure(args.data, args.lambada, args.limit, args.generate, args.output)
+    show(metrics, args.json)
     job.barrier()
 
 
 def show(metrics: Mapping[str, float], as_json: bool = False) -> None:
+    from gptmesh.config.metric_names import label
     from gptmesh.runs.journal import to_json_line
 
     if as_json:
         terminal.write(to_json_line(metrics) + "\n")
         return
-    width = max(map(len, metrics))
+    width = max(len(label(name)) for name in metrics)
     for name, value in metrics.items():
-        terminal.write(f"{name:{width}}  {value:{',' if isinstance(value, int) else '.4f'}}\n")
+        terminal.write(
+            f"{label(name):{width}}  {value:{',' if isinstance(value, int) else '.4f'}}\n"
+        )

@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from gptmesh.cli import arguments, terminal
 from gptmesh.cli.job import in_job
 from gptmesh.errors import InputError
+from gptmesh.sampling.lines import with_fields
 from gptmesh.sampling.options import OPTION_TYPES, SamplingOptions, answer_options
 from gptmesh.waiting import waiting
 
@@ -196,18 +197,12 @@ def _print_json(
     options: SamplingOptions,
     args: argparse.Namespace,
 ) -> None:
-    """A field with one of the sample's names is kept as `row_NAME`, unless it is the prompt."""
     asked, answered = itertools.tee(prompts)
     pairs = ((x.number, x.prompt) for x in asked)
     samples = model.iterate_samples(pairs, options, args.stop, logprobs=args.logprobs)
     for sample, row in zip(samples, answered, strict=True):
         line = {name: value for name, value in vars(sample).items() if value is not None}
-        others = {
-            f"row_{name}" if name in line else name: value
-            for name, value in row.given.fields.items()
-            if name not in line or value != sample.prompt
-        }
-        terminal.write(json.dumps(line | others) + "\n")
+        terminal.write(json.dumps(with_fields(line, row.given.fields)) + "\n")
 
 
 class Printer:

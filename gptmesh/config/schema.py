@@ -18,6 +18,7 @@ from gptmesh.config.keys.optimizer import OptimizerKeys
 from gptmesh.config.keys.run import RunKeys
 from gptmesh.config.layout import check_layout
 from gptmesh.config.messages import show, suggest
+from gptmesh.config.metric_names import higher_is_better
 from gptmesh.config.plugins import UNKNOWN_CHOICE
 from gptmesh.config.value_types import MIXERS
 from gptmesh.errors import InputError, for_caller
@@ -52,7 +53,7 @@ class Config(RunKeys, MeshKeys, DataKeys, OptimizerKeys, ObjectiveKeys, ModelKey
         self._check_objective()
         self._check_optimizer()
         self._check_data()
-        self._check_run(self.objective)
+        self._check_run(self.objective, self.rewards.to_json(), self.judges_answers)
         self._check_across_groups()
         check_layout(self.layout_rules, self.mesh_axes, self.dimension_sizes(), self.source)
 
@@ -78,6 +79,16 @@ class Config(RunKeys, MeshKeys, DataKeys, OptimizerKeys, ObjectiveKeys, ModelKey
     def judges_answers(self) -> bool:
         """Whether validation generates answers and scores them."""
         return self.objective == "grpo" or "answers" in self.eval_tasks
+
+    @property
+    def answer_tokens(self) -> int:
+        """Most tokens of an answer that is judged."""
+        return self.eval_max_tokens or (self.grpo_max_tokens if self.is_on_policy else 256)
+
+    @property
+    def higher_is_better(self) -> bool:
+        """The direction of `best_metric`."""
+        return higher_is_better(self.best_metric, self.best_mode, self.rewards.to_json())
 
     def dimension_sizes(self) -> dict[str, int]:
         """What an axis must divide to split each dimension. Those left out are padded to fit."""

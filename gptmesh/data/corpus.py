@@ -150,6 +150,7 @@ class Corpus:
         self.n_vocab = max(vocabulary.n_vocab, self._masking.n_vocab if self._masking else 0)
         self.eos_id = vocabulary.eos_id
         self.eval_sets = list(validation)
+        self.eval_shapes = {part.dataset.shape for part in validation.values()}
         self.n_train_tokens = sum(part.records.n_tokens for part in train)
         content = json.dumps([self.eos_id, [part.records.checksums for part in train]])
         self.fingerprint = hashlib.sha256(content.encode()).hexdigest()[:32]

@@ -10,6 +10,7 @@ from collections.abc import Callable
 from decimal import Decimal
 
 from gptmesh.data.readers.prompts import GivenPrompt
+from gptmesh.errors import InputError
 from gptmesh.eval.reasoning import after_reasoning
 from gptmesh.eval.tool_calls import Call, CallMatcher
 from gptmesh.tokenizer.messages import is_message, normalized
@@ -28,7 +29,10 @@ def expected_of(prompt: GivenPrompt) -> Expected:
     """The row's tool calls, or its answer less any reasoning."""
     value = prompt.fields.get("expected")
     if is_message(value):
-        [message] = normalized([value])
+        try:
+            [message] = normalized([value])
+        except InputError as error:
+            raise InputError(f'{prompt.origin}: in "expected", {error}') from None
         calls = [Call(**call["function"]) for call in message.get("tool_calls", ())]
         value = message["content"]
         if calls:

@@ -11,8 +11,6 @@ from gptmesh.eval.scoring import Request, Scorer, completion_requests
 from gptmesh.text_files import read_json_objects
 from gptmesh.tokenizer import Tokenizer
 
-LAMBADA_METRICS = ("lambada_acc", "lambada_log_ppl", "lambada_ppl", "lambada_last_token_acc")
-
 
 def read_lambada(path: str, tokenizer: Tokenizer, limit: int | None = None) -> list[Request]:
     pairs = []

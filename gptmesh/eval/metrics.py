@@ -7,6 +7,8 @@ from typing import Any
 
 import numpy as np
 
+from gptmesh.config.metric_names import label
+
 
 def add_up(parts: Iterable[Mapping[str, Any]]) -> dict[str, float]:
     """Each name's sum over all the parts."""
@@ -49,7 +51,7 @@ def headline(metrics: Mapping[str, float]) -> str:
     """The main metrics: not the counts, the details or each set's own."""
     details = ("mean_logits", "lambada_log_ppl", "lambada_last_token_acc")
     return ", ".join(
-        f"{name} {value:.4f}"
+        f"{label(name)} {value:.4f}"
         for name, value in metrics.items()
-        if not (isinstance(value, int) or name in details or "/" in name)
+        if not (isinstance(value, int) or name in details or "/" in name.removeprefix("rewards/"))
     )

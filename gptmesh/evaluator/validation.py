@@ -1,42 +1,33 @@
 """A run's own evaluation: its validation sets and its `eval_tasks`."""
 
-import contextlib
 import functools
 import itertools
 import logging
-import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 
-from gptmesh.cluster.job import Job
 from gptmesh.config import Config
-from gptmesh.data import Corpus, Reading, Recipe, open_corpus, prepare
-from gptmesh.data.encoding import encode_examples
-from gptmesh.data.readers.documents import DataFiles
+from gptmesh.config.metric_names import LAMBADA_METRICS
+from gptmesh.data import Corpus
 from gptmesh.errors import InputError, for_caller, setting
-from gptmesh.eval.documents import score_examples
-from gptmesh.eval.lambada import LAMBADA_METRICS, read_lambada, score_lambada
+from gptmesh.eval.lambada import read_lambada, score_lambada
 from gptmesh.eval.metrics import Totals, add_up
 from gptmesh.eval.scoring import BATCH_TOKENS
+from gptmesh.evaluator.answers import Judge
 from gptmesh.language_model import LanguageModel
 from gptmesh.model.objective import Objective
 from gptmesh.objectives import objective_of
 from gptmesh.runs.best import chosen_metric
 from gptmesh.runs.folder import open_run_corpus, with_own_text
-from gptmesh.runs.sources import StoredModel
+from gptmesh.runs.prompts import read_prompt_set
 from gptmesh.steps.rows import Rows
-from gptmesh.tokenizer.new_tokens import missing_markers
 from gptmesh.waiting import waiting
 
 logger = logging.getLogger(__name__)
 
-_SCORED = {
-    "text": "all of the text, with no chat template",
-    "completions": "the completions alone, each joined to its prompt with no chat template",
-    "conversations": "the assistant's turns alone, under the chat template",
-}
+_SAMPLES_KEPT = 8
 
 
 def score_validation_sets(
@@ -90,13 +81,19 @@ class Validation:
     def __init__(
         self, model: LanguageModel, corpus: Corpus | None, limit: int | None = None
     ) -> None:
-        self._model, self._corpus, config = model, corpus, model.config
+        self._model, self.corpus, config = model, corpus, model.config
         self._most_batches = limit or config.eval_steps or None
         self._passages = []
         if "lambada" in config.eval_tasks:
             model.require_causal("be scored on LAMBADA")
             with waiting(f"Reading {config.lambada_path}"):
                 self._passages = read_lambada(str(config.lambada_path), model.tokenizer, limit)
+        kept = read_prompt_set(config.model_path, "validation") if config.judges_answers else []
+        prompts = kept[: self._most_batches and self._most_batches * config.predict_batch_size]
+        self.n_answers, self._n_prompts = len(prompts), len(kept)
+        self._judge = Judge(model, prompts) if prompts else None
+        if "answers" in config.eval_tasks and not prompts:
+            logger.warning('The run keeps no validation prompts, so "answers" are not judged.')
 
     @classmethod
     def of_run(cls, model: LanguageModel, limit: int | None = None) -> "Validation":
@@ -112,7 +109,12 @@ class Validation:
 
     @property
     def has_data(self) -> bool:
-        return bool((self._corpus and self._corpus.eval_sets) or self._passages)
+        return bool((self.corpus and self.corpus.eval_sets) or self._passages or self._judge)
+
+    @property
+    def has_examples(self) -> bool:
+        """Whether a validation set has prompts with answers."""
+        return bool(self.corpus and self.corpus.eval_shapes & {"completions", "conversations"})
 
     def check_best_metric(self) -> None:
         """Refuses, before any training, a `best_metric` that this will never measure."""
@@ -120,15 +122,22 @@ class Validation:
         sums = {"tokens": 1.0, "bytes": float(self._model.has_tokenizer)}
         if objective.has_own_validation:
             sums = dict.fromkeys([*objective.metrics, objective.unit], 1.0)
-        sets = self._corpus.eval_sets if self._corpus else []
+        sets = self.corpus.eval_sets if self.corpus else []
         example = _metrics_of_sets(objective, dict.fromkeys(sets, sums))
         if self._passages:
             example |= dict.fromkeys(LAMBADA_METRICS, 0.0)
+        if self._judge:
+            example |= dict.fromkeys(self._judge.metric_names, 0.0)
         chosen_metric(self._model.config, example)
 
     def note_if_partial(self) -> None:
         """Says so if the limit on the batches leaves some of the validation data out."""
-        corpus, size = self._corpus, self._model.config.eval_batch_size
+        corpus, size = self.corpus, self._model.config.eval_batch_size
+        if self.n_answers < self._n_prompts:
+            logger.info(
+                '"eval_steps" limits validation to the answers to %d of %d prompts; %s takes all.',
+                *(self.n_answers, self._n_prompts, setting("eval_steps", None)),
+            )
         if corpus is None or self._most_batches is None:
             return
         batches = (corpus.eval_batches(name, size) for name in corpus.eval_sets)
@@ -140,66 +149,12 @@ class Validation:
 
     def __call__(self) -> dict[str, float]:
         metrics = {}
-        if self._corpus:
-            metrics = score_validation_sets(self._model, self._corpus, self._most_batches)
+        if self.corpus:
+            metrics = score_validation_sets(self._model, self.corpus, self._most_batches)
         if self._passages:
             metrics |= score_lambada(self._model.scorer, self._passages)
-        return metrics
+        return (self._judge() if self._judge else {}) | metrics
 
-
-def _score_files(
-    model: LanguageModel, data: Sequence[str], reading: Reading, limit: int | None
-) -> dict[str, float]:
-    """Scores the tokens that training on the same files would train."""
-    files = DataFiles(data, reading, model.tokenizer, to_score=True)
-    entries: Iterator[Any] = files.entries()
-    first = next(entries)
-    if first.shape == "preferences":
-        if objective_of(model.config).data_shape != first.shape:
-            raise InputError(
-                f"{first.origin}: holds a preference, which only a run that was trained on "
-                "preferences can score. Evaluate such a run, or give conversations or text."
-            )
-        # As a validation set, since the two sides of a pair must share a row.
-        with tempfile.TemporaryDirectory() as folder:
-            prepare(data, folder, model.tokenizer, recipe=Recipe(reading, to_score=True))
-            config = model.config.replace(datasets=[folder])
-            corpus = open_corpus(config, None, eval_only=True, validation_folder=folder)
-            corpus.log_notes(tokenizer=None)
-            return score_validation_sets(model, corpus, limit)
-    entries = itertools.islice(itertools.chain([first], entries), limit)
-    if first.shape == "text":
-        metrics = model.score("".join(entry.whole()) for entry in entries)
-    else:
-        encoded = encode_examples((("", entry) for entry in entries), model.tokenizer, reading)
-        examples = (tokens for *_, records in encoded for tokens in records)
-        metrics = score_examples(model.scorer, model.tokenizer, examples)
-    files.log_notes()
-    logger.info("Scored %s.", _SCORED[first.shape])
-    if first.shape == "conversations" and (markers := missing_markers(model.tokenizer)):
-        logger.warning(
-            "The model has no token %s, so its spelling was scored. To compare with a fine-tune, "
-            "which has one, go by that run's validation at step 0.",
-            markers[0],
-        )
-    return metrics
-
-
-@waiting("Evaluating")
-def evaluate(
-    job: Job, stored: StoredModel, data: Sequence[str], lambada: str | None, limit: int | None
-) -> dict[str, float]:
-    """Scores `data` and `lambada` or, with neither, the run's validation sets and tasks."""
-    metrics: dict[str, float] = {"step": stored.snapshot.step}
-    with contextlib.closing(LanguageModel.of(stored, job)) as model:
-        if data:
-            reading = Reading.of(model.config, needs_columns="columns" in stored.overridden)
-            metrics |= _score_files(model, data, reading, limit)
-        if lambada:
-            metrics |= model.lambada(lambada, limit)
-        if not data and not lambada:
-            validation = Validation.of_run(model, limit)
-            if not limit:
-                validation.note_if_partial()
-            metrics |= validation()
-    return metrics
+    def samples(self) -> list[dict[str, Any]]:
+        """The last call's answers to the first few rows."""
+        return self._judge.samples(_SAMPLES_KEPT) if self._judge else []

@@ -133,8 +133,10 @@ class _Evaluator:
         keys = ["n_ctx", "weight_dtype", "round_experts"]
         if trainer.eval_steps != 0:
             keys += ["datasets", "best_metric", "best_mode", "eval_tasks", "eval_steps"]
+            keys += ["rewards", "answer_tokens"] * trainer.judges_answers
         if trainer.eval_steps:  # These decide what its batches hold.
             keys += ["pack_examples", "eval_batch_size"]
+            keys += ["predict_batch_size"] * trainer.judges_answers
         self._keeps_best = all(getattr(config, key) == getattr(trainer, key) for key in keys)
         if not self._keeps_best:
             logger.warning(
@@ -153,5 +155,6 @@ class _Evaluator:
         # logged last, so that a restart after a kill does the whole step again.
         if self._keeps_best:
             self._best.offer(snapshot.step, metrics, runner.fetch_variables)
+        self._journal.answers(snapshot.step, self._validation.samples())
         self._journal.metrics(snapshot.step, "eval", metrics)
         return {"step": snapshot.step, **metrics}

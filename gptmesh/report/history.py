@@ -4,11 +4,11 @@ import dataclasses
 import json
 import math
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 from gptmesh import storage
-from gptmesh.config.keys.run import SIZE_METRICS
+from gptmesh.config.metric_names import SIZE_METRICS
 from gptmesh.config.run_folder import best_steps
 from gptmesh.errors import InputError
 
@@ -22,6 +22,17 @@ class Sample(NamedTuple):
     text: str
 
 
+class JudgedAnswer(NamedTuple):
+    step: int
+    row: int
+    prompt: str
+    text: str
+    expected: Any
+    finish_reason: Any
+    exact_match: Any
+    reward: Any
+
+
 @dataclasses.dataclass(frozen=True)
 class History:
     """A run's config, its metrics by name, and its samples."""
@@ -32,6 +43,19 @@ class History:
     eval: dict[str, Series]
     samples: list[Sample]
     best_step: int | None = None  # Of the weights that --step best gives.
+    answers: Sequence[JudgedAnswer] = ()  # By step and row.
+
+    @property
+    def rewards(self) -> list[str]:
+        """The names of the config's."""
+        given = self.config.get("rewards")
+        return list(given) if isinstance(given, dict) else []
+
+    @property
+    def main_metric(self) -> str:
+        """What shows that training works. Under rewards, the loss stays near 0."""
+        is_rewarded = self.config.get("objective") == "grpo"
+        return "reward" if is_rewarded or "reward" in self.train else "loss"
 
     def comparable(self, metric: str) -> Series:
         """The metric at the validations that scored the same data as its last one."""
@@ -63,7 +87,8 @@ def read_history(folder: str | os.PathLike[str]) -> History:
         config = _read_config(folder)
         metrics = _read_metrics(folder)
         samples, best = _read_samples(folder), next(reversed(best_steps(folder)), None)
-        return History(folder, config, metrics["train"], metrics["eval"], samples, best)
+        answers = _read_answers(folder)
+        return History(folder, config, metrics["train"], metrics["eval"], samples, best, answers)
     except OSError as error:
         raise InputError(
             f"{error.filename or folder}: cannot be read ({error.strerror}). "
@@ -102,11 +127,21 @@ def _read_metrics(folder: str) -> dict[str, dict[str, Series]]:
 
 
 def _read_samples(folder: str) -> list[Sample]:
-    lines = _read_lines(storage.join(folder, "samples.jsonl"), step=int, prompt=str, text=str)
+    lines = _sample_lines(folder)
     # A resumed run may sample a step again; the later line stands.
-    texts = {(line["step"], line["prompt"]): line["text"] for line in lines}
+    texts = {(line["step"], line["prompt"]): line["text"] for line in lines if "row" not in line}
     samples = [Sample(step, prompt, text) for (step, prompt), text in texts.items()]
     return sorted(samples, key=lambda sample: sample.step)
+
+
+def _read_answers(folder: str) -> list[JudgedAnswer]:
+    lines = [*_sample_lines(folder), *_sample_lines(storage.join(folder, "evaluator"))]
+    latest = {(x["step"], x["row"]): x for x in lines if type(x.get("row")) is int}
+    return [JudgedAnswer(*map(latest[key].get, JudgedAnswer._fields)) for key in sorted(latest)]
+
+
+def _sample_lines(folder: str) -> Iterator[dict[str, Any]]:
+    return _read_lines(storage.join(folder, "samples.jsonl"), step=int, prompt=str, text=str)
 
 
 def _read_lines(path: str, **required: type) -> Iterator[dict[str, Any]]:

@@ -1,5 +1,6 @@
 """The report as one HTML file that needs nothing else. All text from a run is escaped."""
 
+import itertools
 import json
 import math
 import os
@@ -8,9 +9,10 @@ from html import escape
 from typing import NamedTuple
 
 from gptmesh import ownership, storage
+from gptmesh.config.metric_names import reward_metric
 from gptmesh.errors import InputError
 from gptmesh.report.chart import Curve, chart, short
-from gptmesh.report.history import History, Sample, Series, finite, read_history
+from gptmesh.report.history import History, JudgedAnswer, Sample, Series, finite, read_history
 from gptmesh.report.style import STYLE, colour_class
 from gptmesh.report.terminal import verdict
 
@@ -19,6 +21,12 @@ _OPENING = "<!doctype html>\n<!-- Written by gptmesh report. -->\n"
 # A second guard behind the escaping: the browser may run nothing and fetch nothing.
 _POLICY = "default-src 'none'; style-src 'unsafe-inline'"
 _TRAIN_TITLES = {
+    "reward_std": "Deviation of the rewards",
+    "zero_std_share": "Share of groups with equal rewards",
+    "truncated_share": "Share of answers cut off",
+    "answer_tokens": "Tokens in an answer",
+    "entropy": "Entropy",
+    "kl": "KL from the starting model",
     "lr": "Learning rate",
     "grad_norm": "Gradient norm",
     "weight_norm": "Weight norm",
@@ -26,12 +34,19 @@ _TRAIN_TITLES = {
     "skipped_steps": "Skipped updates",
     "tokens_per_second": "Tokens per second",
     "flops_per_second": "FLOP/s",
+    "answers_per_second": "Answers per second",
+    "sampling_share": "Share of time sampling",
     "data_wait_share": "Share of time waiting for data",
     "memory_bytes": "Memory, bytes",
 }
+_ANSWER_TITLES = {
+    "reward": "Validation reward",
+    "exact_match": "Validation exact match",
+    "stopped": "Validation answers that ended by themselves",
+}
 _EVAL_TITLES = {
     "bits_per_byte": "Validation bits per byte",
-    "accuracy": "Validation accuracy",
+    "accuracy": "Validation token accuracy",
     "lambada_acc": "LAMBADA accuracy",
 }
 _NORMS = ("grad_norm", "weight_norm")
@@ -87,10 +102,16 @@ def _render(histories: Sequence[History]) -> str:
         _Run(name, colour_class(index), history)
         for index, (name, history) in enumerate(zip(names, histories, strict=True))
     ]
-    titles = _EVAL_TITLES | {
+    rewards = _union(history.rewards for history in histories)
+    titles = _ANSWER_TITLES | {
+        reward_metric(name): f"Validation reward: {name}"
+        for name in rewards
+        if name != "exact_match"
+    }
+    titles |= _EVAL_TITLES | {
         metric: f"Validation loss on {metric.removesuffix('/loss')}"
         for metric in _union(history.eval for history in histories)
-        if metric.endswith("/loss")
+        if metric.endswith("/loss") and metric not in titles
     }
     final = [_final_metrics(history, titles) for history in histories]
     norms = [_highest_norms(history) for history in histories]
@@ -108,6 +129,7 @@ def _render(histories: Sequence[History]) -> str:
 <h2>Final metrics</h2>{"".join(map(_verdict, runs))}{_table(runs, final)}
 {_curves(runs, titles)}
 {_folded("Highest gradient norm of each variable", _table(runs, norms)) if any(norms) else ""}
+{_answers(runs)}
 {_samples(runs)}
 {_settings(runs)}
 </body>
@@ -117,20 +139,35 @@ def _render(histories: Sequence[History]) -> str:
 
 def _curves(runs: Sequence[_Run], eval_titles: Mapping[str, str]) -> str:
     last_step = max(run.history.last_step for run in runs)
-    validated = any("loss" in run.history.eval for run in runs)
-    losses = [run.curve("loss", "behind" if "loss" in run.history.eval else "") for run in runs]
-    losses += [run.validation_curve("loss") for run in runs]
-    title = "Loss: training (faint) and validation (bold)" if validated else "Training loss"
-    figures = [chart(title, losses, last_step, wide=True)]
+    figures = [_main_chart(runs, metric, last_step) for metric in ("reward", "loss")]
     for metric, title in eval_titles.items():
-        lines = [run.validation_curve(metric) for run in runs]
-        figures.append(chart(title, lines, last_step))
-    for metric, title in _TRAIN_TITLES.items():
+        lines = [run.validation_curve(metric) for run in runs if run.history.main_metric != metric]
+        figures.append(chart(title, lines, last_step, from_zero=_is_of_answers(runs, metric)))
+    logged = _union(run.history.train for run in runs)
+    parts = {
+        x: f"Training reward: {x.partition('/')[2]}" for x in logged if x.startswith("rewards/")
+    }
+    for metric, title in ((parts if len(parts) > 1 else {}) | _TRAIN_TITLES).items():
         lines = [run.curve(metric) for run in runs]
         figures.append(chart(title, lines, last_step, from_zero=metric not in _NORMS))
     if not any(figures):
         return '<p class="note">No metrics have been logged yet.</p>'
     return f'<h2>By step</h2><div class="cards">{"".join(figures)}</div>'
+
+
+def _main_chart(runs: Sequence[_Run], metric: str, last_step: int) -> str:
+    runs = [run for run in runs if run.history.main_metric == metric]
+    curves = [run.curve(metric, "behind" if metric in run.history.eval else "") for run in runs]
+    curves += [run.validation_curve(metric) for run in runs]
+    title = f"Training {metric}"
+    if any(metric in run.history.eval for run in runs):
+        title = f"{metric.capitalize()}: training (faint) and validation (bold)"
+    return chart(title, curves, last_step, from_zero=metric == "reward", wide=True)
+
+
+def _is_of_answers(runs: Sequence[_Run], metric: str) -> bool:
+    rewards = _union(run.history.rewards for run in runs)
+    return metric in (*_ANSWER_TITLES, *map(reward_metric, rewards))
 
 
 def _final_metrics(history: History, eval_titles: Mapping[str, str]) -> dict[str, str]:
@@ -142,11 +179,12 @@ def _final_metrics(history: History, eval_titles: Mapping[str, str]) -> dict[str
         return text if step == history.last_step else f"{text} at step {step:,}"
 
     titles = {"loss": "Validation loss", "perplexity": "Validation perplexity", **eval_titles}
-    kept, costs = history.best_step, ("tokens_per_second", "memory_bytes")
+    kept, main = history.best_step, history.main_metric
+    costs = "tokens_per_second", "answers_per_second", "memory_bytes"
     return {
         "Step": f"{history.last_step:,}",
-        "Training loss": last(history.train.get("loss")),
-        "Best validation loss": _extreme(history.comparable("loss")),
+        f"Training {main}": last(history.train.get(main)),
+        f"Best validation {main}": _extreme(history.comparable(main), highest=main == "reward"),
         "Kept as best (--step best)": _ABSENT if kept is None else f"step {kept:,}",
         **{title: last(history.eval.get(metric)) for metric, title in titles.items()},
         **{_TRAIN_TITLES[metric]: last(history.train.get(metric)) for metric in costs},
@@ -159,6 +197,46 @@ def _highest_norms(history: History) -> dict[str, str]:
         for metric, series in history.train.items()
         if metric.startswith("grad_norm/")
     }
+
+
+def _answers(runs: Sequence[_Run]) -> str:
+    sections = []
+    for run in runs:
+        steps = [[*x] for _, x in itertools.groupby(run.history.answers, lambda x: x.step)][::-1]
+        if not steps:
+            continue
+        latest, *earlier = steps
+        sections.append(f"<h3>{run.badge}</h3>{_answer_table(latest)}")
+        if earlier:
+            shown = earlier[:: math.ceil(len(earlier) / _MOST_EARLIER_SAMPLES)]
+            summary = f"Earlier answers ({len(shown):,} of {len(earlier):,} validations)"
+            sections.append(_folded(summary, "".join(map(_answer_table, shown))))
+    return f"<h2>Answers to the first validation rows</h2>{''.join(sections)}" if sections else ""
+
+
+def _answer_table(answers: Sequence[JudgedAnswer]) -> str:
+    """One validation's. A column that no row fills is left out."""
+
+    def text(value: object) -> str:
+        return "" if value is None else f"<pre>{escape(str(value))}</pre>"
+
+    def cells(answer: JudgedAnswer) -> dict[str, str]:
+        cut_off = "<small>cut off</small>" * (answer.finish_reason == "length")
+        return {
+            "Prompt": text(answer.prompt),
+            f"Answer at step {answer.step:,}": text(answer.text) + cut_off,
+            "Expected": text(answer.expected),
+            "Exact match": {"True": "yes", "False": "no"}.get(str(answer.exact_match), ""),
+            "Reward": short(answer.reward) if type(answer.reward) is float else "",
+        }
+
+    rows = [*map(cells, answers)]
+    titles = [title for title in rows[0] if any(row[title] for row in rows)]
+    body = "".join(f"<tr><td>{'</td><td>'.join(row[x] for x in titles)}</td></tr>" for row in rows)
+    return (
+        f'<div class="table answers"><table><thead><tr><th>{"</th><th>".join(titles)}</th></tr>'
+        f"</thead><tbody>{body}</tbody></table></div>"
+    )
 
 
 def _samples(runs: Sequence[_Run]) -> str:

@@ -49,5 +49,10 @@ tbody th { color: var(--faint); font-weight: 400 }
 tbody tr { border-top: 1px solid var(--rule) }
 pre { margin: 0 0 10px; font: 13px/1.5 ui-monospace, monospace; white-space: pre-wrap;
       overflow-wrap: anywhere }
+.answers { margin-bottom: 14px }
+.answers table { table-layout: fixed; min-width: 640px }
+.answers th, .answers td { text-align: left; vertical-align: top }
+.answers th:nth-child(n + 4) { width: 9em }
+.answers pre { max-height: 15em; margin: 0; overflow-y: auto }
 mark { background: color-mix(in srgb, var(--run) 20%, transparent); color: inherit }
 """ + "".join(f".run{index} {{ --run: {colour} }}\n" for index, colour in enumerate(_COLOURS))

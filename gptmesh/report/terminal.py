@@ -1,8 +1,9 @@
 """A run's summary in a few lines of ASCII, which any terminal or log file can show."""
 
+import dataclasses
 import statistics
 
-from gptmesh.config.keys.run import higher_is_better
+from gptmesh.config.metric_names import higher_is_better, label, reward_metric
 from gptmesh.errors import InputError, option
 from gptmesh.report.chart import Axis, short
 from gptmesh.report.history import History, finite, read_history
@@ -11,30 +12,33 @@ WIDTH, HEIGHT = 60, 10  # Of the plot, with its labels.
 _HEADLINE = ("loss", "perplexity", "bits_per_byte", "accuracy", "lambada_acc")
 
 
-def loss_plot(history: History) -> str:
-    """Training and validation loss by step. Empty if no finite loss was logged."""
+def plot(history: History) -> str:
+    """The loss or the reward by step, in training and validation. Empty if none was finite."""
+    metric = history.main_metric
     curves = {
-        "*": finite(history.train.get("loss", [])),
-        "o": finite(history.eval.get("loss", [])),
+        "*": finite(history.train.get(metric, [])),
+        "o": finite(history.eval.get(metric, [])),
     }
     points = [point for curve in curves.values() for point in curve]
     if not points:
         return ""
     steps = Axis(0, max(history.last_step, 1))
-    losses = Axis.spanning([loss for _, loss in points])
-    top, bottom = short(losses.high), short(losses.low)
+    values = Axis.spanning([value for _, value in points])
+    if metric == "reward":
+        values = dataclasses.replace(values, logarithmic=False)
+    top, bottom = short(values.high), short(values.low)
     margin = max(len(top), len(bottom))
     columns, rows = WIDTH - margin - 2, HEIGHT - 2
     grid = [[" "] * columns for _ in range(rows)]
     for mark, curve in curves.items():
-        for step, loss in curve:
-            row = round((1 - losses.position(loss)) * (rows - 1))
+        for step, value in curve:
+            row = round((1 - values.position(value)) * (rows - 1))
             grid[row][round(max(steps.position(step), 0) * (columns - 1))] = mark
-    labels = [top, *[""] * (rows - 2), bottom]
-    lines = [f"{label:>{margin}} |{''.join(row)}" for label, row in zip(labels, grid, strict=True)]
+    ticks = [top, *[""] * (rows - 2), bottom]
+    lines = [f"{tick:>{margin}} |{''.join(row)}" for tick, row in zip(ticks, grid, strict=True)]
     lines.append(f"{'':{margin}} +{'-' * columns}")
     legend = "* train  o validation" if curves["o"] else "* train"
-    legend += "  (log scale)" if losses.logarithmic else ""
+    legend += "  (log scale)" if values.logarithmic else "  (reward)" * (metric == "reward")
     last = f"step {history.last_step:,}"
     room = max(columns - len(last) - 1, 0)
     lines.append(f"{'':{margin + 2}}{legend if len(legend) <= room else '':{room}} {last}")
@@ -42,7 +46,7 @@ def loss_plot(history: History) -> str:
 
 
 def summarize(folder: str, step: int) -> str:
-    """The loss plot and last metrics of a run that was saved at `step`."""
+    """The plot and last metrics of a run that was saved at `step`."""
 
     def when(logged_at: int) -> str:
         return "" if logged_at == step else f" at step {logged_at}"
@@ -51,17 +55,23 @@ def summarize(folder: str, step: int) -> str:
         history = read_history(folder)
     except InputError:  # The run has warned of that log, and has not failed.
         return f"{folder} is at step {step}.\n"
-    lines = [loss_plot(history), f"{folder} is at step {step}."]
-    speeds = [value for _, value in finite(history.train.get("tokens_per_second", []))]
-    if losses := finite(history.train.get("loss", [])):
-        speed = f", at {statistics.median(speeds):,.0f} tokens/s" if speeds else ""
-        lines.append(f"Training loss {losses[-1][1]:.4f}{when(losses[-1][0])}{speed}.")
-    values = {name: dict(finite(history.eval.get(name, []))) for name in _HEADLINE}
+    lines = [plot(history), f"{folder} is at step {step}."]
+    for at, value in finite(history.train.get(history.main_metric, []))[-1:]:
+        lines.append(f"Training {history.main_metric} {value:.4f}{when(at)}{_speed(history)}.")
+    names = "reward", "exact_match", *map(reward_metric, history.rewards), "stopped", *_HEADLINE
+    values = {label(name): dict(finite(history.eval.get(name, []))) for name in names}
     if steps := [at for by_step in values.values() for at in by_step]:
         last = max(steps)
         metrics = [f"{name} {value[last]:.4f}" for name, value in values.items() if last in value]
         lines.append(f"Validation{when(last)}: {', '.join(metrics)}.")
     return "".join(f"{line}\n" for line in [*lines, *verdict(history)] if line)
+
+
+def _speed(history: History) -> str:
+    for unit, digits in ("tokens", 0), ("answers", 1):
+        if speeds := [value for _, value in finite(history.train.get(f"{unit}_per_second", []))]:
+            return f", at {statistics.median(speeds):,.{digits}f} {unit}/s"
+    return ""
 
 
 def verdict(history: History) -> list[str]:
@@ -71,7 +81,8 @@ def verdict(history: History) -> list[str]:
     if not (last := max(values, default=0)):
         return []
     scores = dict(finite(list(values.items())))
-    extreme = max if higher_is_better(name, history.config.get("best_mode")) else min
+    mode = history.config.get("best_mode")
+    extreme, name = max if higher_is_better(name, mode, history.rewards) else min, label(name)
     # Of equal scores, the kept step is the best.
     kept_first = sorted(scores, key=lambda step: step != history.best_step)
     best = extreme(kept_first, key=scores.__getitem__, default=last)

@@ -4,11 +4,12 @@ import contextlib
 import logging
 import math
 from collections.abc import Callable, Iterable, Mapping
+from typing import Any
 
 from gptmesh import ownership, storage
 from gptmesh.cluster.job import Job
 from gptmesh.config import Config
-from gptmesh.config.keys.run import SIZE_METRICS
+from gptmesh.config.metric_names import SCORED_SIZES
 from gptmesh.errors import InputError
 from gptmesh.runs.checkpoint import Checkpoint, DamagedCheckpoint, Piece, write_checkpoint
 from gptmesh.runs.checkpoints import Checkpoints, FrozenBase
@@ -29,9 +30,12 @@ def chosen_metric(config: Config, metrics: Mapping[str, float]) -> float:
     return metrics[config.best_metric]
 
 
-def basis(config: Config, metrics: Mapping[str, float]) -> list[float | str | None]:
+def basis(config: Config, metrics: Mapping[str, float]) -> list[Any]:
     """What must be equal for two evaluations to be compared: the metric, and what was scored."""
-    return [config.best_metric, *map(metrics.get, SIZE_METRICS)]
+    scored = [config.best_metric, *map(metrics.get, SCORED_SIZES)]
+    if "answers" in metrics:
+        scored += [metrics["answers"], config.answer_tokens, config.rewards.to_json()]
+    return scored
 
 
 def improves(config: Config, value: float, best: float | None, by: float = 0.0) -> bool:

@@ -150,6 +150,13 @@ class Journal:
         self._append(SAMPLES, {"step": step, "prompt": prompt, "text": text})
         self._add_event(lambda events: events.text(step, f"samples/{number}", prompt + text))
 
+    def answers(self, step: int, samples: Sequence[Mapping[str, Any]]) -> None:
+        """A validation's answers to its first rows."""
+        for sample in samples:
+            self._append(SAMPLES, {"step": step, **sample})
+        if text := "\n\n".join(f"{sample['prompt']}\n{sample['text']}" for sample in samples):
+            self._add_event(lambda events: events.text(step, "answers", text))
+
     def _append(self, name: str, line: Mapping[str, Any]) -> None:
         if self._folder is None:
             return

@@ -6,14 +6,14 @@ import pytest
 
 from gptmesh.report import summarize, write_report
 from gptmesh.report.history import read_history
-from gptmesh.report.terminal import loss_plot
+from gptmesh.report.terminal import plot
 
 
 def test_the_plot_puts_each_loss_at_its_step(make_run, monkeypatch):
     monkeypatch.setattr("gptmesh.report.terminal.WIDTH", 36)
     monkeypatch.setattr("gptmesh.report.terminal.HEIGHT", 5)
     history = read_history(make_run(train={0: 4.0, 5: None, 16: 3.0}, validation={32: 2.0}))
-    assert loss_plot(history).splitlines() == [
+    assert plot(history).splitlines() == [
         "4 |*",
         "  |                *",
         "2 |                                o",
@@ -28,13 +28,13 @@ def test_the_plot_puts_each_loss_at_its_step(make_run, monkeypatch):
     ids=["one point", "zero", "diverged", "long"],
 )
 def test_the_plot_keeps_its_size(make_run, losses):
-    lines = loss_plot(read_history(make_run(train=losses))).splitlines()
+    lines = plot(read_history(make_run(train=losses))).splitlines()
     assert (max(map(len, lines)), len(lines)) == (60, 10)
     assert "*" in "".join(lines[:-1])
 
 
 def test_there_is_no_plot_without_a_finite_loss(make_run):
-    assert loss_plot(read_history(make_run(train={1: None}))) == ""
+    assert plot(read_history(make_run(train={1: None}))) == ""
 
 
 WORSE = "Training has made the model worse: its loss was 2.0000 at step 0."
@@ -100,7 +100,7 @@ def test_only_validations_of_the_same_data_are_compared_and_in_the_metrics_direc
         )
     )
     assert summarize(run, 9).endswith(
-        "Validation accuracy: 0.4000 at step 6 (the best), 0.3000 at step 9 (the last).\n"
+        "Validation token accuracy: 0.4000 at step 6 (the best), 0.3000 at step 9 (the last).\n"
         "The last step is worse than the best.\n"
     )
     write_report([run], str(tmp_path / "page.html"))

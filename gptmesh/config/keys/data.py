@@ -33,7 +33,7 @@ TEXT_TO_ENCODE = Need("raw text, and a model that has no tokenizer yet", overrid
 key = functools.partial(group.key, used_by="eval predict chat load plan")
 _template_key = functools.partial(key, used_by="eval predict chat load export plan")
 _reading_key = functools.partial(
-    key, needs=RAW_DATA, used_by="eval predict plan", inherited_on="resume"
+    key, needs=RAW_DATA, used_by="eval predict load plan", inherited_on="resume"
 )
 _mlm_key = functools.partial(key, needs=other_key("mlm_training"))
 
@@ -142,7 +142,9 @@ class DataKeys(KeyGroup):
     )
     eval_batch_size: Size = key(16, "Sequences scored at once.", used_by="eval load plan")
     predict_batch_size: Size = key(
-        8, "Prompts continued at once. The next starts when one ends.", used_by="predict load plan"
+        8,
+        "Prompts continued at once. The next starts when one ends.",
+        used_by="eval predict load plan",
     )
     remove_partial_sequences: Switch = key(
         False, "`predict` prints each continuation without its prompt."

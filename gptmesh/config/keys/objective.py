@@ -6,6 +6,7 @@ from typing import Annotated
 from pydantic import Field
 
 from gptmesh.config.keys.group import KeyGroup, Need, key, other_key
+from gptmesh.config.keys.run import ANSWERS
 from gptmesh.config.plugins import Choice, modules_in
 from gptmesh.config.value_types import (
     JsonObject,
@@ -20,7 +21,6 @@ from gptmesh.config.value_types import (
 
 _GRPO = other_key("objective", "grpo")
 _ON_POLICY = Need('"objective": "grpo" or "distill_on_policy"', lambda c: c.is_on_policy)
-_ANSWERS = Need('"objective": "grpo", or "answers" in "eval_tasks"', lambda c: c.judges_answers)
 _GIVEN_LABELS = (
     other_key("teacher"),
     Need('"distill_on_policy": false', lambda c: not c.distill_on_policy),
@@ -53,7 +53,7 @@ class ObjectiveKeys(KeyGroup):
         JsonObject(),
         "What scores an answer: `exact_match`, `last_number`, `valid_json`, `tool_call` or a "
         "plug-in's. Several are added up, with any weights, as in `last_number,valid_json=0.5`.",
-        needs=_ANSWERS,
+        needs=ANSWERS,
         used_by="eval load",
     )
     grpo_generations: Annotated[Size, Field(ge=2)] = key(
@@ -63,7 +63,7 @@ class ObjectiveKeys(KeyGroup):
         512,
         "Most tokens of a sampled answer. It also ends where `n_ctx` is full.",
         needs=_ON_POLICY,
-        used_by="eval",
+        used_by="eval load",
     )
     grpo_temperature: Positive = key(
         1.0, "The temperature at which answers are sampled.", needs=_ON_POLICY, used_by="eval"

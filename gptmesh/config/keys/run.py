@@ -2,31 +2,26 @@
 
 import dataclasses
 import functools
+from collections.abc import Collection
 from typing import Annotated, Literal
 
 from gptmesh.config.keys import group
 from gptmesh.config.keys.group import EVERY_COMMAND, KeyGroup, Need, other_key
 from gptmesh.config.messages import show, suggest
-from gptmesh.config.value_types import Count, Listed, Name, NonNegative, Path, Positive, Size
-
-# The language model's. An objective's own metrics are checked when its validation is set up.
-_METRICS = (
-    *("loss", "perplexity", "bits_per_byte", "mean_logits", "accuracy"),
-    *("lambada_log_ppl", "lambada_ppl", "lambada_acc", "lambada_last_token_acc"),
+from gptmesh.config.metric_names import (
+    ANSWER_METRICS,
+    LAMBADA_METRICS,
+    TOKEN_METRICS,
+    reward_metric,
 )
-# How much an evaluation scored. Two evaluations are comparable only if these are equal.
-SIZE_METRICS = ("tokens", "bytes", "lambada_passages")
-
-
-def higher_is_better(metric: str, mode: str | None) -> bool:
-    words = set(metric.rpartition("/")[2].split("_"))
-    return mode == "max" if mode else bool(words & {"accuracy", "acc", "reward"})
-
+from gptmesh.config.value_types import Count, Listed, Name, NonNegative, Path, Positive, Size
 
 key = functools.partial(group.key, used_by="")
 _eval_key = functools.partial(key, used_by="eval")
 
 _EVALUATION = Need('"eval_steps" other than 0', lambda c: c.eval_steps != 0)
+_LAMBADA = Need('"lambada" in "eval_tasks"', lambda c: "lambada" in c.eval_tasks)
+ANSWERS = Need('"objective": "grpo", or "answers" in "eval_tasks"', lambda c: c.judges_answers)
 _SAMPLES = Need('"sample_every" or "predict_steps"', lambda c: c.asks_for_samples)
 
 
@@ -65,14 +60,24 @@ class RunKeys(KeyGroup):
         None, "Also evaluate after this many seconds.", needs=_EVALUATION
     )
     eval_tasks: Annotated[tuple[Literal["lambada", "answers"], ...], Listed] = _eval_key(
-        (), 'Tasks scored at each evaluation: `["lambada"]`.'
+        (),
+        "Tasks scored at each evaluation: `lambada`, and `answers`, which adds the metrics of "
+        "`eval --generate`.",
+    )
+    eval_max_tokens: Size | None = key(
+        None,
+        "Most tokens of an answer that is judged. If null, `grpo_max_tokens` where training "
+        "samples its answers, and else 256.",
+        needs=ANSWERS,
+        used_by="eval load",
     )
     lambada_path: Name | None = _eval_key(
-        None, "LAMBADA's passages, as JSON Lines.", needs=other_key("eval_tasks")
+        None, "LAMBADA's passages, as JSON Lines.", needs=_LAMBADA
     )
     best_metric: Name = _eval_key("loss", "The metric that picks the `best` checkpoint.")
     best_mode: Literal["min", "max"] | None = _eval_key(
-        None, "Which way is better; if null, `max` for accuracies and rewards, else `min`."
+        None,
+        "Which way is better; if null, `max` for accuracies, rewards and `exact_match`, else `min`.",
     )
     early_stopping_patience: Size | None = key(
         None, "Stop after this many evaluations with no improvement; never if null."
@@ -99,26 +104,22 @@ class RunKeys(KeyGroup):
     def asks_for_samples(self) -> bool:
         return bool(self.predict_steps or self.sample_every or self.sample_every_secs)
 
-    @property
-    def higher_is_better(self) -> bool:
-        """The direction of `best_metric`."""
-        return higher_is_better(self.best_metric, self.best_mode)
-
-    def _check_run(self, objective: str) -> None:
+    def _check_run(self, objective: str, rewards: Collection[str], judges_answers: bool) -> None:
         if "lambada" in self.eval_tasks and self.lambada_path is None:
             self._refuse(
                 '"eval_tasks" holds "lambada", but "lambada_path" is not set. '
                 "Set it to the file of passages."
             )
-        # A slash joins a metric to one data set's name.
-        is_known = set(self.best_metric.split("/")) & set(_METRICS) or "reward" in self.best_metric
+        metric, of_answers = self.best_metric, (*ANSWER_METRICS, *map(reward_metric, rewards))
+        known = dict.fromkeys((*TOKEN_METRICS, *LAMBADA_METRICS, *of_answers))
+        # A slash joins a metric to one data set's name. Another objective's own metrics are
+        # checked when its validation is set up.
+        is_known = {metric, *metric.split("/")} & set(known) or "reward" in metric
         if not is_known and objective == "lm":
-            advice = suggest(self.best_metric, _METRICS, f"Use one of {', '.join(_METRICS)}.")
-            self._refuse(
-                f'"best_metric" is {show(self.best_metric)}, which is not a metric. {advice}'
-            )
-        if self.best_metric in _METRICS and "lambada" in self.best_metric and not self.eval_tasks:
-            self._refuse(
-                f'"best_metric" is "{self.best_metric}", which is never measured. '
-                'Add "lambada" to "eval_tasks".'
-            )
+            advice = suggest(metric, known, f"Use one of {', '.join(known)}.")
+            self._refuse(f'"best_metric" is {show(metric)}, which is not a metric. {advice}')
+        never = f'"best_metric" is "{metric}", which is never measured.'
+        if metric in LAMBADA_METRICS and "lambada" not in self.eval_tasks:
+            self._refuse(f'{never} Add "lambada" to "eval_tasks".')
+        if metric in of_answers and not judges_answers:
+            self._refuse(f'{never} Add "answers" to "eval_tasks".')

@@ -3,7 +3,8 @@
 import itertools
 import logging
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
+from typing import Any
 
 from gptmesh.config import Config
 from gptmesh.data import Corpus
@@ -11,6 +12,7 @@ from gptmesh.estimator.hooks.base import Every, PeriodicHook, paused
 from gptmesh.estimator.hooks.replicas import require_equal_replicas
 from gptmesh.estimator.hooks.state import TrainState
 from gptmesh.eval.metrics import headline
+from gptmesh.evaluator.validation import Validation
 from gptmesh.language_model import LanguageModel
 from gptmesh.runs.best import BestKeeper, basis, chosen_metric, improves
 from gptmesh.runs.checkpoints import Checkpoints
@@ -21,26 +23,29 @@ logger = logging.getLogger(__name__)
 
 _EVALUATIONS_OF_A_SHORT_RUN = 4
 _LEAST_STEPS_BETWEEN = 2
+_ANSWERS_SHOWN, _CHARACTERS_SHOWN = 3, 80
 
 
-def extra_evaluation_steps(config: Config, corpus: Corpus) -> set[int]:
+def extra_evaluation_steps(config: Config, corpus: Corpus | None, n_answers: int = 0) -> set[int]:
     """Steps between the checkpoints, for a run that has too few of those to show a trend.
 
     Their cost is bounded: a fine-tune's by `eval_steps`, and any other run's in that training reads
-    as many rows between two evaluations as one of them does. A run with `eval_tasks` gets none.
+    as many rows between two evaluations as one of them does. A run with LAMBADA gets none.
     """
     total = config.train_steps
     span = min(config.steps_per_checkpoint, total)
     parts = round(_EVALUATIONS_OF_A_SHORT_RUN * span / total)
-    if parts < 2 or config.eval_every or config.eval_every_secs or config.eval_tasks:
+    if parts < 2 or config.eval_every or config.eval_every_secs or "lambada" in config.eval_tasks:
         return set()
     parts = min(parts, span // _LEAST_STEPS_BETWEEN)
-    rows, rows_trained = 0, span * config.train_batch_size
-    for name in () if config.init_from and config.eval_steps else corpus.eval_sets:
-        batches = corpus.eval_batches(name, config.eval_batch_size)
-        for batch in itertools.islice(batches, config.eval_steps):
-            if 2 * (rows := rows + len(batch.tokens)) > rows_trained:
-                return set()
+    is_bounded = config.init_from and config.eval_steps
+    rows, rows_trained = 0 if is_bounded else n_answers, span * config.train_batch_size
+    if corpus and not is_bounded:
+        for name in corpus.eval_sets:
+            batches = corpus.eval_batches(name, config.eval_batch_size)
+            for batch in itertools.islice(batches, config.eval_steps):
+                if 2 * (rows := rows + len(batch.tokens)) > rows_trained:
+                    return set()
     parts = min(parts, rows_trained // max(rows, 1))
     offsets = [math.ceil(span * part / parts) for part in range(1, parts)]
     return {start + x for start in range(0, total, span) for x in offsets if start + x < total}
@@ -54,13 +59,11 @@ def _period(config: Config, steps: int | None, seconds: float | None) -> Every:
 
 
 class EvaluationHook(PeriodicHook):
-    def __init__(
-        self, run: Run, evaluate: Callable[[], dict[str, float]], journal: Journal
-    ) -> None:
+    def __init__(self, run: Run, validation: Validation, journal: Journal) -> None:
         config = run.config
         super().__init__(_period(config, config.eval_every, config.eval_every_secs))
-        self._extra_steps = extra_evaluation_steps(config, run.corpus)
-        self._evaluate, self._journal = evaluate, journal
+        self._extra_steps = extra_evaluation_steps(config, validation.corpus, validation.n_answers)
+        self._validation, self._journal = validation, journal
         self._best = BestKeeper(config, run.tokenizer, run.job)
 
     def before_training(self, state: TrainState) -> None:
@@ -87,10 +90,29 @@ class EvaluationHook(PeriodicHook):
         self._best.offer(state.step, state.evaluation, state.weight_pieces)
 
     def _evaluate_and_log(self, step: int) -> dict[str, float]:
-        metrics = self._evaluate()
+        metrics, samples = self._validation(), self._validation.samples()
+        self._journal.answers(step, samples)
         self._journal.metrics(step, "eval", metrics)
         logger.info("step %d, validation: %s", step, headline(metrics))
+        for sample in samples[:_ANSWERS_SHOWN]:
+            logger.info("  %s", _described(sample))
         return metrics
+
+
+def _described(sample: Mapping[str, Any]) -> str:
+    """On one line, with control characters escaped."""
+
+    def short(text: str) -> str:
+        half = _CHARACTERS_SHOWN // 2  # An answer's result is often at its end.
+        return repr(text if len(text) <= _CHARACTERS_SHOWN else f"{text[:half]}...{text[-half:]}")
+
+    notes = ["cut off"] if sample["finish_reason"] == "length" else []
+    if sample["expected"] is not None:
+        notes.append(f"expected {short(sample['expected'])}")
+    if sample.get("reward") is not None:
+        notes.append(f"reward {sample['reward']:.4g}")
+    answer = f"{short(sample['prompt'])} -> {short(sample['text'])}"
+    return f"{answer} ({', '.join(notes)})" if notes else answer
 
 
 def _count_patience(state: TrainState, metrics: Mapping[str, float]) -> None:
