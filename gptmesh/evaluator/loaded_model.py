@@ -41,16 +41,16 @@ _SCORED = {
 class LoadedModel(LanguageModel):
     """Made by `gptmesh.load`."""
 
-    _overridden: frozenset[str]
-    _step: int
-    _is_run: bool
+    overridden: frozenset[str]
+    step: int
+    is_run: bool
 
     @classmethod
     def of(cls, stored: StoredModel, job: Job) -> "LoadedModel":
         model = super().of(stored, job)
         assert isinstance(model, LoadedModel)
-        model._overridden, model._step = stored.overridden, stored.snapshot.step
-        model._is_run = stored.step is not None
+        model.overridden, model.step = stored.overridden, stored.snapshot.step
+        model.is_run = stored.step is not None
         return model
 
     def evaluate(
@@ -86,7 +86,7 @@ class LoadedModel(LanguageModel):
         output: str | None,
     ) -> dict[str, float]:
         """On `data` and `lambada` or, with neither, on the run's validation sets and tasks."""
-        metrics: dict[str, float] = {"step": self._step}
+        metrics: dict[str, float] = {"step": self.step}
         passages = read_lambada(lambada, self.tokenizer, limit) if lambada else []
         if generate:
             metrics |= self._judge(data, limit, output)
@@ -102,13 +102,13 @@ class LoadedModel(LanguageModel):
         if lambada:
             metrics |= score_lambada(self.scorer, passages)
         for key in ("rewards", "eval_max_tokens") if "answers" not in metrics else ():
-            if key in self._overridden and getattr(self.config, key):
+            if key in self.overridden and getattr(self.config, key):
                 logger.warning('"%s" has no effect without %s.', key, option("generate", True))
         return metrics
 
     @property
     def _reading(self) -> Reading:
-        return Reading.of(self.config, needs_columns="columns" in self._overridden)
+        return Reading.of(self.config, needs_columns="columns" in self.overridden)
 
     def _judge(
         self, data: Sequence[Source], limit: int | None, output: str | None
@@ -117,7 +117,7 @@ class LoadedModel(LanguageModel):
         if files:
             prompts = list(itertools.islice(prompts_in(files), limit))
         else:
-            kept = read_prompt_set(self.config.model_path, "validation") if self._is_run else []
+            kept = read_prompt_set(self.config.model_path, "validation") if self.is_run else []
             if not (prompts := kept[:limit]):
                 raise InputError(
                     f"{self.config.source}: keeps no validation prompts to answer. "
@@ -173,8 +173,8 @@ class LoadedModel(LanguageModel):
             _point_to_generate(option("generate", True))
         if first.shape == "conversations" and (markers := missing_markers(self.tokenizer)):
             logger.warning(
-                "The model has no token %s, so its spelling was scored. To compare with a fine-tune, "
-                "which has one, go by that run's validation at step 0.",
+                "The model has no token %s, so its spelling was scored. To compare with a "
+                "fine-tune, which has one, go by that run's validation at step 0.",
                 markers[0],
             )
         return metrics

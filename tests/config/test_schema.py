@@ -53,6 +53,8 @@ def test_attention_patterns_expand_to_one_kind_per_layer():
         ({}, False),
         ({"best_metric": "accuracy"}, True),
         ({"best_metric": "books/accuracy"}, True),
+        ({"best_metric": "exact_match", "eval_tasks": ["answers"]}, True),
+        ({"best_metric": "brief", "rewards": "brief", "eval_tasks": ["answers"]}, True),
         ({"best_metric": "accuracy", "best_mode": "min"}, False),
         ({"best_mode": "max"}, True),
     ],

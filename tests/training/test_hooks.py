@@ -76,6 +76,7 @@ def test_a_short_run_validates_four_times_and_ends_with_the_same_weights(tmp_pat
         ({"train_steps": 30, "eval_steps": 3}, 10**12, [8, 15, 23]),
         ({"train_steps": 30, "eval_every_secs": 60}, 1, []),
         ({"train_steps": 30, "eval_tasks": ["lambada"], "lambada_path": "a"}, 1, []),
+        ({"train_steps": 30, "eval_tasks": ["answers"]}, 1, [8, 15, 23]),
     ],
 )
 def test_only_a_short_run_with_a_cheap_validation_gets_extra_ones(keys, rows, expected):

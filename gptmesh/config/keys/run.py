@@ -77,7 +77,7 @@ class RunKeys(KeyGroup):
     best_metric: Name = _eval_key("loss", "The metric that picks the `best` checkpoint.")
     best_mode: Literal["min", "max"] | None = _eval_key(
         None,
-        "Which way is better; if null, `max` for accuracies, rewards and `exact_match`, else `min`.",
+        "Which way is better; if null, `max` for accuracies and metrics of answers, else `min`.",
     )
     early_stopping_patience: Size | None = key(
         None, "Stop after this many evaluations with no improvement; never if null."
