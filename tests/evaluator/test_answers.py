@@ -153,7 +153,7 @@ def test_a_resumed_run_logs_answers_and_stops_early_on_a_reward(run, tmp_path, c
 
 def test_a_metric_that_is_never_measured_is_refused_before_training(base, tmp_path):
     keys = KEYS | {"init_from": base, "model_path": tmp_path / "run"}
-    with pytest.raises(InputError, match='never measured. Add "answers"'):
+    with pytest.raises(InputError, match=r'never measured. Add "answers"'):
         gptmesh.load_config(keys | {"eval_tasks": []})
     with pytest.raises(InputError, match='"reward", which this run does not measure'):
         gptmesh.train(keys, rows(TAUGHT), eval_data=rows(TAUGHT), rewards=[], best_metric="reward")
