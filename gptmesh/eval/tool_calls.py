@@ -87,7 +87,7 @@ class CallMatcher:
 
     def _written(self, calls: list[Call]) -> str:
         """What the template writes for them, up to the token that ends the turn."""
-        assert self._template is not None
+        assert self._template and self._tokenizer
         # Mistral's templates want ids of nine characters.
         entries = [{"id": f"{i:09}", **call._asdict()} for i, call in enumerate(calls)]
         turn = {"role": "assistant", "content": "", "tool_calls": entries}
@@ -96,8 +96,8 @@ class CallMatcher:
         except InputError:  # Some templates refuse several calls in one turn.
             return ""
         text = text[len(os.path.commonprefix([plain, text])) :]  # noqa: RUF071 (not paths)
-        for marker in self._template.framing.closing_markers:
-            text = text.partition(marker)[0]
+        for end in (*self._template.closing_ids, *self._tokenizer.eos_ids):
+            text = text.partition(self._tokenizer.decode([end]))[0]
         return _RANKS.sub("", after_reasoning(text))
 
 

@@ -23,7 +23,7 @@ WRONG = [
     ARGUMENTS | {"o": {"z": True, "n": [2, 1]}},
     {"n": 2},
 ]
-# Each with the token that ends a call, and any other that it needs.
+# Each with its end tokens, of which the first ends a call.
 TEMPLATES = {
     "chat-templates/llama3_2": ["<|eot_id|>"],
     "chat-templates/qwen3": ["<|im_end|>"],
@@ -41,6 +41,7 @@ def matcher_of(source, markers):
     inner = tokenizers.Tokenizer.from_str(load_tokenizer("bytes").to_json())
     inner.add_special_tokens(markers)
     tokenizer = Tokenizer.from_json(inner.to_str(), inner.token_to_id(markers[-1]))
+    tokenizer = tokenizer.with_settings(eos_ids=tokenizer.end_ids(*map(inner.token_to_id, markers)))
     return CallMatcher(with_template_text(tokenizer, source))
 
 
@@ -63,7 +64,7 @@ def test_calls_are_judged_in_each_templates_format(name, test_data):
             rendered(turn("assistant", "") | {"tool_calls": entries})[0],
         )
         start = len(os.path.commonprefix([prompt, text]))  # noqa: RUF071
-        start = text.rfind("<|tool_call>", 0, start + 12) if "gemma" in name else start
+        start -= 2 * text[:start].endswith("<|")  # Gemma's prompt goes on with another marker.
         return after_reasoning(text[start:].partition(markers[0])[0])
 
     call, other = Call("find", ARGUMENTS), Call("stop", {})

@@ -28,7 +28,7 @@ def rewarded_run(make_run):
 
 def test_the_summary_leads_with_the_reward(rewarded_run):
     lines = summarize(rewarded_run, 2).splitlines()
-    assert lines[0].startswith(" 0.75 |") and "(reward)" in lines[9]
+    assert lines[0].lstrip().startswith("0.75 |") and "(reward)" in lines[9]
     assert lines[11:] == [
         "Training reward 0.7500, at 2.5 answers/s.",
         "Validation: reward 0.3750, brief 0.7500.",
