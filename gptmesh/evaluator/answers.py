@@ -64,13 +64,14 @@ class Judge:
     def lines(self) -> Iterator[dict[str, Any]]:
         """The last call's answers, each with its scores and its row's fields."""
         ends = {*self._model.tokenizer.eos_ids, self._model.config.eos_id}
-        for number, (question, text, tokens, stopped) in enumerate(self._answers):
-            has_end = stopped and tokens and tokens[-1] in {*ends, *question.prompt.end_ids}
+        for number, answer in enumerate(self._answers):
+            question, tokens = answer.question, answer.tokens
+            has_end = answer.stopped and tokens[-1] in {*ends, *question.prompt.end_ids}
             line = {
                 "prompt": question.prompt.text,
-                "text": text,
+                "text": answer.text,
                 "tokens": [*map(int, tokens[:-1] if has_end else tokens)],
-                "finish_reason": "stop" if stopped else "length",
+                "finish_reason": "stop" if answer.stopped else "length",
                 **self._scores_of(number),
             }
             yield with_fields(line, {"expected": None, **question.given.fields})
@@ -80,13 +81,13 @@ class Judge:
         return [
             {
                 "row": number,
-                "prompt": _asked(question.given),
-                "text": text,
-                "expected": _expected(question.given),
-                "finish_reason": "stop" if stopped else "length",
+                "prompt": _asked(answer.question.given),
+                "text": answer.text,
+                "expected": _expected(answer.question.given),
+                "finish_reason": "stop" if answer.stopped else "length",
                 **self._scores_of(number),
             }
-            for number, (question, text, _, stopped) in enumerate(self._answers[:count])
+            for number, answer in enumerate(self._answers[:count])
         ]
 
     def _scores_of(self, number: int) -> dict[str, Any]:

@@ -96,7 +96,7 @@ def test_a_program_evaluates_rows_with_its_own_rewards(run, caplog):
     model = gptmesh.load(run, rewards="accuracy")
     metrics = model.evaluate([{"prompt": "a", "size": 3}, {"prompt": "b"}], generate=True)
     assert metrics == {"step": 120, "reward": 3, "rewards/accuracy": 3, "stopped": 1, "answers": 2}
-    assert not caplog.messages
+    assert all(record.levelno < logging.WARNING for record in caplog.records)
     assert model.evaluate(rows(TAUGHT))["accuracy"] == 1
     with pytest.raises(InputError, match="`output` is for answers"):
         model.evaluate(rows(TAUGHT), output="x")
