@@ -137,7 +137,9 @@ def _read_samples(folder: str) -> list[Sample]:
 def _read_answers(folder: str) -> list[JudgedAnswer]:
     lines = [*_sample_lines(folder), *_sample_lines(storage.join(folder, "evaluator"))]
     latest = {(x["step"], x["row"]): x for x in lines if type(x.get("row")) is int}
-    return [JudgedAnswer(*map(latest[key].get, JudgedAnswer._fields)) for key in sorted(latest)]
+    return [
+        JudgedAnswer._make(map(latest[key].get, JudgedAnswer._fields)) for key in sorted(latest)
+    ]
 
 
 def _sample_lines(folder: str) -> Iterator[dict[str, Any]]:

@@ -32,7 +32,7 @@ def chosen_metric(config: Config, metrics: Mapping[str, float]) -> float:
 
 def basis(config: Config, metrics: Mapping[str, float]) -> list[Any]:
     """What must be equal for two evaluations to be compared: the metric, and what was scored."""
-    scored = [config.best_metric, *map(metrics.get, SCORED_SIZES)]
+    scored: list[Any] = [config.best_metric, *map(metrics.get, SCORED_SIZES)]
     if "answers" in metrics:
         scored += [metrics["answers"], config.answer_tokens, config.rewards.to_json()]
     return scored
