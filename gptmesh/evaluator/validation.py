@@ -11,7 +11,7 @@ import numpy as np
 from gptmesh.config import Config
 from gptmesh.config.metric_names import LAMBADA_METRICS
 from gptmesh.data import Corpus
-from gptmesh.errors import InputError, for_caller, setting
+from gptmesh.errors import InputError, for_caller, option, setting
 from gptmesh.eval.lambada import read_lambada, score_lambada
 from gptmesh.eval.metrics import Totals, add_up
 from gptmesh.eval.scoring import BATCH_TOKENS
@@ -93,7 +93,11 @@ class Validation:
         self.n_answers, self._n_prompts = len(prompts), len(kept)
         self._judge = Judge(model, prompts) if prompts else None
         if "answers" in config.eval_tasks and not prompts:
-            logger.warning('The run keeps no validation prompts, so "answers" are not judged.')
+            logger.warning(
+                'The run keeps no validation prompts, so "answers" are not judged. Give training '
+                "some with %s.",
+                option("eval_data", "FILE"),
+            )
 
     @classmethod
     def of_run(cls, model: LanguageModel, limit: int | None = None) -> "Validation":
@@ -102,6 +106,8 @@ class Validation:
         validation = cls(model, corpus, limit)
         if not validation.has_data:
             files = for_caller("Give --data FILE or --lambada FILE", "Use `score` or `lambada`")
+            if read_prompt_set(config.model_path, "validation"):
+                files = "Add --generate to answer its prompts"
             raise InputError(f"{config.source}: has no validation data. {files}.")
         if corpus:
             corpus.log_notes(tokenizer=None)

@@ -42,7 +42,7 @@ _TRAIN_TITLES = {
 _ANSWER_TITLES = {
     "reward": "Validation reward",
     "exact_match": "Validation exact match",
-    "stopped": "Validation answers that ended by themselves",
+    "stopped": "Validation answers not cut off",
 }
 _EVAL_TITLES = {
     "bits_per_byte": "Validation bits per byte",
@@ -127,9 +127,9 @@ def _render(histories: Sequence[History]) -> str:
 <h1>Training report</h1>
 <div class="legend">{"".join(run.badge for run in runs)}</div>
 <h2>Final metrics</h2>{"".join(map(_verdict, runs))}{_table(runs, final)}
+{_answers(runs)}
 {_curves(runs, titles)}
 {_folded("Highest gradient norm of each variable", _table(runs, norms)) if any(norms) else ""}
-{_answers(runs)}
 {_samples(runs)}
 {_settings(runs)}
 </body>
@@ -180,15 +180,20 @@ def _final_metrics(history: History, eval_titles: Mapping[str, str]) -> dict[str
 
     titles = {"loss": "Validation loss", "perplexity": "Validation perplexity", **eval_titles}
     kept, main = history.best_step, history.main_metric
+    best = _extreme(history.comparable(main), highest=main == "reward")
     costs = "tokens_per_second", "answers_per_second", "memory_bytes"
     return {
         "Step": f"{history.last_step:,}",
-        f"Training {main}": last(history.train.get(main)),
-        f"Best validation {main}": _extreme(history.comparable(main), highest=main == "reward"),
+        **{title: _ABSENT for x in ("reward", "loss") for title in _main_titles(x)},  # The order.
+        **dict(zip(_main_titles(main), (last(history.train.get(main)), best), strict=True)),
         "Kept as best (--step best)": _ABSENT if kept is None else f"step {kept:,}",
         **{title: last(history.eval.get(metric)) for metric, title in titles.items()},
         **{_TRAIN_TITLES[metric]: last(history.train.get(metric)) for metric in costs},
     }
+
+
+def _main_titles(metric: str) -> tuple[str, str]:
+    return f"Training {metric}", f"Best validation {metric}"
 
 
 def _highest_norms(history: History) -> dict[str, str]:
