@@ -99,8 +99,8 @@ def show(metrics: Mapping[str, float], as_json: bool = False) -> None:
     if as_json:
         terminal.write(to_json_line(metrics) + "\n")
         return
-    width = max(len(label(name)) for name in metrics)
-    for name, value in metrics.items():
-        terminal.write(
-            f"{label(name):{width}}  {value:{',' if isinstance(value, int) else '.4f'}}\n"
-        )
+    # Scripts split each line in two, at its spaces.
+    rows = {label(name, space="_"): value for name, value in metrics.items()}
+    width = max(map(len, rows))
+    for name, value in rows.items():
+        terminal.write(f"{name:{width}}  {value:{',' if isinstance(value, int) else '.4f'}}\n")

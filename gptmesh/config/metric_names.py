@@ -25,7 +25,8 @@ def higher_is_better(metric: str, mode: str | None, rewards: Collection[str] = (
     return bool({*metric.rpartition("/")[2].split("_")} & {"accuracy", "acc", "reward"})
 
 
-def label(metric: str) -> str:
+def label(metric: str, space: str = " ") -> str:
     """For a person, who would take "accuracy" for the share of right answers."""
     owner, slash, name = metric.rpartition("/")
-    return f"{owner}{slash}token accuracy" if name == "accuracy" and owner != "rewards" else metric
+    is_of_tokens = name == "accuracy" and owner != "rewards"
+    return f"{owner}{slash}token{space}accuracy" if is_of_tokens else metric

@@ -84,7 +84,7 @@ def test_cut_off_answers_are_counted_and_told_of(run, data, cli):
 
 def test_token_accuracy_is_labelled_and_points_to_answers(run, data, cli):
     _, printed, errors = cli("eval", run, *data, "--set=rewards=valid_json")
-    assert "token accuracy" in printed and "For that, use --generate." in errors
+    assert "token_accuracy" in printed and "For that, use --generate." in errors
     assert '"rewards" has no effect without --generate' in errors
     plain = "--set=eval_tasks=[]", "--set=best_metric=loss"
     _, printed, errors = cli("eval", run, *plain, "--json")
