@@ -22,7 +22,7 @@ def save_policy(folder, family="llama", seed=0, **settings):
     shape = {"max_position_embeddings": 64, "eos_token_id": END, "vocab_size": END + 1}
     model = their_model(family, seed, **shape | {"tie_word_embeddings": False} | settings)
     model.get_input_embeddings().weight.data[:, 0] += 20
-    model.get_output_embeddings().weight.data[END, 0] += 0.5
+    model.get_output_embeddings().weight.data[END, 0] += 0.6
     model.save_pretrained(folder)
     return save_chat_tokenizer(Path(folder))
 
@@ -34,7 +34,7 @@ def prompt_rows():
 def thirds(completion_ids, number, **_):
     """The share of ids in one third. One prompt's answers all tie, and some are not scored."""
     return [
-        1.0 if row == 2 else None if sum(ids) % 5 == 0 else sum(x % 3 == 1 for x in ids) / len(ids)
+        1.0 if row == 5 else None if sum(ids) % 5 == 0 else sum(x % 3 == 1 for x in ids) / len(ids)
         for ids, row in zip(completion_ids, number, strict=True)
     ]
 

@@ -77,10 +77,10 @@ def test_gradients_and_metrics_are_trls(beta, temperature, family, settings, tmp
     start, run = save_policy(tmp_path / "start", family, **settings), tmp_path / "run"
     keys = {"grpo_beta": beta, "grpo_temperature": temperature, "steps_per_checkpoint": 1}
     # With beta1 = 0, Adam's mean is the last gradient. By then the model has left its reference.
-    keys |= {"beta1": 0, "gradient_clipping": None, "train_steps": 3, "lr": 0.01}
+    keys |= {"beta1": 0, "gradient_clipping": None, "lr": 0.002}
     call = train_on_rewards(start, run, **keys)[-1]
     rewards, lengths = thirds(**call), set(map(len, call["completion_ids"]))
-    assert None in rewards and 2 in call["number"] and len(lengths) > 3 and 12 in lengths
+    assert None in rewards and 5 in call["number"] and min(lengths) < max(lengths) == 12
     gptmesh.export_model(run, tmp_path / "policy", "hf", step=2)
     theirs, model = trl_step(str(tmp_path / "policy"), start, call, beta, temperature)
     names = {

@@ -167,8 +167,10 @@ def test_a_killed_run_ends_with_the_same_bits(policy, tmp_path):
 
 
 def test_it_learns_what_is_rewarded_and_keeps_the_best(policy, tmp_path):
-    register_thirds()
-    keys = {"init_from": policy, "model_path": tmp_path, "train_steps": 30, "lr": 0.01}
+    gptmesh.register_reward(
+        "odd", lambda completion_ids: [np.mean(np.array(ids) % 2) for ids in completion_ids]
+    )
+    keys = {"init_from": policy, "model_path": tmp_path, "rewards": "odd", "train_steps": 30}
     result = gptmesh.train(KEYS | keys, prompt_rows(), eval_data=prompt_rows()[3:])
     rewards = curves(tmp_path)["reward"]
     assert rewards[-5:].mean() > rewards[:5].mean() + 0.25
