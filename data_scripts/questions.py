@@ -68,7 +68,9 @@ def main() -> None:
     try:
         print(*write_questions(parser.parse_args().folder), sep="\n")
     except OSError as error:
-        raise SystemExit(f"error: {error.filename}: {error.strerror}. Name another folder.") from None
+        raise SystemExit(
+            f"error: {error.filename}: {error.strerror}. Name another folder."
+        ) from None
 
 
 if __name__ == "__main__":

@@ -37,7 +37,10 @@ def as_prompt(entry: Entry) -> GivenPrompt:
             f'"messages", or name the field, as in {option("columns", "prompt=question")}.'
         )
     prompt = prompt_of(entry.origin, entry, entry.fields)
-    if not prompt.asked:
+    texts = (
+        [prompt.asked] if isinstance(prompt.asked, str) else [x["content"] for x in prompt.asked]
+    )
+    if not any(texts):
         raise InputError(f"{entry.origin}: has an empty prompt. Fill or remove the row.")
     return prompt
 

@@ -16,6 +16,7 @@ from gptmesh.eval.lambada import read_lambada, score_lambada
 from gptmesh.eval.metrics import Totals, add_up
 from gptmesh.eval.scoring import BATCH_TOKENS
 from gptmesh.evaluator.answers import Judge
+from gptmesh.evaluator.divergence import divergence_from_teacher
 from gptmesh.language_model import LanguageModel
 from gptmesh.model.objective import Objective
 from gptmesh.objectives import objective_of
@@ -88,10 +89,12 @@ class Validation:
             model.require_causal("be scored on LAMBADA")
             with waiting(f"Reading {config.lambada_path}"):
                 self._passages = read_lambada(str(config.lambada_path), model.tokenizer, limit)
-        kept = read_prompt_set(config.model_path, "validation") if config.judges_answers else []
+        is_asked = config.judges_answers or config.distill_on_policy
+        kept = read_prompt_set(config.model_path, "validation") if is_asked else []
         prompts = kept[: self._most_batches and self._most_batches * config.predict_batch_size]
         self.n_answers, self._n_prompts = len(prompts), len(kept)
-        self._judge = Judge(model, prompts) if prompts else None
+        self._judge = Judge(model, prompts) if prompts and config.judges_answers else None
+        self._for_teacher = [*map(model.question, prompts if config.distill_on_policy else ())]
         if "answers" in config.eval_tasks and not prompts:
             logger.warning(
                 'The run keeps no validation prompts, so "answers" are not judged. Give training '
@@ -115,7 +118,7 @@ class Validation:
 
     @property
     def has_data(self) -> bool:
-        return bool((self.corpus and self.corpus.eval_sets) or self._passages or self._judge)
+        return bool((self.corpus and self.corpus.eval_sets) or self._passages or self.n_answers)
 
     @property
     def has_examples(self) -> bool:
@@ -134,6 +137,8 @@ class Validation:
             example |= dict.fromkeys(LAMBADA_METRICS, 0.0)
         if self._judge:
             example |= dict.fromkeys(self._judge.metric_names, 0.0)
+        if self._for_teacher:
+            example["loss"] = 0.0
         chosen_metric(self._model.config, example)
 
     def note_if_partial(self) -> None:
@@ -159,6 +164,8 @@ class Validation:
             metrics = score_validation_sets(self._model, self.corpus, self._most_batches)
         if self._passages:
             metrics |= score_lambada(self._model.scorer, self._passages)
+        if self._for_teacher:
+            metrics |= divergence_from_teacher(self._model, self._for_teacher)
         return (self._judge() if self._judge else {}) | metrics
 
     def samples(self) -> list[dict[str, Any]]:

@@ -42,13 +42,14 @@ def decoder_of(config: Config) -> Decoder:
 
 
 def _can_share_prefixes(config: Config) -> bool:
-    """Only causal softmax attention reads `last_readers`, and a window goes by place in the row."""
+    """Only causal softmax attention reads `last_readers`, and a window goes by place in the row.
+
+    A shared token would count once in the experts' balancing loss, so that must be left out.
+    """
     kinds = {"global", "none"}
     if config.local_attention_radius >= config.n_ctx:
         kinds.add("local")
-    # The load-balancing loss would count a shared token once.
-    balances = config.moe_layers and config.moe_params.moe_loss_coef
-    return kinds.issuperset(config.layer_attention) and not (config.mlm_training or balances)
+    return kinds.issuperset(config.layer_attention) and not config.mlm_training
 
 
 def _with_adapters(decoder: Decoder, config: Config) -> Decoder:

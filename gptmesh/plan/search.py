@@ -135,7 +135,11 @@ def _largest_microbatch(planner: Planner, config: Config) -> Estimate:
     """The largest that fits, or else the leanest."""
     rows = config.train_batch_size // config.shards("batch")
     most_rows = rows // count_microbatches(config)
-    if planner.hardware.is_cpu and config.tokens_per_mb_per_replica is None:
+    if (
+        planner.hardware.is_cpu
+        and config.tokens_per_mb_per_replica is None
+        and not config.is_on_policy
+    ):
         most_rows = max(1, _AMPLE_MICROBATCH_TOKENS // config.n_ctx)
     tried = []
     for size in reversed([size for size in divisors(rows) if size <= most_rows]):

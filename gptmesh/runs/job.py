@@ -23,7 +23,7 @@ from gptmesh.config import (
 )
 from gptmesh.config.layout import parse_mesh_shape
 from gptmesh.config.schema import Sources
-from gptmesh.errors import InputError
+from gptmesh.errors import InputError, option
 from gptmesh.kernels.packing import fits_bfloat16
 from gptmesh.mesh.native import kernels_name
 from gptmesh.model.weights import Weights, checksum, weight_specs, whole, without_adapters
@@ -79,6 +79,23 @@ def _with_mesh(
     if last and last.step and suits((stored := last.config).mesh_axes):
         return given.with_values({key: getattr(stored, key) for key in PLANNED_KEYS} | given.values)
     return given
+
+
+def prepare_in_job(job: Job, prepare: Callable[[bool], None], resumes: bool) -> None:
+    """The chief prepares the files, and the other ranks check theirs against the result.
+
+    `prepare` is told whether it may replace what was prepared from other files.
+    """
+    differs = False
+    with waiting("Checking the text" if resumes else "Preparing the text"):
+        job.from_chief("the text", lambda: prepare(not resumes))
+        if not job.is_chief:
+            try:
+                prepare(False)
+            except InputError:
+                differs = True
+    if job.anyone(differs):
+        raise InputError(f"the processes differ in their data. Give all the same {option('data')}.")
 
 
 def join_on(axes: Mapping[str, int]) -> Job:

@@ -35,6 +35,8 @@ def question_of(given: GivenPrompt, encoder: Tokenizer | ChatTemplate, n_ctx: in
             prompt = turn_prompt(encoder, text, ids)
     except InputError as error:
         raise InputError(f"{given.origin}: {error}") from None
+    if not prompt.ids:
+        raise InputError(f"{given.origin}: its prompt has no tokens. Fill or remove the row.")
     if len(prompt.ids) >= n_ctx:
         raise InputError(
             f"{given.origin}: its prompt has {len(prompt.ids):,} tokens, which leaves no room in "

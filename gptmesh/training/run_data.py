@@ -2,7 +2,7 @@
 
 import functools
 import logging
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from gptmesh import storage
@@ -24,14 +24,17 @@ from gptmesh.runs.folder import (
     validation_folder,
     with_own_text,
 )
-from gptmesh.runs.prompts import read_prompt_set
+from gptmesh.runs.job import prepare_in_job
 from gptmesh.runs.sources import StoredModel, require_same_shape
 from gptmesh.text_files import read_text
 from gptmesh.tokenizer import Tokenizer, load_tokenizer
 from gptmesh.tokenizer.chat import ChatTemplate, with_chat_template
 from gptmesh.tokenizer.new_tokens import marker_ids
-from gptmesh.training.run_prompts import PromptKeeper, discard_prompts
-from gptmesh.waiting import waiting
+from gptmesh.training.run_prompts import (
+    keep_validation_prompts,
+    open_prompt_order,
+    sampling_tokenizer,
+)
 
 logger = logging.getLogger(__name__)
 
@@ -60,7 +63,16 @@ def open_run_data(
     is_new = not resumed or resumed.config.chat_template != path
     template = read_text(path) if path and is_new else None
     if config.is_on_policy:
-        return _open_prompts(job, config, source, template, data, eval_data, bool(resumed))
+        own_tokenizer = sampling_tokenizer(config, source, template)
+        order, own_tokenizer = open_prompt_order(
+            job, config, own_tokenizer, data, eval_data, bool(resumed)
+        )
+        settled = config.replace(
+            eos_id=own_tokenizer.eos_id if config.eos_id is None else config.eos_id,
+            mask_documents=False,
+            train_steps=_train_steps(config, order),
+        )
+        return RunData(settled, order, own_tokenizer, source, "")
     reading = Reading.of(config, new_tokens=config.new_tokens)
     folder, held_out = config.model_path, validation_folder(config.model_path)
 
@@ -80,7 +92,7 @@ def open_run_data(
         prepare_once(eval_data, held_out, encoder, 0.0, recipe, replace=replace)
 
     if data:
-        _prepare_in_job(job, prepare_text, bool(resumed))
+        prepare_in_job(job, prepare_text, bool(resumed))
     if source:
         if own := source.tokenizer:
             own = own if resumed else _with_tokens_of_data(own, config)
@@ -91,7 +103,7 @@ def open_run_data(
         where = config.init_from or config.model_path
         require_same_shape(config, source.config, where, keys=["n_vocab"])
     if eval_data:
-        _prepare_in_job(job, prepare_validation, bool(resumed))
+        prepare_in_job(job, prepare_validation, bool(resumed))
     with job.chief_first():
         corpus = open_run_corpus(config)
     corpus.check_data_order(resumed.memory if resumed else {})
@@ -108,8 +120,9 @@ def open_run_data(
         uses_template = corpus.uses_template or in_text
         trained, restarted = _choose_rows(config, tokenizer, original, uses_template)
     if data or eval_data:
-        keep = functools.partial(_keep_validation_prompts, config, tokenizer, data, eval_data)
-        _prepare_in_job(job, keep, bool(resumed))
+        inputs = data, eval_data, _share_held_out(config)
+        keep = functools.partial(keep_validation_prompts, config, tokenizer, *inputs)
+        prepare_in_job(job, keep, bool(resumed))
     trains_rows = config.lora_rank and not config.train_embeddings
     settled = config.replace(
         n_vocab=config.n_vocab or corpus.n_vocab,
@@ -129,102 +142,10 @@ def open_run_data(
     return RunData(settled, corpus, tokenizer, source, note)
 
 
-def _open_prompts(
-    job: Job,
-    config: Config,
-    source: StoredModel | None,
-    template: str | None,
-    data: Sequence[Source],
-    eval_data: Sequence[Source],
-    resumes: bool,
-) -> RunData:
-    """For a run that samples its answers. Its tokenizer is its model's."""
-    folder = config.model_path
-    if source is None or source.tokenizer is None:
-        raise InputError(
-            f"{config.source}: a run that samples its answers needs a model with a tokenizer to "
-            'start from. Set "init_from".'
-        )
-    if config.datasets:
-        raise InputError(
-            f'{config.source}: "datasets" hold tokens, but a run that samples its answers needs '
-            f"rows with prompts. Give those with {option('data')}."
-        )
-    tokenizer = (
-        source.tokenizer if template is None else with_chat_template(source.tokenizer, template)
-    )
-    if config.new_tokens:
-        raise InputError(
-            f'{config.source}: a model cannot learn "new_tokens" from its own answers. Fine-tune '
-            'it on examples first, and give that run as "init_from".'
-        )
-    require_same_shape(config, source.config, config.init_from or folder, keys=["n_vocab"])
-
-    def keep(replace: bool) -> None:
-        keeper = PromptKeeper(config, tokenizer, replace)
-        if data:
-            keeper.keep_training(data, bool(eval_data))
-        if eval_data:
-            keeper.keep_validation(eval_data)
-        if data and replace:  # An earlier attempt may have had another objective.
-            discard_prepared(text_folder(folder))
-            discard_prepared(validation_folder(folder))
-
-    _prepare_in_job(job, keep, resumes)
-    if not (prompts := read_prompt_set(folder, "train")):
-        raise InputError(f"there is no data. Give rows with prompts with {option('data')}.")
-    if not resumes and not all(isinstance(prompt.asked, str) for prompt in prompts):
-        tokenizer = with_chat_template(tokenizer)
-    order = PromptOrder(config, prompts)
-    settled = config.replace(
-        eos_id=tokenizer.eos_id if config.eos_id is None else config.eos_id,
-        mask_documents=False,
-        train_steps=_train_steps(config, order),
-    )
-    return RunData(settled, order, tokenizer, source.with_tokenizer(tokenizer), "")
-
-
 def _train_steps(config: Config, data: Corpus | PromptOrder) -> int:
     if not config.train_epochs:
         return config.train_steps
     return max(data.steps_for(config.train_epochs), config.min_train_steps)
-
-
-def _keep_validation_prompts(
-    config: Config,
-    tokenizer: Tokenizer | None,
-    data: Sequence[Source],
-    eval_data: Sequence[Source],
-    replace: bool,
-) -> None:
-    """Prepared tokens lack a row's other fields, so the task "answers" keeps the rows too."""
-    folder = config.model_path
-    if replace:
-        discard_prompts(folder, "train", "validation")
-    if not (config.judges_answers and tokenizer):
-        return
-    keeper = PromptKeeper(config, tokenizer, replace)
-    if eval_data:
-        keeper.keep_validation(eval_data)
-    elif not has_own_validation(folder):
-        keeper.keep_share_of(data, _share_held_out(config))
-
-
-def _prepare_in_job(job: Job, prepare: Callable[[bool], None], resumes: bool) -> None:
-    """The chief prepares the files, and the other ranks check theirs against the result.
-
-    `prepare` is told whether it may replace what was prepared from other files.
-    """
-    differs = False
-    with waiting("Checking the text" if resumes else "Preparing the text"):
-        job.from_chief("the text", lambda: prepare(not resumes))
-        if not job.is_chief:
-            try:
-                prepare(False)
-            except InputError:
-                differs = True
-    if job.anyone(differs):
-        raise InputError(f"the processes differ in their data. Give all the same {option('data')}.")
 
 
 def _share_held_out(config: Config) -> float:

@@ -5,20 +5,97 @@ from collections.abc import Sequence
 from typing import Any
 
 from gptmesh import ownership
+from gptmesh.cluster.job import Job
 from gptmesh.config import Config
 from gptmesh.data import Reading
-from gptmesh.data.preparation import divide
-from gptmesh.data.prompt_sets import as_prompt, digest_of, open_prompts, prompts_in
+from gptmesh.data.preparation import discard_prepared, divide
+from gptmesh.data.prompt_sets import PromptOrder, as_prompt, digest_of, open_prompts, prompts_in
 from gptmesh.data.readers.containers import Source
 from gptmesh.data.readers.documents import DataFiles
 from gptmesh.data.readers.prompts import GivenPrompt
 from gptmesh.errors import InputError, option
-from gptmesh.runs.prompts import Part, prompt_file, source_of, write_prompt_set
+from gptmesh.runs.folder import has_own_validation, text_folder, validation_folder
+from gptmesh.runs.job import prepare_in_job
+from gptmesh.runs.prompts import Part, prompt_file, read_prompt_set, source_of, write_prompt_set
+from gptmesh.runs.sources import StoredModel, require_same_shape
 from gptmesh.tokenizer import Tokenizer
+from gptmesh.tokenizer.chat import with_chat_template
+
+
+def sampling_tokenizer(
+    config: Config, source: StoredModel | None, template: str | None
+) -> Tokenizer:
+    """For a run that samples its answers, whose data adds nothing to its model's tokenizer."""
+    if source is None or (own := source.tokenizer) is None:
+        raise InputError(
+            f"{config.source}: a run that samples its answers needs a model with a tokenizer to "
+            'start from. Set "init_from".'
+        )
+    if config.new_tokens:
+        raise InputError(
+            f'{config.source}: a model cannot learn "new_tokens" from its own answers. Fine-tune '
+            'it on examples first, and give that run as "init_from".'
+        )
+    where = config.init_from or config.model_path
+    require_same_shape(config, source.config, where, keys=["n_vocab"])
+    return own if template is None else with_chat_template(own, template)
+
+
+def open_prompt_order(
+    job: Job,
+    config: Config,
+    tokenizer: Tokenizer,
+    data: Sequence[Source],
+    eval_data: Sequence[Source],
+    resumes: bool,
+) -> tuple[PromptOrder, Tokenizer]:
+    """Also gives the tokenizer, whose samples end with a turn if the prompts are conversations."""
+    folder = config.model_path
+    if config.datasets:
+        raise InputError(
+            f'{config.source}: "datasets" hold tokens, but a run that samples its answers needs '
+            f"rows with prompts. Give those with {option('data')}."
+        )
+
+    def keep(replace: bool) -> None:
+        keeper = _Keeper(config, tokenizer, replace)
+        if data:
+            keeper.keep_training(data, bool(eval_data))
+        if eval_data:
+            keeper.keep_validation(eval_data)
+        if data and replace:  # An earlier attempt may have had another objective.
+            discard_prepared(text_folder(folder))
+            discard_prepared(validation_folder(folder))
+
+    prepare_in_job(job, keep, resumes)
+    if not (prompts := read_prompt_set(folder, "train")):
+        raise InputError(f"there is no data. Give rows with prompts with {option('data')}.")
+    has_turns = not all(isinstance(prompt.asked, str) for prompt in prompts)
+    return PromptOrder(config, prompts), with_chat_template(tokenizer) if has_turns else tokenizer
+
+
+def keep_validation_prompts(
+    config: Config,
+    tokenizer: Tokenizer | None,
+    data: Sequence[Source],
+    eval_data: Sequence[Source],
+    share_held_out: float,
+    replace: bool,
+) -> None:
+    """For any other run. Its prepared tokens lack the rows' fields, which a reward may read."""
+    if replace:
+        _discard(config.model_path, "train", "validation")
+    if not (config.judges_answers and tokenizer):
+        return
+    keeper = _Keeper(config, tokenizer, replace)
+    if eval_data:
+        keeper.keep_validation(eval_data)
+    elif not has_own_validation(config.model_path):
+        keeper.keep_share_of(data, share_held_out)
 
 
 @dataclasses.dataclass(frozen=True)
-class PromptKeeper:
+class _Keeper:
     """A new run `may_replace` what an earlier attempt kept. Any other must be given the same."""
 
     config: Config
@@ -26,7 +103,7 @@ class PromptKeeper:
     may_replace: bool
 
     def keep_training(self, data: Sequence[Source], has_eval_data: bool) -> None:
-        """For an on-policy run, with the share that it holds out."""
+        """With the share that the run holds out."""
         fraction = 0.0 if has_eval_data else self.config.eval_fraction
         if not self.may_replace and (has_eval_data or self._has_own_validation):
             fraction = source_of(self.config.model_path, "train").get("eval_fraction", 0.0)
@@ -39,7 +116,7 @@ class PromptKeeper:
             files.log_notes()
 
     def keep_share_of(self, data: Sequence[Source], fraction: float) -> None:
-        """For any other run: the very rows that preparing its data has held out."""
+        """The very rows that preparing the data has held out."""
         reading = Reading.of(self.config, new_tokens=self.config.new_tokens, wants_all_fields=True)
         divided = divide(DataFiles(data, reading, self.tokenizer), fraction)
         self._keep_held_out([as_prompt(entry) for part, entry in divided if part == "eval"])
@@ -49,7 +126,7 @@ class PromptKeeper:
         files = open_prompts(eval_data, Reading.of(self.config), self.tokenizer, to_score=True)
         prompts = list(prompts_in(files))
         if not self._has_own_validation:
-            discard_prompts(self.config.model_path, "validation")
+            _discard(self.config.model_path, "validation")
         self._keep("validation", prompts, is_own=True)
         if self.may_replace and self.config.is_on_policy:
             files.log_notes()
@@ -74,6 +151,6 @@ class PromptKeeper:
             )
 
 
-def discard_prompts(model_path: str, *parts: Part) -> None:
+def _discard(model_path: str, *parts: Part) -> None:
     for part in parts:
         ownership.remove(prompt_file(model_path, part), ownership.VERSIONED)

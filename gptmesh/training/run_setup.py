@@ -17,6 +17,7 @@ from gptmesh.config.keys.model import TEXT_DOCUMENTS, ModelKeys
 from gptmesh.config.keys.objective import ObjectiveKeys
 from gptmesh.config.keys.optimizer import SEVERAL_PROCESSES, OptimizerKeys
 from gptmesh.config.loading import keys_without_effect
+from gptmesh.config.metric_names import label
 from gptmesh.config.schema import Sources
 from gptmesh.data import Corpus
 from gptmesh.data.datasets import absolute_entry, reads_bare_token_files
@@ -319,7 +320,7 @@ def out_of_patience(config: Config, memory: Mapping[str, Any]) -> str | None:
     """The reason to stop early, if there is one."""
     misses = memory.get("early_stopping", {}).get("misses", 0)
     if config.early_stopping_patience and misses >= config.early_stopping_patience:
-        return f"{config.best_metric} has not improved in {misses} evaluations"
+        return f"{label(config.best_metric)} has not improved in {misses} evaluations"
     return None
 
 

@@ -98,7 +98,6 @@ def test_it_does_with_other_layers(monkeypatch, keys):
     [
         {"local_attention_radius": N_CTX - 1},
         {"mlm_training": True},
-        EXPERTS,
         *({"attention_types": [[["global", x], 1]]} for x in ("linear", "conv", "deltanet", "own")),
     ],
 )

@@ -131,7 +131,8 @@ def test_early_stopping_best_and_its_export_survive_a_resume(tmp_path, monkeypat
     gptmesh.train(*write_run_inputs(tmp_path, **stopping, **keys), hooks=[StopAt(3)])
     at_best = stored_arrays(run)["wte"]
     result = gptmesh.train(run)
-    assert (result.step, result.stop_reason) == (5, "accuracy has not improved in 3 evaluations")
+    assert result.step == 5
+    assert result.stop_reason == "token accuracy has not improved in 3 evaluations"
     assert gptmesh.train(run).steps_taken == 0
     assert Checkpoints(str(run)).steps() == [5] and Checkpoints(str(run), "best").steps() == [3]
     np.testing.assert_array_equal(

@@ -9,9 +9,12 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
+import transformers
 
 import gptmesh
 from gptmesh.errors import RunError
+from gptmesh.language_model import LanguageModel
 from gptmesh.runs.checkpoints import Checkpoints
 from gptmesh.runs.prompts import read_prompt_set
 from tests.chat_data import turn
@@ -168,9 +171,10 @@ def test_a_killed_run_ends_with_the_same_bits(policy, tmp_path):
 
 def test_it_learns_what_is_rewarded_and_keeps_the_best(policy, tmp_path):
     gptmesh.register_reward(
-        "odd", lambda completion_ids: [np.mean(np.array(ids) % 2) for ids in completion_ids]
+        "fourths",
+        lambda completion_ids: [np.mean(np.array(ids) % 4 == 0) for ids in completion_ids],
     )
-    keys = {"init_from": policy, "model_path": tmp_path, "rewards": "odd", "train_steps": 30}
+    keys = {"init_from": policy, "model_path": tmp_path, "rewards": "fourths", "train_steps": 30}
     result = gptmesh.train(KEYS | keys, prompt_rows(), eval_data=prompt_rows()[3:])
     rewards = curves(tmp_path)["reward"]
     assert rewards[-5:].mean() > rewards[:5].mean() + 0.25
@@ -213,6 +217,53 @@ def test_held_out_prompts_are_never_trained_on(policy, tmp_path):
     assert len(held_out) == 2 and trained == {*range(8)} - held_out
 
 
+def distil(policy, teacher, folder, **keys):
+    own = {key: value for key, value in KEYS.items() if key not in ("rewards", "grpo_generations")}
+    own |= {"objective": "distill", "distill_on_policy": True, "teacher": teacher}
+    rows = prompt_rows()
+    return gptmesh.train(own, rows, eval_data=rows, init_from=policy, model_path=folder, **keys)
+
+
+def test_a_student_is_corrected_on_its_own_answers_by_reverse_kl(
+    policy, tmp_path, monkeypatch, cli
+):
+    teacher, made = save_policy(tmp_path / "teacher", "qwen3", seed=1), []
+    usual = LanguageModel.answers
+
+    def recorded(*arguments, **options):
+        made.append(list(usual(*arguments, **options)))
+        return made[-1]
+
+    monkeypatch.setattr(LanguageModel, "answers", recorded)
+    result = distil(policy, teacher, run := tmp_path / "run", train_steps=20)
+    models = [transformers.AutoModelForCausalLM.from_pretrained(x) for x in (policy, teacher)]
+
+    def log_probabilities(answers):
+        """The student's and the teacher's, at each token of these answers."""
+        pairs = [(list(x.question.prompt.ids), x.tokens) for x in answers]
+        return (
+            torch.cat([x(torch.tensor([p + a])).logits[0, len(p) - 1 : -1] for p, a in pairs])
+            .detach()
+            .log_softmax(-1)
+            for x in models
+        )
+
+    ours, theirs = log_probabilities(made[0])
+    divergence = (ours.exp() * (ours - theirs)).sum(-1).mean().item()
+    assert logged(run, "train")[0]["loss"] == pytest.approx(divergence, abs=1e-5)
+    ours, theirs = log_probabilities(made[1])
+    tokens = [token for answer in made[1] for token in answer.tokens]
+    before = (ours - theirs)[range(len(tokens)), tokens].mean().item()
+    assert logged(run, "eval")[0]["loss"] == pytest.approx(before, abs=1e-5)
+    assert result.metrics["loss"] < before / 2
+    again = json.loads(cli("eval", run, "--json")[1])
+    assert again["loss"] == pytest.approx(result.metrics["loss"], abs=1e-5)
+    split = tmp_path / "split"
+    distil(policy, teacher, split, **on_mesh("x:2,y:2 batch:x,heads:y,vocab:y"))
+    expected = curves(run, ["loss"])["loss"][:3]
+    np.testing.assert_allclose(curves(split, ["loss"])["loss"], expected, atol=1e-4)
+
+
 @pytest.mark.parametrize(
     ("keys", "rows", "words"),
     [
@@ -226,6 +277,7 @@ def test_held_out_prompts_are_never_trained_on(policy, tmp_path):
         ({"n_ctx": 32}, None, r"data\[2\]: its prompt has 32 tokens"),
         ({"datasets": "prepared"}, [], "needs rows with prompts"),
         ({}, [], "there is no data"),
+        ({}, [{"prompt": "Hi"}, {"prompt": ""}], r"data\[1\]: has an empty prompt"),
         ({"preferred_shape": "text"}, [{"text": "Hi"}], "no prompt to answer"),
     ],
 )
@@ -241,7 +293,7 @@ def test_what_cannot_be_trained_is_refused_before_any_step(keys, rows, words, po
     ("keys", "n_rows", "words"),
     [
         ({"grpo_beta": 0.1}, 8, 'trained with "grpo_beta" 0.0'),
-        ({"objective": "lm"}, 8, 'trained with "objective" "grpo"'),
+        ({"objective": "lm", "best_metric": "loss"}, 8, 'trained with "objective" "grpo"'),
         ({}, 7, "holds other prompts"),
     ],
 )

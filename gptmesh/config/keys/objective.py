@@ -66,7 +66,7 @@ class ObjectiveKeys(KeyGroup):
         used_by="eval load",
     )
     grpo_temperature: Positive = key(
-        1.0, "The temperature at which answers are sampled.", needs=_ON_POLICY, used_by="eval"
+        1.0, "The temperature at which answers are sampled.", needs=_ON_POLICY, used_by=""
     )
     grpo_beta: NonNegative = key(
         0.0,
