@@ -20,7 +20,6 @@ from typing import Any, NamedTuple
 
 from benchmarks import machine, mkl
 from benchmarks.contender import SMOLLM
-from data_scripts.questions import write_questions
 
 STEPS = 6
 # With "ties" the reward is the recipe's. With "no ties" gptmesh can leave no answer out of a step.
@@ -43,9 +42,15 @@ class Speed(NamedTuple):
     peak_bytes: int
 
 
-def jitter(completion_ids: Sequence[Sequence[int]], **_: Any) -> list[float]:
-    """Too small to teach anything, but it differs between any two answers of a group."""
-    return [1e-7 * (number % 8) for number in range(len(completion_ids))]
+def write_questions(folder: Path) -> tuple[Path, Path]:
+    script = Path(__file__).parents[1] / "data_scripts/questions.py"
+    subprocess.run([sys.executable, script, folder], check=True, stdout=subprocess.DEVNULL)
+    return folder / "questions.jsonl", folder / "unseen.jsonl"
+
+
+def jitter(completions: Sequence[Any]) -> list[float]:
+    """Too small to teach anything, but it breaks every tie."""
+    return [1e-9 * number for number in range(len(completions))]
 
 
 def _train_gptmesh(data: Path, folder: Path, rewards: list[str]) -> list[tuple[float, float]]:

@@ -40,6 +40,8 @@ gptmesh() {
     *" --watch "* | *" --check_dataset "* | *" --predict "*) ;;
     *" eval "*) short=(--limit 1) ;;
     *" predict "*) short=(--max-tokens 3) ;;
+    *" train grpo "* | *" distill_on_policy=true "*)
+      short=(--set train_steps=2 --set eval_steps=1 --set grpo_max_tokens=3) ;;
     *" train "* | " --model "*)
       short=(--set train_steps=2 --set eval_steps=1 --set n_ctx=32 --set train_batch_size=2) ;;
   esac

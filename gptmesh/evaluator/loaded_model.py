@@ -131,7 +131,7 @@ class LoadedModel(LanguageModel):
                 file = stack.enter_context(open(draft, "w", encoding="utf-8"))
             if files:
                 files.log_notes()
-            if not (judge.has_expected or self.config.rewards):
+            if not (judge.has_expected or self.config.rewards.to_json()):
                 logger.warning(
                     "No row has an answer to compare with. Name its field, as in %s.",
                     option("columns", "completion=FIELD"),
