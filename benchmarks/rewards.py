@@ -110,14 +110,16 @@ def _train_trl(data: Path, folder: Path, settings: Trl) -> list[tuple[float, flo
         save_strategy="no",
         report_to="none",
     )
-    adapters = {"r": ours.lora_rank, "lora_alpha": ours.lora_alpha, "target_modules": "all-linear"}
+    alpha = int(ours.lora_alpha or ours.lora_rank)
     dtype = getattr(torch, settings.dtype)
     trl.GRPOTrainer(
         transformers.AutoModelForCausalLM.from_pretrained(SMOLLM, dtype=dtype),
         reward,
         config,
         datasets.Dataset.from_list(list(map(json.loads, data.read_text().splitlines()))),
-        peft_config=peft.LoraConfig(**adapters),
+        peft_config=peft.LoraConfig(
+            r=ours.lora_rank, lora_alpha=alpha, target_modules="all-linear"
+        ),
         callbacks=[Timer()],
     ).train()
     assert "tensorflow" not in sys.modules, "its memory would count against TRL"
