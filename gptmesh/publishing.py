@@ -55,6 +55,8 @@ def publishing(folder: str, last: str) -> Iterator[str]:
 
 
 def require_new_local_file(path: str) -> None:
+    if not path:
+        raise InputError("the output's name is empty. Give the name of a new file.")
     if storage.is_remote(path):
         raise InputError(f"{path}: is remote. Write a local file, and copy it there.")
     ownership.require_new(path)

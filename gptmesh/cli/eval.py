@@ -78,9 +78,7 @@ def run(args: argparse.Namespace) -> None:
     from gptmesh.publishing import require_new_local_file
     from gptmesh.runs.job import join_and_open
 
-    if args.output == "":
-        raise InputError("--output is empty. Give the name of a new file.")
-    if args.output and find_cluster().is_chief:
+    if args.output is not None and find_cluster().is_chief:
         require_new_local_file(args.output)
     job, stored = join_and_open(args.model, args.overrides, args.step)
     with waiting("Importing Mesh TensorFlow"):

@@ -5,11 +5,9 @@ from collections.abc import Collection
 TOKEN_METRICS = ("loss", "perplexity", "bits_per_byte", "mean_logits", "accuracy")
 LAMBADA_METRICS = ("lambada_log_ppl", "lambada_ppl", "lambada_acc", "lambada_last_token_acc")
 ANSWER_METRICS = ("reward", "exact_match", "stopped")
-# How much an evaluation scored. Two evaluations are comparable only if these are equal.
-SCORED_SIZES = ("tokens", "bytes", "lambada_passages")
-SIZE_METRICS = (*SCORED_SIZES, "answers")
-_TAKEN = {*TOKEN_METRICS, *LAMBADA_METRICS, *SIZE_METRICS, "reward", "stopped", "step", "split"}
-_TAKEN |= {"pairs", "reward_margin", "reward_accuracy", "train_loss"}
+_SIZES = ("tokens", "bytes", "lambada_passages")
+_TAKEN = {*TOKEN_METRICS, *LAMBADA_METRICS, *_SIZES, "answers", "reward", "stopped", "step"}
+_TAKEN |= {"split", "pairs", "reward_margin", "reward_accuracy", "train_loss"}
 
 
 def reward_metric(name: str) -> str:
@@ -17,10 +15,19 @@ def reward_metric(name: str) -> str:
     return f"rewards/{name}" if name in _TAKEN else name
 
 
+def is_of_answers(metric: str, rewards: Collection[str]) -> bool:
+    return metric in (*ANSWER_METRICS, *map(reward_metric, rewards))
+
+
+def sizes_behind(metric: str, rewards: Collection[str], on_policy: bool) -> tuple[str, ...]:
+    """How much an evaluation scored. Two of its values are comparable only if these are equal."""
+    return ("answers",) if on_policy or is_of_answers(metric, rewards) else _SIZES
+
+
 def higher_is_better(metric: str, mode: str | None, rewards: Collection[str] = ()) -> bool:
     if mode:
         return mode == "max"
-    if metric in (*ANSWER_METRICS, *map(reward_metric, rewards)):
+    if is_of_answers(metric, rewards):
         return True
     return bool({*metric.rpartition("/")[2].split("_")} & {"accuracy", "acc", "reward"})
 

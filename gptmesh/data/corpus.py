@@ -152,8 +152,8 @@ class Corpus:
         self.eval_sets = list(validation)
         self.eval_shapes = {part.dataset.shape for part in validation.values()}
         self.n_train_tokens = sum(part.records.n_tokens for part in train)
-        content = json.dumps([self.eos_id, [part.records.checksums for part in train]])
-        self.fingerprint = hashlib.sha256(content.encode()).hexdigest()[:32]
+        self.fingerprint = _fingerprint(self.eos_id, train)
+        self.eval_fingerprint = _fingerprint(self.eos_id, list(validation.values()))
         self.memory = {"data": self.fingerprint, "data_order": _DATA_ORDER}  # For each checkpoint.
         # GPT-Neo's padding id may lie outside the vocabulary, where it has no embedding.
         padding = self.n_vocab if config.padding_id is None else config.padding_id
@@ -298,6 +298,11 @@ class Corpus:
                 positions[begins] = ~begins
             positions[end:] = np.arange(self._config.n_ctx - end)
         return batch
+
+
+def _fingerprint(eos_id: int, parts: Sequence[_OpenPart]) -> str:
+    content = json.dumps([eos_id, [part.records.checksums for part in parts]])
+    return hashlib.sha256(content.encode()).hexdigest()[:32]
 
 
 def _stored_examples(dataset: Dataset, records: RecordSet, config: Config) -> Stored | None:

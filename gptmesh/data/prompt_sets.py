@@ -8,7 +8,7 @@ import math
 from collections.abc import Iterator, Sequence
 
 from gptmesh.config import Config
-from gptmesh.data.readers.documents import Data, DataFiles, Entry
+from gptmesh.data.readers.documents import Data, DataFiles, Entry, last_answer
 from gptmesh.data.readers.examples import Example
 from gptmesh.data.readers.layout import Reading
 from gptmesh.data.readers.prompts import GivenPrompt, prompt_of
@@ -21,7 +21,9 @@ logger = logging.getLogger(__name__)
 
 def open_prompts(data: Data, reading: Reading, tokenizer: Tokenizer, to_score: bool) -> DataFiles:
     """A row needs no answer, and its prompt is read as it would be if it had one."""
-    reading = dataclasses.replace(reading, has_template=tokenizer.has_chat_template)
+    reading = dataclasses.replace(
+        reading, has_template=tokenizer.has_chat_template, judges_answers=True
+    )
     reading = dataclasses.replace(reading, wants_prompts=True, wants_chat=reading.prefers_turns)
     return DataFiles(data, reading, tokenizer, to_score)
 
@@ -42,6 +44,8 @@ def as_prompt(entry: Entry) -> GivenPrompt:
     )
     if not any(texts):
         raise InputError(f"{entry.origin}: has an empty prompt. Fill or remove the row.")
+    if "weight" in (last_answer(entry) or ()):  # It is marked as not to be learned.
+        return prompt._replace(fields={**prompt.fields, "expected": None})
     return prompt
 
 

@@ -19,14 +19,14 @@ Expected = str | list[Call] | None
 
 # A dash after a word or a bracket is no sign, as in "10-3". Commas count only in groups of three.
 _NUMBER = re.compile(
-    r"((?<![\w)\]-])[-\u2212][$€£]?)?"
+    r"((?<![\w)\]-])[-\u2212\u2013][$€£]?)?"
     r"((?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?|(?<![\w.])\.\d+)([eE][-+]?\d{1,3}\b)?",
     re.ASCII,
 )
 
 
-def expected_of(prompt: GivenPrompt) -> Expected:
-    """The row's tool calls, or its answer less any reasoning."""
+def expected_of(prompt: GivenPrompt, end_of_text: str = "") -> Expected:
+    """The row's tool calls, or its answer less any reasoning and, as in training, any end token."""
     value = prompt.fields.get("expected")
     if is_message(value):
         try:
@@ -40,7 +40,7 @@ def expected_of(prompt: GivenPrompt) -> Expected:
     if value is None:
         return None
     text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
-    return after_reasoning(text) or None
+    return after_reasoning(text.removesuffix(end_of_text)) or None
 
 
 def exact_match(text: str, expected: Expected, calls: CallMatcher) -> bool | None:
@@ -67,7 +67,8 @@ def tool_call(text: str, expected: Expected, calls: CallMatcher) -> bool | None:
 
 
 def _last_number(text: str) -> Decimal | None:
-    for sign, digits, exponent in _NUMBER.findall(text.replace("{,}", ","))[-1:]:  # As in LaTeX.
+    plain = text.replace("{,}", ",").replace("\\,", ",")  # LaTeX's separators.
+    for sign, digits, exponent in _NUMBER.findall(plain)[-1:]:
         return Decimal(("-" if sign else "") + digits.replace(",", "") + exponent)
     return None
 

@@ -37,6 +37,7 @@ class Rewards:
     def __init__(self, config: Config, job: Job, tokenizer: Tokenizer | None = None) -> None:
         self.weights: dict[str, float] = config.rewards.to_json()
         self._job, self._calls = job, CallMatcher(tokenizer)
+        self._end = tokenizer.eos_token if tokenizer else ""
         self._columns: dict[str, None] = {}  # Of all rows so far, since a batch may lack one.
         registered = plugins.registered("reward")
         known = [*BUILT_IN_REWARDS, *registered]
@@ -99,7 +100,7 @@ class Rewards:
 
     def _values(self, name: str, answers: Sequence[Answer]) -> list[float | None]:
         if reward := BUILT_IN_REWARDS.get(name):
-            pairs = ((conclusion(x), expected_of(x.question.given)) for x in answers)
+            pairs = ((conclusion(x), expected_of(x.question.given, self._end)) for x in answers)
             return [_number(reward(*pair, self._calls)) for pair in pairs]
         function = self._functions[name]
         arguments = self._arguments(function, answers)

@@ -33,7 +33,13 @@ class Judge:
         self._rewards.require_answers(prompts)
         self.questions = [model.question(prompt) for prompt in prompts]
         model.job.require_same_input(np.array(x.prompt.ids, np.int32) for x in self.questions)
-        self.has_expected = any(expected_of(x) is not None for x in prompts)
+        lacking = [x.origin for x in prompts if expected_of(x) is None]
+        self.has_expected = len(lacking) < len(prompts)
+        if lacking and self.has_expected:
+            logger.warning(
+                "%s of %s rows have no answer, such as %s, so exact_match leaves them out.",
+                *(f"{len(lacking):,}", f"{len(prompts):,}", lacking[0]),
+            )
         self._answers: list[Answer] = []
         self._scores: dict[str, np.ndarray] = {}  # Each answer's, by metric.
 

@@ -87,6 +87,7 @@ class LoadedModel(LanguageModel):
     ) -> dict[str, float]:
         """On `data` and `lambada` or, with neither, on the run's validation sets and tasks."""
         metrics: dict[str, float] = {"step": self.step}
+        limit = limit and min(limit, 2**31)
         passages = read_lambada(lambada, self.tokenizer, limit) if lambada else []
         if generate:
             metrics |= self._judge(data, limit, output)

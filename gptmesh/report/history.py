@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 from gptmesh import storage
-from gptmesh.config.metric_names import SIZE_METRICS
+from gptmesh.config.metric_names import sizes_behind
 from gptmesh.config.run_folder import best_steps
 from gptmesh.errors import InputError
 
@@ -60,7 +60,8 @@ class History:
     def comparable(self, metric: str) -> Series:
         """The metric at the validations that scored the same data as its last one."""
         series = self.eval.get(metric, [])
-        sizes = [dict(self.eval.get(name, [])) for name in SIZE_METRICS]
+        names = sizes_behind(metric, self.rewards, on_policy="answers_per_second" in self.train)
+        sizes = [dict(self.eval.get(name, [])) for name in names]
         return [x for x in series if all(n.get(x[0]) == n.get(series[-1][0]) for n in sizes)]
 
     def last_metrics(self, step: int) -> dict[str, float]:

@@ -9,7 +9,7 @@ from typing import Any
 from gptmesh import ownership, storage
 from gptmesh.cluster.job import Job
 from gptmesh.config import Config
-from gptmesh.config.metric_names import SCORED_SIZES
+from gptmesh.config.metric_names import sizes_behind
 from gptmesh.errors import InputError
 from gptmesh.runs.checkpoint import Checkpoint, DamagedCheckpoint, Piece, write_checkpoint
 from gptmesh.runs.checkpoints import Checkpoints, FrozenBase
@@ -32,10 +32,10 @@ def chosen_metric(config: Config, metrics: Mapping[str, float]) -> float:
 
 def basis(config: Config, metrics: Mapping[str, float]) -> list[Any]:
     """What must be equal for two evaluations to be compared: the metric, and what was scored."""
-    scored: list[Any] = [config.best_metric, *map(metrics.get, SCORED_SIZES)]
-    if "answers" in metrics:
-        scored += [metrics["answers"], config.answer_tokens, config.rewards.to_json()]
-    return scored
+    metric, rewards = config.best_metric, config.rewards.to_json()
+    sizes = sizes_behind(metric, rewards, config.is_on_policy)
+    settings = [config.answer_tokens] * ("answers" in sizes) + [rewards] * (metric == "reward")
+    return [metric, *map(metrics.get, sizes), *settings]
 
 
 def improves(config: Config, value: float, best: float | None, by: float = 0.0) -> bool:

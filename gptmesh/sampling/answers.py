@@ -26,7 +26,7 @@ def question_of(given: GivenPrompt, encoder: Tokenizer | ChatTemplate, n_ctx: in
     """A text takes a tokenizer, and messages a template. No part of the prompt is left out."""
     try:
         if isinstance(encoder, Tokenizer):
-            [prompt] = text_prompts(encoder, [given.asked])
+            [prompt] = text_prompts(encoder, [_without_joined_space(given, encoder)])
         elif given.asked[-1]["role"] == "assistant":
             raise InputError("has two answers in a row at its end. Join them.")
         else:
@@ -43,3 +43,12 @@ def question_of(given: GivenPrompt, encoder: Tokenizer | ChatTemplate, n_ctx: in
             f'the context of {n_ctx:,}. Shorten it, or raise "n_ctx".'
         )
     return Question(given, prompt)
+
+
+def _without_joined_space(given: GivenPrompt, tokenizer: Tokenizer) -> str:
+    """Most tokenizers join a last space to the next word. As in training, the answer has it."""
+    text: str = given.asked
+    if not text.endswith(" "):
+        return text
+    [(_, n_prompt)] = tokenizer.encode_pairs([(text, str(given.fields.get("expected") or "a"))])
+    return text.removesuffix(" ") if n_prompt < len(tokenizer.encode(text)) else text

@@ -80,17 +80,22 @@ def keep_validation_prompts(
     data: Sequence[Source],
     eval_data: Sequence[Source],
     share_held_out: float,
+    eval_fingerprint: str,
     replace: bool,
 ) -> None:
     """For any other run. Its prepared tokens lack the rows' fields, which a reward may read."""
+    folder = config.model_path
     if replace:
-        _discard(config.model_path, "train", "validation")
+        _discard(folder, "train")
+    is_given_anew = replace and (data or eval_data)
+    if is_given_anew or source_of(folder, "validation").get("prepared_as") != eval_fingerprint:
+        _discard(folder, "validation")  # They may be among the rows that are now trained on.
     if not (config.judges_answers and tokenizer):
         return
-    keeper = _Keeper(config, tokenizer, replace)
+    keeper = _Keeper(config, tokenizer, replace, eval_fingerprint)
     if eval_data:
         keeper.keep_validation(eval_data)
-    elif not has_own_validation(config.model_path):
+    elif data and not has_own_validation(folder):
         keeper.keep_share_of(data, share_held_out)
 
 
@@ -101,6 +106,7 @@ class _Keeper:
     config: Config
     tokenizer: Tokenizer
     may_replace: bool
+    prepared_as: str | None = None  # The fingerprint of the validation rows' tokens, if any.
 
     def keep_training(self, data: Sequence[Source], has_eval_data: bool) -> None:
         """With the share that the run holds out."""
@@ -117,7 +123,7 @@ class _Keeper:
 
     def keep_share_of(self, data: Sequence[Source], fraction: float) -> None:
         """The very rows that preparing the data has held out."""
-        reading = Reading.of(self.config, new_tokens=self.config.new_tokens, wants_all_fields=True)
+        reading = Reading.of(self.config, new_tokens=self.config.new_tokens, judges_answers=True)
         divided = divide(DataFiles(data, reading, self.tokenizer), fraction)
         self._keep_held_out([as_prompt(entry) for part, entry in divided if part == "eval"])
 
@@ -142,7 +148,9 @@ class _Keeper:
     def _keep(self, part: Part, prompts: Sequence[GivenPrompt], **facts: Any) -> None:
         folder, digest = self.config.model_path, digest_of(prompts)
         if self.may_replace or not (kept := source_of(folder, part)):
-            write_prompt_set(folder, part, prompts, {"digest": digest, **facts})
+            write_prompt_set(
+                folder, part, prompts, {"digest": digest, "prepared_as": self.prepared_as, **facts}
+            )
         elif kept["digest"] != digest:
             raise InputError(
                 f"{prompt_file(folder, part)}: holds other prompts than those given. To go on, "
@@ -151,6 +159,5 @@ class _Keeper:
             )
 
 
-def _discard(model_path: str, *parts: Part) -> None:
-    for part in parts:
-        ownership.remove(prompt_file(model_path, part), ownership.VERSIONED)
+def _discard(model_path: str, part: Part) -> None:
+    ownership.remove(prompt_file(model_path, part), ownership.VERSIONED)

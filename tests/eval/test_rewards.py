@@ -52,6 +52,7 @@ def scored(function, *answers):
         ("last_number", "It is $1234.", "3 + 4\n#### 1,234", 1),
         ("last_number", "1,234.50 in all", "1234.5", 1),
         ("last_number", r"\boxed{1{,}234}", "1234", 1),
+        ("last_number", "\u20131\\,234", "-1234", 1),
         ("last_number", "1,2,3", "3", 1),
         ("last_number", "1,2345", "2345", 1),
         ("last_number", "12, or 13", "12", 0),

@@ -1,5 +1,6 @@
 """`eval --generate`, and answers at each validation."""
 
+import contextlib
 import json
 import logging
 import shutil
@@ -11,7 +12,7 @@ from gptmesh.config import plugins
 from gptmesh.errors import InputError
 from gptmesh.report import summarize, write_report
 from tests.chat_data import save_chat_model, turn, write_rows
-from tests.helpers import logged
+from tests.helpers import TEXT_RUN, logged
 from tests.processes import launch
 
 pytestmark = pytest.mark.usefixtures("uncompiled")
@@ -157,6 +158,45 @@ def test_a_metric_that_is_never_measured_is_refused_before_training(base, tmp_pa
         gptmesh.load_config(keys | {"eval_tasks": []})
     with pytest.raises(InputError, match='"reward", which this run does not measure'):
         gptmesh.train(keys, rows(TAUGHT), eval_data=rows(TAUGHT), rewards=[], best_metric="reward")
+
+
+def test_only_an_answer_that_training_would_learn_is_expected(run, caplog):
+    bad = [{"prompt": "b", "completion": "BAD", "label": False}]
+    unweighted = [{"messages": [turn("user", "b"), turn("assistant", "BAD") | {"weight": 0}]}]
+    given = [{"prompt": "a", "completion": "1"}, *bad, *unweighted, {"prompt": "d", "label": False}]
+    with contextlib.closing(gptmesh.load(run, rewards=[])) as model:
+        metrics = model.evaluate(given, generate=True)
+    assert (metrics["exact_match"], metrics["answers"]) == (1, 3)
+    assert "2 of 3 rows have no answer" in caplog.text and "left out 1 row" in caplog.text
+
+
+def test_a_plain_prompt_and_its_answer_are_read_as_in_training(tmp_path):
+    given = [{"prompt": "sky: ", "completion": "blue<|endoftext|>"}]
+    given.append({"prompt": "sea: ", "completion": "green"})
+    text = [{"text": "sky: blue sea: green " * 9}]
+    tokenizer = gptmesh.train_tokenizer(text, 280, tmp_path / "tokenizer.json")
+    assert len(tokenizer.encode("sky: ")) == len(tokenizer.encode("sky: blue"))
+    keys = TEXT_RUN | {"tokenizer": tmp_path / "tokenizer.json", "model_path": tmp_path / "run"}
+    keys |= {"train_steps": 60, "steps_per_checkpoint": 60, "special_tokens_in_text": True}
+    result = gptmesh.train(keys, given, eval_data=given, eval_tasks="answers", eval_max_tokens=3)
+    assert (result.metrics["accuracy"], result.metrics["exact_match"]) == (1, 1)
+
+
+def test_prompts_do_not_outlast_the_validation_set_that_they_are_from(base, tmp_path, cli):
+    data, copy = write_rows(tmp_path / "all.jsonl", rows(EXPECTED)), tmp_path / "run"
+    options = "--tokenizer", base, "--eval-fraction", 0.25, "--output", tmp_path / "prepared"
+    assert cli("prepare", data, *options)[0] == 0
+    keys = KEYS | {"init_from": base, "model_path": copy, "train_steps": 1, "best_metric": "loss"}
+    long = rows({"a": "1", "b" * 60: "2", "c": "3", "d": "4"})
+    assert gptmesh.train(keys, long, eval_fraction=0.5).metrics["answers"] == 1
+    assert "answers" not in gptmesh.train(keys, new=True, datasets=tmp_path / "prepared").metrics
+
+
+def test_the_best_loss_stays_when_answers_are_judged_otherwise(base, tmp_path):
+    keys = KEYS | {"init_from": base, "model_path": tmp_path, "best_metric": "loss"}
+    gptmesh.train(keys, rows(TAUGHT), eval_data=rows(TAUGHT), train_steps=4)
+    gptmesh.train(tmp_path, train_steps=5, lr=9, rewards="valid_json", eval_max_tokens=2)
+    assert [path.name for path in (tmp_path / "best").glob("step-*")] == ["step-4"]
 
 
 def test_the_separate_evaluator_judges_answers_too(run, tmp_path, cli):

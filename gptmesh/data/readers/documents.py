@@ -24,6 +24,7 @@ from gptmesh.data.token_files import SUFFIXES as TOKEN_SUFFIXES
 from gptmesh.errors import InputError, option, setting
 from gptmesh.text_files import OnProgress, open_input, read_blocks
 from gptmesh.tokenizer.formatting import Formatting
+from gptmesh.tokenizer.messages import Message
 from gptmesh.tokenizer.tokenizer import Tokenizer
 
 logger = logging.getLogger(__name__)
@@ -83,7 +84,9 @@ class EntryReader:
             entry = _entry(row, layout, extras)
             if not entry and self._reading.is_header([*filter(row.is_filled, row.names)]):
                 raise _of_another_shape(row, layout, "is empty")
-            if entry and "label" in extras and _is_bad(row, layout, entry, has_verdicts):
+            # Beside a lone prompt, a label is for a reward to read.
+            is_rated = "label" in extras and (not self._reading.wants_prompts or last_answer(entry))
+            if entry and is_rated and _is_bad(row, layout, entry, has_verdicts):
                 self.n_rejected, entry = self.n_rejected + 1, None
             yield row, entry
         if layout:
@@ -204,9 +207,14 @@ def _is_bad(row: Row, layout: Layout, entry: Entry, has_verdicts: Callable[[bool
     return True
 
 
+def last_answer(entry: Entry | None) -> Message | None:
+    """The assistant's turn that the row ends with, if it does."""
+    turns = entry.answers[0] if isinstance(entry, Example) and entry.answers else []
+    return turns[-1] if turns and turns[-1]["role"] == "assistant" else None
+
+
 def _answer(entry: Entry) -> str | None:
-    turns = entry.answers[0] if isinstance(entry, Example) else []
-    return fold(turns[-1]["content"]) if turns else None
+    return fold(turn["content"]) if (turn := last_answer(entry)) else None
 
 
 class DataFiles:

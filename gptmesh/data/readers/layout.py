@@ -47,7 +47,7 @@ class Reading:
     new_tokens: Sequence[str] = ()
     wants_pairs: bool = False
     wants_prompts: bool = False  # Rows need no answer.
-    wants_all_fields: bool = False  # A reward function may read any.
+    judges_answers: bool = False  # A reward may read any field, and a bad answer is left out.
     wants_chat: bool = False  # Even a lone prompt is a user's turn.
     needs_columns: bool = True  # If not, they are a run's, and apply to files that have them.
     has_template: bool = False
@@ -67,7 +67,7 @@ class Reading:
 
     def needs(self, name: str) -> bool:
         is_named = name in _KNOWN or name in map(fold, self.columns.values())
-        return self.wants_prompts or self.wants_all_fields or is_named
+        return self.wants_prompts or self.judges_answers or is_named
 
     def is_header(self, names: Collection[str]) -> bool:
         return bool(self.fields_among(names))
@@ -158,7 +158,7 @@ def layout_of(row: Row, reading: Reading) -> Layout:
         optional = dict.fromkeys(optional, ())
         _require_meant_as_text(row, reading, columns)
     optional |= {x: tuple(filter(None, [columns[x]])) for x in optional if x in columns}
-    if reading.wants_prompts:
+    if reading.wants_prompts and not reading.judges_answers:
         optional["label"] = ()
     roles = {name: role for role, names in optional.items() for name in names}
     return Layout(fields, roles, columns, is_plain)
