@@ -14,7 +14,6 @@ import numpy as np
 from gptmesh.cluster.engine import on_xla
 from gptmesh.cluster.job import Job
 from gptmesh.config import Config
-from gptmesh.data.readers.prompts import GivenPrompt
 from gptmesh.errors import InputError, require_type, wrong_type
 from gptmesh.estimator.decoding import SessionDevice
 from gptmesh.estimator.estimator import Estimator
@@ -28,7 +27,7 @@ from gptmesh.mesh.precision import for_inference
 from gptmesh.plan.mesh_choice import check_machine
 from gptmesh.runs.checkpoint import Snapshot
 from gptmesh.runs.sources import StoredModel
-from gptmesh.sampling.answers import Answer, Question, question_of
+from gptmesh.sampling.answers import Answer, Asker, Question
 from gptmesh.sampling.engine import Engine, Sample
 from gptmesh.sampling.options import (
     SampledIds,
@@ -97,6 +96,10 @@ class LanguageModel:
     @functools.cached_property
     def chat_template(self) -> ChatTemplate:
         return ChatTemplate.of(self.tokenizer, self.config.chat_template_kwargs.to_json())
+
+    @functools.cached_property
+    def question(self) -> Asker:
+        return Asker(self.config, self.tokenizer)
 
     def logits(self, tokens: Sequence[Sequence[int]] | np.ndarray) -> np.ndarray:
         """Ids [batch, sequence] give float32 [batch, sequence, n_vocab]."""
@@ -178,11 +181,6 @@ class LanguageModel:
                 reason = "stop" if text.stopped else sample.finish_reason or "length"
                 scores = sample.logprobs[: len(tokens)] if logprobs else None
                 yield Generation(prompt.text, text.text, tokens, reason, scores)
-
-    def question(self, given: GivenPrompt) -> Question:
-        """A row's prompt as this model reads it."""
-        encoder = self.tokenizer_for_text if isinstance(given.asked, str) else self.chat_template
-        return question_of(given, encoder, self.config.n_ctx)
 
     def answers(
         self, questions: Sequence[Question], options: SamplingOptions, entropy: bool = False

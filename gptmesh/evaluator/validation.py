@@ -3,7 +3,7 @@
 import functools
 import itertools
 import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -11,7 +11,6 @@ import numpy as np
 from gptmesh.config import Config
 from gptmesh.config.metric_names import LAMBADA_METRICS
 from gptmesh.data import Corpus
-from gptmesh.data.readers.prompts import GivenPrompt
 from gptmesh.errors import InputError, for_caller, option, setting
 from gptmesh.eval.lambada import read_lambada, score_lambada
 from gptmesh.eval.metrics import Totals, add_up
@@ -77,22 +76,6 @@ def _batches(corpus: Corpus, name: str, config: Config, most: int | None) -> Ite
             yield {key: x[part] for key, x in batch.features.items()}, batch.labels[part]
 
 
-def _answerable(model: LanguageModel, prompts: Sequence[GivenPrompt]) -> list[GivenPrompt]:
-    """Training cuts a long example, so a long prompt among those held out must not end the run."""
-    kept, refusals = [], []
-    for prompt in prompts:
-        try:
-            model.question(prompt)
-            kept.append(prompt)
-        except InputError as refusal:
-            refusals.append(refusal)
-    if refusals and not kept:
-        raise refusals[0]
-    if refusals:
-        logger.warning("%d validation prompt(s) are not answered. %s", len(refusals), refusals[0])
-    return kept
-
-
 class Validation:
     """Reads its tasks at once, so that a bad file is found before any training."""
 
@@ -108,9 +91,8 @@ class Validation:
                 self._passages = read_lambada(str(config.lambada_path), model.tokenizer, limit)
         is_asked = config.judges_answers or config.distill_on_policy
         kept = read_prompt_set(config.model_path, "validation") if is_asked else []
-        first = kept[: self._most_batches and self._most_batches * config.predict_batch_size]
-        prompts = _answerable(model, first)
-        self.n_answers, self._n_prompts = len(prompts), len(prompts) + len(kept) - len(first)
+        prompts = kept[: self._most_batches and self._most_batches * config.predict_batch_size]
+        self.n_answers, self._n_prompts = len(prompts), len(kept)
         self._judge = Judge(model, prompts) if prompts and config.judges_answers else None
         self._for_teacher = [*map(model.question, prompts if config.distill_on_policy else ())]
         if "answers" in config.eval_tasks and not kept:

@@ -17,7 +17,9 @@ from gptmesh.estimator.hooks.state import TrainState
 from gptmesh.eval.rewards import Rewards
 from gptmesh.language_model import LanguageModel
 from gptmesh.model.decoder import decoder_of
+from gptmesh.objectives import placed_beside
 from gptmesh.objectives.grpo import advantages_of
+from gptmesh.runs.job import sources_of_run
 from gptmesh.sampling.answers import Answer
 from gptmesh.sampling.options import SamplingOptions
 from gptmesh.waiting import waiting
@@ -46,7 +48,7 @@ class OnPolicy(Hook):
         if config.objective == "grpo":
             self._rewards = Rewards(config, model.job, model.tokenizer)
             self._rewards.require_answers(prompts.prompts)
-        with waiting("Checking the prompts"):
+        with waiting("Checking the prompts"):  # The context or the template may have changed.
             for prompt in prompts.of_steps(range(first_step, config.train_steps)):
                 model.question(prompt)
 
@@ -54,9 +56,12 @@ class OnPolicy(Hook):
         """None is made ahead, since it must come from the weights that it updates."""
         config, own = self._model.config, slice(rows.start, rows.stop)
         sizes = config.train_batch_size, config.n_ctx, config.shards("batch")
+        readers = [config]
+        if config.teacher and (teacher := sources_of_run(config).teacher):
+            readers.append(placed_beside(teacher, config))
+        shares_prompts = all(decoder_of(x).can_share_prefixes for x in readers)
         for step in itertools.count(self._first_step):
-            rollouts = self._rollouts(step)
-            features, labels = pack_answers(rollouts, *sizes, decoder_of(config).can_share_prefixes)
+            features, labels = pack_answers(self._rollouts(step), *sizes, shares_prompts)
             yield {name: x[own] for name, x in features.items()}, labels[own]
 
     def after_step(self, state: TrainState) -> None:

@@ -1,11 +1,13 @@
 """Keeping the prompts that a run answers, in training or in validation."""
 
 import dataclasses
+import itertools
+import logging
 from collections.abc import Sequence
 from typing import Any
 
 from gptmesh import ownership
-from gptmesh.cluster.job import Job
+from gptmesh.cluster.job import ONE_PROCESS, Job
 from gptmesh.config import Config
 from gptmesh.data import Reading
 from gptmesh.data.preparation import discard_prepared, divide
@@ -14,12 +16,16 @@ from gptmesh.data.readers.containers import Source
 from gptmesh.data.readers.documents import DataFiles
 from gptmesh.data.readers.prompts import GivenPrompt
 from gptmesh.errors import InputError, option
+from gptmesh.eval.rewards import Rewards
 from gptmesh.runs.folder import has_own_validation, text_folder, validation_folder
 from gptmesh.runs.job import prepare_in_job
 from gptmesh.runs.prompts import Part, prompt_file, read_prompt_set, source_of, write_prompt_set
 from gptmesh.runs.sources import StoredModel, require_same_shape
+from gptmesh.sampling.answers import Asker
 from gptmesh.tokenizer import Tokenizer
 from gptmesh.tokenizer.chat import with_chat_template
+
+logger = logging.getLogger(__name__)
 
 
 def sampling_tokenizer(
@@ -115,7 +121,8 @@ class _Keeper:
             fraction = source_of(self.config.model_path, "train").get("eval_fraction", 0.0)
         files = open_prompts(data, Reading.of(self.config), self.tokenizer, to_score=False)
         divided = [(part, as_prompt(entry)) for part, entry in divide(files, fraction)]
-        self._keep("train", [x for part, x in divided if part == "train"], eval_fraction=fraction)
+        trained = [x for part, x in divided if part == "train"]
+        self._keep("train", trained, self.may_replace, eval_fraction=fraction)
         if not has_eval_data:
             self._keep_held_out([x for part, x in divided if part == "eval"])
         if self.may_replace:
@@ -130,10 +137,8 @@ class _Keeper:
     def keep_validation(self, eval_data: Sequence[Source]) -> None:
         """A resumed run may be given these in place of the share that it holds out."""
         files = open_prompts(eval_data, Reading.of(self.config), self.tokenizer, to_score=True)
-        prompts = list(prompts_in(files))
-        if not self._has_own_validation:
-            _discard(self.config.model_path, "validation")
-        self._keep("validation", prompts, is_own=True)
+        may_replace = self.may_replace or not self._has_own_validation
+        self._keep("validation", list(prompts_in(files)), may_replace, is_own=True)
         if self.may_replace and self.config.is_on_policy:
             files.log_notes()
 
@@ -143,11 +148,14 @@ class _Keeper:
 
     def _keep_held_out(self, prompts: Sequence[GivenPrompt]) -> None:
         if self.may_replace or not self._has_own_validation:
-            self._keep("validation", prompts)
+            self._keep("validation", prompts, self.may_replace)
 
-    def _keep(self, part: Part, prompts: Sequence[GivenPrompt], **facts: Any) -> None:
-        folder, digest = self.config.model_path, digest_of(prompts)
-        if self.may_replace or not (kept := source_of(folder, part)):
+    def _keep(
+        self, part: Part, given: Sequence[GivenPrompt], may_replace: bool, **facts: Any
+    ) -> None:
+        folder, digest = self.config.model_path, digest_of(given)
+        if may_replace or not (kept := source_of(folder, part)):
+            prompts = self._usable(given)
             write_prompt_set(
                 folder, part, prompts, {"digest": digest, "prepared_as": self.prepared_as, **facts}
             )
@@ -157,6 +165,24 @@ class _Keeper:
                 f"give the same, or the run folder with no {option('data')}. For other data, start "
                 f"afresh with {option('new', True)}, or fine-tune this run with init_from."
             )
+
+    def _usable(self, given: Sequence[GivenPrompt]) -> list[GivenPrompt]:
+        """Checked before they are stored, since a resumed run cannot be given others."""
+        config, ask = self.config, Asker(self.config, self.tokenizer)
+        fits = list(map(ask.fits, given))
+        prompts = list(itertools.compress(given, fits))
+        if given and not prompts:
+            ask(given[0])  # It raises.
+        if config.judges_answers:
+            Rewards(config, ONE_PROCESS, self.tokenizer).require_answers(prompts)
+        if not all(fits):
+            logger.warning(
+                "%s of %s prompts, such as %s, fill the context of %s, and are left out. "
+                'A new run with a larger "n_ctx" would keep them.',
+                *(f"{fits.count(False):,}", f"{len(fits):,}", given[fits.index(False)].origin),
+                f"{config.n_ctx:,}",
+            )
+        return prompts
 
 
 def _discard(model_path: str, part: Part) -> None:

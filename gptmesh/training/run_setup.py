@@ -167,7 +167,10 @@ def _asked_config(given: ConfigValues, source: StoredModel | None, resumes: bool
     if source is None:
         return _with_absolute_paths(given.build(), None)
     stored = source.config
-    if given.values.get("objective") == "grpo" and "best_metric" not in given.values:
+    by_default = (
+        given.values.get("best_metric", "loss") == "loss" and "best_metric" not in given.chosen
+    )
+    if given.values.get("objective") == "grpo" and by_default:
         given = given.with_values({"best_metric": "reward"})  # Its validation has no loss.
     if resumes:
         config = resolve(given, vars(stored), "resume")

@@ -100,7 +100,14 @@ def _train(run: Run, hooks: Sequence["Hook"], profile: bool) -> TrainResult:
         if run.resumed_config:
             refuse_idle_changes(config, run.resumed_config, run.has_other_data, ending)
         logger.info("%s", ending)
-        return TrainResult(config.model_path, first, 0, reason, None, _logged(config, first))
+        metrics = _logged(config, first)
+        if config.judges_answers and metrics.get("step", first) < first:  # A reward failed there.
+            logger.warning(
+                "Step %d was never validated, so `best` may be out of date. "
+                "`gptmesh eval %s --watch` mends that.",
+                *(first, config.model_path),
+            )
+        return TrainResult(config.model_path, first, 0, reason, None, metrics)
     # Imported here so that bad input is refused before TensorFlow loads.
     with waiting("Importing Mesh TensorFlow"):
         from gptmesh.training.loop import take_steps

@@ -201,6 +201,39 @@ def test_an_answer_ends_where_the_context_does(policy, tmp_path):
     assert max(totals) == 34
 
 
+def test_a_prompt_that_fills_the_context_is_left_out(policy, tmp_path, caplog):
+    made = train_on_rewards(policy, tmp_path / "run", n_ctx=32)
+    assert {number for call in made for number in call["number"]} == {*range(8)} - {2}
+    assert "1 of 8 prompts, such as data[2], fill the context" in caplog.text
+
+
+def test_refused_validation_rows_leave_the_run_as_it_was(policy, tmp_path):
+    train_on_rewards(policy, run := tmp_path / "run", eval_fraction=0.25, train_steps=1)
+    before = contents(run)
+    with pytest.raises(gptmesh.InputError, match="leaves no room"):
+        gptmesh.train(run, eval_data=[{"prompt": "a" * 64, "number": 0}], train_steps=2)
+    assert contents(run) == before
+    assert gptmesh.train(run, eval_data=prompt_rows(), train_steps=2).metrics["answers"] == 8
+
+
+def test_an_import_trains_on_answers_that_only_a_reward_can_read(policy, tmp_path, caplog, cli):
+    seen = []
+
+    def listed(answer):
+        seen.append(answer[0])
+        return [1 / (len(seen) != 3)] * len(answer)  # The third call is the last validation.
+
+    gptmesh.register_reward("listed", listed)
+    gptmesh.import_model(policy, run := tmp_path / "run")
+    keys = {name: KEYS[name] for name in ("objective", "grpo_generations", "grpo_max_tokens")}
+    rows = [{"prompt": "Why?", "answer": [1, True]}]
+    with pytest.raises(RunError, match="ZeroDivisionError"):
+        gptmesh.train(run, rows, eval_data=rows, rewards="listed", train_steps=1, **keys)
+    assert seen == [[1, True]] * 3 and gptmesh.train(run).step == 1
+    assert "Step 1 was never validated" in caplog.text
+    assert json.loads(cli("eval", run, "--watch", "--json")[1].splitlines()[-1])["step"] == 1
+
+
 def test_a_string_is_a_users_turn_and_reaches_the_reward_as_a_string(policy, alone, tmp_path):
     register_thirds(tmp_path / "calls")
     rows = [{"prompt": text, "number": number} for number, text in enumerate(QUESTIONS)]
@@ -227,7 +260,7 @@ def distil(policy, teacher, folder, **keys):
 def test_a_student_is_corrected_on_its_own_answers_by_reverse_kl(
     policy, tmp_path, monkeypatch, cli
 ):
-    teacher, made = save_policy(tmp_path / "teacher", "qwen3", seed=1), []
+    teacher, made = save_policy(tmp_path / "teacher", "gemma3_text", seed=1, sliding_window=5), []
     usual = LanguageModel.answers
 
     def recorded(*arguments, **options):
@@ -274,7 +307,7 @@ def test_a_student_is_corrected_on_its_own_answers_by_reverse_kl(
         ({"gradient_combination": "adasum"}, None, 'Set it to "mean"'),
         ({"init_from": None}, None, 'Set "init_from"'),
         ({"new_tokens": "<a>"}, None, "Fine-tune it on examples first"),
-        ({"n_ctx": 32}, None, r"data\[2\]: its prompt has 32 tokens"),
+        ({"n_ctx": 20}, None, r"data\[0\]: its prompt has 23 tokens"),
         ({"datasets": "prepared"}, [], "needs rows with prompts"),
         ({}, [], "there is no data"),
         ({}, [{"prompt": "Hi"}, {"prompt": ""}], r"data\[1\]: has an empty prompt"),

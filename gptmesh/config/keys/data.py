@@ -6,6 +6,7 @@ from typing import Annotated, Literal
 
 from gptmesh.config.keys import group
 from gptmesh.config.keys.group import EVERY_COMMAND, KeyGroup, Need, other_key
+from gptmesh.config.keys.objective import GIVEN_ANSWERS
 from gptmesh.config.value_types import (
     Columns,
     Counts,
@@ -106,6 +107,7 @@ class DataKeys(KeyGroup):
     pack_examples: Switch = key(
         True,
         "Let examples share a row. If false, a data set with no mode is read as `slices`.",
+        needs=GIVEN_ANSWERS,
         used_by="eval plan",
     )
     eos_id: OptionalId = key(

@@ -143,6 +143,12 @@ def layout_of(row: Row, reading: Reading) -> Layout:
     if "text" in fields and row.holds_messages(name := fields["text"], "text"):
         is_kept = isinstance(row.get(name), str) and reading.preferred_shape == "text"
         fields = fields if is_kept else {"messages": name}
+    if reading.wants_prompts and reading.judges_answers and "completion" not in columns:
+        name = fields.get("completion", "")
+        if isinstance(row.get(name), bool | list | dict) and not row.holds_messages(
+            name, "completion"
+        ):
+            fields.pop("completion", None)  # It is no text, but a reward may read it.
     if reading.wants_chat and "text" in fields:
         fields = {"prompt": fields["text"]}
     is_plain = "text" in fields or _is_plain(row, fields, reading, "prompt" in columns)
