@@ -5,6 +5,7 @@ import contextlib
 import os
 import shlex
 import tempfile
+from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from gptmesh.cli import arguments, terminal
@@ -57,15 +58,16 @@ def train(args: argparse.Namespace) -> int:
     result = trainer.train(
         job, given, args.data, (), args.new, args.profile, args.auto, args.eval_data
     )
-    return _show_result(result)
+    return _show_result(result, args.plugins)
 
 
-def _show_result(result: "TrainResult") -> int:
+def _show_result(result: "TrainResult", plugins: Sequence[str] = ()) -> int:
     """Prints how the run ended, and gives the exit status."""
     text = result.summary(with_metrics=result.steps_taken > 0)
     signal = result.signal if result.stop_reason else None
     if signal:
-        text += f"To go on: gptmesh train {shlex.quote(result.model_path)}\n"
+        words = [result.model_path, *(word for name in plugins for word in ("--plugin", name))]
+        text += f"To go on: gptmesh train {shlex.join(words)}\n"
     try:
         terminal.write(text)
     except OSError:  # The run is saved, even if nobody is left to read this.

@@ -93,6 +93,7 @@ def _train(run: Run, hooks: Sequence["Hook"], profile: bool) -> TrainResult:
     reason, ending = None, ""
     if first >= config.train_steps:
         key = "train_epochs" if config.train_epochs else "train_steps"
+        key = "min_train_steps" if config.train_epochs and first == config.min_train_steps else key
         ending = f'The run is already at step {first}. Raise "{key}" to go on.'
     elif reason := out_of_patience(config, run.start.memory):
         ending = 'The run has stopped early. Raise "early_stopping_patience" to go on.'
