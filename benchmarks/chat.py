@@ -1,6 +1,6 @@
 """Fine-tuning SmolLM2-135M-Instruct on generated conversations.
 
-`speed` sets the `chat` config beside TRL's SFTTrainer. `habit` times tuning, chatting and exporting,
+`speed` sets the `chat` config beside TRL's SFTTrainer. `habit` times tuning, chatting and export,
 and counts the unseen prompts on which the tuned model shows what it was taught.
 """
 

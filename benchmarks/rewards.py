@@ -1,4 +1,4 @@
-"""GRPO on SmolLM2-135M-Instruct, which is to learn to answer in JSON.
+"""GRPO on SmolLM2-135M-Instruct, which is to learn to answer in one line of JSON.
 
 `learn` times the manual's recipe, and judges it on unseen prompts. `speed` sets its first steps
 beside those of TRL's GRPOTrainer.
@@ -9,6 +9,7 @@ import dataclasses
 import itertools
 import json
 import os
+import runpy
 import statistics
 import subprocess
 import sys
@@ -22,8 +23,10 @@ from benchmarks import machine, mkl
 from benchmarks.contender import SMOLLM
 
 STEPS = 6
-# With "ties" the reward is the recipe's. With "no ties" gptmesh can leave no answer out of a step.
-REWARDS = {"ties": ["valid_json"], "no ties": ["valid_json", "jitter"]}
+SCRIPTS = Path(__file__).parents[1] / "data_scripts"
+RECIPE = "one_line,valid_json=0.2"
+# With no ties, gptmesh can leave no answer out of a step.
+REWARDS = {"the recipe": RECIPE, "no ties": f"{RECIPE},jitter"}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -43,7 +46,7 @@ class Speed(NamedTuple):
 
 
 def write_questions(folder: Path) -> tuple[Path, Path]:
-    script = Path(__file__).parents[1] / "data_scripts/questions.py"
+    script = SCRIPTS / "questions.py"
     subprocess.run([sys.executable, script, folder], check=True, stdout=subprocess.DEVNULL)
     return folder / "questions.jsonl", folder / "unseen.jsonl"
 
@@ -53,7 +56,7 @@ def jitter(completions: Sequence[Any]) -> list[float]:
     return [1e-9 * number for number in range(len(completions))]
 
 
-def _train_gptmesh(data: Path, folder: Path, rewards: list[str]) -> list[tuple[float, float]]:
+def _train_gptmesh(data: Path, folder: Path, rewards: str) -> list[tuple[float, float]]:
     """When each step ended, and its answers' mean length."""
     import gptmesh
 
@@ -65,6 +68,7 @@ def _train_gptmesh(data: Path, folder: Path, rewards: list[str]) -> list[tuple[f
             if state.step == STEPS:
                 state.request_stop("the benchmark is over")
 
+    runpy.run_path(str(SCRIPTS / "one_line.py"))
     gptmesh.register_reward("jitter", jitter)
     keys: dict[str, Any] = {"init_from": SMOLLM, "rewards": rewards, "eval_fraction": 0}
     gptmesh.train("grpo", data, hooks=[Timer()], model_path=folder, **keys)
@@ -81,6 +85,7 @@ def _train_trl(data: Path, folder: Path, settings: Trl) -> list[tuple[float, flo
     import gptmesh
     from gptmesh.eval.built_in_rewards import valid_json
 
+    one_line = runpy.run_path(str(SCRIPTS / "one_line.py"))["one_line"]
     ours, ends, lengths = gptmesh.load_config("grpo"), [], []
 
     class Timer(transformers.TrainerCallback):
@@ -90,7 +95,8 @@ def _train_trl(data: Path, folder: Path, settings: Trl) -> list[tuple[float, flo
 
     def reward(completions: list[Any], completion_ids: list[Any], **_: Any) -> list[float]:
         lengths.append(statistics.mean(map(len, completion_ids)))
-        return [float(valid_json(x[0]["content"].strip())) for x in completions]
+        pairs = zip(one_line(completions), completions, strict=True)
+        return [right + 0.2 * valid_json(x[0]["content"].strip()) for right, x in pairs]
 
     config = trl.GRPOConfig(
         str(folder),
@@ -164,13 +170,14 @@ def learn(folder: Path, seeds: int, chart: str | None) -> None:
     histories = []
     for seed in range(seeds):
         run, began = folder / f"seed-{seed}", time.perf_counter()
-        keys = {"init_from": SMOLLM, "rewards": "valid_json", "seed": seed, "model_path": run}
+        keys = {"init_from": SMOLLM, "rewards": RECIPE, "seed": seed, "model_path": run}
         words = ["train", "grpo", "--data", str(data), "--eval-data", str(unseen)]
+        words += ["--plugin", str(SCRIPTS / "one_line.py")]
         words += [word for key, value in keys.items() for word in ("--set", f"{key}={value}")]
         subprocess.run([sys.executable, "-m", "gptmesh", *words], check=True)
         seconds = time.perf_counter() - began
         histories.append(history := read_history(run))
-        curve = ", ".join(f"{value:.0%} at step {step}" for step, value in history.eval["reward"])
+        curve = ", ".join(f"{value:.0%} at step {step}" for step, value in history.eval["one_line"])
         print(f"Seed {seed}: {seconds:.0f} s. Unseen prompts: {curve}.", flush=True)
     if chart:
         _draw(histories, chart)
@@ -182,13 +189,10 @@ def _draw(histories: Sequence[Any], path: str) -> None:
     pyplot.rcParams["svg.fonttype"] = "none"
     figure, panels = pyplot.subplots(1, 2, figsize=(9, 3), sharey=True, layout="constrained")
     for seed, history in enumerate(histories):
-        for panel, split, style in zip(
-            panels, (history.train, history.eval), ("-", ".-"), strict=True
-        ):
-            panel.plot(
-                *zip(*split["reward"], strict=True), style, linewidth=1, label=f"Seed {seed}"
-            )
-    panels[0].set(title="Sampled in training", xlabel="Step", ylabel="Share that is valid JSON")
+        sampled, unseen = history.train["rewards/one_line"], history.eval["one_line"]
+        panels[0].plot(*zip(*sampled, strict=True), linewidth=1)
+        panels[1].plot(*zip(*unseen, strict=True), ".-", linewidth=1, label=f"Seed {seed}")
+    panels[0].set(title="Sampled in training", xlabel="Step", ylabel="Share in the format")
     panels[1].set(title="Greedy, on unseen prompts", xlabel="Step", ylim=(0, 1.03))
     panels[1].legend()
     figure.savefig(path, metadata={"Date": None, "Creator": None})

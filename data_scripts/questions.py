@@ -7,7 +7,7 @@ import argparse
 import json
 from pathlib import Path
 
-REQUEST = 'Reply in JSON, with the key "answer".'
+REQUEST = 'Reply in JSON, with the keys "answer" and "reason".'
 
 _KINDS = {
     "What is the capital of {}?": """Spain, Italy, Japan, Egypt, Peru, Canada, Kenya, Norway, India,

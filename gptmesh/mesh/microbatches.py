@@ -87,7 +87,7 @@ def sum_over_microbatches(
     Gives each result's terms: its sum, or with `last_apart` that of all but the last microbatch
     and then the last one's, whose gradients can be sent while it still runs.
 
-    With `n_used`, which every device must agree on, only that many are run, and at least one.
+    With `n_used`, which every device must agree on, only the first that many need be run.
     All-reduces are left pending. Each device keeps its own running totals, unless `host` is to.
     """
     if count == 1:
@@ -102,7 +102,7 @@ def sum_over_microbatches(
         ]
         return function(*(op.outputs[0] for op in parts))
 
-    n_looped = (count if n_used is None else tf.maximum(n_used, 1)) - int(last_apart)
+    n_looped = (count if n_used is None else tf.maximum(n_used, int(last_apart))) - int(last_apart)
     totals = _Loop(mesh, body, n_looped, host).outputs
     if not last_apart:
         return [[x] for x in totals]
