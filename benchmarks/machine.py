@@ -23,6 +23,7 @@ _PACKAGES = (
     "jax",
     "transformers",
     "peft",
+    "trl",
     "numpy",
 )
 _BANDWIDTH_BYTES = 1 << 30  # Far more than any processor's caches hold.

@@ -26,23 +26,29 @@ STEPS = 6
 SCRIPTS = Path(__file__).parents[1] / "data_scripts"
 RECIPE = "one_line,valid_json=0.2"
 # With no ties, gptmesh can leave no answer out of a step.
-REWARDS = {"the recipe": RECIPE, "no ties": f"{RECIPE},jitter"}
+REWARDS = {"no ties": f"{RECIPE},jitter", "the recipe": RECIPE}
 
 
 @dataclasses.dataclass(frozen=True)
 class Trl:
-    """The settings that change TRL's speed and memory, and not what it learns."""
+    """The settings that change TRL's speed and memory, and not what it learns.
+
+    The defaults were the fastest on the machine of docs/performance.md.
+    """
 
     dtype: str = "bfloat16"
-    microbatch: int = 8
+    autocast: bool = True
+    microbatch: int = 4
     checkpointing: bool = False
     continuous_batching: bool = False
+    compiled: bool = False
 
 
 class Speed(NamedTuple):
     answers_per_second: float
     answer_tokens: float
     peak_bytes: int
+    precision: str
 
 
 def write_questions(folder: Path) -> tuple[Path, Path]:
@@ -56,7 +62,7 @@ def jitter(completions: Sequence[Any]) -> list[float]:
     return [1e-9 * number for number in range(len(completions))]
 
 
-def _train_gptmesh(data: Path, folder: Path, rewards: str) -> list[tuple[float, float]]:
+def _train_gptmesh(data: Path, folder: Path, rewards: str, seed: int) -> list[tuple[float, float]]:
     """When each step ended, and its answers' mean length."""
     import gptmesh
 
@@ -71,11 +77,11 @@ def _train_gptmesh(data: Path, folder: Path, rewards: str) -> list[tuple[float, 
     runpy.run_path(str(SCRIPTS / "one_line.py"))
     gptmesh.register_reward("jitter", jitter)
     keys: dict[str, Any] = {"init_from": SMOLLM, "rewards": rewards, "eval_fraction": 0}
-    gptmesh.train("grpo", data, hooks=[Timer()], model_path=folder, **keys)
+    gptmesh.train("grpo", data, hooks=[Timer()], model_path=folder, seed=seed, **keys)
     return steps
 
 
-def _train_trl(data: Path, folder: Path, settings: Trl) -> list[tuple[float, float]]:
+def _train_trl(data: Path, folder: Path, settings: Trl, seed: int) -> list[tuple[float, float]]:
     import datasets
     import peft
     import torch
@@ -110,7 +116,9 @@ def _train_trl(data: Path, folder: Path, settings: Trl) -> list[tuple[float, flo
         adam_beta2=ours.beta2,
         max_steps=ours.train_steps,
         use_cpu=True,
-        bf16=settings.dtype == "bfloat16",
+        bf16=settings.autocast and settings.dtype == "bfloat16",
+        torch_compile=settings.compiled,
+        seed=seed,
         gradient_checkpointing=settings.checkpointing,
         use_transformers_continuous_batching=settings.continuous_batching,
         save_strategy="no",
@@ -132,15 +140,20 @@ def _train_trl(data: Path, folder: Path, settings: Trl) -> list[tuple[float, flo
     return list(zip(ends, lengths, strict=True))
 
 
-def _measure_alone(name: str, folder: Path, settings: Trl) -> None:
+def _measure_alone(name: str, folder: Path, settings: Trl, seed: int) -> None:
     paths = folder.parent / "questions.jsonl", folder / "run"
-    steps = _train_trl(*paths, settings) if name == "TRL" else _train_gptmesh(*paths, REWARDS[name])
-    ends, lengths = zip(*steps, strict=True)
     import gptmesh
 
+    if name == "TRL":
+        steps, precision = _train_trl(*paths, settings, seed), settings.dtype
+    else:
+        steps = _train_gptmesh(*paths, REWARDS[name], seed)
+        precision = gptmesh.load_config(paths[1]).precision
+    ends, lengths = zip(*steps, strict=True)
     n_answers = gptmesh.load_config("grpo").train_batch_size * (STEPS - 1)  # The first is warm-up.
     rate, length = n_answers / (ends[-1] - ends[0]), statistics.mean(lengths[1:])
-    (folder / "speed.json").write_text(json.dumps(Speed(rate, length, machine.peak_memory_bytes())))
+    measured = Speed(rate, length, machine.peak_memory_bytes(), precision)
+    (folder / "speed.json").write_text(json.dumps(measured))
 
 
 def speed(folder: Path, turns: int, names: Sequence[str], settings: Trl) -> None:
@@ -148,7 +161,7 @@ def speed(folder: Path, turns: int, names: Sequence[str], settings: Trl) -> None
     results: dict[str, list[Speed]] = {name: [] for name in names}
     for turn, name in itertools.product(range(turns), names):
         (own := folder / f"{name}-{turn}").mkdir()
-        words = ["speed", "--alone", name, "--folder", str(own)]
+        words = ["speed", "--alone", name, "--folder", str(own), "--seed", str(turn)]
         words += ["--trl", json.dumps(dataclasses.asdict(settings))]
         command = [sys.executable, "-m", "benchmarks.rewards", *words]
         environment = os.environ | mkl.environment()
@@ -157,13 +170,15 @@ def speed(folder: Path, turns: int, names: Sequence[str], settings: Trl) -> None
     print(machine.describe(), settings, sep="\n")
     print("\n| | Answers a second | Tokens an answer | Peak GiB |\n|---|---|---|---|")
     for name, speeds in results.items():
-        rates, lengths, peaks = zip(*speeds, strict=True)
+        rates, lengths, peaks, precisions = zip(*speeds, strict=True)
         cells = [f"{statistics.median(rates):.2f} ({', '.join(f'{x:.2f}' for x in rates)})"]
         cells += [f"{statistics.median(lengths):.1f}", f"{max(peaks) / 2**30:.2f}"]
-        print(f"| {'TRL' if name == 'TRL' else f'gptmesh, {name}'} | {' | '.join(cells)} |")
+        title = name if name == "TRL" else f"gptmesh, {name}"
+        print(f"| {title}, in {' and '.join(sorted({*precisions}))} | {' | '.join(cells)} |")
 
 
-def learn(folder: Path, seeds: int, chart: str | None) -> None:
+def learn(folder: Path, seeds: int, chart: str | None = None) -> list[Any]:
+    """Gives each seed's history."""
     from gptmesh.report.history import read_history
 
     data, unseen = write_questions(folder)
@@ -181,6 +196,7 @@ def learn(folder: Path, seeds: int, chart: str | None) -> None:
         print(f"Seed {seed}: {seconds:.0f} s. Unseen prompts: {curve}.", flush=True)
     if chart:
         _draw(histories, chart)
+    return histories
 
 
 def _draw(histories: Sequence[Any], path: str) -> None:
@@ -201,18 +217,19 @@ def _draw(histories: Sequence[Any], path: str) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.rewards", description=__doc__)
     parser.add_argument("task", choices=("learn", "speed"))
-    parser.add_argument("--turns", type=int, default=3, help="seeds, or runs of each (default: 3)")
+    parser.add_argument("--turns", type=int, default=3, help="how many seeds (default: 3)")
     names = ["TRL", *REWARDS]
     parser.add_argument("--only", nargs="+", choices=names, default=names, help="for speed")
     parser.add_argument("--trl", type=json.loads, default={}, help=f"as JSON, changes to {Trl()}")
     parser.add_argument("--chart", metavar="FILE.svg", help="for learn")
     parser.add_argument("--folder", type=Path, help="an empty folder in which to keep the files")
     parser.add_argument("--alone", choices=names, help=argparse.SUPPRESS)
+    parser.add_argument("--seed", type=int, help=argparse.SUPPRESS)
     args = parser.parse_args()
     with tempfile.TemporaryDirectory(prefix="gptmesh-benchmark-") as scratch:
         folder = (args.folder or Path(scratch)).resolve()
         if args.alone:
-            _measure_alone(args.alone, folder, Trl(**args.trl))
+            _measure_alone(args.alone, folder, Trl(**args.trl), args.seed)
         elif args.task == "speed":
             speed(folder, args.turns, args.only, Trl(**args.trl))
         else:

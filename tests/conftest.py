@@ -88,6 +88,11 @@ def short_run(tmp_path_factory):
 
 
 @pytest.fixture
+def nothing_stays_registered(monkeypatch):
+    monkeypatch.setattr("gptmesh.config.plugins._registered", {})
+
+
+@pytest.fixture
 def xla_engine(monkeypatch):
     if sys.version_info < (3, 11):
         pytest.skip("the xla engine needs Python 3.11")

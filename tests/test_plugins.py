@@ -47,8 +47,7 @@ def matrices(config):
 
 
 @pytest.fixture(autouse=True)
-def nothing_stays_registered(monkeypatch):
-    monkeypatch.setattr(plugins, "_registered", {})
+def nothing_stays_loaded(nothing_stays_registered, monkeypatch):
     monkeypatch.setattr("sys.path", list(sys.path))
 
 

@@ -64,6 +64,7 @@ Two dimensions that meet in one operation cannot share an axis of more than one 
 | `shakespeare_char` | The classic character-level recipe that it is measured against |
 | `finetune` | Fine-tuning on a laptop; the shape comes from `init_from` |
 | `chat`, `dpo` | [The same](fine-tuning.md) with adapters: on conversations, and on preferences |
+| `grpo` | [Training on rewards](rewards.md), with adapters |
 | `gpt2_small` | GPT-2's smallest size |
 | `gpt3_small`, `gpt3_medium`, `gpt3_large`, `gpt3_XL` | GPT-3's sizes from 125M to 1.3B |
 | `gpt3_2-7B`, `gpt3_6-7B`, `gpt3_13B` | GPT-3's sizes from 2.7B to 13B |

@@ -81,6 +81,11 @@ class Config(RunKeys, MeshKeys, DataKeys, OptimizerKeys, ObjectiveKeys, ModelKey
         return self.objective == "grpo" or "answers" in self.eval_tasks
 
     @property
+    def answers_in_validation(self) -> bool:
+        """Whether validation answers prompts, to judge them or to compare with a teacher."""
+        return self.judges_answers or self.is_on_policy
+
+    @property
     def answer_tokens(self) -> int:
         """Most tokens of an answer that is judged."""
         return self.eval_max_tokens or (self.grpo_max_tokens if self.is_on_policy else 256)

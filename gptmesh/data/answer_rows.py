@@ -27,7 +27,7 @@ class _Row:
 def pack_answers(
     rollouts: Sequence[Rollout], n_rows: int, n_ctx: int, n_replicas: int, shares_prompts: bool
 ) -> tuple[dict[str, np.ndarray], np.ndarray]:
-    """Features and labels [n_rows, n_ctx]. The rows that are filled are each replica's first."""
+    """Features and labels [n_rows, n_ctx]. Filled rows are dealt to the replicas in turn."""
     tokens, labels = np.zeros((n_rows, n_ctx), np.int32), np.full((n_rows, n_ctx), -1, np.int32)
     positions = np.tile(np.arange(n_ctx, dtype=np.int32), (n_rows, 1))
     last_readers, advantages = np.zeros_like(tokens), np.zeros(tokens.shape, np.float32)

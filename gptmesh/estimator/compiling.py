@@ -17,7 +17,7 @@ from gptmesh.mesh.native import refuse_offload
 from gptmesh.mesh.resident import ResidentStore
 from gptmesh.mesh.simd import SimdMesh
 from gptmesh.mesh.tracing import Lowered
-from gptmesh.objectives import needs_second_model, placed_beside
+from gptmesh.objectives import can_share_prompts, needs_second_model, placed_beside
 from gptmesh.plan.accelerators import PUBLISHED
 from gptmesh.plan.cost import packs_examples, tiling_for
 from gptmesh.plan.hardware import Hardware
@@ -64,7 +64,11 @@ def without_weights(config: Config, mesh: SimdMesh, frozen: bool = False) -> Bin
 def lower_training(config: Config, mesh: SimdMesh) -> tuple[Lowered, list[str]]:
     """Also gives the names of its metrics."""
     batch = np.broadcast_to(np.int32(0), (config.train_batch_size, config.n_ctx))
-    inputs: Any = Rows(batch, batch, batch if packs_examples(config) else None), np.int64(0)
+    rows = Rows(batch, batch, batch if packs_examples(config) else None)
+    if config.is_on_policy:
+        readers = batch if can_share_prompts(config) else None
+        rows = rows._replace(last_readers=readers, advantages=batch.astype(np.float32))
+    inputs: Any = rows, np.int64(0)
     function = training_function(without_weights(config, mesh), *inputs)
     return function.lower(*inputs), sorted(function.outputs)
 

@@ -136,6 +136,11 @@ class Rewards:
         self._columns |= {name: None for row in rows for name in row.fields if name != "prompt"}
 
 
+def mean_score(scores: np.ndarray) -> float:
+    """Over the answers that were scored."""
+    return math.nan if np.isnan(scores).all() else float(np.nanmean(scores))
+
+
 def _prompt(row: GivenPrompt) -> Any:
     if row.asks_in_text and not isinstance(row.asked, str):
         return row.asked[-1]["content"]

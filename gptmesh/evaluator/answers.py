@@ -12,7 +12,7 @@ from gptmesh.config.metric_names import reward_metric
 from gptmesh.data.readers.prompts import GivenPrompt
 from gptmesh.errors import setting
 from gptmesh.eval.built_in_rewards import expected_of
-from gptmesh.eval.rewards import Rewards
+from gptmesh.eval.rewards import Rewards, mean_score
 from gptmesh.language_model import LanguageModel
 from gptmesh.sampling.answers import Answer
 from gptmesh.sampling.lines import with_fields
@@ -61,8 +61,8 @@ class Judge:
             self._scores["reward"] = self._rewards.total(scores)
         if "exact_match" not in scores:
             self._scores["exact_match"] = self._rewards.exact_matches(answers)
-        metrics = {name: _mean(values) for name, values in self._scores.items()}
-        metrics |= {"stopped": _mean(np.array([x.stopped for x in answers]))}
+        metrics = {name: mean_score(values) for name, values in self._scores.items()}
+        metrics |= {"stopped": sum(x.stopped for x in answers) / len(answers)}
         metrics |= {"answers": len(answers)}
         self._note_cut_off(options.max_tokens)
         return {name: metrics[name] for name in self.metric_names}
@@ -119,11 +119,6 @@ class Judge:
             "%s of %s answers did not end by themselves, and were cut off %s.",
             *(f"{len(lengths):,}", f"{len(self._answers):,}", where),
         )
-
-
-def _mean(values: np.ndarray) -> float:
-    known = values[~np.isnan(values)]
-    return float(known.mean()) if known.size else np.nan
 
 
 def _asked(prompt: GivenPrompt) -> str:

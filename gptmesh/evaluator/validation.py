@@ -89,8 +89,9 @@ class Validation:
             model.require_causal("be scored on LAMBADA")
             with waiting(f"Reading {config.lambada_path}"):
                 self._passages = read_lambada(str(config.lambada_path), model.tokenizer, limit)
-        is_asked = config.judges_answers or config.distill_on_policy
-        kept = read_prompt_set(config.model_path, "validation") if is_asked else []
+        kept = (
+            read_prompt_set(config.model_path, "validation") if config.answers_in_validation else []
+        )
         prompts = kept[: self._most_batches and self._most_batches * config.predict_batch_size]
         self.n_answers, self._n_prompts = len(prompts), len(kept)
         self._judge = Judge(model, prompts) if prompts and config.judges_answers else None

@@ -133,10 +133,10 @@ class _Evaluator:
         keys = ["n_ctx", "weight_dtype", "round_experts"]
         if trainer.eval_steps != 0:
             keys += ["datasets", "best_metric", "best_mode", "eval_tasks", "eval_steps"]
-            keys += ["rewards", "answer_tokens"] * trainer.judges_answers
+            keys += ["rewards", "answer_tokens"] * trainer.answers_in_validation
         if trainer.eval_steps:  # These decide what its batches hold.
             keys += ["pack_examples", "eval_batch_size"]
-            keys += ["predict_batch_size"] * trainer.judges_answers
+            keys += ["predict_batch_size"] * trainer.answers_in_validation
         self._keeps_best = all(getattr(config, key) == getattr(trainer, key) for key in keys)
         if not self._keeps_best:
             logger.warning(

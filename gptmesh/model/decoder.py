@@ -42,10 +42,7 @@ def decoder_of(config: Config) -> Decoder:
 
 
 def _can_share_prefixes(config: Config) -> bool:
-    """Only causal softmax attention reads `last_readers`, and a window goes by place in the row.
-
-    A shared token would count once in the experts' balancing loss, so that must be left out.
-    """
+    """Only causal softmax attention reads `last_readers`, and a window goes by place in the row."""
     kinds = {"global", "none"}
     if config.local_attention_radius >= config.n_ctx:
         kinds.add("local")

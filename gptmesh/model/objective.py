@@ -56,7 +56,7 @@ class Objective:
     # What it logs at each step. Each is a mean over the things that `counted` finds, its `unit`.
     metrics: ClassVar[tuple[str, ...]] = ("loss",)
     unit: ClassVar[str] = "tokens"
-    # Whether validation reports `validation_sums`, in place of the log-likelihood.
+    # Whether a validation set gets `validation_sums`, in place of its log-likelihood.
     has_own_validation: ClassVar[bool] = False
     # For the planner: its calls of the trained model's `nll`, and whether each device computes
     # the logits of the whole vocabulary.
@@ -74,5 +74,8 @@ class Objective:
     def validation_sums(
         self, nll: Slice, reference_nll: Slice, labels: Slice, examples: Slice
     ) -> Sequence[Slice]:
-        """The sum of each of `metrics` over whole tensors [batch, sequence]."""
+        """The sum of each of `metrics` over whole tensors [batch, sequence].
+
+        The rows are a validation set's, or the sampled answers to its prompts.
+        """
         raise NotImplementedError

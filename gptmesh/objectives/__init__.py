@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from gptmesh.config import SHAPE_KEYS, Config
 from gptmesh.config.plugins import registered
 from gptmesh.errors import InputError
+from gptmesh.model.decoder import decoder_of
 from gptmesh.model.lazy import Tensor, ops
 from gptmesh.model.objective import Microbatch, Objective
 
@@ -37,6 +38,16 @@ def needs_second_model(config: Config) -> bool:
     """With adapters, the run's start is the trained model without them, and needs no copy."""
     reference = objective_of(config).reference
     return reference == "teacher" or (reference == "start" and not config.lora_rank)
+
+
+def can_share_prompts(config: Config) -> bool:
+    """Whether sampled answers may share their prompt's tokens. A teacher reads the same rows."""
+    teacher = config.sources.teacher
+    if config.teacher and not (
+        teacher and decoder_of(placed_beside(teacher, config)).can_share_prefixes
+    ):
+        return False
+    return decoder_of(config).can_share_prefixes
 
 
 def placed_beside(second: Config, config: Config) -> Config:

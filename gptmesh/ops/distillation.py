@@ -171,7 +171,7 @@ def _distill(
     if isinstance(rule, ReverseKL):
         labels = tf.where(labels < rule.teacher.n_vocab, labels, -1)
     # Only the kernel takes a varying number of rows: XLA would compile anew for each.
-    is_native = isinstance(rule, ReverseKL) and ids.shape[0] == vocab.size
+    is_native = bool(kernels) and isinstance(rule, ReverseKL) and ids.shape[0] == vocab.size
     skips_unscored = is_native and hidden.shape[-1] == embd.size
     columns = as_matrix(hidden, 1), as_matrix(teacher_hidden, 1), tf.reshape(labels, [-1])
     most = tiling.loss_tokens(2 * ids.shape[0], _LEAST_CHUNK_TOKENS)  # Of two models.

@@ -9,7 +9,7 @@ from html import escape
 from typing import NamedTuple
 
 from gptmesh import ownership, storage
-from gptmesh.config.metric_names import reward_metric
+from gptmesh.config.metric_names import is_of_answers, reward_metric
 from gptmesh.errors import InputError
 from gptmesh.report.chart import Curve, chart, short
 from gptmesh.report.history import History, JudgedAnswer, Sample, Series, finite, read_history
@@ -166,8 +166,7 @@ def _main_chart(runs: Sequence[_Run], metric: str, last_step: int) -> str:
 
 
 def _is_of_answers(runs: Sequence[_Run], metric: str) -> bool:
-    rewards = _union(run.history.rewards for run in runs)
-    return metric in (*_ANSWER_TITLES, *map(reward_metric, rewards))
+    return any(is_of_answers(metric, run.history.rewards) for run in runs)
 
 
 def _final_metrics(history: History, eval_titles: Mapping[str, str]) -> dict[str, str]:

@@ -49,7 +49,7 @@ def take_steps(run: Run, extra_hooks: Sequence[Hook], profile: bool) -> TrainSta
             )
         job.from_chief("the description", lambda: _write_description(run))
         _announce(run)
-        if evaluates and has_own_validation(folder):
+        if evaluates and (config.is_on_policy or has_own_validation(folder)):
             validation.note_if_partial()
         wants_evaluation = config.eval_every or config.eval_every_secs or config.export_on_best
         if wants_evaluation and not validation.has_data:

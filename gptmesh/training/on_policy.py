@@ -14,12 +14,10 @@ from gptmesh.data.prompt_sets import PromptOrder
 from gptmesh.data.shuffle import mix
 from gptmesh.estimator.hooks.base import Hook
 from gptmesh.estimator.hooks.state import TrainState
-from gptmesh.eval.rewards import Rewards
+from gptmesh.eval.rewards import Rewards, mean_score
 from gptmesh.language_model import LanguageModel
-from gptmesh.model.decoder import decoder_of
-from gptmesh.objectives import placed_beside
+from gptmesh.objectives import can_share_prompts
 from gptmesh.objectives.grpo import advantages_of
-from gptmesh.runs.job import sources_of_run
 from gptmesh.sampling.answers import Answer
 from gptmesh.sampling.options import SamplingOptions
 from gptmesh.waiting import waiting
@@ -56,12 +54,8 @@ class OnPolicy(Hook):
         """None is made ahead, since it must come from the weights that it updates."""
         config, own = self._model.config, slice(rows.start, rows.stop)
         sizes = config.train_batch_size, config.n_ctx, config.shards("batch")
-        readers = [config]
-        if config.teacher and (teacher := sources_of_run(config).teacher):
-            readers.append(placed_beside(teacher, config))
-        shares_prompts = all(decoder_of(x).can_share_prefixes for x in readers)
         for step in itertools.count(self._first_step):
-            features, labels = pack_answers(self._rollouts(step), *sizes, shares_prompts)
+            features, labels = pack_answers(self._rollouts(step), *sizes, can_share_prompts(config))
             yield {name: x[own] for name, x in features.items()}, labels[own]
 
     def after_step(self, state: TrainState) -> None:
@@ -101,10 +95,10 @@ class OnPolicy(Hook):
         advantages = advantages_of(totals.reshape(-1, self._model.config.grpo_generations))
         scored = totals[~np.isnan(totals)]
         return advantages.ravel(), {
-            "reward": _mean(totals),
+            "reward": mean_score(totals),
             "reward_std": float(scored.std(ddof=1)) if len(scored) > 1 else math.nan,
             "zero_std_share": 1 - float(advantages.any(axis=1).mean()),
-            **{f"rewards/{name}": _mean(values) for name, values in scores.items()},
+            **{f"rewards/{name}": mean_score(values) for name, values in scores.items()},
         }
 
 
@@ -113,7 +107,3 @@ def _with_a_gradient(rollouts: Sequence[Rollout]) -> list[Rollout]:
     kept = [rollout for rollout in rollouts if rollout.advantage]
     share = sum(len(x.answer) for x in kept) / sum(len(x.answer) for x in rollouts)
     return [x._replace(advantage=x.advantage * share) for x in kept]
-
-
-def _mean(scores: np.ndarray) -> float:
-    return math.nan if np.isnan(scores).all() else float(np.nanmean(scores))

@@ -89,7 +89,7 @@ def keep_validation_prompts(
     eval_fingerprint: str,
     replace: bool,
 ) -> None:
-    """For any other run. Its prepared tokens lack the rows' fields, which a reward may read."""
+    """For a run on given answers, whose prepared tokens lack the fields that a reward may read."""
     folder = config.model_path
     if replace:
         _discard(folder, "train")
@@ -178,7 +178,7 @@ class _Keeper:
         if not all(fits):
             logger.warning(
                 "%s of %s prompts, such as %s, fill the context of %s, and are left out. "
-                'A new run with a larger "n_ctx" would keep them.',
+                'To keep them, give the data to a new run with a larger "n_ctx".',
                 *(f"{fits.count(False):,}", f"{len(fits):,}", given[fits.index(False)].origin),
                 f"{config.n_ctx:,}",
             )

@@ -10,7 +10,6 @@ import torch
 
 import gptmesh
 from gptmesh.cluster.job import ONE_PROCESS, join
-from gptmesh.config import plugins
 from gptmesh.data.readers.prompts import GivenPrompt
 from gptmesh.errors import CollectiveError, InputError, naming_flags
 from gptmesh.eval.rewards import Rewards
@@ -20,10 +19,7 @@ from tests.chat_data import turn
 from tests.helpers import small_config
 from tests.processes import outcomes, record, run_in_job
 
-
-@pytest.fixture(autouse=True)
-def nothing_stays_registered(monkeypatch):
-    monkeypatch.setattr(plugins, "_registered", {})
+pytestmark = pytest.mark.usefixtures("nothing_stays_registered")
 
 
 def answer(text, asked="Q", in_text=True, origin="a.jsonl, line 1", stopped=True, **fields):

@@ -8,14 +8,13 @@ import shutil
 import pytest
 
 import gptmesh
-from gptmesh.config import plugins
 from gptmesh.errors import InputError
 from gptmesh.report import summarize, write_report
 from tests.chat_data import save_chat_model, turn, write_rows
 from tests.helpers import TEXT_RUN, logged
 from tests.processes import launch
 
-pytestmark = pytest.mark.usefixtures("uncompiled")
+pytestmark = pytest.mark.usefixtures("uncompiled", "nothing_stays_registered")
 
 TAUGHT = {"a": "1", "b": "222", "c": "3\x1b", "d": "44"}
 EXPECTED = {"a": " 1", "b": "222", "c": "It is 3", "d": "5"}
@@ -32,11 +31,6 @@ def rows(answers):
 
 def lines_of(path):
     return [json.loads(line) for line in path.read_text().splitlines()]
-
-
-@pytest.fixture(autouse=True)
-def nothing_stays_registered(monkeypatch):
-    monkeypatch.setattr(plugins, "_registered", {})
 
 
 @pytest.fixture(scope="module")

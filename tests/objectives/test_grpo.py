@@ -27,7 +27,7 @@ from tests.interop.tiny_models import open_pretrained, save_their_model
 from tests.reference_model import adapted, reference_logits
 from tests.rewarded import KEYS, save_policy, thirds, train_on_rewards
 
-pytestmark = pytest.mark.usefixtures("uncompiled")
+pytestmark = pytest.mark.usefixtures("uncompiled", "nothing_stays_registered")
 
 
 def trl_step(policy, reference, call, beta, temperature):
@@ -154,7 +154,7 @@ def test_the_samplers_log_probabilities_are_the_trainers():
     with contextlib.closing(language_model(config, arrays)) as model:
         begun = (Sample(prompt, number) for number, prompt in enumerate(prompts))
         samples = list(model.sample(begun, SamplingOptions(max_tokens=4), logprobs=True))
-    # A token's advantage stands in for its name here.
+    # Each sample gets an advantage of its own, by which its tokens are found in the row.
     rollouts = [Rollout(x.prompt, x.tokens, 1 + x.number) for x in samples]
     features, labels = pack_answers(rollouts, 8, 16, 1, shares_prompts=True)
     assert not (labels[1:] >= 0).any()

@@ -44,7 +44,8 @@ def test_it_is_plain_pytorchs(teacher, n_vocab, keys, kernels, request):
     labels = np.where(tokens[:, 1:] % 3, -1, tokens[:, 1:])
     labels[:, -1], labels[5:11] = tokens[:, -1], -1  # The second of three chunks has no label.
     arrays = random_weights(config)
-    loss, found = gradients(config, arrays, lambda *_: ({"tokens": tokens[:, :-1]}, labels))
+    features = {"tokens": tokens[:, :-1], "positions": np.indices(labels.shape, np.int32)[1]}
+    loss, found = gradients(config, arrays, lambda *_: (features, labels))
 
     leaves = {k: torch.tensor(x).double().requires_grad_() for k, x in arrays.items()}
     ours = reference_logits(config, adapted(config, leaves), tokens[:, :-1])

@@ -6,7 +6,6 @@ import pytest
 
 from gptmesh.data.readers.prompts import GivenPrompt
 from gptmesh.errors import InputError
-from gptmesh.sampling.answers import question_of
 from gptmesh.sampling.engine import Sample
 from gptmesh.sampling.options import SamplingOptions
 from tests.helpers import language_model, on_mesh, random_weights, sampled, small_config
@@ -189,7 +188,7 @@ def test_an_answers_entropy_counts_every_draw_and_its_end(kernels, request):
     arrays["wte"][256] = arrays["ln_f/b"] * 2.5  # End-of-text is likely.
     model = language_model(config, arrays, "bytes")
     given = (GivenPrompt("a row", text) for text in ("a", "bc", "def", "ghijklmnopq", "r", "s"))
-    questions = [question_of(x, model.tokenizer, config.n_ctx) for x in given]
+    questions = list(map(model.question, given))
     options = SamplingOptions(6, temperature=0.7, top_k=9, repetition_penalty=1.2)
     answers = list(model.answers(questions, options, entropy=True))
     assert {x.stopped for x in answers} == {True, False}

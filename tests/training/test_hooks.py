@@ -76,7 +76,6 @@ def test_a_short_run_validates_four_times_and_ends_with_the_same_weights(tmp_pat
         ({"train_steps": 30, "eval_steps": 3}, 10**12, [8, 15, 23]),
         ({"train_steps": 30, "eval_every_secs": 60}, 1, []),
         ({"train_steps": 30, "eval_tasks": ["lambada"], "lambada_path": "a"}, 1, []),
-        ({"train_steps": 30, "eval_tasks": ["answers"]}, 1, [8, 15, 23]),
     ],
 )
 def test_only_a_short_run_with_a_cheap_validation_gets_extra_ones(keys, rows, expected):
@@ -88,6 +87,12 @@ def test_only_a_short_run_with_a_cheap_validation_gets_extra_ones(keys, rows, ex
 
     sizes = {"train_batch_size": 2, "eval_batch_size": 1, "steps_per_checkpoint": 100}
     assert sorted(extra_evaluation_steps(gptmesh.Config(**sizes, **keys), Corpus())) == expected
+
+
+@pytest.mark.parametrize(("n_answers", "expected"), [(15, [8, 15, 23]), (30, [15]), (31, [])])
+def test_answers_count_towards_a_validations_cost(n_answers, expected):
+    config = gptmesh.Config(train_steps=30, train_batch_size=2, eval_tasks=["answers"])
+    assert sorted(extra_evaluation_steps(config, None, n_answers)) == expected
 
 
 class Interrupt(StopAt):

@@ -41,7 +41,7 @@ from tests.rewarded import (
 from tests.sizes import sized
 from tests.training.test_kills import kill, wait_until
 
-pytestmark = pytest.mark.usefixtures("uncompiled")
+pytestmark = pytest.mark.usefixtures("uncompiled", "nothing_stays_registered")
 
 METRICS = ("reward", "reward_std", "zero_std_share", "truncated_share", "answer_tokens", "entropy")
 ADAPTERS = {"lora_rank": 2, "grpo_beta": 0.1}
@@ -207,13 +207,15 @@ def test_a_prompt_that_fills_the_context_is_left_out(policy, tmp_path, caplog):
     assert "1 of 8 prompts, such as data[2], fill the context" in caplog.text
 
 
-def test_refused_validation_rows_leave_the_run_as_it_was(policy, tmp_path):
+def test_refused_validation_rows_leave_the_run_as_it_was(policy, tmp_path, caplog):
     train_on_rewards(policy, run := tmp_path / "run", eval_fraction=0.25, train_steps=1)
     before = contents(run)
     with pytest.raises(gptmesh.InputError, match="leaves no room"):
         gptmesh.train(run, eval_data=[{"prompt": "a" * 64, "number": 0}], train_steps=2)
     assert contents(run) == before
-    assert gptmesh.train(run, eval_data=prompt_rows(), train_steps=2).metrics["answers"] == 8
+    caplog.set_level(logging.INFO, "gptmesh")
+    result = gptmesh.train(run, eval_data=prompt_rows(), train_steps=2, eval_steps=1)
+    assert result.metrics["answers"] == 5 and "the answers to 5 of 8 prompts" in caplog.text
 
 
 def test_an_import_trains_on_answers_that_only_a_reward_can_read(policy, tmp_path, caplog, cli):

@@ -27,6 +27,7 @@ IN_A_RUN = {
     "best-export": ["best.json", *(f"step-{n}/{name}" for n in range(3) for name in EXPORT)],
     "frozen-base": [".lock", *(f"weights/{name}" for name in CHECKPOINT)],
     **dict.fromkeys(["prepared-text", "prepared-validation"], (*PREPARED, "unfinished")),
+    "prepared-prompts": ["train.jsonl", "validation.jsonl"],
     "evaluator": ["metrics.jsonl", "samples.jsonl", ".lock"],
     **dict.fromkeys(["events", "indexes"], ()),
     **dict.fromkeys(["config.json", "latest.json", "profile.json", "tracker-id.txt"], ()),
@@ -51,11 +52,14 @@ TRAINING = {
     "chat": "train chat --data {chats} --eval-data {chats} --profile --set lora_rank=2 --set "
     f"export_on_best=hf --set sample_every=1 --set sample_tokens=1 {SHORT}",
     "dpo": f"train dpo --data {{pairs}} --set lora_rank=0 --set lora_alpha=null {SHORT}",
+    "grpo": "train grpo --data {chats} --eval-data {chats} --set grpo_max_tokens=1 --set "
+    f"grpo_generations=2 --set train_batch_size=2 {SHORT}",
 }
 OTHERS = [
     "prepare {text} --tokenizer {base} --output {out}",
     "tokenizer {text} --vocab-size 260 --output {out}/vocab.json",
     "import {base} --output {out}",
+    "eval {run} --data {chats} --generate --max-tokens 1 --output {out}/report.html",
     "export {run} --format hf --output {out}",
     "export {run} --format peft --output {out}",
     "export {run} --format gguf --output {out}/model.gguf",

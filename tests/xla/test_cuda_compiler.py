@@ -121,6 +121,13 @@ def test_compiling_needs_a_named_gpu(cli):
     assert status == 2 and "--hardware a100-40gb or" in message
 
 
+def test_a_step_on_sampled_answers_compiles():
+    keys = {"objective": "grpo", "rewards": "valid_json", "grpo_generations": 2, "grpo_beta": 0.1}
+    config = small_config(**MODEL | keys | {"attention_types": None}, lora_rank=2)
+    lowered, metrics = lower_training(config, mesh := described_mesh(config, named("h100")))
+    assert "kl" in metrics and count("while", mesh.runtime.compile(lowered.module)) >= 3
+
+
 @pytest.mark.release
 def test_layers_with_state_compile_for_training():
     keys = {"n_layer": 4, "attention_types": [[["deltanet", "conv"], 2]], "mask_documents": True}

@@ -68,7 +68,7 @@ class RunKeys(KeyGroup):
         None,
         "Most tokens of an answer that is judged. If null, `grpo_max_tokens` where training "
         "samples its answers, and else 256.",
-        needs=ANSWERS,
+        needs=Need("a validation that answers prompts", lambda c: c.answers_in_validation),
         used_by="eval load",
     )
     lambada_path: Name | None = _eval_key(
@@ -112,10 +112,10 @@ class RunKeys(KeyGroup):
             )
         metric, of_answers = self.best_metric, (*ANSWER_METRICS, *map(reward_metric, rewards))
         known = dict.fromkeys((*TOKEN_METRICS, *LAMBADA_METRICS, *of_answers))
-        # A slash joins a metric to one data set's name. Another objective's own metrics are
-        # checked when its validation is set up.
+        # A slash joins a metric to one data set's name. Another objective's own metrics, and
+        # those of answers, are checked when validation is set up.
         is_known = {metric, *metric.split("/")} & set(known) or "reward" in metric
-        if not is_known and objective == "lm":
+        if not is_known and objective == "lm" and not judges_answers:
             advice = suggest(metric, known, f"Use one of {', '.join(known)}.")
             self._refuse(f'"best_metric" is {show(metric)}, which is not a metric. {advice}')
         never = f'"best_metric" is "{metric}", which is never measured.'
