@@ -27,6 +27,10 @@ def means(written, held):
         return written in OFF or isinstance(held, bool) or not isinstance(written, bool)
     if isinstance(written, dict):
         return all(means(value, held[key]) for key, value in written.items())
+    if isinstance(held, dict):  # Rewards, with any weights. One that has none weighs 1.
+        entries = written.split(",") if isinstance(written, str) else written
+        pairs = [[*x.split("=", 1), 1][:2] if isinstance(x, str) else x for x in entries]
+        return {name.strip(): float(weight) for name, weight in pairs} == held
     if isinstance(written, list):  # A data set with no settings is held as its name.
         parts = held if isinstance(held, list) else [held, None, None, 1]
         return len(written) <= len(parts) and all(map(means, written, parts))
