@@ -19,7 +19,7 @@ HARNESS = ["lm-eval>=0.4.9"]
 DATASETS = ["datasets>=4"]
 TEST_TOOLS = ["pytest", "pytest-xdist>=3.8", "jsonschema", "zstandard"]
 PEERS = ["torch==2.13.0", "transformers>=5.27"]
-FINE_TUNING_PEERS = ["peft>=0.22", "trl"]
+FINE_TUNING_PEERS = ["peft>=0.22", "trl>=1.21"]
 WANDB = ["wandb>=0.27"]  # 0.26 has no time limit on its last upload.
 MLFLOW = ["mlflow-skinny>=3", "sqlalchemy", "alembic"]  # The last two are for a local store.
 S3 = ["s3fs>=2024.12"]  # An extra, since it ties botocore to a few versions.
