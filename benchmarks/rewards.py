@@ -33,7 +33,7 @@ REWARDS = {"no ties": f"{RECIPE},jitter", "the recipe": RECIPE}
 class Trl:
     """The settings that change TRL's speed and memory, and not what it learns.
 
-    The defaults were the fastest on the machine of docs/performance.md.
+    The defaults were within 3% of the fastest on the machine of docs/performance.md.
     """
 
     dtype: str = "bfloat16"

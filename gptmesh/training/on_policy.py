@@ -54,8 +54,9 @@ class OnPolicy(Hook):
         """None is made ahead, since it must come from the weights that it updates."""
         config, own = self._model.config, slice(rows.start, rows.stop)
         sizes = config.train_batch_size, config.n_ctx, config.shards("batch")
+        shares_prompts = can_share_prompts(config)
         for step in itertools.count(self._first_step):
-            features, labels = pack_answers(self._rollouts(step), *sizes, can_share_prompts(config))
+            features, labels = pack_answers(self._rollouts(step), *sizes, shares_prompts)
             yield {name: x[own] for name, x in features.items()}, labels[own]
 
     def after_step(self, state: TrainState) -> None:

@@ -105,7 +105,7 @@ def _train(run: Run, hooks: Sequence["Hook"], profile: bool) -> TrainResult:
         if config.judges_answers and metrics.get("step", first) < first:  # A reward failed there.
             logger.warning(
                 "Step %d was never validated, so `best` may be out of date. "
-                "`gptmesh eval %s --watch`, with any --plugin, mends that.",
+                "`gptmesh eval %s --watch` mends that, with the run's --plugin if it has one.",
                 *(first, config.model_path),
             )
         return TrainResult(config.model_path, first, 0, reason, None, metrics)

@@ -66,8 +66,8 @@ class RunKeys(KeyGroup):
     )
     eval_max_tokens: Size | None = key(
         None,
-        "Most tokens of an answer that is judged. If null, `grpo_max_tokens` where training "
-        "samples its answers, and else 256.",
+        "Most tokens of an answer in validation or `eval`. If null, `grpo_max_tokens` where "
+        "training samples its answers, and else 256.",
         needs=Need("a validation that answers prompts", lambda c: c.answers_in_validation),
         used_by="eval load",
     )
