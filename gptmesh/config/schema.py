@@ -86,6 +86,11 @@ class Config(RunKeys, MeshKeys, DataKeys, OptimizerKeys, ObjectiveKeys, ModelKey
         return self.judges_answers or self.is_on_policy
 
     @property
+    def prompts_per_step(self) -> int:
+        """Where training samples its answers."""
+        return self.train_batch_size // self.answers_per_prompt
+
+    @property
     def answer_tokens(self) -> int:
         """Most tokens of an answer that is judged."""
         return self.eval_max_tokens or (self.grpo_max_tokens if self.is_on_policy else 256)

@@ -62,7 +62,7 @@ class PromptOrder:
 
     def __init__(self, config: Config, prompts: Sequence[GivenPrompt]) -> None:
         self.prompts, self._order = prompts, EpochOrder(len(prompts), config.seed)
-        self._per_step = config.train_batch_size // config.answers_per_prompt
+        self._per_step = config.prompts_per_step
         self.fingerprint = digest_of(prompts)
         self.memory = {"data": self.fingerprint}  # For each checkpoint.
 

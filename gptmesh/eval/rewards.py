@@ -120,7 +120,7 @@ class Rewards:
         self._note_columns(rows)
         names = [*_required(function), *self._columns]
         given = {name: [row.fields.get(name) for row in rows] for name in names}
-        given["prompts"] = [_prompt(row) for row in rows]
+        given["prompts"] = [row.last_text if row.asks_in_text else row.asked for row in rows]
         given["completions"] = [
             x.text if row.asks_in_text else [{"role": "assistant", "content": x.text}]
             for row, x in zip(rows, answers, strict=True)
@@ -139,12 +139,6 @@ class Rewards:
 def mean_score(scores: np.ndarray) -> float:
     """Over the answers that were scored."""
     return math.nan if np.isnan(scores).all() else float(np.nanmean(scores))
-
-
-def _prompt(row: GivenPrompt) -> Any:
-    if row.asks_in_text and not isinstance(row.asked, str):
-        return row.asked[-1]["content"]
-    return row.asked
 
 
 def _parameters(function: Callable[..., Any]) -> list[inspect.Parameter]:

@@ -43,10 +43,10 @@ class CallMatcher:
         """`expected` may be an answer's text, with any calls written into it."""
         made = read_calls(text)
         if isinstance(expected, str):
-            if not read_calls(expected):
+            if not (written := read_calls(expected)):
                 theirs = self._from_opening(expected)
                 return (bool(theirs) or not made) and self._from_opening(text) == theirs
-            expected = read_calls(expected)
+            expected = written
         if _canonical(made) == _canonical(expected):
             return True
         if self._template:

@@ -87,7 +87,7 @@ class Judge:
         return [
             {
                 "row": number,
-                "prompt": _asked(answer.question.given),
+                "prompt": answer.question.given.last_text,
                 "text": answer.text,
                 "expected": _expected(answer.question.given),
                 "finish_reason": "stop" if answer.stopped else "length",
@@ -119,10 +119,6 @@ class Judge:
             "%s of %s answers did not end by themselves, and were cut off %s.",
             *(f"{len(lengths):,}", f"{len(self._answers):,}", where),
         )
-
-
-def _asked(prompt: GivenPrompt) -> str:
-    return str(prompt.asked if isinstance(prompt.asked, str) else prompt.asked[-1]["content"])
 
 
 def _expected(prompt: GivenPrompt) -> str | None:

@@ -38,8 +38,7 @@ class Distilling(NamedTuple):
         raw_logits: list[tf.Tensor],
         vocab: mtf.Dimension,
     ) -> Steps:
-        """Each token's loss, and the gradient of the student's logits."""
-        raw_logits = [*raw_logits, (yield Max(_tops(*raw_logits, rule=self), [vocab]))]
+        """Each token's loss, and the student's gradient. `raw_logits` are as `_centred` takes."""
         sums = yield Sum(_sums(labels, *raw_logits, rule=self), [vocab])
         log_totals, scored = tf.math.log(sums[:3]), to_float32(labels >= 0)
         divergence = sums[3] / sums[2] + log_totals[1] - log_totals[2]
@@ -67,7 +66,6 @@ class ReverseKL(NamedTuple):
         raw_logits: list[tf.Tensor],
         vocab: mtf.Dimension,
     ) -> Steps:
-        raw_logits = [*raw_logits, (yield Max(_tops(*raw_logits, rule=self), [vocab]))]
         sums = yield Sum(_reverse_sums(*raw_logits, rule=self), [vocab])
         scored, mean_gaps = to_float32(labels >= 0), sums[2] / sums[0]
         d_logits = _reverse_gradient(scored * weight / sums[0], mean_gaps, *raw_logits, rule=self)
@@ -189,6 +187,7 @@ def _distill(
             assert isinstance(rule, ReverseKL)
             losses, d_logits = rule.native_losses(kernels, y, weight, raw_logits)
         else:
+            raw_logits.append((yield Max(_tops(*raw_logits, rule=rule), [vocab])))
             losses, d_logits = yield from rule.losses(y, weight, raw_logits, vocab)
         total += tf.reduce_sum(losses)
         dx = multiply(d_logits, table)

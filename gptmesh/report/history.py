@@ -87,8 +87,9 @@ def read_history(folder: str | os.PathLike[str]) -> History:
     try:
         config = _read_config(folder)
         metrics = _read_metrics(folder)
-        samples, best = _read_samples(folder), next(reversed(best_steps(folder)), None)
-        answers = _read_answers(folder)
+        lines = _sample_lines(folder)
+        samples, best = _samples_in(lines), next(reversed(best_steps(folder)), None)
+        answers = _answers_in(lines + _sample_lines(storage.join(folder, "evaluator")))
         return History(folder, config, metrics["train"], metrics["eval"], samples, best, answers)
     except OSError as error:
         raise InputError(
@@ -127,24 +128,22 @@ def _read_metrics(folder: str) -> dict[str, dict[str, Series]]:
     }
 
 
-def _read_samples(folder: str) -> list[Sample]:
-    lines = _sample_lines(folder)
+def _samples_in(lines: Sequence[dict[str, Any]]) -> list[Sample]:
     # A resumed run may sample a step again; the later line stands.
     texts = {(line["step"], line["prompt"]): line["text"] for line in lines if "row" not in line}
     samples = [Sample(step, prompt, text) for (step, prompt), text in texts.items()]
     return sorted(samples, key=lambda sample: sample.step)
 
 
-def _read_answers(folder: str) -> list[JudgedAnswer]:
-    lines = [*_sample_lines(folder), *_sample_lines(storage.join(folder, "evaluator"))]
+def _answers_in(lines: Sequence[dict[str, Any]]) -> list[JudgedAnswer]:
     latest = {(x["step"], x["row"]): x for x in lines if type(x.get("row")) is int}
     return [
         JudgedAnswer._make(map(latest[key].get, JudgedAnswer._fields)) for key in sorted(latest)
     ]
 
 
-def _sample_lines(folder: str) -> Iterator[dict[str, Any]]:
-    return _read_lines(storage.join(folder, "samples.jsonl"), step=int, prompt=str, text=str)
+def _sample_lines(folder: str) -> list[dict[str, Any]]:
+    return list(_read_lines(storage.join(folder, "samples.jsonl"), step=int, prompt=str, text=str))
 
 
 def _read_lines(path: str, **required: type) -> Iterator[dict[str, Any]]:

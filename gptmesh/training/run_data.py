@@ -119,7 +119,7 @@ def open_run_data(
         in_text = bool(tokenizer.has_chat_template and config.special_tokens_in_text)
         uses_template = corpus.uses_template or in_text
         trained, restarted = _choose_rows(config, tokenizer, original, uses_template)
-    inputs = data, eval_data, _share_held_out(config), corpus.eval_fingerprint
+    inputs = data, eval_data, _share_held_out(config) if data else 0.0, corpus.eval_fingerprint
     keep = functools.partial(keep_validation_prompts, config, tokenizer, *inputs)
     prepare_in_job(job, keep, bool(resumed))
     trains_rows = config.lora_rank and not config.train_embeddings

@@ -360,7 +360,7 @@ def _data_order(config: Config) -> list[Any]:
     """All that decides the rows of each step, apart from the content of the data sets."""
     refs, rows = config.datasets, (config.train_batch_size, config.pack_examples)
     if config.is_on_policy:
-        return [config.train_batch_size // config.answers_per_prompt, config.seed]
+        return [config.prompts_per_step, config.seed]
     if config.reads_in_order:
         shuffled = config.seed if config.shuffle_input_filenames else None
         return [rows, shuffled, [ref.mode == "chunks" for ref in refs]]

@@ -20,6 +20,11 @@ class GivenPrompt(NamedTuple):
     fields: Mapping[str, Any] = {}  # Its row's, and any `expected` answer.
     asks_in_text: bool = True  # Its row gives it as a string, even if that is a user's turn.
 
+    @property
+    def last_text(self) -> str:
+        """The text itself, or that of the last message."""
+        return str(self.asked if isinstance(self.asked, str) else self.asked[-1]["content"])
+
 
 def read_prompts(path: str, reader: EntryReader) -> Iterable[GivenPrompt]:
     """A table holds one a row. Any other file, or "-", is one prompt, less its last newline."""
