@@ -23,7 +23,7 @@ DIMENSIONS_THAT_MEET = (
 )
 DIMENSIONS = (
     *("batch", "sequence", "memory_length", "embd", "heads", "features_per_head"),
-    *("intermediate_expanded", "vocab", "embed_sequence", "experts"),
+    *("intermediate_expanded", "vocab", "embed_sequence", "experts", "layers"),
 )
 
 
@@ -71,6 +71,13 @@ def check_layout(
             raise InputError(
                 f'{source}: layout splits "{dimension}" over the axis {show(axis)}, but mesh_shape '
                 f"{known}. Add that axis to mesh_shape, or change the layout."
+            )
+    stages = rules.get("layers")
+    for dimension, axis in rules.items():
+        if axis == stages and dimension != "layers" and axes[axis] > 1:
+            raise InputError(
+                f'{source}: layout splits both "layers" and "{dimension}" over {show(axis)}, but '
+                "each stage needs all of that dimension. Give each its own axis, or drop one."
             )
     for operation, dimensions in DIMENSIONS_THAT_MEET:
         split = [dimension for dimension in rules if dimension in dimensions]

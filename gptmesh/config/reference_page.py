@@ -48,8 +48,10 @@ each dimension that it splits.
 | `intermediate_expanded` | `n_inner` and `n_inner_kv_shared` |
 | `experts` | `moe_num_experts` |
 | `vocab` | `n_vocab`, padded to fit |
+| `layers` | `n_layer`, in [equal runs](scaling.md#pipelines) |
 
-Two dimensions that meet in one operation cannot share an axis of more than one device:
+`layers` needs an axis of its own. Two dimensions that meet in one operation cannot share an axis of
+more than one device:
 
 | Operation | Dimensions |
 |---|---|

@@ -36,7 +36,15 @@ def refuse_offload(config: Config) -> None:
         )
 
 
-def require_xla_can_run(config: Config) -> None:
+def require_engine_can_run(config: Config) -> None:
+    if not on_xla():
+        if config.shards("layers") > 1:
+            raise InputError(
+                f'{config.source}: layout splits "layers", and only the xla engine runs a '
+                f"pipeline. Set {VARIABLE}=xla, or add {setting('mesh_shape', None)} "
+                f"{setting('layout', None)} to do without."
+            )
+        return
     require_jax(f"{VARIABLE}=xla", "xla")
     refuse_offload(config)
     if config.precision == "float16" and accelerators().platform == "tpu":

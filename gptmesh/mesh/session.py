@@ -15,7 +15,7 @@ from gptmesh.errors import InputError
 from gptmesh.kernels.operation import Kernels, register
 from gptmesh.mesh.calling import CallingSession
 from gptmesh.mesh.distributed import DistributedMesh
-from gptmesh.mesh.native import kernels_name, require_xla_can_run, runs_natively
+from gptmesh.mesh.native import kernels_name, require_engine_can_run, runs_natively
 from gptmesh.mesh.placement import PlacementMesh
 from gptmesh.mesh.resident import ResidentStore
 from gptmesh.mesh.simd import SimdMesh
@@ -31,8 +31,8 @@ _SMALL_DEVICE = 8 * 2**30  # Tiles are made for this, on a device that reports n
 def make_mesh(config: Config, rules: Mapping[str, str], job: Job) -> PlacementMesh:
     """Over the `xla` engine's devices, or else over logical CPU devices."""
     cluster, axes = job.cluster, config.mesh_axes or {"all": 1}
+    require_engine_can_run(config)
     if on_xla():
-        require_xla_can_run(config)
         on_gpus = accelerators().platform == "gpu"
         if on_gpus:  # TensorFlow only lowers, and should not open them. It may have already.
             with contextlib.suppress(RuntimeError), quietly():

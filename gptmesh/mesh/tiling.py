@@ -17,6 +17,7 @@ SCORE_TILE_IDS = 2048
 _FLOAT, _GIB = 4, 2**30
 _SHARE_FOR_LOGITS = 1 / 32
 _SHARE_FOR_WEIGHTS = 2 / 3
+_MICROBATCHES_PER_STAGE = 8  # A pipeline is then idle for less than a ninth of the time.
 _SCORED_TOKENS = 2**15  # Assumed, as a batch's size is not known when its scoring is built.
 
 
@@ -65,10 +66,15 @@ def suits_cudnn(precision: str, width: int, causal: bool, window: int | None) ->
 def count_microbatches(config: Config) -> int:
     """The fewest equal parts of a replica's rows that keep to `tokens_per_mb_per_replica`."""
     rows = config.train_batch_size // config.shards("batch")
-    # Sampled answers leave most rows empty, and only a whole microbatch can be skipped.
-    by_default = config.n_ctx * (1 if config.is_on_policy else rows)
-    most_rows = max(1, (config.tokens_per_mb_per_replica or by_default) // config.n_ctx)
-    return rows // max(n for n in divisors(rows) if n <= most_rows)
+    if config.tokens_per_mb_per_replica:
+        most_rows = config.tokens_per_mb_per_replica // config.n_ctx
+    elif config.is_on_policy:  # Most rows are empty, and only a whole microbatch can be skipped.
+        most_rows = 1
+    elif (stages := config.shards("layers")) > 1:
+        most_rows = rows // (_MICROBATCHES_PER_STAGE * stages)
+    else:
+        most_rows = rows
+    return rows // max(n for n in divisors(rows) if n <= max(1, most_rows))
 
 
 def divisors(number: int) -> list[int]:

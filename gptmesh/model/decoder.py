@@ -151,13 +151,28 @@ class Decoder(Layer):
         return [path for path, _ in self.blocks[index].find(Weight)]
 
     @functools.cached_property
+    def obstacle_to_loops(self) -> str | None:
+        """A loop carries one stream, and gives each pass weights of its own. So does a pipeline."""
+        found = {
+            'is "reversible"': self.reversible,
+            'has "per_layer_embd"': self.block_embeddings,
+            "shares keys and values between layers": any(
+                layer.shares_kv for _, layer in self.find(Attention)
+            ),
+            'has "share_parameters"': len({block.name for block in self.blocks}) < len(self.blocks),
+        }
+        return next(filter(found.get, found), None)
+
+    @functools.cached_property
+    def block_kinds(self) -> list[Block]:
+        """Two are equal if their blocks differ only in their weights' values."""
+        return [dataclasses.replace(block, name="") for block in self.blocks]
+
+    @functools.cached_property
     def runs(self) -> list[Run]:
-        """A loop carries one stream, and gives each pass weights of its own."""
-        shares_kv = any(layer.shares_kv for _, layer in self.find(Attention))
-        shares_weights = len({block.name for block in self.blocks}) < len(self.blocks)
-        if self.reversible or self.block_embeddings or shares_kv or shares_weights:
+        if self.obstacle_to_loops:
             return [Run(0, len(self.blocks), 1)]
-        return find_runs([dataclasses.replace(block, name="") for block in self.blocks])
+        return find_runs(self.block_kinds)
 
     @functools.cached_property
     def stacks(self) -> dict[str, tuple[str, ...]]:

@@ -14,6 +14,7 @@ from gptmesh.model.objective import Microbatch, Objective
 _SHARED_KEYS = (
     *("mesh_shape", "layout", "train_batch_size", "n_ctx", "precision", "n_vocab"),
     *("split_weights", "offload", "mask_documents", "eos_id", "tokens_per_mb_per_replica"),
+    "pipeline_interleave",
 )
 
 

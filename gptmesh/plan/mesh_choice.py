@@ -5,11 +5,11 @@ import shlex
 from typing import Literal
 
 from gptmesh.cluster import machine
-from gptmesh.cluster.engine import accelerators, on_xla
+from gptmesh.cluster.engine import accelerators
 from gptmesh.cluster.members import find_cluster
 from gptmesh.config import Config
 from gptmesh.errors import InputError, setting
-from gptmesh.mesh.native import require_xla_can_run
+from gptmesh.mesh.native import require_engine_can_run
 from gptmesh.mesh.tiling import divisors
 from gptmesh.plan import hardware, search, units
 from gptmesh.plan.estimate import Planner
@@ -71,8 +71,7 @@ def can_drive(n_devices: int) -> bool:
 
 
 def check_machine(config: Config) -> None:
-    if on_xla():
-        require_xla_can_run(config)
+    require_engine_can_run(config)
     processes, (platform, count) = find_cluster().size, accelerators()
     if not can_drive(config.n_devices // processes):
         who = f"each of {processes} processes" if processes > 1 else "this machine"

@@ -26,6 +26,7 @@ from gptmesh.data.readers.containers import Source
 from gptmesh.errors import InputError, option
 from gptmesh.mesh.native import runs_natively
 from gptmesh.mesh.precision import for_training
+from gptmesh.model.stages import stages_of
 from gptmesh.objectives import needs_second_model, objective_of, placed_beside
 from gptmesh.plan.mesh_choice import Auto, check_machine, fit_for_training
 from gptmesh.plan.search import PLANNED_KEYS
@@ -123,8 +124,9 @@ def set_up(
     sources = sources_of_run(config) if resumed else _sources(config, grown, tokenizer, job)
     with waiting("Fitting the model to the machine"):
         config = fit_for_training(config.replace(sources=sources), auto)
+    stages_of(config)  # These refuse a layout that cannot split the model, or its teacher.
     if sources.teacher:
-        placed_beside(sources.teacher, config)  # Refuses a layout that cannot split the teacher.
+        stages_of(placed_beside(sources.teacher, config))
     job.require_same("the data", {"their data": corpus.fingerprint} | described(config))
 
     merged = grown.merged() if grown and not resumed else None

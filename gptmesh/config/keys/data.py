@@ -154,7 +154,8 @@ class DataKeys(KeyGroup):
     tokens_per_mb_per_replica: Size | None = key(
         None,
         "Cut each replica's batch into microbatches of this many tokens. If null it stays whole, "
-        "and sampled answers go a row at a time.",
+        "but a pipeline cuts it into 8 or more for each stage, and sampled answers go a row at a "
+        "time.",
     )
 
     @property

@@ -14,6 +14,7 @@ key = functools.partial(group.key, used_by="eval predict chat load keras_layer p
 
 OWN_MESH = Need("no --auto_layout_and_mesh_shape", overrides_only=True)
 OWN_LAYOUT = Need("no --auto_layout or --auto_layout_and_mesh_shape", overrides_only=True)
+_STAGES = Need('a "layout" that splits "layers"', lambda config: config.shards("layers") > 1)
 _ROUNDED_EXPERTS = Need(
     'a "weight_dtype" that rounds, and "moe_layers" or a "teacher"',
     lambda config: config.rounds_weights and (config.moe_layers or config.teacher),
@@ -30,6 +31,12 @@ class MeshKeys(KeyGroup):
     )
     layout: str | None = key(
         None, 'Dimensions and their axes, such as `"batch:x,heads:y"`.', needs=OWN_LAYOUT
+    )
+    pipeline_interleave: Size = key(
+        1,
+        "How many separate runs of layers each stage of a pipeline holds. More leave it less idle, "
+        "and send more.",
+        needs=_STAGES,
     )
     precision: Literal["float32", "bfloat16", "float16", "int16", "auto"] = key(
         "float32",
