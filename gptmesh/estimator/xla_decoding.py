@@ -83,9 +83,10 @@ class XlaDevice:
             name
             for name, spec in model.decoder.weight_specs.items()
             if (spec.is_only_multiplied or name in tables)
+            and name in model.slices
             and variables[name].held.buffers[0].dtype == tf.float32
         ]
-        held = sum(4 * variables[name].slice_size for name in variables)
+        held = sum(4 * x.slice_size for x in variables.values() if not x.stage)
         if dtype == tf.float32 or model.fetch or not model.mesh.tiling.has_room_for_copy(held):
             return {}
         for name in wide:

@@ -15,6 +15,13 @@ def _microbatch(x: tf.Tensor, index: tf.Tensor, *, count: int) -> tf.Tensor:
     return tf.gather(tf.reshape(x, [count, -1, *x.shape[1:]]), index)
 
 
+def microbatch_of(x: mtf.Tensor, index: mtf.Tensor, count: int) -> mtf.Tensor:
+    """One of `count` parts of the first dimension."""
+    part = mtf.Dimension(x.shape[0].name, x.shape[0].size // count)
+    result = Output([part, *x.shape[1:]], x.dtype)
+    return Fused(_microbatch, [x, index], [result], count=count).outputs[0]
+
+
 class _Loop(mtf.WhileLoopOperation):
     """Sums `body(index)`. Mesh TensorFlow's own lowering adds every slice on the first device."""
 
@@ -92,15 +99,10 @@ def sum_over_microbatches(
     """
     if count == 1:
         return [[x] for x in function(*inputs)]
-    mesh, batch = inputs[0].mesh, inputs[0].shape[0]
-    part = mtf.Dimension(batch.name, batch.size // count)
+    mesh = inputs[0].mesh
 
     def body(index: mtf.Tensor) -> list[mtf.Tensor]:
-        parts = [
-            Fused(_microbatch, [x, index], [Output([part, *x.shape[1:]], x.dtype)], count=count)
-            for x in inputs
-        ]
-        return function(*(op.outputs[0] for op in parts))
+        return function(*(microbatch_of(x, index, count) for x in inputs))
 
     n_looped = (count if n_used is None else tf.maximum(n_used, int(last_apart))) - int(last_apart)
     totals = _Loop(mesh, body, n_looped, host).outputs

@@ -2,13 +2,14 @@
 
 Devices share no memory, so each has its own copy of a slice that several hold. A frozen weight is
 held as narrow as `weight_dtype` says, and those of equal layers are held stacked, as a loop over
-the layers reads them.
+the layers reads them. In a pipeline, the stages' variables in one place of their program share a
+buffer, in which each device has its own stage's.
 """
 
 import functools
 import math
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import ml_dtypes
 import numpy as np
@@ -21,14 +22,29 @@ from gptmesh.mesh.layer_loop import Stack
 from gptmesh.mesh.linked import read_slice
 from gptmesh.mesh.narrow import Packing, Read
 from gptmesh.mesh.packed import from_matrix
-from gptmesh.mesh.placement import PlacementMesh
+from gptmesh.mesh.placement import PlacementMesh, mesh_axis_of
 from gptmesh.mesh.regions import Region, shape_of
 from gptmesh.mesh.shim import mtf, tf
 from gptmesh.mesh.simd import SimdMesh
 from gptmesh.mesh.tracing import Buffer, explaining_full_memory
-from gptmesh.mesh.variables import Location, Slice, Variable, VariableStore, holders_of
-from gptmesh.mesh.weight_copies import note_experts
+from gptmesh.mesh.variables import (
+    Location,
+    Slice,
+    Split,
+    Variable,
+    VariableStore,
+    group_of,
+    holders_of,
+)
+from gptmesh.mesh.weight_copies import note_experts, note_reader
 from gptmesh.mesh.xla import to_float32
+
+
+class Staged(NamedTuple):
+    """Where a block is in a pipeline."""
+
+    stage: int
+    first_twin: str  # The first stage's block in whose place it runs.
 
 
 class ResidentVariable(Variable):
@@ -38,6 +54,7 @@ class ResidentVariable(Variable):
     _mesh: SimdMesh
     held: "_Held"
     index: int | None = None  # In its stack, if it is in one.
+    twins: Sequence["ResidentVariable"] = ()  # Of a first stage's variable, the later stages'.
 
     def _allocate(self, location: Location) -> Slice:
         return Slice(**vars(location), variable=self, value_to_load=None)
@@ -48,10 +65,23 @@ class ResidentVariable(Variable):
         holders, found = holders_of(mesh, shape), []
         for device, number in enumerate(mesh.own_numbers):
             begin = tuple(mesh.slice_begin(shape, number))
-            saver = holders[begin][self._group_index % len(holders[begin])]
-            region = self.region_from(begin)
-            found.append(Location(device, "", region, len(holders[begin]), saver == number))
+            own = list(filter(self._is_on, holders[begin]))
+            if number in own:
+                is_saver = own[self._group_index % len(own)] == number
+                found.append(Location(device, "", self.region_from(begin), len(own), is_saver))
         return found
+
+    def _is_on(self, number: int) -> bool:
+        if self.stage is None:
+            return True
+        coordinates = mtf.pnum_to_processor_coordinates(self._mesh.shape, number)
+        return bool(coordinates[mesh_axis_of(self._mesh, "layers")] == self.stage)
+
+    @property
+    def by_device(self) -> list[tuple["ResidentVariable", Location]]:
+        """What each of this process's devices holds in its place."""
+        found = [(variable, part) for variable in (self, *self.twins) for part in variable.copies]
+        return sorted(found, key=lambda pair: pair[1].owner)
 
     @property
     def locations(self) -> Sequence[Location]:
@@ -59,7 +89,9 @@ class ResidentVariable(Variable):
 
     def read(self) -> list[Any]:
         parts = [buffer.read() for buffer in self.held.buffers]
-        return [self.held.widen(*(x if self.index is None else x[self.index] for x in parts))]
+        value = self.held.widen(*(x if self.index is None else x[self.index] for x in parts))
+        note_reader(value, self.value)
+        return [value]
 
     held_values = read
 
@@ -79,7 +111,8 @@ class _Held:
     ) -> None:
         self.members, self._mesh, self._stacked, first = members, mesh, stacked, members[0]
         for index, member in enumerate(members):
-            member.held, member.index = self, index if stacked else None
+            for variable in (member, *member.twins):
+                variable.held, variable.index = self, index if stacked else None
         self._packing, self._shape = first.packing, tuple(first.slice_shape)
         self._asked = self._packing.dtype if self._packing else "float32"
         types = [(expected if self._asked == "auto" else self._asked, self._shape)]
@@ -120,13 +153,12 @@ class _Held:
     def load(self, read: Callable[[str, Region], np.ndarray]) -> None:
         for buffer in self.buffers:
             buffer.array = None
-        places = [str(location.region) for location in self.members[0].copies]
-        distinct = dict(zip(places, self.members[0].copies, strict=True))
-        values: dict[str, list[list[np.ndarray]]] = {place: [] for place in distinct}
+        places = [f"{x.stage} {part.region}" for x, part in self.members[0].by_device]
+        values: dict[str, list[list[np.ndarray]]] = {place: [] for place in places}
         for member in self.members:
-            for place, location in distinct.items():
-                own = functools.partial(read, member.name)
-                values[place].append(self._narrow(member, location, own))
+            for place, (variable, part) in dict(zip(places, member.by_device, strict=True)).items():
+                own = functools.partial(read, variable.name)
+                values[place].append(self._narrow(variable, part, own))
         if self._asked == "auto":
             is_wide = any(x.dtype == np.float32 for layers in values.values() for [x] in layers)
             self.buffers[0].dtype = tf.float32 if self._mesh.job.anyone(is_wide) else tf.bfloat16
@@ -193,6 +225,7 @@ class ResidentStore(VariableStore):
         """`weight_dtype` "auto" is settled by the values. Until they come, one type is assumed."""
         super().__init__()
         self._expected = "bfloat16" if expects_bfloat16 else "float32"
+        self.staged: Mapping[str, Staged] = {}  # By the name of a block.
 
     def get(
         self,
@@ -205,9 +238,25 @@ class ResidentStore(VariableStore):
         assert isinstance(mesh, SimdMesh)
         if name not in self.variables:
             variable = ResidentVariable(name, dims, mesh, self._group_index(name), None, packing)
-            _Held([variable], mesh, False, self._expected)
+            variable.stage = self._stage_of(name)
+            if variable.stage:
+                block = group_of(name)
+                first = self.variables[self.staged[block].first_twin + name.removeprefix(block)]
+                variable.held, first.twins = first.held, [*first.twins, variable]
+                variable.name_in_graph = first.name
+            else:
+                _Held([variable], mesh, False, self._expected)
             self.variables[name] = variable
         return self.variables[name]
+
+    def split(self, name: str, dims: Dims, mesh: PlacementMesh) -> Split:
+        found = super().split(name, dims, mesh)
+        found.stage = self._stage_of(name)
+        return found
+
+    def _stage_of(self, name: str) -> int | None:
+        staged = self.staged.get(group_of(name))
+        return staged.stage if staged else None
 
     def stacked(self, names: Sequence[str], mesh: SimdMesh) -> Callable[[], Stack]:
         """Holds these frozen variables as one stack, and gives what reads it in a graph."""
@@ -222,7 +271,7 @@ class ResidentStore(VariableStore):
     ) -> None:
         for held in self._held(names):
             held.load(read)
-            self.loaded.update(member.name for member in held.members)
+            self.loaded.update(x.name for member in held.members for x in (member, *member.twins))
         return_freed_memory()
 
     def fetch(self, session: Any, names: Iterable[str]) -> Iterator[tuple[str, Region, np.ndarray]]:
@@ -233,10 +282,10 @@ class ResidentStore(VariableStore):
 
     def checksums(self, session: Any, names: Iterable[str]) -> list[tuple[str, Location, int]]:
         return [
-            (held.members[0].name, part, checksum)
+            (variable.name, part, checksum)
             for held in self._held(names)
-            if held.members[0].copies[0].copies > 1
-            for part, checksum in zip(held.members[0].copies, held.checksums(), strict=True)
+            if (own := held.members[0].by_device)[0][1].copies > 1
+            for (variable, part), checksum in zip(own, held.checksums(), strict=True)
         ]
 
     def free(self) -> None:

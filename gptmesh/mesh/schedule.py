@@ -38,6 +38,19 @@ class Schedule(NamedTuple):
         """In each direction. A stage is busy for `interleave * microbatches` of them."""
         return self.n_rounds * self.round_ticks + (self.microbatches - 1) % self.stages
 
+    def forward_tick(self, round_: Number) -> Number:
+        """A round's first. For the round after the last, it is `n_ticks`."""
+        is_later = (round_ + self.n_rounds - 1) // self.n_rounds
+        return self.backward_tick(round_) + (is_later - self._is_end(round_)) * (self.stages - 1)
+
+    def backward_tick(self, round_: Number) -> Number:
+        """A round's first. For the round after the last, it is `n_ticks`."""
+        draining = self.n_ticks - self.n_rounds * self.round_ticks
+        return round_ * self.round_ticks + self._is_end(round_) * draining
+
+    def _is_end(self, round_: Number) -> Number:
+        return round_ // self.n_rounds
+
     def forward_item(self, tick: Number, stage: Number) -> Item:
         return self._item(tick - stage)
 

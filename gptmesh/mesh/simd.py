@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from gptmesh.cluster.job import ONE_PROCESS, Job
 from gptmesh.mesh.linked import linked, read_slice
-from gptmesh.mesh.placement import PlacementMesh
+from gptmesh.mesh.placement import PlacementMesh, mesh_axis_of
 from gptmesh.mesh.shim import mtf, tf
 from gptmesh.mesh.tiling import Tiling
 from gptmesh.mesh.xla import to_float32
@@ -79,6 +79,14 @@ class SimdMesh(PlacementMesh):
         like = [tf.zeros(shape)]
         own = linked("reduce_scatter", [terms], like, axes=[mesh_axis], along=split_axis)
         return self.LaidOutTensor(own)
+
+    def permute(self, x: tf.Tensor, mesh_axis: int, pairs: Sequence[tuple[int, int]]) -> tf.Tensor:
+        """Sends `x` between pairs of coordinates, source first. Any other device gets zeros."""
+        return linked("permute", [x], [x], axes=[mesh_axis], pairs=list(pairs))[0]
+
+    def stage(self) -> tf.Tensor:
+        """This device's number along a pipeline."""
+        return _slice_of(self.laid_out_pcoord(mesh_axis_of(self, "layers")))
 
     def sum_over_processes(self, x: tf.Tensor) -> tf.Tensor:
         return self._reduce(x, list(range(self.ndims)))

@@ -115,6 +115,8 @@ class Split:
     `shape` is the tensor's true shape, and `dims` the padded one on the mesh.
     """
 
+    stage: int | None = None  # In a pipeline, the one that holds it. None if all do.
+
     def __init__(
         self, dims: Dims, mesh: PlacementMesh, group_index: int, host: str | None = None
     ) -> None:
@@ -180,6 +182,7 @@ class Variable(Split):
     ) -> None:
         super().__init__(dims, mesh, group_index, host)
         self.name, self.packing = name, packing
+        self.name_in_graph = name  # In a pipeline, the first stage's name for its place.
         self.slices = [self._allocate(location) for location in self.slices]
 
     @property

@@ -6,6 +6,7 @@ from typing import Any
 from gptmesh.runtime import tf
 
 _CASTS = "gptmesh_cast_weights"
+_READERS = "gptmesh_weight_readers"
 _EXPERTS = "gptmesh_narrow_experts"
 
 
@@ -28,6 +29,19 @@ def cast_weight(weight: tf.Tensor, dtype: tf.DType) -> tf.Tensor:
     copies = _noted(_CASTS, weight) if tf.is_symbolic_tensor(weight) else []
     made = [x for x in copies if x.dtype == dtype]
     return made[0] if made else tf.cast(weight, dtype)
+
+
+def note_reader(weight: tf.Tensor, read: Callable[[], tf.Tensor]) -> None:
+    _note(_READERS, weight, read)
+
+
+def read_again(weight: tf.Tensor) -> tf.Tensor:
+    """The same weight, widened in the graph that is being built."""
+    [read, *_] = _noted(_READERS, weight)
+    again = read()
+    for copy in _noted(_CASTS, weight):
+        note_cast(again, copy)
+    return again
 
 
 def note_experts(stack: tf.Tensor, expert: Callable[[tf.Tensor], tf.Tensor]) -> None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from gptmesh.config import Config
@@ -102,14 +102,7 @@ class Decoder(Layer):
     can_share_prefixes: bool  # With `Tokens.last_readers`, a tree gives what its sequences give.
 
     def forward(self, x: Tokens, scope: Scope) -> Tensor:
-        assert x.last_readers is None or self.can_share_prefixes
-        # Rows that number their own examples are not cut, since a turn may end in end-of-text.
-        if x.documents is None and scope.states is None and self.boundary_id is not None:
-            x = x._replace(documents=ops.number_documents(x.ids, self.boundary_id))
-        stream = self.embedding(x, scope)
-        rotaries = dict.fromkeys(rotary for _, rotary in self.find(Rotary))
-        angles = {rotary: rotary.angles(x.positions) for rotary in rotaries}
-        scope = dataclasses.replace(scope, tokens=x, angles=angles, shared={})
+        stream, scope = self.embedding(x, scope), self.reading(x, scope)
         embeddings = [None] * len(self.blocks)
         if self.block_embeddings:
             embeddings = self.block_embeddings(stream, scope)
@@ -118,13 +111,34 @@ class Decoder(Layer):
             for index, embedding in enumerate(embeddings)
         ]
         stream = (self._reversibly if self.reversible else self._in_turn)(stream, scopes)
+        return self.last_states(stream, scope)
+
+    def reading(self, x: Tokens, scope: Scope) -> Scope:
+        """The scope in which the blocks read these tokens."""
+        assert x.last_readers is None or self.can_share_prefixes
+        # Rows that number their own examples are not cut, since a turn may end in end-of-text.
+        if x.documents is None and scope.states is None and self.boundary_id is not None:
+            x = x._replace(documents=ops.number_documents(x.ids, self.boundary_id))
+        rotaries = dict.fromkeys(rotary for _, rotary in self.find(Rotary))
+        angles = {rotary: rotary.angles(x.positions) for rotary in rotaries}
+        return dataclasses.replace(scope, tokens=x, angles=angles, shared={})
+
+    def last_states(self, stream: Tensor, scope: Scope) -> Tensor:
         # The logits are linear in these states, so every user of the output table is served.
         return ops.scale(self.final_norm(stream, scope), 1 / self.logit_divisor)
 
     def _in_turn(self, stream: Tensor, scopes: list[Scope]) -> Tensor:
-        for run in self.runs if scopes[0].repeat else [Run(0, len(self.blocks), 1)]:
-            own = {index: scopes[index] for index in run.first_pass}
-            stream = self._looped(stream, run, own) if run.passes > 1 else self._apply(stream, own)
+        if chunks := scopes[0].chunks:
+            for chunk in chunks:
+                stream = self._relayed(stream, {index: scopes[index] for index in chunk})
+            return stream
+        repeat = scopes[0].repeat
+        for run in self.runs if repeat else [Run(0, len(self.blocks), 1)]:
+            if repeat and run.passes > 1:
+                one_pass, names = self.one_pass(run, scopes[0])
+                stream = repeat(one_pass, stream, names)
+            else:
+                stream = self._apply(stream, {index: scopes[index] for index in run.first_pass})
         return stream
 
     def _apply(self, stream: Tensor, scopes: Mapping[int, Scope]) -> Tensor:
@@ -134,21 +148,50 @@ class Decoder(Layer):
             stream = _recomputed(block, stream, scope) if scope.recomputes else block(stream, scope)
         return stream
 
-    def _looped(self, stream: Tensor, run: Run, scopes: Mapping[int, Scope]) -> Tensor:
-        def one_pass(x: Tensor, turn: Tensor, weights: Mapping[str, Tensor]) -> Tensor:
-            def in_loop(index: int, scope: Scope) -> Scope:
+    def _relayed(self, stream: Tensor, scopes: Mapping[int, Scope]) -> Tensor:
+        """Runs those blocks, and then each later stage's in their place."""
+        scope = scopes[min(scopes)]
+        assert scope.noise is None, "dropout would take every stage's layers for the first one's"
+        states = {} if scope.states is None else scope.states
+        keys = [key for key in states if key[0] in scopes]
+
+        def flat() -> list[Tensor]:
+            return [x for key in keys for x in states[key]]
+
+        def replace_states(tensors: Iterator[Tensor]) -> None:
+            states.update({key: [next(tensors) for _ in states[key]] for key in keys})
+
+        def run(x: Tensor, *state: Tensor) -> list[Tensor]:
+            replace_states(iter(state))
+            return [self._apply(x, scopes), *flat()]
+
+        weights = [scope.weights[name] for index in scopes for name in self.weights_of(index)]
+        stream, *state = ops.relay(run, stream, flat(), weights)
+        replace_states(iter(state))
+        return stream
+
+    def one_pass(self, run: Run, scope: Scope) -> tuple[Any, list[str]]:
+        """The layer of a loop over a run, and the names of its weights."""
+
+        def layer(x: Tensor, turn: Tensor, weights: Mapping[str, Tensor]) -> Tensor:
+            noise = scope.noise and dataclasses.replace(scope.noise, turn=turn)
+            own = dataclasses.replace(scope, weights=weights, noise=noise)
+
+            def of_block(index: int) -> Scope:
                 twins = tuple((n, self.blocks[n].name) for n in run.twins_of(index))
-                noise = scope.noise and dataclasses.replace(scope.noise, turn=turn)
-                return dataclasses.replace(scope, weights=weights, noise=noise, twins=twins)
+                return dataclasses.replace(own, layer=index, twins=twins)
 
-            return self._apply(x, {index: in_loop(index, own) for index, own in scopes.items()})
+            return self._apply(x, {index: of_block(index) for index in run.first_pass})
 
-        repeat = scopes[run.start].repeat
-        assert repeat is not None
-        return repeat(one_pass, stream, [x for i in run.first_pass for x in self._weights_of(i)])
+        return layer, [name for index in run.first_pass for name in self.weights_of(index)]
 
-    def _weights_of(self, index: int) -> list[str]:
+    def weights_of(self, index: int) -> list[str]:
+        """The names of a block's."""
         return [path for path, _ in self.blocks[index].find(Weight)]
+
+    def stacks_over(self, blocks: Iterable[int]) -> dict[str, tuple[str, ...]]:
+        """For each weight of the first of these equal blocks, its name in all of them."""
+        return {names[0]: names for names in zip(*map(self.weights_of, blocks), strict=True)}
 
     @functools.cached_property
     def obstacle_to_loops(self) -> str | None:
@@ -178,10 +221,10 @@ class Decoder(Layer):
     def stacks(self) -> dict[str, tuple[str, ...]]:
         """For each weight of a loop's first pass, its name in every pass."""
         return {
-            names[0]: names
+            name: names
             for run in self.runs
             for index in (run.first_pass if run.passes > 1 else ())
-            for names in zip(*map(self._weights_of, run.twins_of(index)), strict=True)
+            for name, names in self.stacks_over(run.twins_of(index)).items()
         }
 
     def _reversibly(self, x: Tensor, scopes: list[Scope]) -> Tensor:

@@ -46,6 +46,7 @@ class Scope:
     noise: Any = None  # Without it, there is no dropout.
     balance: Tensor = None  # In training, the weight of a sequence's load-balancing loss.
     repeat: Repeat | None = None  # Without it, every block is built by itself.
+    chunks: Sequence[range] = ()  # In a pipeline: the numbers of the first stage's blocks.
     layer: int = 0
     twins: tuple[tuple[int, str], ...] = ()  # In a loop: the number and name of each pass's block.
     prefix: str = ""

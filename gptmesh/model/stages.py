@@ -68,6 +68,15 @@ def stages_of(config: Config) -> Stages | None:
     raise InputError(f"{config.source}: {asked}, but {why}. {advice}")
 
 
+def stacks_of(decoder: Decoder, stages: Stages | None) -> dict[str, tuple[str, ...]]:
+    """`decoder.stacks`, or in a pipeline those of the first stage."""
+    if not stages:
+        return decoder.stacks
+    own, period = [index for chunk in stages.first_chunks for index in chunk], stages.run.period
+    found = (decoder.stacks_over(own[index::period]) for index in range(period))
+    return {name: names for stacks in found for name, names in stacks.items()}
+
+
 def chunk_counts(decoder: Decoder) -> list[int]:
     """Into how many equal chunks, above one, the blocks can be cut."""
     if decoder.obstacle_to_loops:

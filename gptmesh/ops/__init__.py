@@ -4,6 +4,7 @@
 from gptmesh.mesh.dimensions import alias
 from gptmesh.mesh.random import Dropout
 from gptmesh.mesh.recompute import Branch, recompute, reversible
+from gptmesh.mesh.relay import relay
 from gptmesh.ops.activations import activation
 from gptmesh.ops.attention import (
     Attended,

@@ -12,6 +12,8 @@ from gptmesh.errors import InputError
 from gptmesh.mesh.pending import finish_sums, partial_sum, pending_parts, split_axes
 from gptmesh.mesh.placement import PlacementMesh
 from gptmesh.mesh.shim import mtf, tf
+from gptmesh.mesh.variables import group_of
+from gptmesh.model.decoder import decoder_of
 from gptmesh.model.weights import weight_specs
 from gptmesh.optim.optimizer import clipping_factor
 from gptmesh.optim.parameter import PerDevice
@@ -90,6 +92,7 @@ class _Replicas:
 
     def __init__(self, config: Config, mesh: PlacementMesh) -> None:
         self._mesh, self._specs = mesh, weight_specs(config)
+        self._blocks = {block.name for block in decoder_of(config).blocks}
         self.count, self.axes = mesh.shards("batch"), self._axes_of("batch")
 
     def own_gradients(self, gradients: Mapping[str, Any]) -> dict[str, PerDevice]:
@@ -107,7 +110,8 @@ class _Replicas:
         return list(total.tensor_list)
 
     def norms(self, gradients: Mapping[str, PerDevice]) -> PerDevice:
-        halves = self._totals({k: self._map(tf.nn.l2_loss, x) for k, x in gradients.items()})
+        parts = {k: self._map(tf.nn.l2_loss, x) for k, x in gradients.items()}
+        halves = self._totals(parts, of_all_stages=True)
         return self._map(lambda x: tf.sqrt(2 * tf.reduce_sum(x)), halves)
 
     def inner_products(self, gradients: Mapping[str, PerDevice]) -> PerDevice:
@@ -134,12 +138,14 @@ class _Replicas:
     def scale(self, values: PerDevice, factors: Sequence[tf.Tensor]) -> PerDevice:
         return self._map(tf.multiply, values, factors)
 
-    def _totals(self, parts: Mapping[str, PerDevice]) -> PerDevice:
+    def _totals(self, parts: Mapping[str, PerDevice], of_all_stages: bool = False) -> PerDevice:
         """Sums a number of each weight over that weight's slices, and stacks them."""
-        pending = {
-            name: partial_sum(self._mesh, x, self._axes_of(*dict(self._specs[name].dims)))
-            for name, x in parts.items()
-        }
+
+        def axes(name: str) -> list[int]:
+            stages = ["layers"] if of_all_stages and group_of(name) in self._blocks else []
+            return self._axes_of(*dict(self._specs[name].dims), *stages)
+
+        pending = {name: partial_sum(self._mesh, x, axes(name)) for name, x in parts.items()}
         return self._map(lambda *x: tf.stack(x), *finish_sums(self._mesh, pending).values())
 
     def _gather(self, values: PerDevice, axis: int) -> PerDevice:

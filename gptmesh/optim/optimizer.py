@@ -12,6 +12,7 @@ from gptmesh.config import Config
 from gptmesh.kernels.operation import like
 from gptmesh.mesh.pending import split_axes
 from gptmesh.mesh.placement import PlacementMesh
+from gptmesh.mesh.simd import SimdMesh
 from gptmesh.mesh.variables import Split, VariableStore, group_of
 from gptmesh.model.weights import Region, Weights, weight_specs
 from gptmesh.optim import rules
@@ -70,7 +71,9 @@ class Optimizer:
         the weights that it needs.
         """
         config, scale = self._config, self.loss_scale
-        owned = {p.split: p.split.owned(gradients[p.name]) for p in self._parameters}
+        owned = {
+            p.split: p.split.owned(gradients[p.weight.name_in_graph]) for p in self._parameters
+        }
         squares = squared_norms(self._mesh, owned)
         norm, finite, factor = self._clip(squares, loss)
         share = rate_share(config, step)
@@ -148,7 +151,8 @@ class Optimizer:
         small = sum(p.spec.size for p in self._parameters) <= ROUND_ELEMENTS
         rounds = collections.defaultdict(list)
         for parameter in self._parameters:
-            rounds[parameter.rule, small or group_of(parameter.name)].append(parameter)
+            if not parameter.weight.stage:  # A later stage's is updated in its first twin's place.
+                rounds[parameter.rule, small or group_of(parameter.name)].append(parameter)
         return [(rule, parameters) for (rule, _), parameters in rounds.items()]
 
     def _is_joined(self, parameter: Parameter) -> bool:
@@ -183,6 +187,12 @@ def squared_norms(mesh: PlacementMesh, tensors: Mapping[_Split, Sequence[tf.Tens
             owners.append(index)
     # A plain stack can join a program of kernels, where a product with a list would cut it.
     squares = tf.stack(sums) if min(shares) == 1 else tf.stack(sums) * shares
+    if isinstance(mesh, SimdMesh) and (n_stages := mesh.shards("layers")) > 1:
+        # A block's slice is another block's on each stage, so only one stage's are its copies.
+        stage = mesh.stage()
+        factors = (1.0 if x.stage is None else float(n_stages) for x in tensors)
+        is_own = [x.stage is None or tf.equal(stage, x.stage) for x in tensors]
+        squares = tf.where(tf.stack(is_own), squares * list(factors), 0.0)
     if len(sums) > len(tensors):
         squares = tf.math.unsorted_segment_sum(squares, owners, len(tensors))
     return mesh.sum_over_processes(squares)

@@ -20,6 +20,10 @@ def all_gather(x: jax.Array, *, axes: Sequence[int], along: int) -> jax.Array:
     return jax.lax.all_gather(x, axis_names(axes), axis=along, tiled=True)
 
 
+def permute(x: jax.Array, *, axes: Sequence[int], pairs: Sequence[Sequence[int]]) -> jax.Array:
+    return jax.lax.ppermute(x, axis_names(axes), [(source, target) for source, target in pairs])
+
+
 def reduce_scatter(x: jax.Array, *, axes: Sequence[int], along: int) -> jax.Array:
     """Gives float32 totals. Terms of 16 bits travel as they are, and are added where they land."""
     names = axis_names(axes)

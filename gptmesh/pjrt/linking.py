@@ -42,6 +42,7 @@ LINKED: dict[str, Callable[..., Any]] = {
     "all_gather": collectives.all_gather,
     "all_reduce": collectives.all_reduce,
     "reduce_scatter": collectives.reduce_scatter,
+    "permute": collectives.permute,
     "attention": cudnn.attention,
     "attention_gradient": cudnn.attention_gradient,
     "scatter": _scatter,

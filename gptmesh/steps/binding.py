@@ -12,12 +12,14 @@ from gptmesh.mesh.fused import Dims
 from gptmesh.mesh.layer_loop import Stack
 from gptmesh.mesh.placement import PlacementMesh, unplaced_mesh
 from gptmesh.mesh.program import Program
-from gptmesh.mesh.resident import ResidentStore
+from gptmesh.mesh.resident import ResidentStore, Staged
 from gptmesh.mesh.shim import mtf, tf
 from gptmesh.mesh.simd import SimdMesh
 from gptmesh.mesh.variables import VariableStore, group_of, padded
 from gptmesh.model.decoder import Decoder, decoder_of
-from gptmesh.model.scope import Fetch, Scope, Tokens
+from gptmesh.model.layers.base import StateSpec
+from gptmesh.model.scope import Fetch, Scope, StateKey, Tokens
+from gptmesh.model.stages import Stages, stacks_of, stages_of
 from gptmesh.model.weights import packing_of, weight_specs, without_adapters
 from gptmesh.optim.slots import replica_axis, weight_dims
 from gptmesh.runtime import sizes
@@ -36,6 +38,8 @@ class BoundModel:
     held_stacks: Mapping[str, Callable[[], Stack]] = dataclasses.field(default_factory=dict)
     reference: "BoundModel | None" = None  # The frozen model that the objective compares with.
     n_reference_ids: int | None = None  # How many of this model's ids that one has, if not all.
+    # In a pipeline, `slices` has the first stage's names, and under them each stage's own values.
+    stages: Stages | None = None
 
     @classmethod
     def on_one_device(cls, config: Config, weights: Mapping[str, tf.Tensor]) -> "BoundModel":
@@ -51,6 +55,12 @@ class BoundModel:
         assert self.config.n_vocab is not None
         return self.config.n_vocab
 
+    @property
+    def state_specs(self) -> dict[StateKey, list[StateSpec]]:
+        """What a device holds for decoding."""
+        specs, stages = self.decoder.state_specs, self.stages
+        return {key: x for key, x in specs.items() if not (stages and stages.stage_of(key[0]))}
+
     def begin(self) -> tuple[Program, Scope]:
         """A new mesh graph with the model in it."""
         program = Program(self.mesh)
@@ -64,9 +74,11 @@ class BoundModel:
         weights = {
             name: program.take_slices(self.slices[name], self.stored_dims(name))
             for name in self.decoder.weight_specs
+            if name in self.slices
         }
         recomputes = self.config.recompute_grad or self.fetch is not None
-        return Scope(weights, self.config.activation_dtype, self.fetch, recomputes)
+        chunks = self.stages.first_chunks if self.stages else ()
+        return Scope(weights, self.config.activation_dtype, self.fetch, recomputes, chunks=chunks)
 
     def without_adapters(self) -> "BoundModel":
         """The base model, on the very same weights."""
@@ -125,21 +137,29 @@ def bind_weights(
             "it needs the native kernels, and neither split_weights nor offload.",
             config.weight_dtype,
         )
+    decoder, stages = decoder_of(config), stages_of(config)
+    if stages:
+        assert isinstance(store, ResidentStore)
+        names = [block.name for block in decoder.blocks]
+        store.staged = {
+            name: Staged(stages.stage_of(index), names[stages.first_twin(index)])
+            for index, name in enumerate(names)
+        }
     for name, spec in specs.items():
         packing = packing_of(config, spec, frozen)
         store.get(name, weight_dims(config, spec), mesh, packing, can_pack and packing is not None)
     held_stacks = {}
     if may_loop and isinstance(store, ResidentStore) and isinstance(mesh, SimdMesh):
-        for name, names in decoder_of(config).stacks.items():
+        for name, members in stacks_of(decoder, stages).items():
             if frozen or not specs[name].trainable:
-                held_stacks[name] = store.stacked(names, mesh)
-    slices = {name: store.variables[name].read() for name in specs}
+                held_stacks[name] = store.stacked(members, mesh)
+    slices = {name: x.read() for name in specs if not (x := store.variables[name]).stage}
     if not config.fetches_weights:
-        return BoundModel(config, mesh, slices, held_stacks=held_stacks)
+        return BoundModel(config, mesh, slices, held_stacks=held_stacks, stages=stages)
     fetcher = Fetcher()
 
     def fetch_weight(name: str, stored: mtf.Tensor, after: mtf.Tensor) -> mtf.Tensor:
         storage = Storage(replica_axis(config, specs[name]), store.host, group_of(name))
         return fetcher.fetch(stored, after, padded(specs[name].dims, mesh), storage)
 
-    return BoundModel(config, mesh, slices, fetch_weight, held_stacks)
+    return BoundModel(config, mesh, slices, fetch_weight, held_stacks, stages=stages)

@@ -103,7 +103,7 @@ def decode(
 
 
 def _specs(model: BoundModel) -> list[StateSpec]:
-    return [spec for own in model.decoder.state_specs.values() for spec in own]
+    return [spec for own in model.state_specs.values() for spec in own]
 
 
 def _by_device(model: BoundModel, x: tf.Tensor) -> list[tf.Tensor]:
@@ -137,7 +137,7 @@ def _begin(
     batch = ("batch", model.mesh.size)
     states = {
         key: [program.take_slices(list(next(tensors)), [batch, *spec.dims]) for spec in specs]
-        for key, specs in model.decoder.state_specs.items()
+        for key, specs in model.state_specs.items()
     }
     return program, dataclasses.replace(scope, states=dict(states))
 

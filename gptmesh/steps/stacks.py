@@ -1,5 +1,6 @@
 """Training equal blocks in a loop: their weights go in stacked, and their gradients come out so."""
 
+import dataclasses
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -8,37 +9,51 @@ from gptmesh.mesh.pending import partial_sum, pending_parts
 from gptmesh.mesh.program import Program
 from gptmesh.mesh.shim import mtf, tf
 from gptmesh.mesh.xla import in_xla_engine, to_float32
-from gptmesh.model.scope import Repeat
+from gptmesh.model.objective import Prediction
+from gptmesh.model.stages import stacks_of
 from gptmesh.steps.binding import BoundModel
 
 
-class Stacks:
-    """Each is known by its first layer's name. Only the `xla` engine has any.
+class StackedModel:
+    """A model in a training step's mesh graph. Only the `xla` engine stacks anything.
 
-    With `summed_along`, gradients are summed over the replicas inside the loop, as in `Stacked`.
+    A stack is known by its first layer's name. With `summed_along`, gradients are summed over the
+    replicas inside the loop, as in `Stacked`.
     """
 
     def __init__(
         self,
-        model: BoundModel,
+        bound: BoundModel,
         program: Program,
         summed_along: Mapping[str, int | None] | None = None,
     ) -> None:
-        self._model, self._summed_along = model, summed_along
-        self._members = model.decoder.stacks if in_xla_engine() else {}
-        self.tensors = {
+        self.bound, self._summed_along, scope = bound, summed_along, bound.scope_in(program)
+        self._members = stacks_of(bound.decoder, bound.stages) if in_xla_engine() else {}
+        self._stacks = {
             name: program.take_slices(
-                [self._stack(names)], [("layers", len(names)), *model.stored_dims(name)]
+                [self._stack(names)], [("passes", len(names)), *bound.stored_dims(name)]
             )
             for name, names in self._members.items()
         }
-        self.repeat: Repeat | None = self._repeat if self.tensors else None
+        self.scope = dataclasses.replace(scope, repeat=self._repeat if self._stacks else None)
+        self._trained_names = [x for x in bound.decoder.trainable_names if x in scope.weights]
 
-    def trained(self, weights: Mapping[str, mtf.Tensor]) -> dict[str, mtf.Tensor]:
+    @property
+    def trained(self) -> dict[str, mtf.Tensor]:
         """What to take gradients by: each trained weight that is in no stack, and each stack."""
         later = {name for names in self._members.values() for name in names[1:]}
-        names = (name for name in self._model.decoder.trainable_names if name not in later)
-        return {name: self.tensors.get(name) or weights[name] for name in names}
+        names = (name for name in self._trained_names if name not in later)
+        return {name: self._stacks.get(name) or self.scope.weights[name] for name in names}
+
+    def predict(self, hidden: mtf.Tensor) -> tuple[Prediction, mtf.Tensor]:
+        """Also gives the tensor that the output table's gradient belongs to."""
+        decoder = self.bound.decoder
+        table, trained = decoder.output_table.read_to_train(self.scope, hidden)
+        return Prediction(hidden, table, decoder.head, decoder.output_table.trained_ids), trained
+
+    def stacked(self, names: Sequence[str]) -> Stacked:
+        trained = [name for name in names if self.bound.decoder.weight_specs[name].trainable]
+        return Stacked({name: self._stacks[name] for name in names}, trained, self._summed_along)
 
     def is_summed(self, name: str) -> bool:
         return self._summed_along is not None and any(name in x for x in self._members.values())
@@ -49,12 +64,12 @@ class Stacks:
         for name in filter(self._members.__contains__, gradients):
             [stack], axes = pending_parts(gradients[name])
             for index, member in enumerate(self._members[name]):
-                found[member] = partial_sum(self._model.mesh, [stack[index]], axes)
-        return {name: found[name] for name in self._model.decoder.trainable_names}
+                found[member] = partial_sum(self.bound.mesh, [stack[index]], axes)
+        return {name: found[name] for name in self._trained_names}
 
     def _stack(self, names: Sequence[str]) -> Stack:
         """Unless the weights are held stacked, this is a copy for the step."""
-        model = self._model
+        model = self.bound
         if names[0] in model.held_stacks:
             return model.held_stacks[names[0]]()
         is_cast = model.decoder.weight_specs[names[0]].is_only_multiplied
@@ -63,6 +78,4 @@ class Stacks:
         return Stack([stack], stack.shape, to_float32)
 
     def _repeat(self, layer: Layer, x: mtf.Tensor, names: Sequence[str]) -> mtf.Tensor:
-        trained = [name for name in names if self._model.decoder.weight_specs[name].trainable]
-        tensors = {name: self.tensors[name] for name in names}
-        return loop_over_layers(layer, x, Stacked(tensors, trained, self._summed_along))
+        return loop_over_layers(layer, x, self.stacked(names))

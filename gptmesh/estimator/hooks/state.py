@@ -61,7 +61,7 @@ class TrainState:
         self._plain = [name for name in self._weights if name not in self._packed]
         variables = [store.variables[name] for name in self._plain]
         # On the training step's mesh, this would be ordered after that step's collectives.
-        mesh = make_mesh(config, {}, job)
+        mesh = make_mesh(config, config.layout_rules, job)
 
         def squares() -> tf.Tensor:
             return squared_norms(mesh, {v: v.held_values() for v in variables})
