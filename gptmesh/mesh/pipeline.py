@@ -96,11 +96,11 @@ class _Stage:
 
     def _round(self, number: tf.Tensor, carried: _Carried) -> _Carried:
         schedule, (streams, d_stream, kept, gradients, sums) = self._schedule, carried
-        start, stop = schedule.forward_tick(number), schedule.forward_tick(number + 1)
+        start, stop = schedule.forward_ticks(number)
         finished = [tf.zeros([schedule.stages, *x.shape], x.dtype) for x in streams]
         streams, kept, finished = loop(stop, self._forward, (streams, kept, finished), start)
         seeds, sums = self._losses(number * schedule.stages + self._number, finished, sums)
-        start, stop = schedule.backward_tick(number), schedule.backward_tick(number + 1)
+        start, stop = schedule.backward_ticks(number)
 
         def backward(tick: tf.Tensor, values: Any) -> Any:
             return self._backward(tick, seeds, kept, *values)

@@ -30,7 +30,7 @@ class Schedule(NamedTuple):
 
     @property
     def round_ticks(self) -> int:
-        """In each direction. The first round goes forward `stages - 1` more, to fill the stages."""
+        """In each direction, besides those that fill the pipeline and drain it."""
         return self.stages * self.interleave
 
     @property
@@ -38,18 +38,13 @@ class Schedule(NamedTuple):
         """In each direction. A stage is busy for `interleave * microbatches` of them."""
         return self.n_rounds * self.round_ticks + (self.microbatches - 1) % self.stages
 
-    def forward_tick(self, round_: Number) -> Number:
-        """A round's first. For the round after the last, it is `n_ticks`."""
-        is_later = (round_ + self.n_rounds - 1) // self.n_rounds
-        return self.backward_tick(round_) + (is_later - self._is_end(round_)) * (self.stages - 1)
+    def forward_ticks(self, round_: Number) -> tuple[Number, Number]:
+        """The first, and the one after the last. The first stage runs ahead of the round."""
+        start, ahead = round_ * self.round_ticks, self.stages - 1
+        return _where(round_ > 0, start + ahead, 0), self._stop(round_, ahead)
 
-    def backward_tick(self, round_: Number) -> Number:
-        """A round's first. For the round after the last, it is `n_ticks`."""
-        draining = self.n_ticks - self.n_rounds * self.round_ticks
-        return round_ * self.round_ticks + self._is_end(round_) * draining
-
-    def _is_end(self, round_: Number) -> Number:
-        return round_ // self.n_rounds
+    def backward_ticks(self, round_: Number) -> tuple[Number, Number]:
+        return round_ * self.round_ticks, self._stop(round_, 0)
 
     def forward_item(self, tick: Number, stage: Number) -> Item:
         return self._item(tick - stage)
@@ -65,10 +60,8 @@ class Schedule(NamedTuple):
 
     def kept_at(self, item: Item) -> Number:
         """Where among those. A later chunk's backward pass is in the round of its forward pass."""
-        is_later = (item.chunk + self.interleave - 1) // self.interleave
-        first = item.microbatch % self._n_first_kept
         later = self._n_first_kept + (item.chunk - 1) * self.stages + item.microbatch % self.stages
-        return first + is_later * (later - first)
+        return _where(item.chunk > 0, later, item.microbatch % self._n_first_kept)
 
     @property
     def _n_first_kept(self) -> int:
@@ -80,3 +73,16 @@ class Schedule(NamedTuple):
         microbatch = number // self.round_ticks * self.stages + number % self.stages
         chunk = number // self.stages % self.interleave
         return Item(microbatch, chunk, (number >= 0) & (microbatch < self.microbatches))
+
+    def _stop(self, round_: Number, ahead: int) -> Number:
+        """The last round goes on until every stage is done."""
+        usual = (round_ + 1) * self.round_ticks + ahead
+        return _where(round_ + 1 < self.n_rounds, usual, self.n_ticks)
+
+
+def _where(condition: Any, x: Number, y: Number) -> Number:
+    if isinstance(condition, bool):
+        return x if condition else y
+    from gptmesh.runtime import tf
+
+    return tf.where(condition, x, y)

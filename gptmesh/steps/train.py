@@ -47,7 +47,7 @@ def loss_and_gradients(
     is_combined = config.gradient_combination != "mean"
     sums_late = is_combined or count_microbatches(config) > 1 or bound.stages
     model = StackedModel(bound, program, None if sums_late else axes)
-    second = bound.reference and StackedModel(bound.reference, program)
+    second = StackedModel(bound.reference, program) if bound.reference else None
     batch = Batch(bound, program, rows, step, loss_scale)
     # FSDP sends each gradient as it is made, and other combinations need all of them first.
     overlaps = mesh.replicas_span_processes and not (is_combined or config.fetches_weights)

@@ -108,7 +108,7 @@ def on_one_device(config):
     return config.replace(mesh_shape=None, layout=None, tokens_per_mb_per_replica=None)
 
 
-def train_and_resume(config, arrays):
+def train_and_resume(config, arrays, hooks=()):
     """The losses of four steps, and the weights after them: unbroken, then resumed at step 2."""
     losses = []
 
@@ -118,7 +118,8 @@ def train_and_resume(config, arrays):
 
     params = {"config": config, "start": snapshot_of(arrays)}
     with contextlib.closing(gptmesh.Estimator(gptmesh.model_fn, params)) as estimator:
-        estimator.train(lambda: (counting_batch(config, step) for step in range(4)), [Recorder()])
+        first = [Recorder(), *hooks]
+        estimator.train(lambda: (counting_batch(config, step) for step in range(4)), first)
         unbroken = stored_arrays(config.model_path)
         estimator.runner.restore(Checkpoints(config.model_path).open(2, ONE_PROCESS).snapshot())
         estimator.train(lambda: (counting_batch(config, step) for step in (2, 3)), [Recorder()])

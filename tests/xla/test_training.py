@@ -48,15 +48,20 @@ LOOPED = {"n_layer": 3, "attention_types": None, "no_bias": True, "epsilon": 1e-
 PAIRS = {"objective": "dpo", "n_ctx": 22, "train_batch_size": 4}
 
 
-def assert_trains_as_natively(config, batch=counting_batch, tolerance=1e-4, same_mesh=False):
-    arrays = random_weights(config)
-    found = train_steps(config, 3, arrays, batch)
+def assert_trains_as_natively(config, batch=counting_batch, native_config=None, hooks=()):
+    arrays, tolerance = random_weights(config), 1e-4
+    found = train_steps(config, 3, arrays, batch, hooks=hooks)
     with natively():
-        expected = train_steps(config if same_mesh else on_one_device(config), 3, arrays, batch)
+        other = native_config or on_one_device(config)
+        expected = train_steps(other, 3, arrays, batch, hooks=hooks)
     assert found.figures[0].keys() == expected.figures[0].keys()
     np.testing.assert_allclose(found.series("loss"), expected.series("loss"), 0, tolerance)
-    np.testing.assert_allclose(found.series("grad_norm"), expected.series("grad_norm"), tolerance)
+    for name in (name for name in found.figures[0] if name.startswith("grad_norm")):
+        np.testing.assert_allclose(
+            found.series(name), expected.series(name), tolerance, err_msg=name
+        )
     assert_all_close(found.arrays, expected.arrays, rtol=0, atol=tolerance)
+    return found
 
 
 def draw_for_xla(seed):
@@ -113,7 +118,7 @@ CASES = {
 @pytest.mark.parametrize("name", sized(list(CASES)[:1], list(CASES)[1:2], list(CASES)[2:]))
 def test_a_loop_over_layers_trains_as_natively(name):
     config = small_config(**LOOPED | CASES[name])
-    assert_trains_as_natively(config, same_mesh=name == "Adasum")
+    assert_trains_as_natively(config, native_config=config if name == "Adasum" else None)
 
 
 @pytest.mark.slow
