@@ -5,6 +5,7 @@ import math
 from typing import Literal, NamedTuple
 
 from gptmesh.config import Config
+from gptmesh.mesh.schedule import Schedule
 from gptmesh.mesh.tiling import Tiling, count_microbatches, has_plain_attention
 from gptmesh.model.layers.base import NamedShape
 from gptmesh.objectives import objective_of
@@ -61,6 +62,10 @@ class Cost:
     forward: Work = dataclasses.field(default_factory=Work)
     backward: Work = dataclasses.field(default_factory=Work)
 
+    @property
+    def work(self) -> Work:
+        return self.forward + self.backward
+
     def __add__(self, other: "Cost") -> "Cost":
         """One after the other."""
         kept, scratch = self.kept + other.kept, max(self.scratch, other.scratch)
@@ -71,6 +76,13 @@ def packs_examples(config: Config) -> bool:
     """Whether rows will hold several documents that are kept apart, as far as the keys tell."""
     shape = objective_of(config).data_shape or config.preferred_shape
     return config.mask_documents or shape not in (None, "text")
+
+
+def schedule_of(config: Config) -> Schedule | None:
+    """None unless the layout is a pipeline."""
+    if (stages := config.shards("layers")) == 1:
+        return None
+    return Schedule(stages, config.pipeline_interleave, count_microbatches(config))
 
 
 def tiling_for(config: Config, hardware: Hardware) -> Tiling:
@@ -89,7 +101,8 @@ class Slices:
         self.config, self.hardware, self._rules = config, hardware, config.layout_rules
         self._shards = {name: config.mesh_axes[axis] for name, axis in self._rules.items()}
         self.tiling, self.n_ctx = tiling_for(config, hardware), config.n_ctx
-        self.microbatches = count_microbatches(config)
+        self.microbatches, self.schedule = count_microbatches(config), schedule_of(config)
+        self.accumulates = self.microbatches > 1 or self.schedule is not None
         self.rows = config.train_batch_size // self.shards("batch") // self.microbatches
         self.tokens = self.rows * self.size("sequence", config.n_ctx)
         self.embd = self.size("embd", config.n_embd)
@@ -111,7 +124,7 @@ class Slices:
 
     def share_held(self, dims: NamedShape) -> float:
         """In shared memory a slice is stored once, and each of its holders counts a share."""
-        shared = self.hardware.shared_cores
+        shared = self.hardware.shared_cores and not self.hardware.on_xla
         return self.shards(*names(dims)) / self.config.n_devices if shared else 1
 
     def all_reduce(self, n_bytes: float, *split: str, itemsize: float = FLOAT) -> Work:
@@ -129,3 +142,7 @@ class Slices:
             return Work()
         axes = frozenset(self._rules[name] for name in split if name in self._rules)
         return Work(transfers=(Transfer(n_bytes * (n - 1) / n, n - 1, axes, all_to_all),))
+
+    def to_next_stage(self, n_bytes: float) -> Work:
+        """One step around a ring."""
+        return Work(transfers=(Transfer(n_bytes, 1, frozenset([self._rules["layers"]])),))

@@ -3,17 +3,20 @@
 import dataclasses
 import functools
 import math
+import operator
 from collections.abc import Mapping
 
 from gptmesh.config import Config
 from gptmesh.errors import InputError
-from gptmesh.mesh.native import refuse_offload
+from gptmesh.mesh.native import refuse_offload, require_engine_can_run
 from gptmesh.model.decoder import decoder_of
+from gptmesh.model.stages import chunk_counts, stages_of
 from gptmesh.model.weights import without_adapters
 from gptmesh.objectives import needs_second_model, objective_of, placed_beside
-from gptmesh.plan.cost import FLOAT, Phase, Slices, Transfer, Work
+from gptmesh.plan.cost import FLOAT, Cost, Phase, Slices, Transfer, Work, schedule_of
 from gptmesh.plan.hardware import Hardware
-from gptmesh.plan.layer_costs import blocks_cost, ends_cost, loss_cost, reference_cost
+from gptmesh.plan.layer_costs import blocks_cost, ends_costs, loss_cost, reference_costs
+from gptmesh.plan.pipeline import passes_of
 from gptmesh.plan.state import Inventory
 
 # A choice leaves this much of the memory for the estimate's error and for other programs.
@@ -32,6 +35,7 @@ class Estimate:
     activations: int
     peak: int  # Includes the runtime. If devices share a process, it is the whole process's.
     work: Work  # All of a step's.
+    idle: Work  # What a stage of a pipeline waits for the others to do.
     phases: Mapping[Phase, Work]  # The arithmetic that traffic can overlap.
 
     @property
@@ -54,18 +58,32 @@ class Estimate:
     @property
     def hidden_seconds(self) -> float:
         """The part of `traffic_seconds` that the step does not wait for."""
-        if self.hardware.shared_cores or self.config.shards("batch") == 1:
+        hardware, shards = self.hardware, self.config.shards
+        is_serial = hardware.shared_cores or (hardware.is_cpu and hardware.on_xla)
+        if is_serial or shards("batch") == 1 or shards("layers") > 1:
             return 0.0
-        hidden, send_rate = 0.0, self.hardware.send_rate
+        hidden, send_rate = 0.0, hardware.send_rate
         for phase, arithmetic in self.phases.items():
             traffic = Work(transfers=tuple(x for x in self.work.transfers if x.overlaps == phase))
             on_wire = self._sending(traffic) - (traffic.sent / send_rate if send_rate else 0)
             hidden += min(self._computing(arithmetic), max(0, on_wire))
         return hidden
 
+    @property
+    def bubble(self) -> float | None:
+        """The share of a pipeline's ticks in which a stage is idle."""
+        if not (schedule := schedule_of(self.config)):
+            return None
+        return float(1 - schedule.interleave * schedule.microbatches / schedule.n_ticks)
+
+    @property
+    def idle_seconds(self) -> float:
+        return self._computing(self.idle) + self._sending(self.idle)
+
     @functools.cached_property
     def seconds(self) -> float:
-        return self.compute_seconds + self.traffic_seconds - self.hidden_seconds
+        waiting = self.traffic_seconds - self.hidden_seconds + self.idle_seconds
+        return self.compute_seconds + waiting
 
     def _computing(self, work: Work) -> float:
         hardware, devices = self.hardware, self.config.n_devices
@@ -114,17 +132,21 @@ class Planner:
     """Estimates one model, under configs that differ only in how they are laid out."""
 
     def __init__(self, config: Config, hardware: Hardware) -> None:
-        if not hardware.is_cpu:
+        if hardware.on_xla:
             refuse_offload(config)
         self.hardware = hardware
         self._decoder, self._objective = decoder_of(config), objective_of(config)
         sources = config.sources
         self._inventory = Inventory(config, sources.start_fits_bfloat16)
         self._second = (sources.teacher or config) if needs_second_model(config) else None
+        # Into how many chunks a pipeline can cut the blocks, and a second model's too.
+        self.chunk_counts = chunk_counts(self._decoder) if hardware.on_xla else []
         if self._second:
             fits = sources.teacher_fits_bfloat16 if config.teacher else sources.start_fits_bfloat16
             second = placed_beside(self._second, config.replace(mesh_shape=None, layout=None))
             self._second_inventory = Inventory(second, fits, is_second=True)
+            its_counts = chunk_counts(decoder_of(second))
+            self.chunk_counts = [count for count in self.chunk_counts if count in its_counts]
 
     def can_lay_out(self, config: Config) -> bool:
         """The layout splits a teacher too, whose sizes it may not divide."""
@@ -134,28 +156,31 @@ class Planner:
             return False
 
     def estimate(self, config: Config) -> Estimate:
+        self._require_stages(config)
         hardware, decoder, on = self.hardware, self._decoder, Slices(config, self.hardware)
         held = self._inventory.state(on)
         body = blocks_cost(decoder, on, config.recompute_grad or config.fetches_weights)
-        whole = body + ends_cost(decoder, on)
-        whole += loss_cost(self._objective, decoder, on)
-        second = without_adapters(config)
-        if self._second:
-            second = placed_beside(self._second, config)
-            held.add(self._second_inventory.state(Slices(second, hardware)))
+        embedding, head = ends_costs(decoder, on)
+        head += loss_cost(self._objective, decoder, on)
+        # A loop copies what it keeps into a stack, and out again.
+        blocks = body + Cost(forward=Work(streamed=4 * body.kept * bool(held.stacked)))
+        second_stream = 0
         if self._objective.reference:
-            whole += reference_cost(decoder_of(second), Slices(second, hardware))
-        work = whole.forward + whole.backward
-        if held.stacked:  # A loop copies what it keeps into a stack, and out again.
-            work += Work(streamed=4 * body.kept)
-        activations = whole.kept + whole.scratch
+            other = placed_beside(self._second, config) if self._second else None
+            second = Slices(other or without_adapters(config), hardware)
+            if other:
+                held.add(self._second_inventory.state(second))
+            costs = reference_costs(decoder_of(second.config), second)
+            embedding, blocks, head = map(operator.add, (embedding, blocks, head), costs)
+            second_stream = second.stream
+        activations, work, idle = passes_of(on, embedding, blocks, head, second_stream)
         # The output table's gradient is held from the loss until the embedding's is added to it.
         table = 0 if decoder.has_frozen_table else on.vocab * on.embd * FLOAT
-        if on.microbatches > 1:
-            work += Work(streamed=3 * held.gradients)
+        if on.accumulates:
+            work += Work(streamed=3 * held.gradients * on.microbatches)
         # Accumulated gradients are held for the whole step, and so is all that a loop stacks up.
-        if on.microbatches > 1 or held.stacked:
-            passes = held.gradients + table * (on.microbatches > 1) + activations
+        if on.accumulates or held.stacked:
+            passes = held.gradients + table * on.accumulates + activations
         else:  # The backward pass frees activations as it makes gradients.
             passes = max(table + activations, held.gradients + max(table, body.scratch))
         device = held.weights + held.slots
@@ -164,7 +189,6 @@ class Planner:
         peak = hardware.runtime + device * (config.n_devices if hardware.shared_cores else 1)
         sizes = held.weights, held.slots, held.gradients, activations, peak
         weights, slots, gradients, activations, peak = map(round, sizes)
-        work = work * on.microbatches + held.work
         # No gradient can be sent before the last block has made its own.
         backward = body.backward * (1 - 1 / config.n_layer)
         phases: dict[Phase, Work] = {
@@ -172,6 +196,16 @@ class Planner:
             "backward": backward * on.microbatches,
             "last backward": backward,
         }
+        work += held.work
         return Estimate(
-            config, hardware, weights, slots, gradients, activations, peak, work, phases
+            config, hardware, weights, slots, gradients, activations, peak, work, idle, phases
         )
+
+    def _require_stages(self, config: Config) -> None:
+        """Refuses a pipeline as training would. That is slow, so it is asked only if it will."""
+        stages = config.shards("layers")
+        if stages > 1 and stages * config.pipeline_interleave not in self.chunk_counts:
+            stages_of(config)
+            if self._second:
+                stages_of(placed_beside(self._second, config))
+            require_engine_can_run(config)

@@ -4,6 +4,7 @@ import dataclasses
 from typing import Any
 
 from gptmesh.cluster import machine
+from gptmesh.cluster.engine import on_xla
 from gptmesh.cluster.gpus import gpu_memory
 from gptmesh.cluster.pjrt_client import GPU_MEMORY_SHARE
 from gptmesh.config import Config
@@ -47,6 +48,8 @@ class Hardware:
     # The published FLOP/s, if there are any.
     peak_flops: float | None = None
     peak_half_flops: float | None = None
+    on_xla: bool = True  # A processor may run either engine.
+    processes: int = 1  # Of a running job, each of which must drive a block of the mesh.
 
     @property
     def is_cpu(self) -> bool:
@@ -73,7 +76,8 @@ class Hardware:
 def with_precision_for(hardware: Hardware, config: Config) -> Config:
     """Settles `auto`, for which a processor is taken to be like this one."""
     if config.precision == "auto":
-        fastest = fastest_on_processor(chosen()) if hardware.is_cpu else "bfloat16"
+        kernels = TENSORFLOW if hardware.on_xla else chosen()
+        fastest = fastest_on_processor(kernels) if hardware.is_cpu else "bfloat16"
         return config.replace(precision=fastest)
     if config.precision == "int16" and not hardware.is_cpu:
         raise InputError(
@@ -85,8 +89,9 @@ def with_precision_for(hardware: Hardware, config: Config) -> Config:
 
 def this_machine() -> Hardware:
     """Logical devices in one process, which hand tensors over through memory."""
-    cores = machine.usable_cores()
-    overheads: dict[str, Any] = _ON_TENSORFLOW if chosen() == TENSORFLOW else _ON_NATIVE_KERNELS
+    cores, xla = machine.usable_cores(), on_xla()
+    is_native = not xla and chosen() != TENSORFLOW
+    overheads: dict[str, Any] = _ON_NATIVE_KERNELS if is_native else _ON_TENSORFLOW
     return Hardware(
         "cpu",
         memory=machine.usable_memory(),
@@ -95,6 +100,7 @@ def this_machine() -> Hardware:
         bandwidth=_CORE_MEMORY_BANDWIDTH / 2,
         latency=5e-5,
         shared_cores=cores,
+        on_xla=xla,
         **overheads,
     )
 
@@ -112,6 +118,7 @@ def cpu_cluster(memory: int | None = None, devices_per_process: int = 1) -> Hard
         runtime=process.runtime // devices_per_process,
         slack=process.slack,
         send_rate=machine.usable_cores() * _CORE_SEND_RATE / devices_per_process,
+        on_xla=process.on_xla,
     )
 
 

@@ -67,7 +67,10 @@ def _keys_seen(mixer: Mixer, n_ctx: int) -> float:
 
 def blocks_cost(decoder: Decoder, on: Slices, recomputes: bool) -> Cost:
     again, whole = recomputes or decoder.reversible, Cost()
-    distinct = collections.Counter(dataclasses.replace(block, name="") for block in decoder.blocks)
+    distinct: collections.Counter[Layer] = collections.Counter()
+    for run in decoder.runs:
+        for index in run.first_pass:
+            distinct[decoder.block_kinds[index]] += run.passes
     for block, count in distinct.items():
         one = cost(block, on)
         whole += Cost(
@@ -80,18 +83,25 @@ def blocks_cost(decoder: Decoder, on: Slices, recomputes: bool) -> Cost:
     return dataclasses.replace(whole, kept=4 * on.stream) if decoder.reversible else whole
 
 
-def ends_cost(decoder: Decoder, on: Slices) -> Cost:
-    """Of the layers before the blocks and after them."""
-    layers = decoder.embedding, decoder.block_embeddings, decoder.final_norm
-    return sum((cost(layer, on) for layer in layers if layer), Cost())
+def ends_costs(decoder: Decoder, on: Slices) -> tuple[Cost, Cost]:
+    """Of the layers before the blocks, and of those after them."""
+
+    def of(*layers: Layer | None) -> Cost:
+        return sum((cost(layer, on) for layer in layers if layer), Cost())
+
+    return of(decoder.embedding, decoder.block_embeddings), of(decoder.final_norm)
 
 
-def reference_cost(decoder: Decoder, on: Slices) -> Cost:
-    """A second model's forward pass, which keeps nothing, and its logits."""
+def reference_costs(decoder: Decoder, on: Slices) -> tuple[Cost, Cost, Cost]:
+    """Of a second model's embedding, blocks and logits. It has no backward pass to keep for."""
     blocks = blocks_cost(decoder, on, recomputes=True)
-    others = ends_cost(decoder, on)
+    embedding, norm = ends_costs(decoder, on)
     logits = Work(flops=2 * on.tokens * on.vocab * on.embd)
-    return Cost(on.branch, blocks.scratch, blocks.forward + others.forward + logits)
+    return (
+        Cost(forward=embedding.forward),
+        Cost(0, blocks.scratch, blocks.forward),
+        Cost(on.branch, 0, norm.forward + logits),
+    )
 
 
 def loss_cost(objective: Objective, decoder: Decoder, on: Slices) -> Cost:

@@ -1,5 +1,6 @@
 """Fitting a config to the job's devices, by rule and never by timing, so the choice repeats."""
 
+import dataclasses
 import logging
 import shlex
 from typing import Literal
@@ -35,7 +36,7 @@ def fit_for_training(config: Config, auto: Auto | None = None) -> Config:
         if is_free:
             ranked = search.best_layouts(config, available, devices)
         else:
-            ranked = search.rank(config, available, search.on_own_mesh(config))
+            ranked = search.best_on_own_mesh(config, available)
         config = search.require_one(ranked, config, devices).config
         logger.info("Planned: %s", shlex.join(search.flags(given, config)) or "as in the config")
     elif config.mesh_shape is None:
@@ -94,7 +95,8 @@ def _available(asked_for: int) -> tuple[hardware.Hardware, int | None]:
     """This job's hardware, and its number of devices unless one process may choose that."""
     processes, (platform, count) = find_cluster().size, accelerators()
     if count:
-        return hardware.own_gpus() if platform == "gpu" else hardware.tpu(), processes * count
+        device = hardware.own_gpus() if platform == "gpu" else hardware.tpu()
+        return dataclasses.replace(device, processes=processes), processes * count
     if processes == 1:
         return hardware.this_machine(), None
     per_process = max(1, asked_for // processes)

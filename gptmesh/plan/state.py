@@ -27,12 +27,12 @@ class State:
     weights: float = 0
     slots: float = 0
     gradients: float = 0
-    stacked: float = 0  # On an accelerator: the copy of trained weights that a loop reads.
+    stacked: float = 0  # On the `xla` engine: the copy of trained weights that a loop reads.
     fetched: float = 0  # FSDP or offload: two blocks' weights, and one or two's gradients.
     scratch: float = 0  # The optimizer update's temporary memory.
     work: Work = dataclasses.field(default_factory=Work)  # A step's update and traffic.
 
-    def add(self, other: "State", count: int = 1) -> None:
+    def add(self, other: "State", count: float = 1) -> None:
         """Groups of weights are all held at once, but are fetched and updated in turn."""
         self.weights += other.weights * count
         self.slots += other.slots * count
@@ -47,8 +47,9 @@ class _Use(NamedTuple):
     """A weight, and where the model reads it."""
 
     spec: WeightSpec
+    is_in_block: bool
     is_recomputed: bool
-    is_looped: bool  # On an accelerator.
+    is_looped: bool  # On the `xla` engine. A pipeline loops over every block.
     first_reads: int  # By the embedding or the first block, which no arithmetic comes before.
     later_reads: int
 
@@ -67,19 +68,21 @@ class Inventory:
             spec = dataclasses.replace(own, trainable=False) if is_second else own
             if (group := name.split("/")[0]) in blocks:
                 first = int(group == decoder.blocks[0].name)
-                use = _Use(spec, not is_second, name in looped, first, blocks[group] - first)
+                use = _Use(spec, True, not is_second, name in looped, first, blocks[group] - first)
             else:
                 later = name in head or name not in embedded
-                use = _Use(spec, False, False, int(name in embedded), int(later))
+                use = _Use(spec, False, False, False, int(name in embedded), int(later))
             groups[group].append(use)
         self._groups = collections.Counter(map(tuple, groups.values()))
 
     def state(self, on: Slices) -> State:
         config, whole = on.config, State()
-        # Native kernels and accelerators hold frozen matrices as `weight_dtype` says.
-        is_narrow = not on.hardware.is_cpu or (runs_natively(config) and not config.fetches_weights)
+        # Native kernels and the `xla` engine hold frozen matrices as `weight_dtype` says.
+        is_narrow = on.hardware.on_xla or (runs_natively(config) and not config.fetches_weights)
         for group, count in self._groups.items():
-            whole.add(_of_group(on, group, self._lossless_dtype if is_narrow else None), count)
+            # Stages hold equal shares of the blocks, and each holds all the rest.
+            held = count / on.shards("layers") if group[0].is_in_block else count
+            whole.add(_of_group(on, group, self._lossless_dtype if is_narrow else None), held)
         return whole
 
 
@@ -112,11 +115,11 @@ def _of_group(on: Slices, group: Sequence[_Use], lossless_dtype: str | None) -> 
             work, scratch = _muon(on, spec, updated)
             update += work
         state.slots += slot_bytes
-        is_looped = use.is_looped and not on.hardware.is_cpu
+        is_looped = use.is_in_block if on.schedule else use.is_looped and on.hardware.on_xla
         if is_looped:
             state.stacked += held(stored, on.itemsize if spec.is_only_multiplied else FLOAT)
         # A loop that sums its gradients as it goes keeps only its own share of them.
-        is_summed = is_looped and on.microbatches == 1 and config.gradient_combination == "mean"
+        is_summed = is_looped and not on.accumulates and config.gradient_combination == "mean"
         state.gradients += FLOAT * on.elements(updated if is_summed else stored)
         state.scratch += scratch
         state.work += update
@@ -129,13 +132,13 @@ def _itemsize(on: Slices, spec: WeightSpec, lossless_dtype: str | None) -> float
     own = [on.size(*dim) for dim in slots.weight_dims(on.config, spec)]
     if not packing.cuts_blocks(own, spec.shape):
         dtype = lossless_dtype if packing.dtype == "auto" else packing.dtype
-        if not on.hardware.is_cpu:
+        if on.hardware.on_xla:
             return BYTES_PER_ELEMENT[dtype]
         size = packing.of_one.matrix_shape(own[packing.stacked :])
         return math.prod(packed_shape(*size, dtype)) / math.prod(size)  # Panels are padded.
-    # The native kernels hold such a slice in float32, and an accelerator repeats its scales.
+    # The native kernels hold such a slice in float32, and the `xla` engine repeats its scales.
     kind, run = INTEGER_TYPES[packing.dtype], packing.shared_run(own, spec.shape)
-    return FLOAT if on.hardware.is_cpu else (kind.bytes_for(run) + kind.scale_type.itemsize) / run
+    return (kind.bytes_for(run) + kind.scale_type.itemsize) / run if on.hardware.on_xla else FLOAT
 
 
 def _traffic(on: Slices, use: _Use) -> Work:
@@ -144,18 +147,19 @@ def _traffic(on: Slices, use: _Use) -> Work:
     used, is_sharded = on.elements(spec.dims), slots.replica_axis(config, spec) is not None
     itemsize = BYTES_PER_ELEMENT[config.reduce_dtype] if not hardware.shared_cores else FLOAT
     gradient = used * itemsize
+    others = ("sequence",) if use.is_in_block else ("sequence", "layers")
     if not spec.trainable:
         summed = rest = Work()
     elif is_sharded:
         summed = on.all_gather(gradient, "batch", all_to_all=hardware.is_cpu or itemsize < FLOAT)
-        rest = on.all_reduce(gradient / on.shards("batch"), "sequence", itemsize=itemsize)
+        rest = on.all_reduce(gradient / on.shards("batch"), *others, itemsize=itemsize)
     else:
-        summed, rest = on.all_reduce(gradient, "batch", "sequence", itemsize=itemsize), Work()
+        summed, rest = on.all_reduce(gradient, "batch", *others, itemsize=itemsize), Work()
     if not (config.fetches_weights and spec.decays):
         # A bucket holds many gradients, so latency is left out.
         buckets = Work(transfers=tuple(one._replace(hops=0) for one in (summed + rest).transfers))
         is_last = use.first_reads or config.gradient_combination != "mean"
-        is_last = is_last or not (hardware.is_cpu or on.microbatches == 1)
+        is_last = is_last or (hardware.on_xla and on.accumulates)
         return buckets if is_last else buckets.during("last backward")
 
     is_cast = spec.is_only_multiplied and not hardware.is_cpu  # The compiler casts it first.

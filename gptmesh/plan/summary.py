@@ -67,6 +67,8 @@ def _layout(estimate: Estimate, arguments: list[str]) -> dict[str, Any]:
         "compute_seconds": estimate.compute_seconds,
         "traffic_seconds": estimate.traffic_seconds,
         "hidden_seconds": estimate.hidden_seconds,
+        "bubble": estimate.bubble,
+        "idle_seconds": estimate.idle_seconds,
         "step_seconds": estimate.seconds,
         "tokens_per_second": speed,
         "share_of_peak": speed * flops_per_token(config) / peak,  # Model FLOPs utilization (MFU).
@@ -90,6 +92,7 @@ _TIME: _Columns = {
     "Compute": ("compute_seconds", units.duration),
     "Traffic": ("traffic_seconds", units.duration),
     "Hidden": ("hidden_seconds", units.duration),
+    "Bubble": ("bubble", "{:.1%}".format),
     "Step": ("step_seconds", units.duration),
     "Tokens/s": ("tokens_per_second", units.rounded),
     "Of peak": ("share_of_peak", "{:.0%}".format),
@@ -152,7 +155,7 @@ def _assumptions(hardware: Hardware, devices: int | None, precision: str) -> lis
     if hardware.is_gpu:
         runtime = f"which has {units.size(hardware.usable_memory)} for it"
     return [
-        f"Assumed hardware: {what}",
+        f"Assumed hardware: {what}" + ", on the xla engine" * (hardware.is_cpu and hardware.on_xla),
         f"  Matmuls: {matmuls}",
         f"  Memory: {units.size(hardware.memory)} at "
         f"{units.decimal(hardware.memory_bandwidth, 'B/s')}, for {whose}",
@@ -163,9 +166,9 @@ def _assumptions(hardware: Hardware, devices: int | None, precision: str) -> lis
 
 def _table(layouts: dict[str, dict[str, Any]], shown: _Columns) -> list[str]:
     columns = [
-        [title, *(show(layout[key]) for layout in layouts.values())]
+        [title, *("-" if x[key] is None else show(x[key]) for x in layouts.values())]
         for title, (key, show) in shown.items()
-        if layouts["config"][key] is not None
+        if any(x[key] is not None for x in layouts.values())
     ]
     padded = [[cell.rjust(max(map(len, column))) for cell in column] for column in columns]
     names = [name.ljust(6) for name in ("", *layouts)]

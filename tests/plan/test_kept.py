@@ -8,7 +8,7 @@ from gptmesh.mesh.shim import mtf, tf
 from gptmesh.mesh.variables import VariableStore
 from gptmesh.plan.cost import Slices
 from gptmesh.plan.hardware import this_machine
-from gptmesh.plan.layer_costs import blocks_cost, ends_cost
+from gptmesh.plan.layer_costs import blocks_cost, ends_costs
 from gptmesh.steps.binding import bind_weights
 from tests.helpers import small_config
 
@@ -33,7 +33,7 @@ def kept(**keys):
         _, backward = graph.capture_operations(lambda: mtf.gradients([y], weights, [dy], forward))
     read = {origin(x) for op in backward for x in op.inputs if x.operation in forward}
     on = Slices(config, this_machine())
-    planned = blocks_cost(model.decoder, on, False) + ends_cost(model.decoder, on)
+    planned = sum(ends_costs(model.decoder, on), blocks_cost(model.decoder, on, False))
     return 4 * sum(x.size for x in read if x.dtype == tf.float32), planned.kept
 
 

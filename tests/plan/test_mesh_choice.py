@@ -6,11 +6,13 @@ import pytest
 
 import gptmesh
 from gptmesh.cluster import engine, machine
+from gptmesh.cluster.job import can_share
 from gptmesh.cluster.members import Cluster
 from gptmesh.config import parse_overrides, read_config_values, write_run_config
 from gptmesh.errors import InputError
 from gptmesh.mesh.tiling import count_microbatches
-from gptmesh.plan import mesh_choice
+from gptmesh.plan import mesh_choice, search
+from gptmesh.plan.hardware import gpu
 from gptmesh.plan.mesh_choice import fit_for_training
 from gptmesh.runs.job import join_to_train
 from tests.helpers import on_mesh, small_config, write_run_inputs
@@ -115,6 +117,15 @@ def test_a_chosen_mesh_has_all_the_devices_of_all_processes(
     config = fit_for_training(gpt2(train_batch_size=batch))
     assert (config.shards("batch"), config.shards("heads")) == shards
     assert config.n_devices == 4 * max(1, gpus)
+
+
+def test_a_chosen_mesh_gives_each_process_a_block_of_it(monkeypatch):
+    monkeypatch.setattr(mesh_choice, "find_cluster", lambda: Cluster(("a:1", "b:1", "c:1")))
+    monkeypatch.setattr(engine, "count_gpus", lambda: 2)
+    # Two stages of three replicas would be faster, but would cut the second process in two.
+    config = gpt2(n_layer=16, n_ctx=64, n_vocab=257, train_batch_size=96)
+    assert search.best_layouts(config, gpu(), 6)[0].config.mesh_shape == "stages:2,data:3"
+    assert can_share(fit_for_training(config, "mesh").mesh_axes, 3)
 
 
 def test_a_choice_keeps_the_replicas_that_the_result_depends_on(computer):

@@ -8,9 +8,16 @@ import jax
 import numpy as np
 import pytest
 
-from gptmesh.estimator.compiling import described_mesh, lower_training, without_weights
+from gptmesh.config import load_config
+from gptmesh.estimator.compiling import (
+    compile_training,
+    described_mesh,
+    lower_training,
+    without_weights,
+)
 from gptmesh.estimator.decoding import EXAMPLE_STEP, as_arrays
 from gptmesh.estimator.xla_decoding import XlaDevice
+from gptmesh.plan.estimate import Planner
 from gptmesh.plan.hardware import named
 from gptmesh.sampling.engine import Step
 from gptmesh.sampling.options import SampledIds, SamplingOptions
@@ -107,6 +114,37 @@ def test_large_models_fit_and_the_plan_is_near_the_compilers_memory(model, gpu, 
     plan = json.loads(result.stdout)
     assert plan["compiled"]["fits"] and plan["config"]["fits"]
     assert plan["config"]["peak_bytes"] == pytest.approx(plan["compiled"]["bytes"], rel=0.15)
+
+
+def compiled_in_stages(config):
+    """On four stages, for 8 and for 32 microbatches of one row."""
+    staged = config.replace(**on_mesh("p:4 layers:p"), tokens_per_mb_per_replica=config.n_ctx)
+    few, many = (staged.replace(train_batch_size=rows) for rows in (8, 32))
+    return few, compile_training(few, named("h100")), compile_training(many, named("h100"))
+
+
+@pytest.mark.slow
+def test_a_pipelines_temporaries_do_not_grow_with_its_microbatches():
+    config, few, many = compiled_in_stages(small_config(**MODEL | {"n_layer": 4}))
+    # But for the batch's int32 positions. A token's stream in one layer is 256 times as large.
+    assert many["temporary_bytes"] - few["temporary_bytes"] <= 4 * 24 * config.n_ctx
+    planned = Planner(config, named("h100")).estimate(config)
+    tokens_and_labels = 2 * 4 * 8 * config.n_ctx
+    state = few["state_bytes"] - tokens_and_labels
+    assert planned.weights + planned.slots == pytest.approx(state, abs=64)
+
+
+@pytest.mark.release
+@pytest.mark.parametrize("recomputes", [True, False])
+def test_four_stages_of_llama_8b_hold_a_third_of_its_state_whatever_the_microbatches(recomputes):
+    whole = load_config("llama_8B").replace(split_slots=False, recompute_grad=recomputes)
+    config, few, many = compiled_in_stages(whole)
+    assert many["temporary_bytes"] - few["temporary_bytes"] <= 4 * 24 * config.n_ctx
+    planned = Planner(config, named("h100")).estimate(config)
+    assert planned.peak == pytest.approx(few["bytes"], rel=0.05)
+    if recomputes:
+        alone = compile_training(config.replace(**on_mesh("p:1")), named("h100"))
+        assert few["state_bytes"] <= 0.35 * alone["state_bytes"]
 
 
 @pytest.mark.slow
