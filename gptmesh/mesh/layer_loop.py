@@ -54,9 +54,9 @@ class Stacked(NamedTuple):
 
 
 class Span(NamedTuple):
-    """Some passes in a row, and where the first of them is found. Each number may be a tensor."""
+    """Some passes in a row, and where the first of them is found. Those indices may be tensors."""
 
-    length: Any
+    length: int
     in_model: Any = 0
     in_weights: Any = 0
     in_kept: Any = 0

@@ -110,18 +110,22 @@ class _Stage:
 
     def _forward(self, tick: tf.Tensor, values: Any) -> Any:
         """The last stage's `finished` ends up with the round's last streams."""
-        streams, kept, finished = values
-        item, lanes = self._schedule.forward_item(tick, self._number), self._work.lanes
+        (streams, kept, finished), lowering, lanes = values, self._lowering, self._work.lanes
+        item = self._schedule.forward_item(tick, self._number)
 
         def embed(_: Any) -> list[tf.Tensor]:
-            found = (lane.embed.run(self._lowering, item.microbatch) for lane in lanes)
-            return [slice_of(self._lowering, x) for x in found]
+            return [slice_of(lowering, lane.embed.run(lowering, item.microbatch)) for lane in lanes]
 
-        x, *others = only_if(self._is_first(item), embed, streams)
-        x, kept = lanes[0].layers.forward(self._lowering, self._enter(lanes[0], item), x, kept)
-        streams = [x]
-        for lane, x in zip(lanes[1:], others, strict=True):
-            streams.append(lane.layers.forward(self._lowering, self._enter(lane, item), x, [])[0])
+        def run(values: Any) -> Any:
+            (x, *others), kept = only_if(self._is_first(item), embed, values[0]), values[1]
+            x, kept = lanes[0].layers.forward(lowering, self._enter(lanes[0], item), x, kept)
+            others = [
+                lane.layers.forward(lowering, self._enter(lane, item), other, [])[0]
+                for lane, other in zip(lanes[1:], others, strict=True)
+            ]
+            return [x, *others], kept
+
+        streams, kept = only_if(item.is_real, run, (streams, kept))
         place = item.microbatch % self._schedule.stages
         finished = [write_entry(all_, place, x) for all_, x in zip(finished, streams, strict=True)]
         return [self._send(x, self._onwards) for x in streams], kept, finished
@@ -159,8 +163,12 @@ class _Stage:
         item = schedule.backward_item(tick, self._number)
         is_last = tf.equal(self._number, self._last) & tf.equal(item.chunk, schedule.interleave - 1)
         dy = tf.where(is_last, read_entry(seeds, item.microbatch % schedule.stages), dy)
-        span = self._enter(lane, item)
-        dx, gradients = lane.layers.backward(self._lowering, span, dy, kept, gradients, gradients)
+
+        def run(values: Any) -> Any:
+            (dy, totals), span = values, self._enter(lane, item)
+            return lane.layers.backward(self._lowering, span, dy, kept, totals, added=totals)
+
+        dx, gradients = only_if(item.is_real, run, (dy, gradients))
 
         def embed_gradient(sums: _Slices) -> _Slices:
             terms = self._work.embed_gradient.run(self._lowering, item.microbatch, dx)
@@ -171,11 +179,11 @@ class _Stage:
         return self._send(dx, [pair[::-1] for pair in self._onwards]), gradients, sums
 
     def _enter(self, lane: Lane, item: Item) -> Span:
-        """Lowers an item's context, and gives its passes. An idle stage has none."""
+        """Lowers an item's context, and gives its passes."""
         schedule, size = self._schedule, lane.chunk_passes
-        lane.context.run(self._lowering, tf.where(item.is_real, item.microbatch, 0))
+        lane.context.run(self._lowering, item.microbatch)
         return Span(
-            tf.where(item.is_real, size, 0),
+            size,
             in_model=(item.chunk * schedule.stages + self._number) * size,
             in_weights=item.chunk * size,
             in_kept=schedule.kept_at(item) * size,

@@ -94,9 +94,9 @@ def test_the_layout_changes_no_answer(keys, policy, alone, tmp_path):
     assert_same_run(tmp_path / "run", alone)
 
 
-@pytest.mark.slow
-def test_the_xla_engine_gives_the_same_answers(policy, alone, tmp_path, xla_engine):
-    train_on_rewards(policy, tmp_path / "run", **on_mesh("x:2 batch:x"))
+@pytest.mark.parametrize("mesh", sized(slow=["x:2 batch:x"], release=["p:2 layers:p"]))
+def test_the_xla_engine_gives_the_same_answers(mesh, policy, alone, tmp_path, xla_engine):
+    train_on_rewards(policy, tmp_path / "run", **on_mesh(mesh))
     assert_same_run(tmp_path / "run", alone)
 
 

@@ -192,11 +192,11 @@ def test_integer_weights_are_the_native_ones_in_the_planned_bytes_wherever_they_
     assert Planner(config, gpu()).estimate(config).weights == pytest.approx(n_bytes, rel=0.1)
 
 
-@pytest.mark.slow
-def test_a_killed_run_resumes_bit_for_bit_and_moves_between_the_engines(tmp_path):
+@pytest.mark.parametrize("mesh", sized(slow=["x:2 batch:x"], release=["p:2,x:2 layers:p,batch:x"]))
+def test_a_killed_run_resumes_bit_for_bit_and_moves_between_the_engines(mesh, tmp_path):
     keys = DROPOUT | {"n_layer": 2, "no_bias": True, "train_steps": 200, "eval_steps": 0}
     keys |= {"steps_per_checkpoint": 20, "keep_checkpoints": 20, "epsilon": 1e-3, "lr": 1e-3}
-    keys |= on_mesh("x:2 batch:x") | {"split_slots": True}
+    keys |= on_mesh(mesh) | {"split_slots": True}
     inputs = {name: write_run_inputs(tmp_path / name, **keys) for name in ("unbroken", "killed")}
     unbroken, killed, moved = (tmp_path / name / "run" for name in (*inputs, "moved"))
     gptmesh.train(*inputs["unbroken"])
@@ -211,8 +211,8 @@ def test_a_killed_run_resumes_bit_for_bit_and_moves_between_the_engines(tmp_path
     first = Checkpoints(str(moved)).steps()[-1]
     assert first < 190
     with natively():
-        gptmesh.train(moved, hooks=[StopAt(first + 5)])
-    gptmesh.train(moved, hooks=[StopAt(first + 10)])
+        gptmesh.train(moved, hooks=[StopAt(first + 5)], **on_mesh("x:2 batch:x"))
+    gptmesh.train(moved, hooks=[StopAt(first + 10)], **on_mesh(mesh))
     found, expected = (
         [x["loss"] for x in logged(run, "train")][: first + 10] for run in (moved, unbroken)
     )
