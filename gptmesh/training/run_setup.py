@@ -19,6 +19,7 @@ from gptmesh.config.keys.optimizer import SEVERAL_PROCESSES, OptimizerKeys
 from gptmesh.config.loading import keys_without_effect
 from gptmesh.config.metric_names import label
 from gptmesh.config.schema import Sources
+from gptmesh.config.value_types import INT32_MAX
 from gptmesh.data import Corpus
 from gptmesh.data.datasets import absolute_entry, reads_bare_token_files
 from gptmesh.data.prompt_sets import PromptOrder
@@ -109,6 +110,8 @@ def set_up(
     asked = _asked_config(given.with_values(keys), source, bool(resumed))
     if asked.mesh_shape is not None and auto != "mesh":
         check_machine(asked)
+        # Before the data is prepared. That may settle the vocabulary, which no block depends on.
+        stages_of(asked.replace(n_vocab=asked.n_vocab or INT32_MAX))
     files = {"their numbers of data and validation files": [len(data), len(eval_data)]}
     job.require_same("the config", described(asked) | files)
     require_same_weights(source, job)
@@ -124,8 +127,7 @@ def set_up(
     sources = sources_of_run(config) if resumed else _sources(config, grown, tokenizer, job)
     with waiting("Fitting the model to the machine"):
         config = fit_for_training(config.replace(sources=sources), auto)
-    stages_of(config)  # These refuse a layout that cannot split the model, or its teacher.
-    if sources.teacher:
+    if sources.teacher:  # These refuse a layout that cannot split it.
         stages_of(placed_beside(sources.teacher, config))
     job.require_same("the data", {"their data": corpus.fingerprint} | described(config))
 
