@@ -12,6 +12,7 @@ from gptmesh.doctor import base
 from gptmesh.doctor.base import DRIVER_ADVICE, FAILURES, Finding, cause_of, of_all_processes
 from gptmesh.doctor.cases import CASES, build_case
 from gptmesh.doctor.rigs import (
+    AxisGroup,
     Rig,
     count_devices,
     open_group,
@@ -23,6 +24,7 @@ from gptmesh.doctor.rigs import (
 from gptmesh.kernels.library import TENSORFLOW
 from gptmesh.mesh.native import kernels_name, register_kernels
 from gptmesh.mesh.simd import SimdMesh
+from gptmesh.mesh.tiling import divisors
 from gptmesh.model.initial import InitialWeights
 from gptmesh.optim.optimizer import starting_values
 from gptmesh.runtime import tf
@@ -69,12 +71,18 @@ def check_collectives(job: Job) -> Finding:
             tensors[f"all-reduce to the maximum in {dtype}"] = group.reduce(x, "MAX")
             tensors[f"all-gather in {dtype}"] = group.concat(x[:1], 0)
             tensors[f"reduce-scatter in {dtype}"] = group.reduce_scatter(x)
+            if isinstance(group, AxisGroup):
+                ring = [(n, (n + 1) % count) for n in range(count)]
+                chain = [(n, n - 1) for n in range(1, count)]  # The last device must get zeros.
+                tensors[f"permute in {dtype}"] = group.permute(x[0], ring)
+                tensors[f"partial permute in {dtype}"] = group.permute(x[0], chain)
         return tensors
 
     with open_group(job) as (rig, group):
         by_member = zip(rig.members, rig.evaluate(build), strict=True)
     sent = np.stack([sent_by(member) for member in range(count)])
     total, largest, first_rows, problems = sent.sum(0), sent.max(0), sent[:, 0], []
+    from_next = [*first_rows[1:], np.zeros_like(first_rows[0])]
     for member, results in by_member:
         for label, found in results.items():
             name, _, dtype = label.rpartition(" in ")
@@ -83,6 +91,8 @@ def check_collectives(job: Job) -> Finding:
                 "all-reduce to the maximum": (largest, ()),
                 "all-gather": (first_rows, first_rows),
                 "reduce-scatter": (total[member], total),
+                "permute": (first_rows[member - 1], first_rows),
+                "partial permute": (from_next[member], first_rows),
             }[name]
             if not np.array_equal(found, right):
                 rows = np.atleast_2d(found)
@@ -90,8 +100,9 @@ def check_collectives(job: Job) -> Finding:
                 fault = "its parts in the wrong order" if shuffled else "wrong numbers"
                 problems.append(f"{label} gives {fault}")
     members, runtime = ("devices", "JAX") if on_xla() else ("processes", "TensorFlow")
+    names = ["all-reduce", "all-gather", "reduce-scatter", *["permute"] * on_xla()]
     return Finding(
-        f"all-reduce, all-gather and reduce-scatter are exact and in order on {count} {members}",
+        f"{_listed(names)} are exact and in order on {count} {members}",
         of_all_processes(job, problems),
         f"Give all processes the same list of addresses, and the same {runtime} and gptmesh."
         if job.size > 1
@@ -198,11 +209,19 @@ def check_layouts(job: Job) -> Finding:
     mesh: dict[str, object] = {"mesh_shape": f"all:{count}"}
     data = mesh | {"layout": "batch:all"}
     tensor = mesh | {"layout": "heads:all,intermediate_expanded:all,vocab:all"}
+    of_rows = {"data parallelism": data, "FSDP": data | {"split_weights": True}}
+    of_heads = {"tensor parallelism": tensor}
+    if on_xla():
+        # Three stages tell forward from backward, and each one more lengthens the compilation.
+        stages = next(n for n in divisors(count) if n >= min(3, count))
+        by_rows = {"n_layer": stages, "train_batch_size": 2 * count}  # Two rounds of microbatches.
+        # The stages' axis is the first, so the streams cross between nodes.
+        of_rows["a pipeline"] = {
+            "mesh_shape": f"stages:{stages},replicas:{count // stages}",
+            "layout": "layers:stages,batch:replicas",
+        }
     problems = []
-    for model, layouts in (
-        (by_rows, {"data parallelism": data, "FSDP": data | {"split_weights": True}}),
-        (by_heads, {"tensor parallelism": tensor}),
-    ):
+    for model, layouts in ((by_rows, of_rows), (by_heads, of_heads)):
         with open_rig(config := _small_model(model)) as rig:
             [expected] = _take_steps(rig, config)
         for name, layout in layouts.items():
@@ -213,10 +232,14 @@ def check_layouts(job: Job) -> Finding:
                 ]
             problems += [f"{name}: {problem}" for problem in found if problem][:1]
     return Finding(
-        f"data parallelism, FSDP and tensor parallelism on {count} devices train as one does",
+        f"{_listed([*of_rows, *of_heads])} on {count} devices train as one does",
         of_all_processes(job, problems),
         "Fix any other failed check first. If there is none, do not train with this layout here.",
     )
+
+
+def _listed(names: list[str]) -> str:
+    return f"{', '.join(names[:-1])} and {names[-1]}"
 
 
 def _small_model(keys: Mapping[str, object]) -> Config:
@@ -250,7 +273,7 @@ def _first_difference(
     found: Mapping[str, Any], expected: Mapping[str, Any], tolerance: float
 ) -> str | None:
     """The first array that is off by over `tolerance` times its largest expected element."""
-    for name in found:
+    for name in expected:
         ours, right = (np.asarray(x[name], np.float64) for x in (found, expected))
         if ours.shape != right.shape:
             return f"{name} has the shape {ours.shape}, not {right.shape}"

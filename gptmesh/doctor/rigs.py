@@ -167,7 +167,7 @@ def count_devices(job: Job) -> int:
 
 
 class AxisGroup:
-    """`Group`'s collectives on the `xla` engine, over the last axis of a mesh."""
+    """`Group`'s collectives and the permute on the `xla` engine, over the last axis of a mesh."""
 
     def __init__(self, mesh: SimdMesh) -> None:
         self._mesh, self._axis, self.size = mesh, mesh.ndims - 1, mesh.shape[-1].size
@@ -183,6 +183,9 @@ class AxisGroup:
         axes, runtime = dict(self._mesh.shape), self._mesh.runtime
         mesh = SimdMesh(axes, {}, runtime, self._mesh.tiling, reduce_dtype=x.dtype.name)
         return mesh.reduce_scatter(mesh.LaidOutTensor([x]), self._axis, 0).tensor_list[0][0]
+
+    def permute(self, x: tf.Tensor, pairs: Sequence[tuple[int, int]]) -> tf.Tensor:
+        return self._mesh.permute(x, self._axis, pairs)
 
 
 @contextlib.contextmanager

@@ -9,6 +9,7 @@ from gptmesh.cluster.job import ONE_PROCESS
 from gptmesh.doctor import checkup, correctness, rigs, speed
 from gptmesh.doctor.base import Finding
 from gptmesh.doctor.cases import CASES
+from gptmesh.mesh.simd import SimdMesh
 from gptmesh.pjrt import collectives
 from gptmesh.pjrt.devices import Devices
 from gptmesh.pjrt.linking import LINKED
@@ -87,6 +88,37 @@ def test_a_wrong_collective_is_named(name, plant, problem, monkeypatch):
     assert problem in problems and "reduce-scatter" not in str(problems)
 
 
+def plant_permute(monkeypatch, change_pairs):
+    usual = SimdMesh.permute
+
+    def permute(mesh, x, axis, pairs):
+        return usual(mesh, x, axis, change_pairs(pairs))
+
+    monkeypatch.setattr(SimdMesh, "permute", permute)
+
+
+def reversed_pairs(pairs):
+    return [(target, source) for source, target in pairs]
+
+
+@pytest.mark.parametrize(
+    ("change_pairs", "problem"),
+    [
+        (reversed_pairs, "permute in float32 gives its parts in the wrong order"),
+        (lambda pairs: pairs[1:], "permute in bfloat16 gives wrong numbers"),
+        (  # The device that is no target gets something other than zeros.
+            lambda pairs: pairs if len(pairs) == 3 else [*pairs, (0, 2)],
+            "partial permute in float32 gives its parts in the wrong order",
+        ),
+    ],
+)
+def test_a_wrong_permute_is_named(change_pairs, problem, pretend, monkeypatch):
+    pretend("gpu", 3)
+    plant_permute(monkeypatch, change_pairs)
+    problems = correctness.check_collectives(ONE_PROCESS).problems
+    assert problem in problems and all("permute" in x for x in problems)
+
+
 @pytest.mark.slow
 def test_a_faulty_device_and_an_operation_that_does_not_run_are_named(pretend, monkeypatch):
     def refused(make):
@@ -118,6 +150,16 @@ def test_a_split_layout_that_trains_differently_is_named(monkeypatch):
     monkeypatch.setitem(LINKED, "reduce_scatter", on_second_device(LINKED["reduce_scatter"]))
     [problem] = correctness.check_layouts(ONE_PROCESS).problems
     assert problem.startswith("FSDP: ")
+
+
+@pytest.mark.release
+def test_a_pipeline_whose_streams_go_the_wrong_way_is_named(pretend, monkeypatch):
+    pretend("gpu", 6)
+    finding = correctness.check_layouts(ONE_PROCESS)
+    assert not finding.problems and "a pipeline" in finding.summary
+    plant_permute(monkeypatch, reversed_pairs)
+    [problem] = correctness.check_layouts(ONE_PROCESS).problems
+    assert problem.startswith("a pipeline: loss at step 1 is off by")
 
 
 def test_a_failure_of_jax_is_a_finding_and_the_checks_go_on(cli, tmp_path, monkeypatch):
