@@ -45,6 +45,7 @@ from tests.processes import (
     run_privately,
     wait_until,
 )
+from tests.sizes import sized
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("uncompiled")]
 
@@ -52,6 +53,24 @@ KEYS = {"eval_steps": 0, "steps_per_checkpoint": 2, "epsilon": 1e-6, "lr": 0.004
 SPLIT = on_mesh("x:2,y:2 batch:x,heads:y") | {"split_slots": True}
 ZERO = on_mesh("x:2 batch:x") | {"split_slots": True}
 FSDP = on_mesh("x:2 batch:x") | {"split_weights": True}
+# By mesh: the keys that only a pipeline gets, and those that the native engine gets too.
+PIPELINES = {
+    "p:2 layers:p": ({"pipeline_interleave": 2}, {"n_layer": 4, "res_dropout": 0.1}),
+    "x:2,p:3 batch:x,layers:p": ({"split_slots": True}, {"n_layer": 3, **DROPOUT}),
+    # The middle stage has a device in each process.
+    "p:3,y:2 layers:p,heads:y,vocab:y": (
+        {"pipeline_interleave": 2},
+        {"n_layer": 6, "no_weight_tie": True, "recompute_grad": True},
+    ),
+    "p:4 layers:p": ({}, {"n_layer": 8, "gradient_clipping": 0.5, "recompute_grad": True}),
+    "p:4,x:2 layers:p,batch:x": (
+        {"pipeline_interleave": 2, "split_slots": True},
+        {"n_layer": 8, **DROPOUT},
+    ),
+}
+SHORT_PIPELINE, *LONG_PIPELINES = PIPELINES
+# The last round of microbatches is not full, with 3 stages or 4.
+PIPELINE_RUN = {"train_batch_size": 10, "train_steps": 4, "log_grads": True}
 # Nothing listens there, so a job that used it would not start.
 PROXIES = dict.fromkeys(["http_proxy", "https_proxy", "grpc_proxy"], "http://127.0.0.1:9")
 ONE_HOST = "10.9.0.1:2222", "10.9.0.1:2223"
@@ -63,10 +82,27 @@ def train(folder, name, *hooks, **keys):
     return gptmesh.train(config, text, hooks=hooks, model_path=folder / name, **keys)
 
 
-def greedy_sample(run):
-    with contextlib.closing(gptmesh.load(run)) as model:
+def greedy_sample(run, **keys):
+    with contextlib.closing(gptmesh.load(run, **keys)) as model:
         [sample] = model.generate("The", max_tokens=8, temperature=0, logprobs=True)
     return [*sample.tokens, *sample.logprobs]
+
+
+def metrics_of(run, **keys):
+    with contextlib.closing(gptmesh.load(run, **keys)) as model:
+        return model.evaluate(run.parent / "text.txt")
+
+
+def train_pipeline(folder, name, mesh, *hooks):
+    own, shared = PIPELINES[mesh]
+    train(folder, name, *hooks, **PIPELINE_RUN | shared | on_mesh(mesh) | own)
+
+
+def use_pipeline(folder, mesh):
+    train_pipeline(folder, "pipeline", mesh)
+    keys = on_mesh(mesh) | {"pipeline_interleave": PIPELINES[mesh][0].get("pipeline_interleave", 1)}
+    record(folder, "staged sample", lambda: greedy_sample(folder / "pipeline", **keys))
+    record(folder, "staged metrics", lambda: metrics_of(folder / "pipeline", **keys))
 
 
 def before_call(rank, owner, method, number, action):
@@ -144,7 +180,8 @@ def in_own_network(function, *arguments):
 
 
 def assert_same_losses(run, expected):
-    for name in ("loss", "grad_norm"):
+    first = logged(expected, "train")[0]
+    for name in (name for name in first if name.startswith(("loss", "grad_norm"))):
         found, wanted = ([x[name] for x in logged(r, "train")] for r in (run, expected))
         assert found == pytest.approx(wanted, abs=1e-4), name
     assert_all_close(stored_arrays(run), stored_arrays(expected), rtol=0, atol=1e-4)
@@ -182,6 +219,7 @@ def resume_and_be_stopped(folder):
     result = train(folder, "resumed", InRank(1, 5, send(signal.SIGTERM)), **ZERO)
     record(folder, "stopped", lambda: [result.step, result.signal])
     record(folder, "sample", lambda: greedy_sample(folder / "resumed"))
+    use_pipeline(folder, SHORT_PIPELINE)  # A job of its own would take longer.
 
 
 def use_jax_first(folder):
@@ -249,6 +287,53 @@ def test_neither_a_third_host_nor_another_user_reaches_any_port(folder):
 def test_a_process_that_has_used_jax_is_told_so(folder):
     statuses, [[first], [second]] = ending(folder, "use_jax_first")
     assert statuses == [2, 2] and first == second and "process 1 has used JAX already" in first
+
+
+def use_pipeline_and_die(folder, mesh):
+    use_pipeline(folder, mesh)
+    before_call(1, "Executable", "__call__", 4, die_while_the_other_waits)
+    train_pipeline(folder, "killed", mesh)
+
+
+def run_pipeline_jobs(folder, mesh):
+    folder = Path(folder)
+    run_job(use_pipeline_and_die, folder, mesh)
+    assert Checkpoints(str(folder / "killed")).steps() == [2]
+    run_job(train_pipeline, folder, "killed", mesh)
+
+
+@pytest.fixture(scope="module")
+def staged(request, tmp_path_factory):
+    """A folder in which two processes have used a pipeline, beside the same run on one device."""
+    if request.param == SHORT_PIPELINE:
+        folder = request.getfixturevalue("folder")
+    else:
+        write_run_inputs(folder := tmp_path_factory.mktemp("pipeline"), **KEYS)
+        in_own_network(run_pipeline_jobs, folder, request.param)
+    train(folder, "one device", **PIPELINE_RUN | PIPELINES[request.param][1])
+    return folder
+
+
+every_pipeline = pytest.mark.parametrize(
+    "staged", sized([SHORT_PIPELINE], release=LONG_PIPELINES), indirect=True
+)
+
+
+@every_pipeline
+def test_a_pipeline_gives_one_devices_losses_norms_and_checkpoint(staged):
+    assert_same_losses(staged / "pipeline", staged / "one device")
+
+
+@every_pipeline
+def test_a_pipeline_scores_and_samples_as_the_native_engine_does_from_its_checkpoint(staged):
+    for name, use in {"staged sample": greedy_sample, "staged metrics": metrics_of}.items():
+        expected = use(staged / "pipeline", **on_mesh("all:1"))
+        assert outcomes(staged, name) == [pytest.approx(expected, rel=1e-5, abs=1e-4)] * 2
+
+
+@pytest.mark.parametrize("staged", sized(release=LONG_PIPELINES), indirect=True)
+def test_a_killed_pipeline_resumes_bit_for_bit(staged):
+    assert_same_bits(stored_arrays(staged / "killed"), stored_arrays(staged / "pipeline"))
 
 
 # By the number of devices, which is one throughout a job.
