@@ -162,10 +162,10 @@ def test_a_teacher_may_have_another_depth_and_width(tmp_path):
 @pytest.mark.release
 def test_sampled_answers_fill_as_many_microbatches_as_they_need():
     keys = {"objective": "grpo", "rewards": "valid_json", "grpo_beta": 0.3, "n_ctx": 24}
-    keys |= {"train_batch_size": 16, "pipeline_interleave": 2, **on_mesh("p:2 layers:p")}
+    keys |= {"train_batch_size": 32, "pipeline_interleave": 2, **on_mesh("p:2 layers:p")}
     batches = [
-        pack_answers(random_rollouts(random.Random(count), count), 16, 24, 1, True)
-        for count in (16, 1, 7)
+        pack_answers(random_rollouts(random.Random(count), count), 32, 24, 1, True)
+        for count in (32, 1, 16)
     ]
     n_used = [(labels >= 0).any(1).sum() for _, labels in batches]
     assert len(set(n_used)) == 3 and max(n_used) > 4
