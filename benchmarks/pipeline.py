@@ -104,7 +104,6 @@ def compare(stack: contextlib.ExitStack, args: argparse.Namespace) -> None:
     batch = args.microbatches * args.rows
     shape = dataclasses.replace(SHAPES[args.shape], n_ctx=args.length, batch=batch)
     shared = ["recompute_grad=true", f"tokens_per_mb_per_replica={args.rows * args.length}"]
-    shared += ["log_every=1000000"]  # The weights' norms would lengthen only some steps.
     hosts = TwoHosts(stack, shape, [*shared, *args.overrides])
     stages = {"mesh_shape": "all:2", "layout": "layers:all"}
     keys: dict[str, dict[str, Any]] = {
@@ -113,8 +112,13 @@ def compare(stack: contextlib.ExitStack, args: argparse.Namespace) -> None:
         DATA: {"mesh_shape": "all:2", "layout": "batch:all"},
         INTERLEAVED: stages | {"pipeline_interleave": args.interleave},
     }
+
+    def train(job: str) -> Training:
+        # A line of the log needs the weights' norms, which would lengthen only some steps.
+        return hosts.train([0] if job == ONE else BOTH, log_every=10**6, **keys[job])
+
     print(flags := args.plan_flags or hosts.doctors_flags())
-    jobs = {x: hosts.train([0] if x == ONE else BOTH, **keys[x]) for x in (ONE, STAGES, DATA)}
+    jobs = {job: train(job) for job in (ONE, STAGES, DATA)}
     rate = rate_for(args.slowdown, hosts, jobs[DATA])
     print(f"MB/s of the limited link: {rate / 1e6:.3g}")
 
@@ -137,7 +141,7 @@ def compare(stack: contextlib.ExitStack, args: argparse.Namespace) -> None:
     if args.interleave > 1:
         jobs[ONE].end()
         jobs[DATA].end()
-        jobs[INTERLEAVED] = hosts.train(BOTH, **keys[INTERLEAVED])
+        jobs[INTERLEAVED] = train(INTERLEAVED)
         pair = Turn(INTERLEAVED), Turn(STAGES)
         measure(pair, [pair])
     require_equal_losses({job: training.losses for job, training in jobs.items()})

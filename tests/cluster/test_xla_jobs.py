@@ -57,8 +57,7 @@ FSDP = on_mesh("x:2 batch:x") | {"split_weights": True}
 PIPELINES = {
     "p:2 layers:p": ({"pipeline_interleave": 2}, {"n_layer": 4, "res_dropout": 0.1}),
     "x:2,p:3 batch:x,layers:p": ({"split_slots": True}, {"n_layer": 3, **DROPOUT}),
-    # The middle stage has a device in each process.
-    "p:3,y:2 layers:p,heads:y,vocab:y": (
+    "y:2,p:3 layers:p,heads:y,vocab:y": (
         {"pipeline_interleave": 2},
         {"n_layer": 6, "no_weight_tie": True, "recompute_grad": True},
     ),
