@@ -71,9 +71,8 @@ def test_a_split_training_step_compiles(gpu):
     )  # The state is updated in place.
 
 
-@pytest.mark.parametrize("gpu", GPUS)
-def test_decoding_compiles_and_updates_its_cache_in_place(gpu):
-    config = small_config(**MODEL, weight_dtype="int8")
+def compiled_decoding(config, gpu):
+    """The prefill, and the step."""
     mesh = described_mesh(config, named(gpu))
     binder = without_weights(config, mesh, frozen=True)
     device = XlaDevice(binder, binder.on_xla, SampledIds.of(config, None))
@@ -82,12 +81,23 @@ def test_decoding_compiles_and_updates_its_cache_in_place(gpu):
         buffer.shape = result.shape
     slots, tokens = np.zeros(4, np.int32), np.zeros((4, 64), np.int32)
     step = Step._make(tokens if x.ndim > 1 else slots for x in EXAMPLE_STEP)
-    for lowered in (
-        device.prefill.lower(slots, tokens, slots, 0),
-        device.run_decode.lower(step, as_arrays(SamplingOptions()), True),
-    ):
-        program = mesh.runtime.compile(lowered.module)
+    prefill = device.prefill.lower(slots, tokens, slots, 0)
+    decode = device.run_decode.lower(step, as_arrays(SamplingOptions()), True)
+    return [mesh.runtime.compile(x.module) for x in (prefill, decode)]
+
+
+@pytest.mark.parametrize("gpu", GPUS)
+def test_decoding_compiles_and_updates_its_cache_in_place(gpu):
+    for program in compiled_decoding(small_config(**MODEL, weight_dtype="int8"), gpu):
         assert count("while", program) == 0 and program.memory["results"] < 1024
+
+
+@pytest.mark.release
+def test_a_stage_decodes_without_widening_all_its_weights_at_once():
+    keys = {"n_layer": 12, "n_embd": 1024, **on_mesh("p:2,x:2 layers:p,batch:x")}
+    for program in compiled_decoding(small_config(**MODEL | keys, weight_dtype="int8"), "h100"):
+        assert program.memory["results"] < 1024
+        assert program.memory["temporaries"] < program.memory["arguments"]
 
 
 @pytest.mark.release
