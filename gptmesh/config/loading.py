@@ -85,7 +85,7 @@ def resolve(
     """
     values = dict(given.values)
     if purpose == "load":
-        inherited = KEYS.keys() - {"mesh_shape", "layout"}
+        inherited = KEYS.keys() - {"mesh_shape", "layout", "pipeline_interleave"}
         # A run knows its context and data better than the file that it was started from.
         outdated = {"n_ctx", "datasets"} - given.overridden
         values = {key: value for key, value in given.chosen.items() if key not in outdated}

@@ -1,10 +1,11 @@
 """Which blocks each stage of a pipeline holds. Needs no TensorFlow."""
 
 import functools
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from gptmesh.config import Config
-from gptmesh.errors import InputError
+from gptmesh.errors import InputError, setting
 from gptmesh.mesh.tiling import divisors
 from gptmesh.model.decoder import Decoder, decoder_of
 from gptmesh.model.repeats import Run
@@ -45,15 +46,21 @@ class Stages(NamedTuple):
 
 @functools.lru_cache(maxsize=8)
 def stages_of(config: Config) -> Stages | None:
-    """None unless the layout splits `layers`. Refuses a model that cannot be split so."""
-    number, interleave = config.shards("layers"), config.pipeline_interleave
-    if number == 1:
+    """None unless the layout splits `layers`."""
+    if (number := config.shards("layers")) == 1:
         return None
+    decoder = decoder_of(config)
+    require_stages(config, chunk_counts(decoder))
+    period = _shortest_period(decoder)
+    return Stages(number, config.pipeline_interleave, Run(0, period, config.n_layer // period))
+
+
+def require_stages(config: Config, advised: Sequence[int]) -> None:
+    """Refuses a pipeline that the model cannot be cut into. `advised` are counts of chunks."""
+    number, interleave = config.shards("layers"), config.pipeline_interleave
     decoder, n_chunks = decoder_of(config), number * interleave
-    counts = chunk_counts(decoder)
-    if n_chunks in counts:
-        period = _shortest_period(decoder)
-        return Stages(number, interleave, Run(0, period, config.n_layer // period))
+    if n_chunks in chunk_counts(decoder):
+        return
     asked = f'layout splits "layers" into {number} stages'
     if interleave > 1:
         asked += f', times a "pipeline_interleave" of {interleave}'
@@ -62,9 +69,10 @@ def stages_of(config: Config) -> Stages | None:
     else:
         why = f"its {config.n_layer} layers are not {n_chunks} equal runs of the same kinds"
     advice = 'Leave "layers" out of the layout, and see "split_weights".'
-    if counts:
+    if advised:
         what = "that product" if interleave > 1 else "the stages"
-        advice = f"Make {what} {' or '.join(map(str, counts))}."
+        advice = f"Make {what} {' or '.join(map(str, advised))}"
+        advice += f", as with {setting('pipeline_interleave', 1)}." if number in advised else "."
     raise InputError(f"{config.source}: {asked}, but {why}. {advice}")
 
 

@@ -10,7 +10,7 @@ from gptmesh.config import Config
 from gptmesh.errors import InputError
 from gptmesh.mesh.native import refuse_offload, require_engine_can_run
 from gptmesh.model.decoder import decoder_of
-from gptmesh.model.stages import chunk_counts, stages_of
+from gptmesh.model.stages import chunk_counts, require_stages
 from gptmesh.model.weights import without_adapters
 from gptmesh.objectives import needs_second_model, objective_of, placed_beside
 from gptmesh.plan.cost import FLOAT, Cost, Phase, Slices, Transfer, Work, schedule_of
@@ -205,7 +205,8 @@ class Planner:
         """Refuses a pipeline as training would. That is slow, so it is asked only if it will."""
         stages = config.shards("layers")
         if stages > 1 and stages * config.pipeline_interleave not in self.chunk_counts:
-            stages_of(config)
+            if not self.hardware.on_xla:
+                require_engine_can_run(config)
+            require_stages(config, self.chunk_counts)
             if self._second:
-                stages_of(placed_beside(self._second, config))
-            require_engine_can_run(config)
+                require_stages(placed_beside(self._second, config), self.chunk_counts)

@@ -11,7 +11,7 @@ from gptmesh.cluster.members import find_cluster
 from gptmesh.config import Config
 from gptmesh.errors import InputError, setting
 from gptmesh.mesh.native import require_engine_can_run
-from gptmesh.mesh.tiling import divisors
+from gptmesh.mesh.tiling import count_microbatches, divisors
 from gptmesh.plan import hardware, search, units
 from gptmesh.plan.estimate import Planner
 from gptmesh.plan.layer_costs import flops_per_token
@@ -43,6 +43,12 @@ def fit_for_training(config: Config, auto: Auto | None = None) -> Config:
         config = search.with_default_mesh(config, available, devices)
     check_machine(config)
     estimate = Planner(config, available).estimate(config)
+    if estimate.bubble and count_microbatches(config) < config.shards("layers"):
+        logger.warning(
+            "With fewer microbatches than stages, the pipeline is idle %.0f%% of the time. "
+            'Raise "train_batch_size", or lower "tokens_per_mb_per_replica".',
+            100 * estimate.bubble,
+        )
     if not estimate.fits:
         logger.warning(
             "Training needs about %s of memory, and there is %s. %s",

@@ -127,8 +127,8 @@ def set_up(
     sources = sources_of_run(config) if resumed else _sources(config, grown, tokenizer, job)
     with waiting("Fitting the model to the machine"):
         config = fit_for_training(config.replace(sources=sources), auto)
-    if sources.teacher:  # These refuse a layout that cannot split it.
-        stages_of(placed_beside(sources.teacher, config))
+    if sources.teacher:
+        placed_beside(sources.teacher, config)  # Refuses a layout that cannot split the teacher.
     job.require_same("the data", {"their data": corpus.fingerprint} | described(config))
 
     merged = grown.merged() if grown and not resumed else None

@@ -114,7 +114,8 @@ def test_given_values_win_over_defaults_and_are_checked_together_only_then(save,
 def test_what_is_inherited_from_a_stored_model(purpose, expected, save):
     stored = Config(n_layer=3, n_vocab=99, lora_rank=4, seed=7, n_ctx=64, mesh_shape="x:1", lr=5)
     given = read_config_values(save('{"n_ctx": 32, "n_vocab": null, "lr": 1}'), ["lr=2"])
-    config = resolve(given, vars(stored), purpose)
+    config = resolve(given, vars(stored.replace(pipeline_interleave=2)), purpose)
+    assert config.pipeline_interleave == 1
     keys = ("n_layer", "n_vocab", "lora_rank", "seed", "n_ctx", "mesh_shape", "lr")
     assert tuple(getattr(config, key) for key in keys) == expected
 

@@ -163,6 +163,8 @@ def test_a_pipeline_that_cannot_train_is_refused(keys, hardware, message, plan, 
 def test_a_teacher_that_cannot_be_staged_is_refused_and_limits_the_search():
     with pytest.raises(InputError, match=r'"teacher".* its 6 layers are not 4 equal runs'):
         estimate(taught(model(), n_layer=6))
+    with pytest.raises(InputError, match='Leave "layers" out'):  # No number suits both.
+        estimate(taught(model(), n_layer=7))
 
     def chunks(config):
         ranked = search.best_layouts(config, gpu(), 4)

@@ -2,6 +2,7 @@ import errno
 import itertools
 import json
 import os
+import time
 from types import SimpleNamespace
 
 import numpy as np
@@ -12,8 +13,10 @@ from gptmesh import storage
 from gptmesh.cluster.job import ONE_PROCESS
 from gptmesh.data import prepare
 from gptmesh.estimator.hooks import base
+from gptmesh.estimator.hooks.state import TrainState
 from gptmesh.evaluator import validation
 from gptmesh.runs.checkpoints import Checkpoints
+from gptmesh.training.hooks import log
 from gptmesh.training.hooks.evaluation import EvaluationHook, extra_evaluation_steps
 from tests.helpers import TEXT, StopAt, after_each_step, logged, stored_arrays, write_run_inputs
 
@@ -44,6 +47,27 @@ def test_each_action_keeps_its_period_and_the_last_step_gets_them_all(tmp_path):
         assert np.linalg.norm(parts) == pytest.approx(line[kind], rel=1e-5)
     assert line["clipped_share"] == 1 and line["memory_bytes"] > 2**20
     assert 0 <= line["data_wait_share"] < 1 < line["tokens_per_second"] < line["flops_per_second"]
+
+
+def test_the_time_that_a_line_takes_is_in_no_lines_speed(tmp_path, monkeypatch):
+    """The clock moves a second with each step, and by minutes whenever the norms are taken."""
+    clock, norms = SimpleNamespace(now=0), TrainState.weight_norms
+
+    def slow_norms(state):
+        clock.now += 60 * state.step
+        return norms(state)
+
+    class Tick(gptmesh.Hook):
+        def after_step(self, state):
+            clock.now += 1
+
+    for module in (base, log):
+        own = SimpleNamespace(**vars(time) | {"perf_counter": lambda: clock.now})
+        monkeypatch.setattr(module, "time", own)
+    monkeypatch.setattr(TrainState, "weight_norms", slow_norms)
+    gptmesh.train(*write_run_inputs(tmp_path, log_every=2, eval_steps=0), hooks=[Tick()])
+    speeds = [line["tokens_per_second"] for line in logged(tmp_path / "run", "train")]
+    assert speeds[1:] == [4 * 16] * 3
 
 
 def test_a_short_run_validates_four_times_and_ends_with_the_same_weights(tmp_path, monkeypatch):

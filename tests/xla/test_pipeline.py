@@ -11,6 +11,7 @@ from gptmesh.errors import InputError
 from gptmesh.estimator.compiling import without_weights
 from gptmesh.mesh.tiling import count_microbatches
 from gptmesh.model.stages import stages_of
+from gptmesh.plan.mesh_choice import fit_for_training
 from gptmesh.runs.sources import StoredModel, write_run
 from gptmesh.tokenizer import load_tokenizer
 from tests.helpers import (
@@ -223,7 +224,7 @@ def test_a_stage_holds_only_its_own_blocks():
     ("keys", "words"),
     [
         ({"n_layer": 9}, r"its 9 layers are not 2 equal runs .* Make the stages 3 or 9\.$"),
-        ({"n_layer": 6, "pipeline_interleave": 2}, r"not 4 equal .* that product 2 or 3 or 6\.$"),
+        ({"n_layer": 6, "pipeline_interleave": 2}, r"not 4 equal .* product 2 or 3 or 6, as with"),
         ({"n_layer": 6, "attention_types": [[["global", "local"], 3]]}, r"the stages 3\.$"),
         ({**EXPERTS}, 'Leave "layers" out'),
         ({"reversible": True}, 'is "reversible"'),
@@ -236,6 +237,14 @@ def test_a_stage_holds_only_its_own_blocks():
 def test_layers_that_do_not_repeat_in_each_stage_are_refused(keys, words):
     with pytest.raises(InputError, match=words):
         stages_of(small_config(**STAGED | on_mesh("p:2 layers:p") | keys))
+
+
+def test_fewer_microbatches_than_stages_draw_a_warning(caplog):
+    config = small_config(**STAGED | on_mesh("p:4 layers:p"))
+    fit_for_training(config.replace(train_batch_size=4))
+    assert "idle" not in caplog.text
+    fit_for_training(config.replace(train_batch_size=1))
+    assert "idle 75% of the time" in caplog.text
 
 
 @pytest.mark.parametrize(
