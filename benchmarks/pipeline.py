@@ -150,7 +150,7 @@ def compare(stack: contextlib.ExitStack, args: argparse.Namespace) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("shape", nargs="?", default="gpt2", choices=SHAPES)
-    parser.add_argument("--length", type=int, default=64, help="of a row, in tokens")
+    parser.add_argument("--length", type=int, default=128, help="of a row, in tokens")
     parser.add_argument("--rows", type=int, default=1, help="in a microbatch")
     parser.add_argument("--microbatches", type=int, default=16, help="in the batch")
     parser.add_argument("--interleave", type=int, default=2, help="1 leaves that job out")

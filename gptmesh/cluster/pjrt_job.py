@@ -28,6 +28,7 @@ from gptmesh.cluster.job import Job
 from gptmesh.cluster.liveness import JOIN_SECONDS, Disconnected
 from gptmesh.errors import InputError
 from gptmesh.pjrt.devices import Devices, Executable
+from gptmesh.pjrt.linking import groups_in
 from gptmesh.pjrt.module import Module
 from gptmesh.runtime import quietly
 
@@ -157,25 +158,36 @@ class JobDevices(Devices):
         compiled = super().compile(module, {**alone, **(options or {})})
         # Gloo and NCCL would give up on a process that takes much longer to compile.
         self._job.gather("a compiled step", None)
+        # Gloo connects a group at its first collective, and waits only 30 seconds for its members.
+        # In a step they may come later, as a pipeline's stages do.
+        if self.platform == "cpu" and (groups := sorted(groups_in(module))):
+            with _communicating(self._job, self.platform):
+                self.greet(groups)
         return _JobExecutable(compiled, self._job, self.platform)
 
 
 class _JobExecutable(Executable):
     def __init__(self, own: Executable, job: Job, platform: str) -> None:
         super().__init__(own.compiled)
-        self._job = job
-        self._hiding = _without_stdout if platform == "cpu" else contextlib.nullcontext
+        self._job, self._platform = job, platform
 
     def __call__(self, *arguments: Any) -> list[jax.Array]:
         """It waits for the results, so that a broken connection is met here."""
-        with self._job.depending_on_others(), self._hiding():
-            try:
-                return list(jax.block_until_ready(super().__call__(*arguments)))
-            except (jax.errors.JaxRuntimeError, ValueError) as error:
-                if not any(library in str(error) for library in ("Gloo", "NCCL")):
-                    raise
-                _keep(xla_bridge.get_backend())  # Its other devices may wait for the failed one.
-                raise Disconnected(str(error).splitlines()[0]) from None
+        with _communicating(self._job, self._platform):
+            return list(jax.block_until_ready(super().__call__(*arguments)))
+
+
+@contextlib.contextmanager
+def _communicating(job: Job, platform: str) -> Iterator[None]:
+    hiding = _without_stdout if platform == "cpu" else contextlib.nullcontext
+    with job.depending_on_others(), hiding():
+        try:
+            yield
+        except (jax.errors.JaxRuntimeError, ValueError) as error:
+            if not any(library in str(error) for library in ("Gloo", "NCCL")):
+                raise
+            _keep(xla_bridge.get_backend())  # Its other devices may wait for the failed one.
+            raise Disconnected(str(error).splitlines()[0]) from None
 
 
 @contextlib.contextmanager

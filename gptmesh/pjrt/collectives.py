@@ -1,11 +1,25 @@
 """Collectives over axes of the mesh, which are given by their numbers."""
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 
 _REDUCTIONS = {"SUM": jax.lax.psum, "MAX": jax.lax.pmax, "MIN": jax.lax.pmin}
+
+
+class Group(NamedTuple):
+    """The devices of a collective. A permute's runtime may join more than its axis."""
+
+    axes: tuple[int, ...]
+    permutes: bool
+
+    def greet(self, x: jax.Array) -> jax.Array:
+        """A collective over them."""
+        if self.permutes:
+            return permute(x, axes=self.axes, pairs=[(0, 1)])
+        return all_reduce(x, axes=self.axes, kind="SUM")
 
 
 def axis_names(axes: Sequence[int]) -> tuple[str, ...]:

@@ -15,7 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from . import linking
-from .collectives import axis_names
+from .collectives import Group, axis_names
 from .module import Module, Type
 
 _GPU_OPTIONS = {
@@ -93,6 +93,17 @@ class Devices:
                 k: x for k, x in ours.items() if f"--{k}" not in os.environ.get("XLA_FLAGS", "")
             }
             return Executable(lowered.compile({**ours, **(options or {})}))
+
+    def greet(self, groups: Sequence[Group]) -> None:
+        """Passes a number through a collective over each group in turn."""
+
+        def on_each(x: jax.Array) -> jax.Array:
+            return functools.reduce(lambda x, group: group.greet(x), groups, x)
+
+        step = jax.shard_map(
+            on_each, mesh=self._mesh, in_specs=jax.P(), out_specs=jax.P(), check_vma=False
+        )
+        jax.block_until_ready(jax.jit(step, in_shardings=self._sharding(True))(np.float32(0)))
 
     def _sharding(self, shared: bool) -> jax.NamedSharding:
         return jax.NamedSharding(self._mesh, jax.P() if shared else jax.P(self._axes))

@@ -17,6 +17,7 @@ from jax.extend.mlir.dialects import func
 from jax.interpreters import mlir
 
 from . import collectives, cudnn
+from .collectives import Group
 from .module import Module, operations_in
 
 _PREFIX = "gptmesh."
@@ -55,6 +56,18 @@ def call(module: Module, *arguments: jax.Array) -> list[jax.Array]:
     return list(_call.bind(*arguments, module=module))
 
 
+def groups_in(module: Module) -> set[Group]:
+    """Those that its collectives run over."""
+    with mlir.make_ir_context():
+        parsed = module.parsed()
+        calls = [_call_of(marker) for marker in filter(_is_marker, operations_in(parsed))]
+    return {
+        Group(tuple(settings["axes"]), name == "permute")
+        for name, settings in calls
+        if "axes" in settings and name != "device_number"
+    }
+
+
 def _result_types(*_: Any, module: Module) -> list[Any]:
     return [jax.core.ShapedArray(x.shape, np.dtype(x.dtype)) for x in module.results]
 
@@ -75,9 +88,13 @@ def _is_marker(operation: Any) -> bool:
     return is_call and operation.attributes["call_target_name"].value.startswith(_PREFIX)
 
 
-def _link(context: Any, marker: Any, barrier: Any) -> None:
+def _call_of(marker: Any) -> tuple[str, dict[str, Any]]:
     name = marker.attributes["call_target_name"].value.removeprefix(_PREFIX)
-    settings = json.loads(marker.attributes["backend_config"].value)
+    return name, json.loads(marker.attributes["backend_config"].value)
+
+
+def _link(context: Any, marker: Any, barrier: Any) -> None:
+    name, settings = _call_of(marker)
     function, replaced = functools.partial(LINKED[name], **settings), list(barrier.results)[1:]
     own = context.replace(
         primitive=None,

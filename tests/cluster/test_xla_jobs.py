@@ -394,6 +394,11 @@ def be_slow(folder):
     train(folder, "slow", InRank(0, 5, send(signal.SIGUSR1)), **FSDP)
 
 
+def be_late(folder):
+    before_call(0, "Executable", "__call__", 1, lambda: time.sleep(OUTAGE_SECONDS))
+    train(folder, "late", n_layer=2, train_steps=2, **on_mesh("p:2,x:2 layers:p,batch:x"))
+
+
 def lose_the_link(folder):
     liveness.SILENCE_SECONDS = 4
     before_call(1, "Executable", "__call__", 3, lambda: set_link("down"))
@@ -425,6 +430,7 @@ def run_mishaps(folder):
             scan(hosts, folder, ranks, [0])
         run_job(be_slow, folder, hosts=hosts, addresses=OVER_IPV6)
         run_job(lose_the_link, folder, hosts=hosts)
+    run_job(be_late, folder)
     for when in DEATHS:
         run_job(worker_dies, folder, when)
 
@@ -441,6 +447,11 @@ def mishaps(tmp_path_factory):
 def test_a_job_outlasts_a_slow_compiler_and_an_outage_of_45_seconds(mishaps):
     assert ending(mishaps, "be_slow") == ([-signal.SIGUSR1] * 2, [[], []])
     assert Checkpoints(str(mishaps / "slow")).steps() == [6]
+
+
+@pytest.mark.release
+def test_a_stage_waits_45_seconds_for_its_first_stream(mishaps):
+    assert ending(mishaps, "be_late") == ([0, 0], [[], []])
 
 
 @pytest.mark.release
