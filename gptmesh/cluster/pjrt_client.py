@@ -22,6 +22,8 @@ _JAX_PLATFORMS = {"cpu": "cpu", "gpu": "cuda,cpu", "tpu": "tpu,cpu"}
 # The rest is for CUDA itself and for NCCL's buffers.
 GPU_MEMORY_SHARE = 0.92
 _CACHE_BYTES = 4 * 2**30
+_WAIT_SECONDS = 1800  # For another logical device, as long as Gloo waits for another process.
+_NEWEST_KNOWN_JAX = (0, 12)
 
 
 def open_devices(shape: Sequence[int], job: Job) -> "Devices":
@@ -65,6 +67,8 @@ def _configure() -> None:
 
     if not jax.config.jax_platforms:
         jax.config.update("jax_platforms", _JAX_PLATFORMS[accelerators().platform])
+    if accelerators().platform == "cpu" and jax.__version_info__[:2] <= _NEWEST_KNOWN_JAX:
+        _wait_longer_for_devices()
     folder = storage.on_disk(storage.user_cache("xla") or "")
     if folder and not jax.config.jax_compilation_cache_dir:
         jax.config.update("jax_compilation_cache_dir", folder)
@@ -73,3 +77,21 @@ def _configure() -> None:
         jax.config.update("jax_num_cpu_devices", machine.most_logical_devices())
     except RuntimeError:  # The user's program has started JAX, whose devices are then fixed.
         return
+
+
+def _wait_longer_for_devices() -> None:
+    """XLA ends the process if a device waits a minute for another, as a pipeline's stages may.
+
+    It takes the limits from XLA_FLAGS alone, once, and aborts at a flag that it does not know. So
+    TensorFlow's own XLA must not see them.
+    """
+    from jaxlib import xla_client
+
+    limits = [
+        f"--xla_cpu_collective_call_{name}_timeout_seconds={_WAIT_SECONDS}"
+        for name in ("warn_stuck", "terminate")
+    ]
+    users = os.environ.get("XLA_FLAGS", "")  # The last of two values counts.
+    os.environ["XLA_FLAGS"] = " ".join([*limits, users])
+    xla_client.CompileOptions()
+    os.environ["XLA_FLAGS"] = users

@@ -27,6 +27,7 @@ from gptmesh.cluster.firewall import Address, Port
 from gptmesh.cluster.job import Job
 from gptmesh.cluster.liveness import JOIN_SECONDS, Disconnected
 from gptmesh.errors import InputError
+from gptmesh.pjrt.collectives import Group
 from gptmesh.pjrt.devices import Devices, Executable
 from gptmesh.pjrt.linking import groups_in
 from gptmesh.pjrt.module import Module
@@ -150,6 +151,7 @@ class JobDevices(Devices):
 
     def __init__(self, devices: Sequence[Any], shape: Sequence[int], job: Job) -> None:
         super().__init__(devices, shape)
+        self._connected: set[Group] = set()
         self._job = job
 
     def compile(self, module: Module, options: Mapping[str, Any] | None = None) -> Executable:
@@ -160,9 +162,10 @@ class JobDevices(Devices):
         self._job.gather("a compiled step", None)
         # Gloo connects a group at its first collective, and waits only 30 seconds for its members.
         # In a step they may come later, as a pipeline's stages do.
-        if self.platform == "cpu" and (groups := sorted(groups_in(module))):
+        if self.platform == "cpu" and (groups := groups_in(module) - self._connected):
             with _communicating(self._job, self.platform):
-                self.greet(groups)
+                self.connect(sorted(groups))
+            self._connected |= groups
         return _JobExecutable(compiled, self._job, self.platform)
 
 

@@ -27,7 +27,7 @@ class Lane(NamedTuple):
     chunk_passes: int
 
 
-class Work(NamedTuple):
+class Bodies(NamedTuple):
     """The first lane is trained. Any other only goes forward."""
 
     lanes: Sequence[Lane]
@@ -37,25 +37,25 @@ class Work(NamedTuple):
     embed_gradient: Body[Terms]
 
 
-def sum_in_pipeline(work: Work, schedule: Schedule) -> Terms:
+def sum_in_pipeline(bodies: Bodies, schedule: Schedule) -> Terms:
     """The sums of all terms, and each trained stack's gradient. All-reduces are left pending."""
-    return _Pipeline(work, schedule).by_name
+    return _Pipeline(bodies, schedule).by_name
 
 
 class _Pipeline(mtf.Operation):
-    def __init__(self, work: Work, schedule: Schedule) -> None:
-        self._work, self._schedule, layers = work, schedule, work.lanes[0].layers
+    def __init__(self, bodies: Bodies, schedule: Schedule) -> None:
+        self._bodies, self._schedule, layers = bodies, schedule, bodies.lanes[0].layers
         layers.differentiate()
         stacks = {name: layers.weights.tensors[name] for name in layers.weights.trained}
-        like = work.loss.results[1] | work.embed_gradient.results | stacks
-        super().__init__([], work.loss.inputs[0].mesh, name="pipeline")
+        like = bodies.loss.results[1] | bodies.embed_gradient.results | stacks
+        super().__init__([], bodies.loss.inputs[0].mesh, name="pipeline")
         self._outputs = [
             mtf.Tensor(self, x.shape, x.dtype, index=index) for index, x in enumerate(like.values())
         ]
         self.by_name = dict(zip(like, self._outputs, strict=True))
 
     def lower(self, lowering: mtf.Lowering) -> None:
-        stage = _Stage(lowering, self._work, self._schedule)
+        stage = _Stage(lowering, self._bodies, self._schedule)
         for name, (total, axes) in stage.run(self.by_name).items():
             lowering.tensors[self.by_name[name]] = partial_sum(stage.mesh, [total], axes)
 
@@ -71,9 +71,9 @@ class _Carried(NamedTuple):
 
 
 class _Stage:
-    def __init__(self, lowering: mtf.Lowering, work: Work, schedule: Schedule) -> None:
-        self._lowering, self._work, self._schedule = lowering, work, schedule
-        self.mesh = lowering.mesh_impl(work.loss.inputs[0])
+    def __init__(self, lowering: mtf.Lowering, bodies: Bodies, schedule: Schedule) -> None:
+        self._lowering, self._bodies, self._schedule = lowering, bodies, schedule
+        self.mesh = lowering.mesh_impl(bodies.loss.inputs[0])
         self._axis, self._number = mesh_axis_of(self.mesh, "layers"), self.mesh.stage()
         self._last = schedule.stages - 1
         # The last stage passes on to the first only if that has another chunk to run.
@@ -83,10 +83,10 @@ class _Stage:
 
     def run(self, like: Terms) -> dict[str, tuple[tf.Tensor, list[int]]]:
         """Each sum's slice, with the mesh axes that it is still to be summed over."""
-        lane, schedule = self._work.lanes[0], self._schedule
+        lane, schedule = self._bodies.lanes[0], self._schedule
         sums = {name: self._zeros(x) for name, x in like.items()}
         gradients = {name: sums.pop(name) for name in lane.layers.weights.trained}
-        streams = [self._zeros(lane.embed.results) for lane in self._work.lanes]
+        streams = [self._zeros(lane.embed.results) for lane in self._bodies.lanes]
         kept = lane.layers.room_to_keep(self.mesh, schedule.n_kept * lane.chunk_passes)
         first = _Carried(streams, streams[0], kept, gradients, sums)
         last = loop(schedule.n_rounds, self._round, first)
@@ -110,7 +110,7 @@ class _Stage:
 
     def _forward(self, tick: tf.Tensor, values: Any) -> Any:
         """The last stage's `finished` ends up with the round's last streams."""
-        (streams, kept, finished), lowering, lanes = values, self._lowering, self._work.lanes
+        (streams, kept, finished), lowering, lanes = values, self._lowering, self._bodies.lanes
         item = self._schedule.forward_item(tick, self._number)
 
         def embed(_: Any) -> list[tf.Tensor]:
@@ -144,7 +144,7 @@ class _Stage:
 
         def loss(values: Any) -> Any:
             x, sums = values
-            dx, terms = self._work.loss.run(self._lowering, microbatch, x, *references)
+            dx, terms = self._bodies.loss.run(self._lowering, microbatch, x, *references)
             return slice_of(self._lowering, dx), self._added(sums, terms)
 
         dx, sums = only_if(microbatch < self._schedule.microbatches, loss, (x, sums))
@@ -159,7 +159,7 @@ class _Stage:
         gradients: _Slices,
         sums: _Slices,
     ) -> tuple[tf.Tensor, _Slices, _Slices]:
-        schedule, lane = self._schedule, self._work.lanes[0]
+        schedule, lane = self._schedule, self._bodies.lanes[0]
         item = schedule.backward_item(tick, self._number)
         is_last = tf.equal(self._number, self._last) & tf.equal(item.chunk, schedule.interleave - 1)
         dy = tf.where(is_last, read_entry(seeds, item.microbatch % schedule.stages), dy)
@@ -171,10 +171,10 @@ class _Stage:
         dx, gradients = only_if(item.is_real, run, (dy, gradients))
 
         def embed_gradient(sums: _Slices) -> _Slices:
-            terms = self._work.embed_gradient.run(self._lowering, item.microbatch, dx)
+            terms = self._bodies.embed_gradient.run(self._lowering, item.microbatch, dx)
             return self._added(sums, terms)
 
-        if self._work.embed_gradient.results:
+        if self._bodies.embed_gradient.results:
             sums = only_if(self._is_first(item), embed_gradient, sums)
         return self._send(dx, [pair[::-1] for pair in self._onwards]), gradients, sums
 

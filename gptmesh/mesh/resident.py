@@ -44,7 +44,7 @@ class Staged(NamedTuple):
     """Where a block is in a pipeline."""
 
     stage: int
-    first_twin: str  # The first stage's block in whose place it runs.
+    first_peer: str  # The first stage's block in whose place it runs.
 
 
 class ResidentVariable(Variable):
@@ -54,7 +54,7 @@ class ResidentVariable(Variable):
     _mesh: SimdMesh
     held: "_Held"
     index: int | None = None  # In its stack, if it is in one.
-    twins: Sequence["ResidentVariable"] = ()  # Of a first stage's variable, the later stages'.
+    peers: Sequence["ResidentVariable"] = ()  # Of a first stage's variable, the later stages'.
 
     def _allocate(self, location: Location) -> Slice:
         return Slice(**vars(location), variable=self, value_to_load=None)
@@ -80,7 +80,7 @@ class ResidentVariable(Variable):
     @property
     def by_device(self) -> list[tuple["ResidentVariable", Location]]:
         """What each of this process's devices holds in its place."""
-        found = [(variable, part) for variable in (self, *self.twins) for part in variable.copies]
+        found = [(variable, part) for variable in (self, *self.peers) for part in variable.copies]
         return sorted(found, key=lambda pair: pair[1].owner)
 
     @property
@@ -111,7 +111,7 @@ class _Held:
     ) -> None:
         self.members, self._mesh, self._stacked, first = members, mesh, stacked, members[0]
         for index, member in enumerate(members):
-            for variable in (member, *member.twins):
+            for variable in (member, *member.peers):
                 variable.held, variable.index = self, index if stacked else None
         self._packing, self._shape = first.packing, tuple(first.slice_shape)
         self._asked = self._packing.dtype if self._packing else "float32"
@@ -241,8 +241,8 @@ class ResidentStore(VariableStore):
             variable.stage = self._stage_of(name)
             if variable.stage:
                 block = group_of(name)
-                first = self.variables[self.staged[block].first_twin + name.removeprefix(block)]
-                variable.held, first.twins = first.held, [*first.twins, variable]
+                first = self.variables[self.staged[block].first_peer + name.removeprefix(block)]
+                variable.held, first.peers = first.held, [*first.peers, variable]
                 variable.name_in_graph = first.name
             else:
                 _Held([variable], mesh, False, self._expected)
@@ -271,7 +271,7 @@ class ResidentStore(VariableStore):
     ) -> None:
         for held in self._held(names):
             held.load(read)
-            self.loaded.update(x.name for member in held.members for x in (member, *member.twins))
+            self.loaded.update(x.name for member in held.members for x in (member, *member.peers))
         return_freed_memory()
 
     def fetch(self, session: Any, names: Iterable[str]) -> Iterator[tuple[str, Region, np.ndarray]]:

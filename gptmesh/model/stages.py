@@ -17,13 +17,13 @@ class Stages(NamedTuple):
     Every stage runs the first stage's program, on its own blocks in the place of that one's.
     """
 
-    number: int
+    n_stages: int
     interleave: int  # How many chunks each holds.
     run: Run  # All the blocks. A chunk is a whole number of its passes.
 
     @property
     def chunk_passes(self) -> int:
-        return self.run.passes // (self.number * self.interleave)
+        return self.run.passes // (self.n_stages * self.interleave)
 
     @property
     def chunk_blocks(self) -> int:
@@ -33,13 +33,13 @@ class Stages(NamedTuple):
     def first_chunks(self) -> list[range]:
         """The numbers of the first stage's blocks."""
         size = self.chunk_blocks
-        starts = range(0, self.run.passes * self.run.period, self.number * size)
+        starts = range(0, self.run.passes * self.run.period, self.n_stages * size)
         return [range(start, start + size) for start in starts]
 
     def stage_of(self, block: int) -> int:
-        return block // self.chunk_blocks % self.number
+        return block // self.chunk_blocks % self.n_stages
 
-    def first_twin(self, block: int) -> int:
+    def first_peer(self, block: int) -> int:
         """The first stage's block in whose place this one runs."""
         return block - self.stage_of(block) * self.chunk_blocks
 

@@ -151,7 +151,7 @@ class Optimizer:
         small = sum(p.spec.size for p in self._parameters) <= ROUND_ELEMENTS
         rounds = collections.defaultdict(list)
         for parameter in self._parameters:
-            if not parameter.weight.stage:  # A later stage's is updated in its first twin's place.
+            if not parameter.weight.stage:  # A later stage's is updated in its first peer's place.
                 rounds[parameter.rule, small or group_of(parameter.name)].append(parameter)
         return [(rule, parameters) for (rule, _), parameters in rounds.items()]
 

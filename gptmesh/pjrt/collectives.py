@@ -15,8 +15,8 @@ class Group(NamedTuple):
     axes: tuple[int, ...]
     permutes: bool
 
-    def greet(self, x: jax.Array) -> jax.Array:
-        """A collective over them."""
+    def collective(self, x: jax.Array) -> jax.Array:
+        """Any one over them."""
         if self.permutes:
             return permute(x, axes=self.axes, pairs=[(0, 1)])
         return all_reduce(x, axes=self.axes, kind="SUM")

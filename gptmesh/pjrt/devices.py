@@ -94,11 +94,11 @@ class Devices:
             }
             return Executable(lowered.compile({**ours, **(options or {})}))
 
-    def greet(self, groups: Sequence[Group]) -> None:
+    def connect(self, groups: Sequence[Group]) -> None:
         """Passes a number through a collective over each group in turn."""
 
         def on_each(x: jax.Array) -> jax.Array:
-            return functools.reduce(lambda x, group: group.greet(x), groups, x)
+            return functools.reduce(lambda x, group: group.collective(x), groups, x)
 
         step = jax.shard_map(
             on_each, mesh=self._mesh, in_specs=jax.P(), out_specs=jax.P(), check_vma=False

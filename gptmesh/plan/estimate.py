@@ -202,7 +202,7 @@ class Planner:
         )
 
     def _require_stages(self, config: Config) -> None:
-        """Refuses a pipeline as training would. That is slow, so it is asked only if it will."""
+        """Refuses a pipeline that the engine cannot run, or that either model does not suit."""
         stages = config.shards("layers")
         if stages > 1 and stages * config.pipeline_interleave not in self.chunk_counts:
             if not self.hardware.on_xla:

@@ -1,4 +1,4 @@
-"""What a pipeline's busiest stage keeps, computes, sends and waits for in a step."""
+"""What a device keeps, computes, sends and waits for in a step: in a pipeline, the busiest one."""
 
 from typing import NamedTuple
 

@@ -9,7 +9,6 @@ from typing import Any
 
 import numpy as np
 
-from gptmesh.cluster.engine import on_xla
 from gptmesh.cluster.job import ONE_PROCESS, Job, can_share, join
 from gptmesh.cluster.members import find_cluster
 from gptmesh.config import (
@@ -22,7 +21,7 @@ from gptmesh.config import (
     read_json_object,
     resolve,
 )
-from gptmesh.config.layout import parse_layout, parse_mesh_shape
+from gptmesh.config.layout import parse_mesh_shape
 from gptmesh.config.schema import KEYS, Sources
 from gptmesh.errors import InputError, option
 from gptmesh.kernels.packing import fits_bfloat16
@@ -58,23 +57,15 @@ def join_to_train(
         )
     size = find_cluster().size
 
-    def suits(keys: Mapping[str, Any]) -> bool:
-        axes = parse_mesh_shape(keys.get("mesh_shape"), given.source)
-        return _can_run(keys, size, given.source) and can_drive(math.prod(axes.values()) // size)
+    def suits(axes: Mapping[str, int]) -> bool:
+        return can_share(axes, size) and can_drive(math.prod(axes.values()) // size)
 
     given = _with_mesh(given, auto, new, suits)
     return join_on({} if auto == "mesh" else given.mesh_axes), given
 
 
-def _can_run(keys: Mapping[str, Any], processes: int, source: str) -> bool:
-    """Whether the processes can share these keys' mesh, and this engine can run their layout."""
-    axes = parse_mesh_shape(keys.get("mesh_shape"), source)
-    stages = axes.get(parse_layout(keys.get("layout"), source).get("layers", ""), 1)
-    return can_share(axes, processes) and (stages == 1 or on_xla())
-
-
 def _with_mesh(
-    given: ConfigValues, auto: Auto | None, new: bool, suits: Callable[[Mapping[str, Any]], bool]
+    given: ConfigValues, auto: Auto | None, new: bool, suits: Callable[[Mapping[str, int]], bool]
 ) -> ConfigValues:
     """A run keeps its mesh, and so its bits, if no other is given and it suits the devices."""
     if auto:
@@ -83,10 +74,10 @@ def _with_mesh(
         return given
     if given.is_run_folder:
         dropped = "mesh_shape", "layout", "pipeline_interleave", "tokens_per_mb_per_replica"
-        return given if suits(given.values) else _without(given, *dropped)
+        return given if suits(given.mesh_axes) else _without(given, *dropped)
     last = None if new or auto == "mesh" else Checkpoints(given.model_path).newest()
-    if last and last.step and suits(stored := {x: getattr(last.config, x) for x in PLANNED_KEYS}):
-        return given.with_values(stored | given.values)
+    if last and last.step and suits((stored := last.config).mesh_axes):
+        return given.with_values({key: getattr(stored, key) for key in PLANNED_KEYS} | given.values)
     return given
 
 
@@ -130,7 +121,7 @@ def join_and_open(model: str, overrides: Sequence[str], step: Step) -> tuple[Job
         chosen = given.chosen
         if "mesh_shape" not in chosen and is_run_folder(given.model_path):
             trained = load_config(given.model_path)
-            if _can_run(vars(trained), processes, model):
+            if can_share(trained.mesh_axes, processes):
                 own = {"mesh_shape": trained.mesh_shape, "layout": trained.layout}
     job = join_on(parse_mesh_shape((chosen | own).get("mesh_shape"), model))
     stored = open_model(model, overrides, step, job=job)

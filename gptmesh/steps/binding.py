@@ -142,7 +142,7 @@ def bind_weights(
         assert isinstance(store, ResidentStore)
         names = [block.name for block in decoder.blocks]
         store.staged = {
-            name: Staged(stages.stage_of(index), names[stages.first_twin(index)])
+            name: Staged(stages.stage_of(index), names[stages.first_peer(index)])
             for index, name in enumerate(names)
         }
     for name, spec in specs.items():

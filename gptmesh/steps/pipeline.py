@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from gptmesh.mesh.bodies import Body, given, given_index
 from gptmesh.mesh.layer_loop import LayerLoop
 from gptmesh.mesh.microbatches import microbatch_of
-from gptmesh.mesh.pipeline import Lane, Terms, Work, sum_in_pipeline
+from gptmesh.mesh.pipeline import Bodies, Lane, Terms, sum_in_pipeline
 from gptmesh.mesh.schedule import Schedule
 from gptmesh.mesh.shim import mtf
 from gptmesh.model.objective import Prediction
@@ -21,13 +21,13 @@ def sum_over_stages(batch: Batch, model: StackedModel, second: StackedModel | No
     pieces += [_Pieces(batch, second, is_trained=False)] if second else []
     lanes, first = [x.lane() for x in pieces], pieces[0]
     streams = [given(lane.embed.results) for lane in lanes]
-    work = Work(
+    bodies = Bodies(
         lanes,
         Body(functools.partial(_loss, batch, pieces), first.new_index(), *streams),
         Body(first.embed_gradient, first.new_index(), given(streams[0])),
     )
     count = batch.n_microbatches if batch.n_used is None else batch.n_used
-    return sum_in_pipeline(work, Schedule(first.stages.number, first.stages.interleave, count))
+    return sum_in_pipeline(bodies, Schedule(first.stages.n_stages, first.stages.interleave, count))
 
 
 class _Pieces:

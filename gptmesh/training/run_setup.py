@@ -109,9 +109,7 @@ def set_up(
             notes.append(f'Training on {used}. "datasets" is not used.')
     asked = _asked_config(given.with_values(keys), source, bool(resumed))
     if asked.mesh_shape is not None and auto != "mesh":
-        check_machine(asked)
-        # Before the data is prepared. That may settle the vocabulary, which no block depends on.
-        stages_of(asked.replace(n_vocab=asked.n_vocab or INT32_MAX))
+        _check_mesh(asked.replace(layout=None) if auto else asked)
     files = {"their numbers of data and validation files": [len(data), len(eval_data)]}
     job.require_same("the config", described(asked) | files)
     require_same_weights(source, job)
@@ -184,6 +182,13 @@ def _asked_config(given: ConfigValues, source: StoredModel | None, resumes: bool
         keys = [key for key in SHAPE_KEYS if key != "n_vocab"]  # New tokens may raise it.
         require_same_shape(config, stored, config.init_from or config.model_path, keys=keys)
     return _with_absolute_paths(config, stored if resumes else None)
+
+
+def _check_mesh(config: Config) -> None:
+    """Refuses what cannot run, before the data is prepared."""
+    check_machine(config)
+    # The data may not have settled the vocabulary yet. No block depends on it, so any size will do.
+    stages_of(config.replace(n_vocab=config.n_vocab or INT32_MAX))
 
 
 def _with_precision(

@@ -26,11 +26,13 @@ from gptmesh.runs.checkpoints import Checkpoints
 from tests.cluster.test_hosts import MEMBERS, OVER_IPV4, OVER_IPV6, ScannedHosts, set_link
 from tests.helpers import (
     DROPOUT,
+    EXPERTS,
     StopAt,
     assert_all_close,
     assert_same_bits,
     logged,
     on_mesh,
+    small_config,
     stored_arrays,
     write_run_inputs,
 )
@@ -343,7 +345,11 @@ LAYOUTS = {
         "x:2,y:2 batch:y,embd:x",
         "x:2,y:2 heads:x,intermediate_expanded:x,vocab:y",
         "x:2,y:2 sequence:x,batch:y",
+        "p:2,x:2 layers:p,batch:x",
+        "p:2,y:2 layers:p,experts:y",
+        "p:4 layers:p",
     ],
+    6: ["x:2,p:3 batch:x,layers:p"],
     16: ["x:2,y:2,z:4 heads:x,vocab:y,batch:z"],
 }
 
@@ -352,14 +358,23 @@ def combination(layout):
     """The keys of the mesh, and those that the native engine gets too."""
     choose = random.Random(layout).choice
     splits = [{"split_slots": True}, {"split_weights": True}] if "batch" in layout else []
-    return on_mesh(layout) | choose([{}, *splits]), {
-        "n_layer": choose([1, 3]),
-        "train_batch_size": 8,
-        "train_steps": 4,
-        "recompute_grad": choose([False, True]),
-        "tokens_per_mb_per_replica": choose([None, 16]),
-        "gradient_clipping": choose([None, 0.5]),
-    }
+    mesh, keys = (
+        on_mesh(layout) | choose([{}, *splits]),
+        {
+            "n_layer": choose([1, 3]),
+            "train_batch_size": 8,
+            "train_steps": 4,
+            "recompute_grad": choose([False, True]),
+            "tokens_per_mb_per_replica": choose([None, 16]),
+            "gradient_clipping": choose([None, 0.5]),
+        },
+    )
+    if "layers" in layout:
+        mesh["pipeline_interleave"] = choose([1, 2])
+        keys["n_layer"] = small_config(**mesh).shards("layers") * mesh["pipeline_interleave"]
+        keys |= {"mask_documents": choose([False, True])} | choose([{}, {"lora_rank": 2}])
+        keys |= EXPERTS | {"moe_layers": [*range(keys["n_layer"])]} if "experts" in layout else {}
+    return mesh, keys
 
 
 def train_combinations(folder, size):

@@ -6,10 +6,10 @@ import math
 
 import pytest
 
-from gptmesh.cluster import engine
+import gptmesh
 from gptmesh.cluster.job import ONE_PROCESS
 from gptmesh.cluster.members import Cluster
-from gptmesh.config import read_config_values, write_run_config
+from gptmesh.config import load_config, read_config_values, write_run_config
 from gptmesh.config.loading import keys_without_effect
 from gptmesh.config.schema import Sources
 from gptmesh.errors import InputError
@@ -21,7 +21,7 @@ from gptmesh.plan import mesh_choice, search
 from gptmesh.plan.estimate import Planner
 from gptmesh.plan.hardware import cpu_cluster, described, gpu
 from gptmesh.runs.job import join_to_train
-from tests.helpers import on_mesh, small_config
+from tests.helpers import on_mesh, small_config, write_run_inputs
 
 SMALL = {"n_layer": 12, "attention_types": None, "train_batch_size": 24}
 ROW_BY_ROW = {"tokens_per_mb_per_replica": 16}
@@ -233,9 +233,11 @@ def test_a_choice_that_is_no_pipeline_leaves_no_idle_interleave(tmp_path):
     assert not list(keys_without_effect(given, plain))
 
 
-def test_a_runs_pipeline_gives_way_on_the_other_engine(tmp_path, monkeypatch):
-    write_run_config(str(tmp_path), model("p:2 layers:p", pipeline_interleave=2))
-    for name, expected in ((engine.XLA, ("layers:p", 2)), (engine.TENSORFLOW, (None, 1))):
-        monkeypatch.setenv(engine.VARIABLE, name)
-        config = join_to_train(read_config_values(str(tmp_path)), None)[1].build()
-        assert (config.layout, config.pipeline_interleave) == expected
+def test_a_runs_pipeline_is_refused_on_the_other_engine_unless_it_is_replaced(tmp_path, cli):
+    config, text = write_run_inputs(tmp_path, n_layer=4, train_steps=1, eval_steps=0)
+    gptmesh.train(config, text)
+    run = tmp_path / "run"
+    write_run_config(str(run), load_config(str(run)).replace(**on_mesh("p:2 layers:p")))
+    status, _, message = cli("train", run, "--set", "train_steps=2")
+    assert status == 2 and "Set GPTMESH_ENGINE=xla" in message
+    assert cli("train", run, "--set", "train_steps=2", "--auto_layout")[0] == 0

@@ -1,6 +1,8 @@
 """A pipeline gives one device's losses, weights, scores and tokens."""
 
 import random
+import subprocess
+import sys
 
 import numpy as np
 import pytest
@@ -13,6 +15,7 @@ from gptmesh.mesh.tiling import count_microbatches
 from gptmesh.model.stages import stages_of
 from gptmesh.plan.mesh_choice import fit_for_training
 from gptmesh.runs.sources import StoredModel, write_run
+from gptmesh.steps.decode import state_types
 from gptmesh.tokenizer import load_tokenizer
 from tests.helpers import (
     DROPOUT,
@@ -20,6 +23,7 @@ from tests.helpers import (
     assert_all_close,
     assert_same_bits,
     language_model,
+    logged,
     on_mesh,
     random_weights,
     small_config,
@@ -90,11 +94,11 @@ def test_the_draws_cover_what_a_pipeline_combines_with():
     for dimension in ("batch", "heads", "vocab", "experts", "sequence", "embd"):
         assert any(config.shards(dimension) > 1 for config in configs), dimension
     shapes = [(stages_of(config), count_microbatches(config)) for config in configs]
-    assert {(x.number, x.interleave) for x, _ in shapes} == {
+    assert {(x.n_stages, x.interleave) for x, _ in shapes} == {
         (p, v) for p in (2, 3, 4) for v in (1, 2)
     }
     assert {x.run.period for x, _ in shapes} == {x.chunk_passes for x, _ in shapes} == {1, 2}
-    assert any(m < x.number for x, m in shapes) and any(m > 3 * x.number for x, m in shapes)
+    assert any(m < x.n_stages for x, m in shapes) and any(m > 3 * x.n_stages for x, m in shapes)
 
 
 CASES = {
@@ -218,6 +222,34 @@ def test_a_stage_holds_only_its_own_blocks():
     saved = [(name, x) for name, _, x in binder.store.fetch(None, arrays)]
     assert len(saved) == len(arrays)
     assert_same_bits(dict(saved), arrays)
+    assert len(state_types(binder.declare())) == 2 * 4  # Those blocks' keys and values.
+
+
+@pytest.mark.release
+def test_a_whole_run_validates_and_samples_as_on_one_device(tmp_path):
+    keys = {"n_layer": 4, "no_bias": True, "epsilon": 1e-3, "eval_every": 4, "sample_every": 4}
+    inputs = write_run_inputs(tmp_path, **keys, sample_tokens=6)
+    staged, alone = tmp_path / "staged", tmp_path / "alone"
+    gptmesh.train(*inputs, model_path=staged, pipeline_interleave=2, **on_mesh("p:2 layers:p"))
+    with natively():
+        gptmesh.train(*inputs, model_path=alone)
+    found, expected = ([x["loss"] for x in logged(run, "eval")] for run in (staged, alone))
+    assert len(found) >= 2 and found == pytest.approx(expected, abs=1e-4)
+    assert (staged / "samples.jsonl").read_text() == (alone / "samples.jsonl").read_text() != ""
+
+
+@pytest.mark.release
+def test_a_stage_may_wait_over_a_minute_for_another_in_its_process():
+    program = """if True:
+        import time, jax, numpy as np
+        from gptmesh.cluster.pjrt_client import start_jax
+        start_jax("this test")
+        def late(x):
+            return jax.pure_callback(lambda x: (time.sleep(65 * float(x)), x)[1], x, x)
+        send = jax.pmap(lambda x: jax.lax.ppermute(late(x), "p", [(1, 0)]), "p")
+        print(send(np.float32([0, 1])))"""
+    result = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
+    assert (result.returncode, result.stdout) == (0, "[1. 0.]\n"), result.stderr
 
 
 @pytest.mark.parametrize(

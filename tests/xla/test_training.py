@@ -210,17 +210,18 @@ def test_a_killed_run_resumes_bit_for_bit_and_moves_between_the_engines(mesh, tm
 
     first = Checkpoints(str(moved)).steps()[-1]
     assert first < 190
+    there, back = map(on_mesh, ("x:2 batch:x", mesh)) if "layers" in mesh else ({}, {})
     with natively():
-        gptmesh.train(moved, hooks=[StopAt(first + 5)], **on_mesh("x:2 batch:x"))
-    gptmesh.train(moved, hooks=[StopAt(first + 10)], **on_mesh(mesh))
+        gptmesh.train(moved, hooks=[StopAt(first + 5)], **there)
+    gptmesh.train(moved, hooks=[StopAt(first + 10)], **back)
     found, expected = (
         [x["loss"] for x in logged(run, "train")][: first + 10] for run in (moved, unbroken)
     )
     np.testing.assert_allclose(found, expected, rtol=0, atol=1e-4)
 
 
-@pytest.mark.slow
-def test_devices_whose_replicas_differ_stop_the_run(tmp_path):
+@pytest.mark.parametrize("mesh", sized(slow=["x:2 batch:x"], release=["p:2 layers:p"]))
+def test_devices_whose_replicas_differ_stop_the_run(mesh, tmp_path):
     class Damage(gptmesh.Hook):
         def after_step(self, state):
             variable = state._store.variables["wte"]
@@ -228,7 +229,8 @@ def test_devices_whose_replicas_differ_stop_the_run(tmp_path):
             right = runtime.get(buffer.array)
             buffer.array = runtime.put([right, np.nextafter(right, 9, dtype=np.float32)])
 
-    keys = on_mesh("x:2 batch:x") | {"eval_steps": 0, "no_bias": True, "compare_replicas_every": 1}
+    keys = on_mesh(mesh) | {"eval_steps": 0, "no_bias": True, "compare_replicas_every": 1}
+    keys["n_layer"] = 1 + ("layers" in mesh)
     with pytest.raises(RunError, match=r'step 1: devices 0 and 1 of process 0 .* of "wte"'):
         gptmesh.train(*write_run_inputs(tmp_path, **keys), hooks=[Damage()])
 

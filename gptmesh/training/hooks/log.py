@@ -89,7 +89,8 @@ class LogHook(PeriodicHook):
             self._mark = _mark(state)
 
     def act(self, state: TrainState) -> None:
-        before, self._mark = self._mark, _mark(state)  # First, since what follows is a pause.
+        # Read the clock first: this call's own time is later subtracted as a pause.
+        before, self._mark = self._mark, _mark(state)
         config, counts, norms = state.config, state.memory.pop("clipping"), state.weight_norms()
         steps, seconds, waiting = (now - then for now, then in zip(self._mark, before, strict=True))
         if not steps:
