@@ -23,7 +23,6 @@ _JAX_PLATFORMS = {"cpu": "cpu", "gpu": "cuda,cpu", "tpu": "tpu,cpu"}
 GPU_MEMORY_SHARE = 0.92
 _CACHE_BYTES = 4 * 2**30
 _WAIT_SECONDS = 1800  # For another logical device, as long as Gloo waits for another process.
-_NEWEST_KNOWN_JAX = (0, 12)
 
 
 def open_devices(shape: Sequence[int], job: Job) -> "Devices":
@@ -67,7 +66,7 @@ def _configure() -> None:
 
     if not jax.config.jax_platforms:
         jax.config.update("jax_platforms", _JAX_PLATFORMS[accelerators().platform])
-    if accelerators().platform == "cpu" and jax.__version_info__[:2] <= _NEWEST_KNOWN_JAX:
+    if accelerators().platform == "cpu":
         _wait_longer_for_devices()
     folder = storage.on_disk(storage.user_cache("xla") or "")
     if folder and not jax.config.jax_compilation_cache_dir:
@@ -87,11 +86,13 @@ def _wait_longer_for_devices() -> None:
     """
     from jaxlib import xla_client
 
-    limits = [
-        f"--xla_cpu_collective_call_{name}_timeout_seconds={_WAIT_SECONDS}"
+    limits = [  # It waits out one and then the other.
+        f"--xla_cpu_collective_call_{name}_timeout_seconds={_WAIT_SECONDS // 2}"
         for name in ("warn_stuck", "terminate")
     ]
     users = os.environ.get("XLA_FLAGS", "")  # The last of two values counts.
+    if users.strip()[:1] not in ("", "-"):  # It names a file of flags, which cannot be added to.
+        return
     os.environ["XLA_FLAGS"] = " ".join([*limits, users])
     xla_client.CompileOptions()
     os.environ["XLA_FLAGS"] = users

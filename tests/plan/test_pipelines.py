@@ -233,11 +233,15 @@ def test_a_choice_that_is_no_pipeline_leaves_no_idle_interleave(tmp_path):
     assert not list(keys_without_effect(given, plain))
 
 
-def test_a_runs_pipeline_is_refused_on_the_other_engine_unless_it_is_replaced(tmp_path, cli):
+@pytest.mark.parametrize("fix", ["--auto_layout", "--set mesh_shape=null --set layout=null"])
+def test_a_runs_pipeline_is_refused_on_the_other_engine_unless_it_is_replaced(
+    fix, tmp_path, cli, monkeypatch
+):
+    monkeypatch.setenv("GPTMESH_ENGINE", "tensorflow")
     config, text = write_run_inputs(tmp_path, n_layer=4, train_steps=1, eval_steps=0)
     gptmesh.train(config, text)
     run = tmp_path / "run"
     write_run_config(str(run), load_config(str(run)).replace(**on_mesh("p:2 layers:p")))
     status, _, message = cli("train", run, "--set", "train_steps=2")
     assert status == 2 and "Set GPTMESH_ENGINE=xla" in message
-    assert cli("train", run, "--set", "train_steps=2", "--auto_layout")[0] == 0
+    assert cli("train", run, "--set", "train_steps=2", *fix.split())[0] == 0
