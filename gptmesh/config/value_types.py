@@ -154,10 +154,10 @@ def _json_object(value: Any) -> JsonObject:
         return value
     try:
         if value is None or isinstance(value, dict):
-            return JsonObject(json.dumps(value or {}, sort_keys=True))
+            return JsonObject(json.dumps(value or {}, sort_keys=True, allow_nan=False))
     except (TypeError, ValueError, RecursionError):
         pass
-    raise ValueError("it should be a JSON object")
+    raise ValueError("it should be a JSON object, with finite numbers alone")
 
 
 COLUMN_ROLES = (

@@ -160,3 +160,8 @@ def test_the_reference_page_is_current():
     page = Path(__file__).parents[2] / "docs" / "config.md"
     remedy = "run: python -m gptmesh.config.reference_page > docs/config.md"
     assert page.read_text(encoding="utf-8") == reference_page(), remedy
+
+
+def test_a_value_that_json_cannot_hold_is_refused_inside_an_object():
+    with pytest.raises(InputError, match="finite numbers alone"):
+        Config(chat_template_kwargs={"limit": [float("inf")]})

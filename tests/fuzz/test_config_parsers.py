@@ -74,7 +74,7 @@ def test_overrides(fuzz):
 
     def check(override, config):
         key, text = override.split("=", 1)
-        if config.to_dict()[key.strip()] in (text, [text]):
+        if config.to_dict()[key.strip()] in (text, [text], {text: 1}):  # It was read as a name.
             return
         try:
             value = json.loads(text)
