@@ -13,7 +13,7 @@ ROOT = Path(__file__).parent
 [VERSION] = re.findall(r'__version__ = "(.+)"', (ROOT / "gptmesh/version.py").read_text("utf-8"))
 KERNELS = runpy.run_path(str(ROOT / "gptmesh/kernels/build.py"))
 
-JAX = ">=0.10.2,<0.13"  # gptmesh/pjrt/ is tested up to 0.12.
+JAX = ">=0.10.2,<0.13"  # gptmesh/pjrt/ and the flags that we give XLA are tested up to 0.12.
 XLA = [f"jax{JAX}", "filelock"]  # JAX needs the second to limit its cache.
 HARNESS = ["lm-eval>=0.4.9"]
 DATASETS = ["datasets>=4"]

@@ -157,7 +157,7 @@ def _json_object(value: Any) -> JsonObject:
             return JsonObject(json.dumps(value or {}, sort_keys=True, allow_nan=False))
     except (TypeError, ValueError, RecursionError):
         pass
-    raise ValueError("it should be a JSON object, with finite numbers alone")
+    raise ValueError("it should be a JSON object, without NaN or infinity")
 
 
 COLUMN_ROLES = (

@@ -163,5 +163,5 @@ def test_the_reference_page_is_current():
 
 
 def test_a_value_that_json_cannot_hold_is_refused_inside_an_object():
-    with pytest.raises(InputError, match="finite numbers alone"):
+    with pytest.raises(InputError, match="without NaN or infinity"):
         Config(chat_template_kwargs={"limit": [float("inf")]})
