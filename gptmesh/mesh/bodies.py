@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Generic, TypeVar
 
 from gptmesh.mesh.linked import read_slice, write_slice
+from gptmesh.mesh.program import slices_of
 from gptmesh.mesh.shim import mtf, tf
 
 T = TypeVar("T")
@@ -66,7 +67,7 @@ def finish_outer_sums(
 
 def slice_of(lowering: mtf.Lowering, x: mtf.Tensor) -> tf.Tensor:
     """With any pending sum finished."""
-    return lowering.tensors[x].to_laid_out_tensor().tensor_list[0]
+    return slices_of(lowering, x)[0]
 
 
 def read_entry(stack: tf.Tensor, index: tf.Tensor) -> tf.Tensor:

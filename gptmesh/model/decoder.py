@@ -165,7 +165,7 @@ class Decoder(Layer):
             replace_states(iter(state))
             return [self._apply(x, scopes), *flat()]
 
-        weights = [scope.weights[name] for index in scopes for name in self.weights_of(index)]
+        weights = [scope.weights[name] for index in scopes for name in self._weights_of(index)]
         stream, *state = ops.relay(run, stream, flat(), weights)
         replace_states(iter(state))
         return stream
@@ -183,15 +183,15 @@ class Decoder(Layer):
 
             return self._apply(x, {index: of_block(index) for index in run.first_pass})
 
-        return layer, [name for index in run.first_pass for name in self.weights_of(index)]
+        return layer, [name for index in run.first_pass for name in self._weights_of(index)]
 
-    def weights_of(self, index: int) -> list[str]:
+    def _weights_of(self, index: int) -> list[str]:
         """The names of a block's."""
         return [path for path, _ in self.blocks[index].find(Weight)]
 
     def stacks_over(self, blocks: Iterable[int]) -> dict[str, tuple[str, ...]]:
         """For each weight of the first of these equal blocks, its name in all of them."""
-        return {names[0]: names for names in zip(*map(self.weights_of, blocks), strict=True)}
+        return {names[0]: names for names in zip(*map(self._weights_of, blocks), strict=True)}
 
     @functools.cached_property
     def obstacle_to_loops(self) -> str | None:

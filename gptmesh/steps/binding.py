@@ -56,6 +56,11 @@ class BoundModel:
         return self.config.n_vocab
 
     @property
+    def trainable_names(self) -> list[str]:
+        """Of the weights in `slices`."""
+        return [name for name in self.decoder.trainable_names if name in self.slices]
+
+    @property
     def state_specs(self) -> dict[StateKey, list[StateSpec]]:
         """What a device holds for decoding."""
         specs, stages = self.decoder.state_specs, self.stages

@@ -36,13 +36,12 @@ class StackedModel:
             for name, names in self._members.items()
         }
         self.scope = dataclasses.replace(scope, repeat=self._repeat if self._stacks else None)
-        self._trained_names = [x for x in bound.decoder.trainable_names if x in scope.weights]
 
     @property
     def trained(self) -> dict[str, mtf.Tensor]:
         """What to take gradients by: each trained weight that is in no stack, and each stack."""
         later = {name for names in self._members.values() for name in names[1:]}
-        names = (name for name in self._trained_names if name not in later)
+        names = (name for name in self.bound.trainable_names if name not in later)
         return {name: self._stacks.get(name) or self.scope.weights[name] for name in names}
 
     def predict(self, hidden: mtf.Tensor) -> tuple[Prediction, mtf.Tensor]:
@@ -65,7 +64,7 @@ class StackedModel:
             [stack], axes = pending_parts(gradients[name])
             for index, member in enumerate(self._members[name]):
                 found[member] = partial_sum(self.bound.mesh, [stack[index]], axes)
-        return {name: found[name] for name in self._trained_names}
+        return {name: found[name] for name in self.bound.trainable_names}
 
     def _stack(self, names: Sequence[str]) -> Stack:
         """Unless the weights are held stacked, this is a copy for the step."""

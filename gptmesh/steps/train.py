@@ -42,7 +42,7 @@ def loss_and_gradients(
     In a pipeline, the gradients are named as the first stage's weights.
     """
     config, mesh, program = bound.config, bound.mesh, Program(bound.mesh)
-    names = [name for name in bound.decoder.trainable_names if name in bound.slices]
+    names = bound.trainable_names
     axes = {name: scatter_axis(config, bound.decoder.weight_specs[name]) for name in names}
     is_combined = config.gradient_combination != "mean"
     sums_late = is_combined or count_microbatches(config) > 1 or bound.stages
